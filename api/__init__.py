@@ -1,0 +1,1 @@
+"""The web app. It reads the database and never writes it; its ingest routes only enqueue."""

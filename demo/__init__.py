@@ -1,0 +1,1 @@
+"""A small support agent and its chat page, written as a user of agentaudit would."""

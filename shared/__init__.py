@@ -1,0 +1,1 @@
+"""What the processes agree on: the event, settings, redaction, the queue and the tables."""

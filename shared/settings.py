@@ -1,0 +1,101 @@
+"""Settings. Each field is the variable `AUDIT_<NAME>`, or the file named by `AUDIT_<NAME>_FILE`."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import platformdirs
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from agentaudit.shared.errors import SetupError
+
+MIB = 1024 * 1024
+LONGEST_SOCKET_PATH = 100  # bytes; Linux allows 107 and macOS 103
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("agentaudit", False))
+    redis_url: str = Field("", repr=False)
+    database_url: str = Field("", repr=False)
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+
+    redact_pii: bool = False
+    redact_rules: Path | None = None
+
+    max_event_bytes: int = Field(16 * MIB, ge=4096)
+    max_depth: int = Field(100, ge=5, le=180)  # the JSON reader stops at 200
+    max_body_bytes: int = Field(32 * MIB, gt=0)
+    max_spool_bytes: int = Field(1024 * MIB, ge=0)
+
+    overdue_seconds: float = Field(15, gt=0)
+    retention_days: float | None = Field(None, gt=0)
+    trace_quiet_seconds: float = Field(2, ge=0)
+    trace_timeout_seconds: float = Field(300, gt=0)
+
+    private_key_dir: Path | None = None
+    public_key_dir: Path | None = None
+
+    @classmethod
+    def load(cls, **overrides: Any) -> Self:
+        """Read the environment. Keyword arguments that are not None override it."""
+        values = {name: _read_variable(variable_name(name)) for name in cls.model_fields}
+        values |= {name: value for name, value in overrides.items() if value is not None}
+        try:
+            return cls(**{name: value for name, value in values.items() if value != ""})
+        except ValidationError as error:
+            causes = (f"{variable_name(str(e['loc'][0]))}: {e['msg']}" for e in error.errors())
+            raise SetupError(f"Wrong setting. {'; '.join(causes)}") from None
+
+    @field_validator("data_dir", "redact_rules", "private_key_dir", "public_key_dir")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
+
+    @property
+    def spool_dir(self) -> Path:
+        return self.data_dir / "spool"
+
+    @property
+    def key_dir(self) -> Path:
+        return self.data_dir / "keys"
+
+    @property
+    def signing_key_path(self) -> Path:
+        return (self.private_key_dir or self.key_dir) / "signing.key"
+
+    @property
+    def public_key_path(self) -> Path:
+        return (self.public_key_dir or self.key_dir) / "signing.pub"
+
+    @property
+    def redis_socket(self) -> Path:
+        """Where the private Redis listens: in the data folder, unless that path is too long."""
+        path = self.data_dir.resolve() / "redis.sock"
+        if len(bytes(path)) <= LONGEST_SOCKET_PATH:
+            return path
+        name = hashlib.sha256(bytes(path)).hexdigest()[:16]
+        return platformdirs.user_cache_path("agentaudit", False) / f"{name}.sock"
+
+    @property
+    def effective_redis_url(self) -> str:
+        return self.redis_url or f"unix://{quote(str(self.redis_socket))}"
+
+
+def variable_name(field: str) -> str:
+    return f"AUDIT_{field.upper()}"
+
+
+def _read_variable(name: str) -> str:
+    path = os.environ.get(f"{name}_FILE")
+    if not path or os.environ.get(name):
+        return os.environ.get(name, "").strip()
+    try:
+        return Path(path).read_text(encoding="utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", "not UTF-8")
+        raise SetupError(f"{name}_FILE names a file that cannot be read: {cause}") from None

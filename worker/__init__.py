@@ -1,0 +1,1 @@
+"""The only writer of logs: the RQ worker, the write path, the ledger and removal."""
