@@ -1,0 +1,165 @@
+"""The tables that the worker writes and the web app reads."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import registry
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.jsontext import Json
+
+schema = sa.MetaData(naming_convention={"ix": "ix_%(table_name)s_%(column_0_name)s"})
+
+# On SQLite only a primary key spelled INTEGER is the row id.
+BigId = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+class UtcDateTime(sa.TypeDecorator[datetime]):
+    """One instant, whatever the zone of the database or the process."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+class JsonText(sa.TypeDecorator[Json]):
+    """JSON kept as text, so both databases hold the very bytes that the ledger hashed.
+
+    It is written as text and read as a value. Text that is not JSON, which only an edit behind
+    our back leaves, is read as that text, so that the page can still open and say so.
+    """
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Json:
+        try:
+            return jsontext.load(value or "")
+        except (ValueError, TypeError):
+            return value
+
+
+# Short columns come first: SQLite reads a row from its start.
+logs = sa.Table(
+    "agent_audit_log",
+    schema,
+    sa.Column("id", BigId, primary_key=True),
+    sa.Column("position", sa.BigInteger, nullable=False, server_default="0", index=True),
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("stored_at", UtcDateTime, nullable=False),
+    sa.Column("latency_ms", sa.Double),
+    sa.Column("event_id", sa.Text, nullable=False, unique=True, index=True),
+    sa.Column("scenario_id", sa.Text, nullable=False),
+    sa.Column("conversation_id", sa.Text, nullable=False),
+    sa.Column("user_id", sa.Text, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("model_name", sa.Text, nullable=False),
+    sa.Column("scenario_name", sa.Text, nullable=False),
+    sa.Column("salt", sa.Text, nullable=False, server_default=""),
+    sa.Column("user_input", sa.Text, nullable=False),
+    sa.Column("final_answer", sa.Text, nullable=False),
+    sa.Column("error_message", sa.Text, nullable=False),
+    sa.Column("usage", JsonText, nullable=False),
+    sa.Column("redactions", JsonText, nullable=False),
+    sa.Column("metadata", JsonText, nullable=False),
+    sa.Column("structured_output", JsonText, nullable=False),
+    sa.Column("tool_calls", JsonText, nullable=False),
+    sa.Column("retrieved_chunks", JsonText, nullable=False),
+    sa.Column("raw_output", JsonText, nullable=False),
+    *(
+        sa.Index(f"ix_agent_audit_log_{name}", name, "position")
+        for name in ("scenario_id", "conversation_id", "user_id", "status", "model_name")
+    ),
+)
+
+ID_BITS = 30
+
+
+def position_of(created_at: datetime, log_id: int) -> int:
+    """One integer that orders logs by the second of the run, then by arrival.
+
+    The list, every filter and the search index share it, so each gives "newest first" straight
+    from an index, and a range of dates is a range of positions.
+    """
+    second = min(max(int(created_at.timestamp()), 0), 2 ** (63 - ID_BITS) - 1)
+    return second << ID_BITS | log_id % 2**ID_BITS
+
+
+@dataclass
+class AgentAuditLog:
+    """One stored run. It is mapped to `agent_audit_log`, for reading with a SQLAlchemy session."""
+
+    id: int
+    event_id: str
+    scenario_id: str
+    scenario_name: str
+    conversation_id: str
+    user_id: str
+    created_at: datetime
+    stored_at: datetime
+    status: str
+    model_name: str
+    latency_ms: float | None
+    user_input: str
+    final_answer: str
+    error_message: str
+    structured_output: Any
+    retrieved_chunks: list[Any]
+    tool_calls: list[Any]
+    raw_output: Any
+    usage: dict[str, Any]
+    metadata: dict[str, Any]
+    redactions: dict[str, dict[str, int]]
+
+
+registry(metadata=schema).map_imperatively(
+    AgentAuditLog, logs, exclude_properties=["position", "salt"]
+)
+
+leaves = sa.Table(
+    "ledger_leaf",
+    schema,
+    sa.Column("leaf_index", BigId, primary_key=True, autoincrement=False),
+    # A leaf stands for a log or, with `entry` set, for a removal.
+    sa.Column("log_id", sa.BigInteger, unique=True, index=True),
+    sa.Column("entry", sa.Text),
+    sa.Column("erased_by", sa.BigInteger),  # the index of the removal's leaf
+    # The leaf's hash, then that of each larger complete subtree which ends at this leaf.
+    sa.Column("hashes", sa.LargeBinary, nullable=False),
+)
+
+checkpoints = sa.Table(
+    "ledger_checkpoint",
+    schema,
+    sa.Column("size", BigId, primary_key=True, autoincrement=False),
+    sa.Column("start", sa.BigInteger, nullable=False),
+    sa.Column("root", sa.Text, nullable=False),
+    sa.Column("signed_at", sa.Text, nullable=False),
+    sa.Column("public_key", sa.Text, nullable=False),
+    sa.Column("signature", sa.Text, nullable=False),
+)
+
+tombstones = sa.Table(
+    "tombstone",
+    schema,
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("erased_at", UtcDateTime, nullable=False),
+)
+
+tokens = sa.Table(
+    "access_token",
+    schema,
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("role", sa.Text, nullable=False),
+    sa.Column("scenarios", JsonText, nullable=False),  # a list, or null for all
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("revoked_at", UtcDateTime),
+)
