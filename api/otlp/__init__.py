@@ -1,0 +1,1 @@
+"""OTLP/HTTP: requests become plain spans and go on the queue."""

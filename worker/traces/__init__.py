@@ -1,0 +1,1 @@
+"""OpenTelemetry spans wait here until their trace has settled, and leave as one event."""
