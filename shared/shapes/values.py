@@ -1,0 +1,107 @@
+"""Finds a field under any of its names, and turns what it holds into text or a number."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.jsontext import Json
+
+_OPENS_JSON = re.compile(r'\s*[\[{"]')
+# Whole surrogate pairs and other escapes are matched too, so that they are stepped over.
+_ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(u0000)|(ud[89a-f]..)|.)", re.IGNORECASE)
+_TEXT_BLOCK_TYPES = ("text", "input_text", "output_text")
+
+
+class Field:
+    """The names that one field goes by, best first. A dot steps into a nested object."""
+
+    def __init__(self, names: str) -> None:
+        self._paths = [(name, *name.split(".")) for name in names.split()]
+        self.keys = frozenset(key for path in self._paths for key in path[:2])
+
+    def values(self, item: dict[str, Json]) -> Iterator[Json]:
+        for path in self._paths:
+            if path[0] in item:  # OpenInference keeps the dots in its keys
+                value = item[path[0]]
+            elif path[1] in item:
+                value = item
+                for key in path[1:]:
+                    value = value.get(key) if isinstance(value, dict) else None
+            else:
+                continue
+            if value is not None:
+                yield value
+
+    def first(self, item: dict[str, Json]) -> Json:
+        return next(self.values(item), None)
+
+    def label(self, item: dict[str, Json]) -> str:
+        labels = (str(value) for value in self.values(item) if type(value) in (str, int))
+        return next(filter(None, labels), "")
+
+    def number(self, item: dict[str, Json]) -> float | None:
+        return next((n for n in map(as_number, self.values(item)) if n is not None), None)
+
+
+def as_number(value: Json) -> float | None:
+    if type(value) not in (int, float, str):
+        return None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def as_text(value: Json) -> str | None:
+    """A string, or the text of content blocks. None if that would leave something out."""
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list) or not value or not all(map(_is_text_block, value)):
+        return None
+    return "\n".join(block["text"] for block in value)
+
+
+def _is_text_block(block: Json) -> bool:
+    return (
+        isinstance(block, dict)
+        and isinstance(block.get("text"), str)
+        and block.get("type", block.get("block_type")) in _TEXT_BLOCK_TYPES
+    )
+
+
+def decoded(value: Json) -> Json:
+    """The JSON that a string holds; anything else as it is. A bare number stays text."""
+    for _ in range(2):  # senders often encode twice
+        if not isinstance(value, str) or not _OPENS_JSON.match(value):
+            break
+        try:
+            value = _load(value)
+        except (ValueError, RecursionError):
+            break
+    return value
+
+
+def _load(text: str) -> Json:
+    if "\\u0000" not in text:
+        try:
+            return jsontext.load(text)
+        except (ValueError, TypeError):
+            pass
+    # Decoding must not bring back the NUL, half emoji or NaN that cleaning keeps out of a log.
+    text = _ESCAPE.sub(lambda m: "\u2400" if m[1] else "\ufffd" if m[2] else m[0], text)
+    return json.loads(text, parse_constant=str, strict=False)
+
+
+def display(value: Json) -> str:
+    """What a page shows: text as it is, nothing for null, and indented JSON for the rest."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    try:
+        return jsontext.dump(value, indent=2)
+    except ValueError:
+        return "[too deeply nested to show]"
