@@ -1,0 +1,181 @@
+"""Any Python value as strict JSON, in bounded time, leaving the value itself untouched."""
+
+import math
+from typing import Any
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.event.objects import MOST_DIGITS, long_integer_as_text, type_name, unwrap
+from agentaudit.shared.event.text import clean_text, free_name
+from agentaudit.shared.jsontext import Json
+
+CYCLE = "[cycle]"
+
+_TOO_LONG = 10**MOST_DIGITS
+_SHORT_TEXT = 128
+_LEAST_ROOM = 16 * 1024 * 1024
+_CONTAINER_COST, _ITEM_COST = 64, 4
+_MOST_LEVELS_COUNTED = 100_000
+_MOST_UNWRAPS = 8
+
+
+def clean(value: Any, max_depth: int = 100) -> Json:
+    """A copy of `value` that is strict JSON, nested at most `max_depth` levels. Never raises."""
+    return Cleaner(max_depth).value(value)
+
+
+class Cleaner:
+    """Cleans the values of one event.
+
+    Plain data met for the first time is always copied whole: it is in memory, so it is finite.
+    What can outgrow memory (a value met again, or whatever an object yields) is paid for out of
+    `room`, roughly in bytes, and left out once that is spent. Text is kept or left out whole,
+    never shortened: it is not yet redacted, and half a secret would not be recognised.
+    """
+
+    def __init__(self, max_depth: int = 100, room: int = 0) -> None:
+        self.too_deep = False
+        self._max_depth = max_depth
+        self._room = max(room, _LEAST_ROOM)
+        self._seen: dict[int, object] = {}  # holds each value, so that its id is not reused
+        self._open: set[int] = set()
+
+    def value(self, value: Any) -> Json:
+        try:
+            return self._clean(value, self._max_depth)
+        except RecursionError:  # the caller's own stack was nearly full
+            self._open.clear()
+            return "[cut: too deep for the stack]"
+
+    def text(self, value: Any) -> str:
+        """Text as it is, None as nothing, and anything else as its JSON."""
+        if type(value) is str:
+            return clean_text(value)
+        return "" if value is None else _as_text(self.value(value))
+
+    def _clean(self, value: Any, levels: int) -> Json:
+        kind = type(value)
+        if kind is str:
+            if len(value) > _SHORT_TEXT and self._met_before(value) and not self._pay(len(value)):
+                return f"[cut: {len(value)} characters, repeated]"
+            return clean_text(value)
+        if kind is dict or kind is list or kind is tuple:
+            return self._container(value, levels)
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            return value if value.bit_length() <= 64 else self._long_integer(value)
+        if kind is float:
+            return value if math.isfinite(value) else _not_finite(value)
+        return self._object(value, levels)
+
+    def _container(self, value: Any, levels: int) -> Json:
+        identity = id(value)
+        if identity in self._open:
+            return CYCLE
+        if self._met_before(value) and value and not (self._room > 0 and self._pay(_cost(value))):
+            return f"[cut: {len(value)} items, repeated]"
+        if levels <= 0:
+            self.too_deep = True
+            return f"[cut: {self._count_levels(value)} more levels]"
+        self._open.add(identity)
+        if type(value) is dict:
+            cleaned: Json = self._dict(value, levels - 1)
+        else:
+            cleaned = [self._clean(item, levels - 1) for item in tuple(value)]
+        self._open.discard(identity)
+        return cleaned
+
+    def _dict(self, value: dict[Any, Any], levels: int) -> dict[str, Json]:
+        cleaned: dict[str, Json] = {}
+        renamed = []
+        for key, item in value.copy().items():  # another thread may be changing it
+            if type(key) is str and key.isascii() and "\0" not in key and len(key) <= _SHORT_TEXT:
+                cleaned[key] = self._clean(item, levels)
+            elif (name := _as_text(self._clean(key, self._max_depth))) is key:
+                cleaned[key] = self._clean(item, levels)
+            else:
+                renamed.append((name, item))
+        uses: dict[str, int] = {}
+        for name, item in renamed:  # last, so that a key that was clean keeps its name
+            uses[name] = use = uses.get(name, name in cleaned) + 1
+            name = free_name(name if use == 1 else f"{name} ({use})", cleaned)
+            cleaned[name] = self._clean(item, levels)
+        return cleaned
+
+    def _object(self, value: Any, levels: int) -> Json:
+        identity = id(value)
+        if identity in self._open:
+            return CYCLE
+        if self._room <= 0:
+            return f"[cut: {type_name(value)}]"
+        plain = self._unwrap(value)
+        # One large value must not use up the room of its neighbours.
+        cost = _cost(plain)
+        self._pay(cost if self._met_before(value) else min(cost, _LEAST_ROOM // 16))
+        self._open.add(identity)
+        cleaned = self._clean(plain, levels)
+        self._open.discard(identity)
+        return cleaned
+
+    def _unwrap(self, value: Any) -> Any:
+        plain = value
+        try:
+            for _ in range(_MOST_UNWRAPS):
+                plain = unwrap(plain, _LEAST_ROOM // 16)
+                if plain is None or any(type(plain) is kind for kind in _PLAIN):
+                    return plain
+        except Exception:
+            pass  # the error's text may quote a secret in a form that no rule knows
+        return f"[{type_name(value)}: unreadable]"
+
+    def _long_integer(self, number: int) -> int | str:
+        if self._met_before(number) and not self._pay(number.bit_length() // 3):
+            return f"[cut: an integer of {number.bit_length()} bits, repeated]"
+        return number if abs(number) < _TOO_LONG else long_integer_as_text(number)
+
+    def _count_levels(self, value: Any) -> str:
+        """How deep the plain data goes. Each container counts once, so that this ends."""
+        levels, layer = 0, [value]
+        while layer and levels < _MOST_LEVELS_COUNTED:
+            levels += 1
+            layer = [
+                item
+                for held in layer
+                for item in tuple(held.values() if type(held) is dict else held)
+                if (type(item) is dict or type(item) is list or type(item) is tuple)
+                and not self._met_before(item)
+            ]
+        return f"over {levels}" if layer else str(levels)
+
+    def _met_before(self, value: object) -> bool:
+        if id(value) in self._seen:
+            return True
+        self._seen[id(value)] = value
+        return False
+
+    def _pay(self, cost: int) -> bool:
+        self._room -= cost
+        return self._room > 0
+
+
+_PLAIN = (str, dict, list, tuple, int, float, bool)
+
+
+def _cost(value: Any) -> int:
+    """About the bytes that a value adds by itself. Long text and nested values pay their own."""
+    if type(value) is str:
+        return _ITEM_COST + len(value)
+    if type(value) is dict:
+        value = (*value, *value.values())
+    elif type(value) is not list and type(value) is not tuple:
+        return _ITEM_COST
+    short = sum(len(item) for item in value if type(item) is str and len(item) <= _SHORT_TEXT)
+    return _CONTAINER_COST + _ITEM_COST * len(value) + short
+
+
+def _as_text(value: Json) -> str:
+    return value if type(value) is str else jsontext.dump(value)
+
+
+def _not_finite(number: float) -> str:
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"

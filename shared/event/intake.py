@@ -1,0 +1,147 @@
+"""The way in for every event: read and clean it, redact it, then hold it to the limits."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
+from agentaudit.shared.event.cutting import MARKER_ROOM, cut, cut_text, fair_share, size_of
+from agentaudit.shared.event.model import Event
+from agentaudit.shared.event.reading import LONGEST_EVENT_ID, Reader, read_id
+from agentaudit.shared.event.text import free_name
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.redaction import Redactor, pseudonym
+from agentaudit.shared.settings import Settings
+
+LONGEST_LABEL = 256
+
+_IDS = ("event_id", "scenario_id", "conversation_id", "user_id")
+_CONTENT = ("scenario_name", "user_input", "agent_result", "metadata")
+_LABELS = ("model_name", "status")  # these are indexed
+_JSON_NAMES = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
+
+
+def id_key(value: object) -> str:
+    """A key for an id that gives nothing away, and is the same for the id and its stored form."""
+    return pseudonym(read_id(value))
+
+
+class Intake:
+    """Makes canonical events: `from_outside(event) == event` for each one that it returns."""
+
+    def __init__(self, settings: Settings, redactor: Redactor) -> None:
+        self._settings = settings
+        self._redactor = redactor
+
+    def from_agent(self, fields: Mapping[str, Any]) -> Event:
+        """Take whatever an agent hands over. Only a failure of redaction itself is raised."""
+        event = Reader(self._settings, strict=False).event(fields)
+        return self._finish(cast(dict[str, Any], event), None)
+
+    def from_outside(self, value: Json) -> Event:
+        """Take JSON from a file, a request or the queue. Raises InvalidEventError."""
+        if not isinstance(value, dict):
+            given = _JSON_NAMES.get(type(value), "a number")
+            raise InvalidEventError(f"an event must be a JSON object, not {given}")
+        event = cast(dict[str, Any], Reader(self._settings, strict=True).event(value))
+        size, limit = size_of(event), self._settings.max_event_bytes
+        if size > limit:
+            raise EventTooLargeError(
+                f"the event is {size} bytes, over the limit of {limit} (AUDIT_MAX_EVENT_BYTES)",
+                _largest_field(event),
+            )
+        return self._finish(event, size)
+
+    def lookup_ids(self, text: str) -> tuple[str, ...]:
+        """The spellings under which an id may be stored."""
+        given = read_id(text)
+        return tuple(dict.fromkeys((given, pseudonym(given)))) if given else ("",)
+
+    def _finish(self, event: dict[str, Any], size: int | None) -> Event:
+        if self._redact_ids(event) | self._redact_content(event):
+            size = None
+        # A cut may leave text that redaction would change, and a marker may be longer than the
+        # secret. So the two alternate until both agree, with less kept each time.
+        limit = self._settings.max_event_bytes
+        for attempt in range(64):
+            if _shorten_labels(event, LONGEST_LABEL >> attempt):
+                size = None
+            elif (size or size_of(event)) > limit:
+                _cut_content(event, limit - (limit >> 8 << attempt))
+                size = None
+            else:
+                return cast(Event, event)
+            self._redact_content(event)
+            if attempt == 16:
+                self._hide_ids(event)
+        raise EventTooLargeError(f"redaction grows the event past {limit} bytes")
+
+    def _redact_ids(self, event: dict[str, Any]) -> bool:
+        changed = False
+        for name in _IDS:
+            if given := event[name]:
+                too_long = name == "event_id" and len(given) > LONGEST_EVENT_ID
+                event[name] = pseudonym(given) if too_long else self._redactor.identifier(given)
+                changed |= event[name] != given
+        return changed
+
+    def _hide_ids(self, event: dict[str, Any]) -> None:
+        """Under a very low limit, long ids alone can fill the event."""
+        event.update({name: pseudonym(event[name]) for name in _IDS if size_of(event[name]) > 300})
+
+    def _redact_content(self, event: dict[str, Any]) -> bool:
+        content = {name: event[name] for name in _CONTENT}
+        redacted = self._redactor.redact(content)
+        if redacted is content:
+            return False
+        # By position, since a user's rule may match one of our own field names.
+        names = list(event["agent_result"])
+        event.update(zip(_CONTENT, redacted.values(), strict=True))
+        event["agent_result"] = dict(zip(names, event["agent_result"].values(), strict=True))
+        _restore_types(event)
+        return True
+
+
+def _restore_types(event: dict[str, Any]) -> None:
+    """Redaction may put a marker in the place of a whole object, list or number."""
+    result = event["agent_result"]
+    for holder, name in ((event, "metadata"), (result, "usage")):
+        if not isinstance(holder[name], dict):
+            holder[name] = {"value": holder[name]}
+    for name in ("references", "tool_calls"):
+        if not isinstance(result[name], list):
+            result[name] = [result[name]]
+    if isinstance(result["latency_ms"], str):
+        _keep(event, "latency_ms", result["latency_ms"])
+        result["latency_ms"] = None
+
+
+def _shorten_labels(event: dict[str, Any], length: int) -> bool:
+    result = event["agent_result"]
+    too_long = [name for name in _LABELS if len(result[name]) > LONGEST_LABEL]
+    for name in too_long:
+        _keep(event, name, result[name])
+        result[name] = cut_text(result[name], max(0, length - MARKER_ROOM))
+    return bool(too_long)
+
+
+def _keep(event: dict[str, Any], name: str, value: Json) -> None:
+    event["metadata"] = event["metadata"] | {free_name(name, event["metadata"]): value}
+
+
+def _cut_content(event: dict[str, Any], size: int) -> None:
+    places = _places(event)
+    sizes = [size_of(holder[name]) for holder, name in places]
+    share = max(MARKER_ROOM, fair_share(sizes, size - (size_of(event) - sum(sizes))))
+    for holder, name in places:
+        holder[name] = cut(holder[name], share)
+
+
+def _places(event: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    result = event["agent_result"]
+    return [(event, n) for n in _CONTENT if n != "agent_result"] + [(result, n) for n in result]
+
+
+def _largest_field(event: dict[str, Any]) -> str:
+    places = _places(event) + [(event, name) for name in _IDS]
+    holder, name = max(places, key=lambda place: size_of(place[0][place[1]]))
+    return name if holder is event else f"agent_result.{name}"

@@ -1,0 +1,86 @@
+"""What an agent hands over, and the canonical event that it becomes."""
+
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
+from typing_extensions import TypedDict
+
+from agentaudit.shared.jsontext import Json
+
+
+class AgentResult(BaseModel):
+    """The outcome of one run. Every field is optional, and further fields are kept.
+
+    The types say what is usual. Any value is taken as it is, and read when the run is recorded.
+    """
+
+    model_config = ConfigDict(extra="allow", protected_namespaces=(), defer_build=True)
+
+    answer: SkipValidation[str] = ""
+    references: SkipValidation[list[Any]] = Field(default_factory=list)
+    tool_calls: SkipValidation[list[Any]] = Field(default_factory=list)
+    structured_output: Any = Field(default_factory=dict)
+    raw_output: Any = ""
+    model_name: SkipValidation[str] = ""
+    latency_ms: SkipValidation[float | None] = None
+    status: SkipValidation[str] = ""
+    error: SkipValidation[str] = ""
+    usage: SkipValidation[dict[str, Any]] = Field(default_factory=dict)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            answer: object = ...,
+            references: object = ...,
+            tool_calls: object = ...,
+            structured_output: object = ...,
+            raw_output: object = ...,
+            model_name: str | None = ...,
+            latency_ms: object = ...,
+            status: object = ...,
+            error: object = ...,
+            usage: object = ...,
+            **further: object,
+        ) -> None: ...
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_missing(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {k: v for k, v in fields.items() if v is not None or k not in RESULT_FIELDS}
+
+
+class Result(TypedDict):
+    """The outcome of a run, as plain JSON."""
+
+    answer: str
+    references: list[Json]
+    tool_calls: list[Json]
+    structured_output: Json
+    raw_output: Json
+    model_name: str
+    latency_ms: int | float | None
+    status: str
+    error: str
+    usage: dict[str, Json]
+
+
+class Event(TypedDict):
+    """One run, as plain JSON. `created_at` is ISO 8601, in UTC."""
+
+    event_id: str
+    scenario_id: str
+    scenario_name: str
+    user_input: str
+    agent_result: Result
+    conversation_id: str
+    user_id: str
+    metadata: dict[str, Json]
+    created_at: str
+
+
+RESULT_FIELDS = Result.__required_keys__
+EVENT_FIELDS = Event.__required_keys__
