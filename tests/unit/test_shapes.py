@@ -156,7 +156,34 @@ def test_decoding_brings_back_nothing_that_a_database_refuses():
 
 
 KEYS = st.sampled_from(
-    ["name", "function", "content", "type", "role", "tool_calls", "id", "tool_call_id", "arguments", "result", "error", "node", "score", "metadata", "text", "started_at", "end_time", "elapsed_time", "status", "tool", "tool_output", "raw_output", "lc", "kwargs", "data", "action"]
+    [
+        "name",
+        "function",
+        "content",
+        "type",
+        "role",
+        "tool_calls",
+        "id",
+        "tool_call_id",
+        "arguments",
+        "result",
+        "error",
+        "node",
+        "score",
+        "metadata",
+        "text",
+        "started_at",
+        "end_time",
+        "elapsed_time",
+        "status",
+        "tool",
+        "tool_output",
+        "raw_output",
+        "lc",
+        "kwargs",
+        "data",
+        "action",
+    ]
 )
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | KEYS,
