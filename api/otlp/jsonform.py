@@ -1,0 +1,147 @@
+"""OTLP's JSON encoding: protobuf's mapping, but with ids in hex. Unknown fields are ignored."""
+
+import base64
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+from agentaudit.api.otlp.spans import STATUS_ERROR, Export, Fields, Origin
+from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
+from agentaudit.shared.event import clean, parse_json
+from agentaudit.shared.event.text import clean_text
+from agentaudit.shared.jsontext import Json
+
+MOST_LEVELS = 32  # about where protobuf's parser stops
+
+_HEX = re.compile("[0-9a-fA-F]*")
+_WHOLE_NUMBER = re.compile(r"-?\d{1,30}(\.\d{0,30})?([eE]\+?\d\d?)?", re.ASCII)
+_CAPITAL = re.compile("[A-Z]")
+_TYPE_NAMES = {dict: "an object", list: "an array", str: "a string", bool: "true or false"}
+# The specification asks for numbers, but stock protobuf libraries write these names.
+_ENUMS = {"SPAN_KIND_SERVER": 2, "SPAN_KIND_CONSUMER": 5, "STATUS_CODE_ERROR": STATUS_ERROR}
+
+
+class _Message:
+    """A JSON object that knows its place in the request, so that an error can name it."""
+
+    def __init__(self, fields: Json, place: str) -> None:
+        if not isinstance(fields, dict):
+            raise InvalidEventError("must be an object", place or "the body")
+        self.place = place
+        self.fields = fields
+
+    def raw(self, name: str) -> Json:
+        value = self.fields.get(name)
+        return self.fields.get(_SNAKE_CASE[name]) if value is None else value
+
+    def typed(self, name: str, kind: type) -> Any:
+        value = self.raw(name)
+        if value is not None and type(value) is not kind:
+            raise self.error(name, f"must be {_TYPE_NAMES[kind]}")
+        return value or kind()
+
+    def text(self, name: str) -> str:
+        return clean_text(self.typed(name, str))
+
+    def hex(self, name: str) -> str:
+        value: str = self.typed(name, str)
+        if not _HEX.fullmatch(value):
+            raise self.error(name, "must be hex, not base64")
+        return value.lower()
+
+    def integer(self, name: str) -> int:
+        digits = str(self.raw(name) or 0)
+        if not _WHOLE_NUMBER.fullmatch(digits):
+            raise self.error(name, "must be an integer")
+        return int(Decimal(digits))
+
+    def enum(self, name: str) -> int:
+        value = self.raw(name)
+        if isinstance(value, str) and not value.isdigit():
+            return _ENUMS.get(value, 0)
+        return self.integer(name)
+
+    def child(self, name: str) -> "_Message":
+        return _Message(self.typed(name, dict), self._inside(name))
+
+    def children(self, name: str) -> Iterator["_Message"]:
+        for index, item in enumerate(self.typed(name, list)):
+            yield _Message(item, f"{self._inside(name)}[{index}]")
+
+    def error(self, name: str, cause: str) -> InvalidEventError:
+        return InvalidEventError(cause, self._inside(name))
+
+    def _inside(self, name: str) -> str:
+        return f"{self.place}.{name}" if self.place else name
+
+
+class _SnakeCase(dict[str, str]):
+    def __missing__(self, name: str) -> str:
+        return self.setdefault(name, _CAPITAL.sub(r"_\g<0>", name).lower())
+
+
+_SNAKE_CASE = _SnakeCase()
+
+
+def decode(body: bytes) -> Export:
+    """Raises InvalidEventError."""
+    export = Export()
+    for resource_spans in _Message(parse_json(body), "").children("resourceSpans"):
+        resource = _attributes(resource_spans.child("resource"))
+        for scope_spans in resource_spans.children("scopeSpans"):
+            origin = Origin(resource, scope_spans.child("scope").text("name"))
+            for span in scope_spans.children("spans"):
+                export.add(_fields(span), origin, span.place)
+    return export
+
+
+def _fields(span: _Message) -> Fields:
+    status = span.child("status")
+    return Fields(
+        trace_id=span.hex("traceId"),
+        span_id=span.hex("spanId"),
+        parent_span_id=span.hex("parentSpanId"),
+        name=span.text("name"),
+        kind=span.enum("kind"),
+        flags=span.integer("flags"),
+        start_ns=span.integer("startTimeUnixNano"),
+        end_ns=span.integer("endTimeUnixNano"),
+        status_code=status.enum("code"),
+        status_message=status.text("message"),
+        attributes=_attributes(span),
+        events=[
+            {"name": event.text("name"), "attributes": _attributes(event)}
+            for event in span.children("events")
+        ],
+    )
+
+
+def _attributes(holder: _Message, name: str = "attributes", level: int = 0) -> dict[str, Json]:
+    return {pair.text("key"): _value(pair.child("value"), level) for pair in holder.children(name)}
+
+
+def _value(value: _Message, level: int) -> Json:
+    if level > MOST_LEVELS:
+        raise EventTooLargeError(f"an attribute is nested deeper than {MOST_LEVELS} levels")
+    if value.raw("stringValue") is not None:
+        return value.text("stringValue")
+    if value.raw("intValue") is not None:
+        return value.integer("intValue")
+    if value.raw("boolValue") is not None:
+        return value.typed("boolValue", bool)
+    if value.raw("arrayValue") is not None:
+        return [_value(item, level + 1) for item in value.child("arrayValue").children("values")]
+    if value.raw("kvlistValue") is not None:
+        return _attributes(value.child("kvlistValue"), "values", level + 1)
+    if (number := value.raw("doubleValue")) is not None:
+        try:
+            return clean(float(number))
+        except (ValueError, TypeError, OverflowError):
+            raise value.error("doubleValue", "must be a number") from None
+    if value.raw("bytesValue") is not None:
+        try:
+            return clean(base64.urlsafe_b64decode(value.text("bytesValue") + "=="))
+        except ValueError:
+            raise value.error("bytesValue", "must be base64") from None
+    return None

@@ -1,0 +1,87 @@
+"""An OpenTelemetry span as it travels on the queue, and how it is redacted."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, TypedDict, cast
+
+from agentaudit.shared.errors import InvalidEventError
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.redaction import Redactor, pseudonym
+
+
+class Span(TypedDict):
+    trace_id: str
+    span_id: str
+    parent_id: str  # empty for the root
+    entry: bool  # its parent is in another process, which may never report to us
+    start_ns: int
+    end_ns: int
+    failed: bool
+
+    scenario_id: str
+    conversation_id: str
+    user_id: str
+
+    name: str
+    library: str
+    service: str
+    status_message: str
+    attributes: dict[str, Json]
+    events: list[dict[str, Json]]  # each has "name" and "attributes"
+
+
+_FORMS = {
+    "trace_id": re.compile("[0-9a-f]{32}"),
+    "span_id": re.compile("[0-9a-f]{16}"),
+    "parent_id": re.compile("([0-9a-f]{16})?"),
+}
+_IDS = ("scenario_id", "conversation_id", "user_id")
+_CONTENT = ("name", "library", "service", "status_message", "attributes", "events")
+_TYPES = {name: getattr(kind, "__origin__", kind) for name, kind in Span.__annotations__.items()}
+
+
+def redact_spans(spans: Sequence[Json], redactor: Redactor) -> list[Span]:
+    """The spans without their secrets. Ids stay ids, so two people never become one.
+
+    Raises InvalidEventError for what is not a span, since anyone may enqueue.
+    """
+    return [_redacted(dict(span), redactor) for span in check_spans(spans)]
+
+
+def check_spans(spans: Sequence[Json]) -> list[Span]:
+    if not isinstance(spans, list | tuple):
+        raise InvalidEventError("must be an array", "spans")
+    return [cast(Span, _checked(span, index)) for index, span in enumerate(spans)]
+
+
+def in_scope(scenario_id: str, scenarios: Sequence[str] | None) -> bool:
+    return scenarios is None or scenario_id in scenarios or scenario_id in map(pseudonym, scenarios)
+
+
+def out_of_scope(scenario_id: str) -> str:
+    """What the sender is told. The id must be redacted already."""
+    return (
+        f"The trace's scenario {scenario_id[:100]!r} is outside this token's scenarios."
+        " Set the attribute agentaudit.scenario_id to one of them, or use another token."
+    )
+
+
+def _checked(span: Json, index: int) -> dict[str, Any]:
+    if not isinstance(span, dict):
+        raise InvalidEventError("must be an object", f"spans[{index}]")
+    for name, kind in _TYPES.items():
+        value: Any = span.get(name)
+        if type(value) is not kind or (name in _FORMS and not _FORMS[name].fullmatch(value)):
+            raise InvalidEventError("missing or malformed", f"spans[{index}].{name}")
+    return {name: span[name] for name in _TYPES}
+
+
+def _redacted(span: dict[str, Any], redactor: Redactor) -> Span:
+    # Field by field: as a list, a name and its neighbour could be taken for a label and a secret.
+    for name in _CONTENT:
+        if span[name]:
+            span[name] = redactor.redact(span[name])
+    for name in _IDS:
+        if span[name]:
+            span[name] = redactor.identifier(span[name])
+    return cast(Span, span)

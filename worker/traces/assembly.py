@@ -1,0 +1,218 @@
+"""The steps of one trace become one event. The same spans always give the same event."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.shapes import read_chunks
+from agentaudit.shared.shapes.values import decoded
+from agentaudit.shared.spans import Span
+from agentaudit.worker.traces.conventions import WORDS, capture_setting
+from agentaudit.worker.traces.dialogue import Ending, read_ending, read_question
+from agentaudit.worker.traces.steps import WORK, Step, instant, milliseconds
+from agentaudit.worker.traces.tools import read_tool_calls
+
+NO_SERVICE = "unknown_service"  # OpenTelemetry's own default
+_LONGEST_METADATA = 1000
+_TOKENS = ("input_tokens", "output_tokens", "total_tokens")
+
+
+def work_in(steps: list[Step]) -> list[Step]:
+    """The run's own model, tool and retriever steps. Without any, a trace is no agent's run."""
+    work = [step for step in steps if step.kind in WORK]
+    own = [step for step in work if not step.aside]
+    # A hosted agent makes its model calls out of sight.
+    return own or work or [s for s in steps if s.kind == "agent" and (_model(s) or _tokens(s))]
+
+
+def assemble(steps: list[Step]) -> dict[str, Any]:
+    """An event that lacks only its `event_id`."""
+    outermost = sorted(steps, key=lambda step: (step.aside, step.depth))
+    root = next((step for step in outermost if not step.span["parent_id"]), None)
+    root = root or next((step for step in outermost if step.span["entry"]), None)
+    work = work_in(steps)
+    chunks = _chunks(steps)
+    calls = read_tool_calls(steps)
+    question = read_question(work, chunks) if work else ""
+    ending = read_ending(work[-1] if work else outermost[0])
+    if root and root.failed:
+        ending.failure = root
+    calls = _without_answer_tools(calls, ending)
+    candidates = [*reversed(work), *(s for s in outermost if s.kind in ("model", "agent"))]
+    model = next((step for step in candidates if _model(step)), None)
+    start_ns = min((step.start_ns for step in steps if step.start_ns), default=0)
+    scenario_id = _first(step.span["scenario_id"] for step in outermost) or _name(outermost)
+
+    otel = {
+        "trace_id": steps[0].span["trace_id"],
+        "incomplete": root is None,
+        "span_count": len(steps),
+    } | _present(
+        content_missing=_missing_content(work, question, ending),
+        root_span=root and root.span["name"],
+        service=_first(step.span["service"] for step in outermost),
+        response_model=model and model.label("response_model"),
+        attributes=root and _own_attributes(root),
+    )
+    return {
+        "scenario_id": scenario_id,
+        "scenario_name": _first(step.label("scenario_name") for step in outermost) or scenario_id,
+        "user_input": question,
+        "agent_result": {
+            "answer": ending.answer,
+            "references": chunks,
+            "tool_calls": calls,
+            "structured_output": ending.structured,
+            "raw_output": None if ending.raw == ending.answer else ending.raw,
+            "model_name": _model(model) if model else "",
+            "latency_ms": milliseconds(start_ns, max(step.end_ns for step in steps)),
+            "status": "failed" if ending.failure else "success",
+            "error": _cause(ending.failure, steps) if ending.failure else "",
+            "usage": _usage(steps),
+        },
+        "conversation_id": _first(step.span["conversation_id"] for step in outermost),
+        "user_id": _first(step.span["user_id"] for step in outermost),
+        "metadata": {"otel": otel},
+        "created_at": instant(start_ns),
+    }
+
+
+def unread(spans: list[Span]) -> dict[str, Any]:
+    """The event for spans that `assemble` failed on. It keeps them as they are."""
+    spans = sorted(spans, key=lambda span: (span["start_ns"], span["span_id"]))
+    named = _first(span["scenario_id"] for span in spans)
+    otel = {"trace_id": spans[0]["trace_id"], "incomplete": True, "unread": True}
+    return {
+        "scenario_id": named or _first(span["service"] for span in spans) or NO_SERVICE,
+        "user_input": "",
+        "agent_result": {"raw_output": {"spans": spans}, "status": "unknown"},
+        "conversation_id": _first(span["conversation_id"] for span in spans),
+        "user_id": _first(span["user_id"] for span in spans),
+        "metadata": {"otel": otel},
+    }
+
+
+def _name(outermost: list[Step]) -> str:
+    """The agent's name if someone gave it one, else the service's."""
+    default = ""
+    for step in outermost:
+        name = "" if step.aside else step.label("agent_name")
+        if not name and step.kind == "agent" and not step.aside:
+            name = step.label("name_of_agent_span")
+        if name and name.lower() not in WORDS["default_names"]:
+            return name
+        default = default or name
+    services = (step.span["service"] for step in outermost)
+    return _first(s for s in services if not s.startswith(NO_SERVICE)) or default or NO_SERVICE
+
+
+def _model(step: Step) -> str:
+    return step.label("request_model") or step.label("response_model")
+
+
+def _cause(failure: Step, steps: list[Step]) -> str:
+    """A web framework's span often says only that it failed. A step below it knows why."""
+    if failure.exception:
+        return failure.exception
+    below = [s for s in reversed(steps) if s.failed and failure in s.ancestors()]
+    if not failure.span["status_message"]:
+        return _first(step.error for step in below) or failure.error or "error"
+    return failure.error
+
+
+def _chunks(steps: list[Step]) -> list[dict[str, Json]]:
+    """What the retrievers returned. One that wraps another has the last word."""
+    chunks: dict[str, dict[str, Json]] = {}
+    reported: set[Step] = set()
+    for step in steps:
+        if step.kind != "retriever" or not reported.isdisjoint(step.ancestors()):
+            continue
+        found = (decoded(value) for value in step.values("documents"))
+        for chunk in read_chunks(next((v for v in found if isinstance(v, list)), [])):
+            reported.add(step)
+            fields = chunk.raw if isinstance(chunk.raw, dict) else {}
+            if isinstance(fields.get("document"), dict):
+                fields = fields["document"]
+            text = chunk.text if chunk.known else ""
+            # The GenAI conventions give only an id and a score.
+            rest = None if chunk.known else chunk.raw
+            chunks.setdefault(
+                jsontext.dump([fields.get("id"), chunk.source, chunk.text]),
+                {
+                    "content": text,
+                    "title": chunk.title,
+                    "source": chunk.source,
+                    "score": chunk.score,
+                    "id": fields.get("id"),
+                    "metadata": rest or decoded(fields.get("metadata")) or {},
+                },
+            )
+    return list(chunks.values())
+
+
+def _tokens(step: Step) -> tuple[int, ...] | None:
+    if step.kind == "embedding":
+        return None
+    used, made, total = (step.count(name) or 0 for name in _TOKENS)
+    return (used, made, total or used + made) if used or made or total else None
+
+
+def _usage(steps: list[Step]) -> dict[str, int]:
+    """Each model call once, though its parents repeat it or two instrumentations report it."""
+    counts = {step: tokens for step in steps if (tokens := _tokens(step))}
+    repeating: set[Step] = set()
+    for step in counts:
+        through_tool = False
+        for above in step.ancestors():
+            through_tool |= above.kind == "tool"
+            if not (through_tool and above.kind == "model"):  # then its count is its own
+                repeating.add(above)
+    totals = [0, 0, 0]
+    previous: dict[tuple[int, ...], Step] = {}
+    for step, tokens in counts.items():
+        twin = previous.get(tokens)
+        is_twin = twin and twin.span["library"] != step.span["library"] and twin.overlaps(step)
+        if step not in repeating and not is_twin:
+            previous[tokens] = step
+            totals = [total + count for total, count in zip(totals, tokens, strict=True)]
+    return dict(zip(_TOKENS, totals, strict=True)) if counts else {}
+
+
+def _without_answer_tools(calls: list[dict[str, Json]], ending: Ending) -> list[dict[str, Json]]:
+    """A closing call that hands in the answer would look like its source."""
+    if not calls or calls[-1]["name"] not in WORDS["answer_tools"] or calls[-1]["error"]:
+        return calls
+    if not ending.answer and (arguments := calls[-1]["arguments"]):
+        values = list(arguments.values()) if isinstance(arguments, dict) else [arguments]
+        is_text = len(values) == 1 and isinstance(values[0], str)
+        ending.answer = values[0] if is_text else jsontext.dump(arguments)
+    return calls[:-1]
+
+
+def _missing_content(work: list[Step], question: str, ending: Ending) -> str:
+    models = [step for step in work if step.kind in ("model", "agent")]
+    if not models:
+        return ""
+    last = models[-1]
+    said = any(m.text or any(call.arguments is not None for call in m.calls) for m in last.outputs)
+    if question and (ending.answer or ending.failure or said):
+        return ""
+    return capture_setting(last.span["library"])
+
+
+def _own_attributes(root: Step) -> dict[str, Json]:
+    """What the application added to the root, such as a route or a tenant."""
+    return {
+        name: value
+        for name, value in root.attributes.items()
+        if not name.startswith(WORDS["not_metadata"]) and len(str(value)) <= _LONGEST_METADATA
+    }
+
+
+def _present(**fields: Json) -> dict[str, Json]:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _first(texts: Iterable[str]) -> str:
+    return next(filter(None, texts), "")

@@ -1,0 +1,85 @@
+"""Loads conventions.toml, and finds what it names among a span's attributes."""
+
+import tomllib
+from collections.abc import Iterator
+from importlib.resources import files
+
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.shapes.values import decoded
+
+_TABLES = tomllib.loads(files(__package__).joinpath("conventions.toml").read_text("utf-8"))
+
+
+def _by_word(groups: dict[str, list[str]]) -> dict[str, str]:
+    return {word: meaning for meaning, words in groups.items() for word in words}
+
+
+EVENT_ROLES: dict[str, str] = _TABLES["events"]
+ROLES = _by_word(_TABLES["roles"])
+PARTS = _by_word(_TABLES["parts"])
+MEMBERS: dict[str, list[str]] = _TABLES["members"]
+WORDS = {name: tuple(words) for name, words in _TABLES["words"].items()}
+
+_KINDS = {name: _by_word(groups) for name, groups in _TABLES["kinds"].items()}
+_TELLTALES = _by_word(_TABLES["telltales"])
+_PATHS = {
+    field: [(name, members) for name, *members in (path.split("/") for path in paths)]
+    for field, paths in _TABLES["attributes"].items()
+}
+_MOST_LEVELS = 12
+
+
+def kind_of(attributes: dict[str, Json]) -> str:
+    """model, tool, retriever, agent, embedding, check, setup or other."""
+    for name, kinds in _KINDS.items():
+        if name in attributes and (kind := kinds.get(str(attributes[name]).lower())):
+            return kind
+    return next((kind for name, kind in _TELLTALES.items() if name in attributes), "other")
+
+
+def values(attributes: dict[str, Json], field: str) -> Iterator[Json]:
+    """What the attributes hold under each of the field's names, best first."""
+    for name, members in _PATHS[field]:
+        value = _unflattened(attributes, name[:-1]) if name[-1] == "*" else attributes.get(name)
+        if value is None:
+            continue
+        for member in members:
+            holder = decoded(value)
+            value = holder.get(member) if isinstance(holder, dict) else None
+        if value is not None and value not in WORDS["withheld"]:
+            yield value
+
+
+def member(item: dict[str, Json], field: str) -> Json:
+    """The first of the field's members that the object has."""
+    for name in MEMBERS[field]:
+        if (value := item.get(name)) is not None:
+            return value
+    return None
+
+
+def capture_setting(library: str) -> str:
+    settings: dict[str, str] = _TABLES["capture"]
+    return next(setting for start, setting in settings.items() if library.startswith(start))
+
+
+def _unflattened(attributes: dict[str, Json], prefix: str) -> Json:
+    tree: dict[str, Json] = {}
+    for name in [name for name in attributes if name.startswith(prefix)]:
+        *path, leaf = name[len(prefix) :].split(".", _MOST_LEVELS)
+        if not (path[0] if path else leaf).isdecimal() or attributes[name] in WORDS["withheld"]:
+            continue
+        branch = tree
+        for key in path:
+            if not isinstance(branch.get(key), dict):
+                branch[key] = {}
+            branch = branch[key]
+        branch[leaf] = attributes[name]
+    return _with_lists(tree) if tree else None
+
+
+def _with_lists(tree: dict[str, Json]) -> Json:
+    tree = {key: _with_lists(v) if v and isinstance(v, dict) else v for key, v in tree.items()}
+    if all(key.isdecimal() for key in tree):
+        return [tree[key] for key in sorted(tree, key=lambda digits: (len(digits), digits))]
+    return tree

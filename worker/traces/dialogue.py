@@ -1,0 +1,140 @@
+"""What the user asked, and how the run ended: with an answer or with an error.
+
+The outermost step that says so is believed, since it is nearest to the user. A model's own
+messages come last, because a prompt may be a template and a reply may be reworked.
+"""
+
+import re
+from dataclasses import dataclass
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.shapes.values import decoded
+from agentaudit.worker.traces.conventions import MEMBERS, WORDS
+from agentaudit.worker.traces.messages import Message, read_messages
+from agentaudit.worker.traces.steps import Step
+
+_PROMPTS = [re.compile(pattern) for pattern in WORDS["prompts"]]
+_PYTHON_REPR = re.compile(r"[A-Z]\w*\((\w+=|\)\Z)|<[\w. ]+ object\b|\{'\w+': ")
+
+
+@dataclass
+class Ending:
+    answer: str = ""
+    failure: Step | None = None
+    structured: Json = None
+    raw: Json = None
+
+
+def read_question(work: list[Step], chunks: list[dict[str, Json]]) -> str:
+    """`work` is the run's own model, tool and retriever steps, in order."""
+    models = [step for step in work if step.kind == "model"]
+    for step in work[0].lineage():
+        if step.kind in ("agent", "other") and (question := _asked_of(step)):
+            return question if step in work[-1].lineage() else _latest(question, models)
+    prompt = next(filter(None, (_last_question(model.inputs) for model in models)), "")
+    query = work[0].label("query") if work[0].kind == "retriever" else ""
+    if query and (not prompt or (query in prompt and _quotes_any(prompt, chunks))):
+        return query
+    return _unwrapped(_latest(prompt, models)) if prompt else _unread_input(work[0])
+
+
+def read_ending(last: Step) -> Ending:
+    ending = Ending()
+    for step in last.lineage():
+        if step.failed and not ending.failure:
+            ending.failure = step
+        if step.kind not in ("agent", "other", "model"):
+            continue
+        output = step.first("output")
+        content = decoded(output)
+        if ending.raw is None:
+            ending.raw = content
+            if isinstance(content, dict) and step.kind != "model" and not step.outputs:
+                ending.structured = content
+        # Below a failure, only the model's closing words can have been an answer.
+        if ending.failure and step.kind != "model" and step is not ending.failure:
+            continue
+        ending.answer = _answered_by(step, output, finished=not ending.failure)
+        if ending.answer:
+            break
+    if not ending.answer and ending.structured and not ending.failure:
+        ending.answer = jsontext.dump(ending.structured)
+    return ending
+
+
+def _asked_of(step: Step) -> str:
+    if question := _last_question(step.inputs):
+        return question
+    return next(filter(None, (_plain(value, "question") for value in step.values("input"))), "")
+
+
+def _answered_by(step: Step, output: Json, finished: bool) -> str:
+    if not step.outputs:
+        if text := _plain(output, "answer"):
+            return text
+        # A model that was asked for JSON answers with it.
+        is_bare = step.kind == "model" and step.first("input") is not None and finished
+        return output if is_bare and isinstance(output, str) and _is_own_json(step, output) else ""
+    closing: list[Message] = []
+    for message in reversed(step.outputs):
+        if message.role != "assistant":
+            break
+        closing.append(message)
+    if any(message.calls for message in closing) and not (finished and step.kind == "model"):
+        return ""
+    # A model's outputs are alternatives, of which the first is used; an agent's are a sequence.
+    texts = [message.text.strip() for message in closing if message.text.strip()]
+    return texts[-1 if step.kind == "model" else 0] if texts else ""
+
+
+def _is_own_json(step: Step, output: str) -> bool:
+    return output is not step.attributes.get("output.value") and not read_messages(output)
+
+
+def _plain(value: Json, field: str) -> str:
+    """The text itself, or that of the member which the field is known to go by."""
+    content = decoded(value)
+    while isinstance(content, dict | list):
+        if isinstance(content, list):
+            content = content[0] if len(content) == 1 else None
+        else:
+            content = next(filter(None, map(content.get, MEMBERS[field])), None)
+    return content.strip() if isinstance(content, str) and not _PYTHON_REPR.match(content) else ""
+
+
+def _last_question(messages: list[Message]) -> str:
+    return next((message.question for message in reversed(messages) if message.question), "")
+
+
+def _latest(question: str, models: list[Step]) -> str:
+    """One trace may hold several turns. Then the last prompt has the first question in it."""
+    history = models[-1].inputs if models else []
+    answered = asked = False
+    for message in history:
+        if message.question == question:
+            asked = True
+        elif asked and message.role == "assistant":
+            answered = not message.calls
+        elif answered and message.question:
+            question = message.question
+    return question
+
+
+def _quotes_any(prompt: str, chunks: list[dict[str, Json]]) -> bool:
+    return any(chunk["content"] and chunk["content"] in prompt for chunk in chunks)
+
+
+def _unwrapped(prompt: str) -> str:
+    return next((found[1] for pattern in _PROMPTS if (found := pattern.match(prompt))), prompt)
+
+
+def _unread_input(first: Step) -> str:
+    """Better the input as it was sent than nothing."""
+    for step in first.lineage():
+        if step.kind != "tool" and (value := step.first("input")) and not step.inputs:
+            content = decoded(value)
+            return _plain(value, "question") or (
+                content if isinstance(content, str) else jsontext.dump(content)
+            )
+    return ""

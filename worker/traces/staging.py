@@ -1,0 +1,164 @@
+"""Spans join their trace, which notes whether it has all that it waits for."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import Self
+
+import sqlalchemy as sa
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.errors import InvalidEventError
+from agentaudit.shared.spans import Span, check_spans
+from agentaudit.worker.traces import tables
+
+# A trace that never ends is stored in parts, each as soon as it reaches one of these.
+MOST_WAITING_SPANS = 5000
+MOST_WAITING_BYTES = 64 * 1024 * 1024
+LONGEST_WAIT = timedelta(hours=1)
+
+_MOST_REMEMBERED_SPANS = 50_000
+_KEYS_AT_ONCE = 1000
+
+_KEYS = sa.bindparam("keys", expanding=True)
+_READ = sa.select(tables.traces).where(tables.traces.c.key.in_(_KEYS))
+_DELETE = sa.delete(tables.traces).where(tables.traces.c.key.in_(_KEYS))
+_DELETE_SPANS = sa.delete(tables.spans).where(tables.spans.c.key.in_(_KEYS))
+_READ_SPANS = sa.select(tables.spans.c.key, tables.spans.c.spans).where(
+    tables.spans.c.key.in_(_KEYS)
+)
+
+
+class Phase(StrEnum):
+    OPEN = "open"  # waits for its root, until the timeout
+    READY = "ready"  # waits only to be quiet
+    SKIPPED = "skipped"  # no agent's run so far; its spans stay until the timeout
+    DONE = "done"  # remembered, without content, to tell a repeated span from a late one
+
+
+@dataclass
+class Trace:
+    key: str
+    phase: str
+    touched_at: datetime
+    scenarios: list[str] | None
+    seen: list[str] = field(default_factory=list)
+    awaited: list[str] = field(default_factory=list)  # parents that have not come
+    rooted: bool = False
+    counted: bool = False  # as skipped
+    logged_in: str | None = None  # the scenario of its first log
+    waiting_spans: int = 0
+    waiting_bytes: int = 0
+    waiting_since: float = 0
+
+    @classmethod
+    def of(cls, row: sa.Row[tuple[object, ...]]) -> Self:
+        return cls(row.key, row.phase, row.touched_at, **jsontext.load(row.state))
+
+    def row(self) -> dict[str, object]:
+        state = vars(self).copy()
+        columns = {name: state.pop(name) for name in ("key", "phase", "touched_at")}
+        return columns | {"state": jsontext.dump(state)}
+
+    def unseen(self, spans: Iterable[Span]) -> list[Span]:
+        seen, new = set(self.seen), []
+        for span in spans:
+            if span["span_id"] not in seen:
+                seen.add(span["span_id"])
+                new.append(span)
+        return new
+
+    def add(self, spans: list[Span], size: int, now: datetime) -> None:
+        self.seen = (self.seen + [span["span_id"] for span in spans])[-_MOST_REMEMBERED_SPANS:]
+        parents = {span["parent_id"] for span in spans if span["parent_id"] and not span["entry"]}
+        self.awaited = sorted(parents.union(self.awaited).difference(self.seen))
+        self.waiting_since = self.waiting_since or now.timestamp()
+        self.waiting_spans += len(spans)
+        self.waiting_bytes += size
+        self.touched_at = now
+
+        # A parent ends after its children, so one that has not come is still running. Only the
+        # root's coming ends that wait, since senders may leave out spans in between.
+        has_root = any(not span["parent_id"] for span in spans)
+        self.rooted |= has_root or any(span["entry"] for span in spans)
+        if has_root or (self.rooted and not self.awaited):
+            self.phase = Phase.READY
+        elif self.phase != Phase.READY:
+            self.phase = Phase.OPEN
+        if (
+            self.waiting_spans >= MOST_WAITING_SPANS
+            or self.waiting_bytes >= MOST_WAITING_BYTES
+            or now.timestamp() - self.waiting_since >= LONGEST_WAIT.total_seconds()
+        ):
+            self.phase, self.touched_at = Phase.OPEN, datetime.fromtimestamp(0, now.tzinfo)
+
+    def finish(self, scenario_id: str, now: datetime) -> None:
+        self.phase, self.touched_at, self.awaited = Phase.DONE, now, []
+        self.logged_in = self.logged_in or scenario_id
+        self.waiting_spans = self.waiting_bytes = self.waiting_since = 0
+
+
+def stage(
+    connection: sa.Connection,
+    spans: Sequence[Span],
+    scenarios: Sequence[str] | None,
+    now: datetime,
+) -> None:
+    """Keep the spans that are new. `scenarios` is their sender's scope, or None for any."""
+    scope = _checked_scope(scenarios)
+    # Each scope has traces of its own, so that none can add to another's by using its id.
+    suffix = "" if scope is None else "-" + digest(scope)
+    by_key: defaultdict[str, list[Span]] = defaultdict(list)
+    for span in check_spans(spans):
+        by_key[span["trace_id"] + suffix].append(span)
+
+    keys = list(by_key)
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        some = keys[start : start + _KEYS_AT_ONCE]
+        known = {row.key: Trace.of(row) for row in connection.execute(_READ, {"keys": some})}
+        changed, rows = [], []
+        for key in some:
+            trace = known.get(key) or Trace(key, Phase.OPEN, now, scope)
+            if new := trace.unseen(by_key[key]):
+                text = jsontext.dump(new)
+                trace.add(new, len(text), now)
+                changed.append(trace)
+                rows.append({"key": key, "spans": text})
+        if changed:
+            save(connection, changed, replacing=[t.key for t in changed if t.key in known])
+            connection.execute(tables.spans.insert(), rows)
+
+
+def save(connection: sa.Connection, traces: Sequence[Trace], replacing: Sequence[str]) -> None:
+    """Remove the traces whose keys are in `replacing`, and write `traces`."""
+    if replacing:
+        connection.execute(_DELETE, {"keys": replacing})
+    if traces:
+        connection.execute(tables.traces.insert(), [trace.row() for trace in traces])
+
+
+def waiting_spans(connection: sa.Connection, keys: Sequence[str]) -> dict[str, list[Span]]:
+    spans: dict[str, list[Span]] = {key: [] for key in keys}
+    for key, text in connection.execute(_READ_SPANS, {"keys": keys}):
+        spans[key] += jsontext.load(text)
+    return spans
+
+
+def remove_spans(connection: sa.Connection, keys: Sequence[str]) -> None:
+    if keys:
+        connection.execute(_DELETE_SPANS, {"keys": keys})
+
+
+def digest(texts: Iterable[str]) -> str:
+    return hashlib.sha256(jsontext.dump_bytes(sorted(texts))).hexdigest()[:16]
+
+
+def _checked_scope(scenarios: Sequence[str] | None) -> list[str] | None:
+    if scenarios is None:
+        return None
+    if not isinstance(scenarios, list | tuple) or not all(isinstance(s, str) for s in scenarios):
+        raise InvalidEventError("must be null or an array of text", "scenarios")
+    return sorted(set(scenarios))

@@ -1,0 +1,203 @@
+"""A run's tool calls, joined from its tool spans and from its models' messages."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.shapes.values import decoded
+from agentaudit.worker.traces.conventions import WORDS
+from agentaudit.worker.traces.messages import Call, Message, payload, read_messages
+from agentaudit.worker.traces.steps import Step, instant, milliseconds
+
+
+@dataclass(eq=False)
+class _Use:
+    call: Call
+    when_ns: int  # only for the order
+    asker: Step | None = None
+    runner: Step | None = None
+
+
+def read_tool_calls(steps: list[Step]) -> list[dict[str, Json]]:
+    uses = _from_messages([step for step in steps if step.kind in ("model", "agent")])
+    unrun: defaultdict[str, list[_Use]] = defaultdict(list)
+    for use in uses:
+        unrun[use.call.name].append(use)
+    for step in filter(_is_one_call, steps):
+        call = _read_span(step)
+        if match := _request_for(call, unrun[call.name]):
+            unrun[call.name].remove(match)
+            match.call, match.runner = _joined(call, match.call), step
+            match.when_ns = step.start_ns
+        else:
+            uses.append(_Use(call, step.start_ns, runner=step))
+    return [_as_json(use) for use in sorted(uses, key=lambda use: use.when_ns)]
+
+
+def _from_messages(steps: list[Step]) -> list[_Use]:
+    """Each prompt repeats the calls before it, and adds their results."""
+    uses: list[_Use] = []
+    known: defaultdict[tuple[str, str], list[_Use]] = defaultdict(list)
+
+    def add(call: Call, when_ns: int, asker: Step | None) -> None:
+        uses.append(_Use(call, when_ns, asker))
+        known[_key(call)].append(uses[-1])
+
+    models = [step for step in steps if step.kind == "model"]
+    for step in models or steps:
+        history, turn = _split_at_question(step.inputs)
+        repeats: defaultdict[tuple[str, str], int] = defaultdict(int)
+        for is_current, messages in ((True, turn), (False, history)):
+            for call in _with_results(messages):
+                key = _key(call)
+                if not call.name:  # a result alone: the provider keeps the conversation
+                    waiting = (u for u in uses if u.call.id == call.id and u.call.result is None)
+                    earlier = next(waiting, None)
+                else:
+                    earlier = known[key][repeats[key]] if repeats[key] < len(known[key]) else None
+                    repeats[key] += 1
+                if earlier:
+                    earlier.call = _joined(earlier.call, call)
+                elif is_current and (call.name or all(u.call.id != call.id for u in uses)):
+                    add(call, step.start_ns, None)
+        for call in _with_results(_split_at_question(step.outputs)[1]):
+            # Two instrumentations may report one model call.
+            askers = (use.asker for use in known[_key(call)])
+            if not any(asker and asker is not step and asker.overlaps(step) for asker in askers):
+                add(call, step.end_ns, step)
+    return uses
+
+
+def _key(call: Call) -> tuple[str, str]:
+    """Not the id, which some providers repeat and some instrumentations give only one way."""
+    arguments = call.arguments
+    if isinstance(arguments, dict):
+        arguments = sorted(arguments.items())
+    return call.name, jsontext.dump(arguments or None)
+
+
+def _split_at_question(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    start = max((n for n, message in enumerate(messages) if message.question), default=0)
+    return messages[:start], messages[start:]
+
+
+def _with_results(messages: list[Message]) -> Iterator[Call]:
+    calls: list[Call] = []
+    unanswered: list[int] = []
+    for message in messages:
+        for call in message.calls:
+            unanswered.append(len(calls))
+            calls.append(call)
+        for result in message.results:
+            place = next((n for n in unanswered if _answers(result, calls[n])), None)
+            if place is not None:
+                unanswered.remove(place)
+                calls[place] = _joined(calls[place], result)
+            elif result.id:
+                calls.append(Call(result.id, result=result.result, failed=result.failed))
+    return iter(calls)
+
+
+def _answers(result: Call, call: Call) -> bool:
+    return result.id == call.id if result.id and call.id else result.name in ("", call.name)
+
+
+def _joined(better: Call, other: Call) -> Call:
+    # A span may give a lone argument without its name.
+    named = isinstance(better.arguments, dict) or other.arguments is None
+    return Call(
+        better.id or other.id,
+        better.name or other.name,
+        better.arguments if named else other.arguments,
+        other.result if better.result is None else better.result,
+        better.failed or other.failed,
+    )
+
+
+def _is_one_call(step: Step) -> bool:
+    """A wrapper and what it wraps, or a client and its server, may each report the same call."""
+    if step.kind != "tool" or _name(step) in WORDS["not_tools"]:
+        return False
+    outer = step.aside and next((s for s in step.ancestors() if s.kind != "other"), None)
+    return not (outer and outer.kind == "tool" and _name(outer) == _name(step))
+
+
+def _name(step: Step) -> str:
+    return step.label("tool_name") or step.span["name"].removeprefix("execute_tool ")
+
+
+def _read_span(step: Step) -> Call:
+    call = Call(step.label("tool_call_id"), _name(step), _arguments(step.first("tool_arguments")))
+    result = payload(step.first("tool_result"))
+    if result is None:  # some report a call as a message in and a message out
+        given = [part for m in step.inputs for part in (*m.calls, *m.results)]
+        if given and call.arguments is None:
+            call.arguments = given[0].result if given[0].arguments is None else given[0].arguments
+        for message in step.outputs[:1]:
+            call.result = message.results[0].result if message.results else decoded(message.text)
+    elif isinstance(result, dict):
+        return _joined(call, _opened(result, call.name))
+    else:
+        call.result = result
+    return call
+
+
+def _arguments(value: Json) -> Json:
+    """Without the envelope that a tracing decorator puts around a function's arguments."""
+    arguments = decoded(value)
+    if not isinstance(arguments, dict):
+        return arguments
+    if "input_str" in arguments and "kwargs" in arguments:
+        return arguments.get("inputs") or decoded(arguments["input_str"])
+    is_envelope = arguments.keys() <= {"args", "kwargs", "sanitize_inputs_outputs"}
+    if is_envelope and isinstance(named := arguments.get("kwargs"), dict):
+        positional = arguments.get("args")
+        return named if not positional else arguments if named else positional
+    return arguments
+
+
+def _opened(result: dict[str, Json], name: str) -> Call:
+    """A result without the framework's record around it."""
+    if "raw_output" in result and "tool_name" in result:  # LlamaIndex
+        return Call(result=payload(result["raw_output"]), failed=result.get("is_error") is True)
+    if result.get("name") == name and result.keys() <= {"id", "name", "response"}:  # Gemini
+        return Call(str(result.get("id") or ""), result=result.get("response"))
+    if result.keys() <= {"output", "kwargs"} and "kwargs" in result:  # OpenLLMetry
+        inner = payload(result.get("output"))
+        return _opened(inner, name) if isinstance(inner, dict) else Call(result=inner)
+    holders = (result, result.get("data"), result.get("kwargs"))
+    if any(isinstance(holder, dict) and "tool_call_id" in holder for holder in holders):
+        for message in read_messages(result):
+            for found in message.results:
+                return found
+    return Call(result=result)
+
+
+def _request_for(call: Call, requests: list[_Use]) -> _Use | None:
+    def likeness(use: _Use) -> tuple[bool, bool]:
+        asked = use.call.arguments
+        lone = list(asked.values()) if isinstance(asked, dict) else None
+        same_arguments = asked == call.arguments or lone in ([call.arguments], call.arguments or ())
+        return bool(call.id) and use.call.id == call.id, same_arguments
+
+    return max(requests, key=likeness, default=None)
+
+
+def _as_json(use: _Use) -> dict[str, Json]:
+    call, step = use.call, use.runner
+    result, error = call.result, None
+    if step and step.failed:
+        error = step.error or "error"
+    elif call.failed:
+        result, error = None, result or "error"
+    return {
+        "id": call.id or None,
+        "name": call.name,
+        "arguments": call.arguments,
+        "result": result,
+        "error": error,
+        "started_at": step and instant(step.start_ns),
+        "duration_ms": step and milliseconds(step.start_ns, step.end_ns),
+    }
