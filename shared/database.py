@@ -9,6 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from agentaudit.shared.disk import make_private_folder
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.settings import Settings
 
@@ -18,7 +19,7 @@ WRITE_LOCK = 0x61756469  # the key of PostgreSQL's advisory lock
 
 def database_url(settings: Settings) -> sa.URL:
     if not settings.database_url:
-        return sa.URL.create("sqlite", database=str(settings.data_dir / "audit.db"))
+        return sa.URL.create("sqlite", database=str(settings.sqlite_path))
     try:
         url = sa.make_url(settings.database_url)
     except (sa.exc.ArgumentError, ValueError):
@@ -33,12 +34,18 @@ def database_url(settings: Settings) -> sa.URL:
     )
 
 
-def open_database(settings: Settings, *, readonly: bool = False, create: bool = False) -> sa.Engine:
+def open_database(
+    settings: Settings,
+    *,
+    readonly: bool = False,
+    create: bool = False,
+    lock_wait: int = LOCK_WAIT_SECONDS,
+) -> sa.Engine:
     """An engine that has not connected yet. Only `create` makes a missing SQLite file."""
     url = database_url(settings)
     if url.drivername == "sqlite":
-        return _open_sqlite(url, readonly, create)
-    return _open_postgres(url, readonly)
+        return _open_sqlite(url, readonly, create, lock_wait)
+    return _open_postgres(url, readonly, lock_wait)
 
 
 @contextmanager
@@ -71,10 +78,22 @@ def describe(engine: sa.Engine) -> str:
     return f"{url.host or url.query.get('host', 'localhost')}:{url.port or 5432}/{url.database}"
 
 
-def cause_of(error: sa.exc.SQLAlchemyError) -> str:
-    """The driver's first line. The later ones may quote the statement or the row."""
+def cause_of(error: sa.exc.SQLAlchemyError, brief: bool = False) -> str:
+    """The driver's first line: the later ones may quote the statement or the row.
+
+    `brief` is for people who need not know which host and user were tried.
+    """
     source = getattr(error, "orig", None) or error
-    return " ".join(str(source).partition("\n")[0].split()) or type(source).__name__
+    line = " ".join(str(source).partition("\n")[0].split()) or type(source).__name__
+    return "no connection" if brief and "connect" in line else line
+
+
+def outage_of(engine: sa.Engine, error: sa.exc.SQLAlchemyError) -> str:
+    """One line with the cause and the cure."""
+    return (
+        f"The database at {describe(engine)} cannot be used ({cause_of(error)})."
+        " Start or mend it, or check AUDIT_DATABASE_URL."
+    )
 
 
 def check_ready(engine: sa.Engine) -> None:
@@ -92,27 +111,23 @@ def check_ready(engine: sa.Engine) -> None:
 
 @contextmanager
 def reaching(engine: sa.Engine) -> Iterator[None]:
-    """Turn a database's error into one line with the cause and the cure."""
     try:
         yield
     except sa.exc.DBAPIError as error:
-        raise SetupError(
-            f"The database at {describe(engine)} cannot be used ({cause_of(error)})."
-            " Start or mend it, or check AUDIT_DATABASE_URL."
-        ) from None
+        raise SetupError(outage_of(engine, error)) from None
 
 
-def _open_sqlite(url: sa.URL, readonly: bool, create: bool) -> sa.Engine:
+def _open_sqlite(url: sa.URL, readonly: bool, create: bool, lock_wait: int) -> sa.Engine:
     path = Path(str(url.database)).expanduser().absolute()
     if create and not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        make_private_folder(path.parent)
         os.close(os.open(path, os.O_CREAT, 0o600))
 
     def connect() -> sqlite3.Connection:
         connection = sqlite3.connect(
             f"{path.as_uri()}?mode={'ro' if readonly else 'rw'}",
             uri=True,
-            timeout=LOCK_WAIT_SECONDS,
+            timeout=lock_wait,
             isolation_level=None,  # `writing` and `snapshot` begin the transactions
             check_same_thread=False,
         )
@@ -129,7 +144,7 @@ def _open_sqlite(url: sa.URL, readonly: bool, create: bool) -> sa.Engine:
     return _engine(url.set(database=str(path)), creator=connect)
 
 
-def _open_postgres(url: sa.URL, readonly: bool) -> sa.Engine:
+def _open_postgres(url: sa.URL, readonly: bool, lock_wait: int) -> sa.Engine:
     # A host that vanishes must become an error, not a wait without end.
     defaults = {"connect_timeout": "3", "tcp_user_timeout": "10000", "keepalives_idle": "5"}
     try:
@@ -143,7 +158,7 @@ def _open_postgres(url: sa.URL, readonly: bool) -> sa.Engine:
 
     @sa.event.listens_for(engine, "connect")
     def set_up_session(connection: Any, _: object) -> None:
-        connection.execute(f"SET TIME ZONE 'UTC'; SET lock_timeout = '{LOCK_WAIT_SECONDS}s'")
+        connection.execute(f"SET TIME ZONE 'UTC'; SET lock_timeout = '{lock_wait}s'")
         if readonly:
             connection.execute("SET default_transaction_read_only = on")
         connection.commit()

@@ -22,7 +22,7 @@ class Settings(BaseModel):
     redis_url: str = Field("", repr=False)
     database_url: str = Field("", repr=False)
     host: str = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535)
+    port: int = Field(8000, ge=1, le=65535)
 
     redact_pii: bool = False
     redact_rules: Path | None = None
@@ -33,6 +33,7 @@ class Settings(BaseModel):
     max_spool_bytes: int = Field(1024 * MIB, ge=0)
 
     overdue_seconds: float = Field(15, gt=0)
+    notice_seconds: int = Field(24 * 3600, gt=0)
     retention_days: float | None = Field(None, gt=0)
     trace_quiet_seconds: float = Field(2, ge=0)
     trace_timeout_seconds: float = Field(300, gt=0)
@@ -55,6 +56,10 @@ class Settings(BaseModel):
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().absolute()
+
+    @property
+    def sqlite_path(self) -> Path:
+        return self.data_dir / "audit.db"
 
     @property
     def spool_dir(self) -> Path:

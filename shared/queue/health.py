@@ -1,0 +1,74 @@
+"""The state of the queue, for `status`, the metrics and the list page's banner."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from redis import Redis, ResponseError
+
+from agentaudit.shared.queue import keys
+from agentaudit.shared.queue.connection import Script
+
+COUNTERS = ("stored", "repeated", "erased", "failed", "delayed", "skipped_traces")
+DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+
+
+@dataclass(frozen=True)
+class QueueHealth:
+    depth: int
+    """Jobs that wait or are being stored."""
+    oldest_seconds: float
+    workers: int
+    dead_letters: int
+    counters: dict[str, int]
+
+
+_HEALTH = Script("""
+local workers = 0
+for _, key in ipairs(redis.call('SMEMBERS', WORKERS)) do
+  workers = workers + redis.call('EXISTS', key)
+end
+local heads, times = redis.call('ZRANGE', LEASES, 0, 0), {}
+heads[#heads + 1] = redis.call('LINDEX', QUEUE, 0) or nil
+for _, id in ipairs(heads) do
+  times[#times + 1] = redis.call('HGET', JOB .. id, 'enqueued_at') or nil
+end
+local depth = redis.call('LLEN', QUEUE) + redis.call('ZCARD', STARTED)
+return {depth, times, workers, redis.call('ZCARD', DEAD)}
+""")
+
+
+def read_health(redis: Redis) -> QueueHealth:
+    depth, times, workers, dead_letters = _HEALTH(redis)
+    counts: Any = redis.hmget(keys.COUNTERS, COUNTERS)
+    return QueueHealth(
+        depth=depth,
+        oldest_seconds=max([0.0, *map(_age, times)]),
+        workers=workers,
+        dead_letters=dead_letters,
+        counters={name: int(count or 0) for name, count in zip(COUNTERS, counts, strict=True)},
+    )
+
+
+def _age(time: bytes) -> float:
+    try:
+        return (datetime.now(UTC) - datetime.fromisoformat(time.decode())).total_seconds()
+    except (ValueError, TypeError):  # anyone may enqueue
+        return 0.0
+
+
+def durability_warnings(redis: Redis) -> list[str]:
+    """Each setting under which this Redis may lose an event that it has acknowledged."""
+    try:
+        actual: dict[str, str] = {}
+        for name in DURABLE:
+            found: Any = redis.config_get(name)
+            actual |= found
+    except ResponseError:
+        wanted = ", ".join(f"{name} {value}" for name, value in DURABLE.items())
+        return [f"Redis does not show its settings. See that it runs with: {wanted}."]
+    return [
+        f"Redis has `{name} {actual.get(name)}` and may lose queued events. Set it to `{wanted}`."
+        for name, wanted in DURABLE.items()
+        if actual.get(name) != wanted
+    ]

@@ -1,0 +1,118 @@
+"""An RQ job that carries an event or some spans, and how it gets on the queue."""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import NamedTuple, Self, TypeVar
+
+from redis import Redis
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.event import Event, id_key
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.queue.connection import Script
+from agentaudit.shared.settings import MIB
+
+FUNCTION = "agentaudit.worker.jobs.store"
+FORMAT = 1
+BATCH_JOBS = 100
+BATCH_BYTES = 4 * MIB
+
+Label = TypeVar("Label")
+
+
+class Sender(NamedTuple):
+    """Whom to tell of a job. It travels beside the payload, which may prove unreadable."""
+
+    event_id: str
+    scenario_id: str
+    conversation_key: str
+
+    @classmethod
+    def of(cls, event: Event) -> Self:
+        return cls(event["event_id"], event["scenario_id"], id_key(event["conversation_id"]))
+
+    @classmethod
+    def read(cls, fields: Iterable[bytes | None]) -> Self:
+        """From a job's `SENDER_FIELDS`, which a stranger's job lacks."""
+        return cls(*((part or b"").decode(errors="replace") for part in fields))
+
+
+SENDER_FIELDS = ("audit_event", "audit_scenario", "audit_conversation")
+NOBODY = Sender("", "", "")
+
+
+def rq_now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+@dataclass(frozen=True)
+class Job:
+    call: bytes
+    """What RQ's JSON serializer would write: [function, instance, arguments, keywords]."""
+    sender: Sender = NOBODY
+    # Not the event's id: RQ would let a second event with that id overwrite the first.
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    created_at: str = field(default_factory=rq_now)
+
+    @classmethod
+    def for_event(cls, event: Event) -> Self:
+        return cls(_call({"event": event}), Sender.of(event))
+
+    @classmethod
+    def for_spans(cls, spans: Sequence[Json], scenarios: Sequence[str] | None) -> Self:
+        return cls(_call({"spans": spans, "scenarios": scenarios}))
+
+
+def _call(content: dict[str, Json]) -> bytes:
+    return jsontext.dump_bytes([FUNCTION, None, [{"format": FORMAT, **content}], {}])
+
+
+def in_batches(jobs: Iterable[tuple[Label, Job]]) -> Iterator[list[tuple[Label, Job]]]:
+    """Group labelled jobs, so that one sync serves many and none keeps Redis busy for long."""
+    batch: list[tuple[Label, Job]] = []
+    size = 0
+    for label, job in jobs:
+        batch.append((label, job))
+        size += len(job.call)
+        if len(batch) >= BATCH_JOBS or size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def pack(call: bytes) -> bytes:
+    # RQ expects zlib's framing. Level 0 costs no time, and leaves Redis's files open to a search.
+    return zlib.compress(call, 0)
+
+
+# A job that is there already is left alone, so a send whose reply was lost can be repeated.
+_ENQUEUE = Script("""
+for i = 1, #ARGV, 7 do
+  local id, data, created_at, event, scenario, conversation, event_key = unpack(ARGV, i, i + 6)
+  if redis.call('EXISTS', JOB .. id) == 0 then
+    redis.call('HSET', JOB .. id, 'data', data, 'origin', QUEUE_NAME, 'status', 'queued',
+      'description', 'store an audit event', 'created_at', created_at, 'enqueued_at', created_at,
+      'result_ttl', 0, 'failure_ttl', -1,
+      'audit_event', event, 'audit_scenario', scenario, 'audit_conversation', conversation)
+    redis.call('RPUSH', QUEUE, id)
+    if event ~= '' then
+      local status = cjson.encode({state='queued', scenario_id=scenario, job=id})
+      redis.call('SET', STATUS .. event_key, status)
+    end
+  end
+end
+redis.call('SADD', QUEUES, QUEUE)
+""")
+
+
+def enqueue(redis: Redis, jobs: Iterable[Job]) -> None:
+    """Put jobs on the queue, in one step and so with one sync of Redis's file."""
+    arguments: list[str | bytes] = []
+    for job in jobs:
+        event_key = id_key(job.sender.event_id)
+        arguments += (job.id, pack(job.call), job.created_at, *job.sender, event_key)
+    _ENQUEUE(redis, *arguments)

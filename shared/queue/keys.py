@@ -1,0 +1,26 @@
+"""Every Redis key that we use.
+
+The client and the worker read and write RQ's keys directly, which is what makes them quick.
+RQ's minor version is pinned, and tests/integration/test_rq.py checks each assumption.
+"""
+
+QUEUE_NAME = "agentaudit"
+
+QUEUES = "rq:queues"
+QUEUE = f"rq:queue:{QUEUE_NAME}"
+JOB = "rq:job:"
+STARTED = f"rq:wip:{QUEUE_NAME}"
+DEAD = f"rq:failed:{QUEUE_NAME}"
+WORKERS = f"rq:workers:{QUEUE_NAME}"
+
+# Apart from STARTED, because `rq info` fails the started jobs whose score has passed.
+LEASES = "agentaudit:leases"
+COUNTERS = "agentaudit:counters"
+# Each is followed by the `id_key` of an event or of a conversation.
+STATUS = "agentaudit:status:"
+FAILURES = "agentaudit:failures:"
+
+LUA_NAMES = "".join(
+    f"local {name} = '{key}'\n" for name, key in dict(globals()).items() if name.isupper()
+)
+"""The names above, for the head of a Lua script."""
