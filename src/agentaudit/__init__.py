@@ -1,0 +1,59 @@
+"""An audit trail for AI agents. These names, and `agentaudit.testing`, are the public interface.
+
+Each is imported on first use, since this package runs inside other people's apps.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agentaudit.api.explain import explain
+    from agentaudit.client.audit import AuditClient, Receipt
+    from agentaudit.client.redacting import redact
+    from agentaudit.shared.errors import AuditError, AuditWriteError, SetupError
+    from agentaudit.shared.event import AgentResult
+    from agentaudit.shared.queue.outcomes import EventStatus, Failure
+    from agentaudit.shared.redaction import register_secret
+    from agentaudit.shared.tables import AgentAuditLog
+    from agentaudit.worker.direct import create_audit_log
+
+__all__ = [
+    "AgentAuditLog",
+    "AgentResult",
+    "AuditClient",
+    "AuditError",
+    "AuditWriteError",
+    "EventStatus",
+    "Failure",
+    "Receipt",
+    "SetupError",
+    "create_audit_log",
+    "explain",
+    "redact",
+    "register_secret",
+]
+
+_HOMES = {
+    "api.explain": ("explain",),
+    "client.audit": ("AuditClient", "Receipt"),
+    "client.redacting": ("redact",),
+    "shared.errors": ("AuditError", "AuditWriteError", "SetupError"),
+    "shared.event": ("AgentResult",),
+    "shared.queue.outcomes": ("EventStatus", "Failure"),
+    "shared.redaction": ("register_secret",),
+    "shared.tables": ("AgentAuditLog",),
+    "worker.direct": ("create_audit_log",),
+}
+
+if not TYPE_CHECKING:  # else a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

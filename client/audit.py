@@ -1,0 +1,153 @@
+"""`AuditClient`: what an agent calls."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from agentaudit.client.notices import Notices
+from agentaudit.client.outbox import Outbox
+from agentaudit.client.run import Run, off_the_loop
+from agentaudit.shared.errors import AuditError, AuditWriteError
+from agentaudit.shared.event import Event, Intake
+from agentaudit.shared.queue.jobs import Job
+from agentaudit.shared.queue.outcomes import EventStatus, Failure
+from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.settings import Settings
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The event is on a disk: Redis's (`queued`) or this machine's (`spooled`)."""
+
+    event_id: str
+    state: Literal["queued", "spooled"]
+
+
+class AuditClient:
+    """Records runs. Make one and share it: it is safe across threads and `fork`.
+
+    Settings come from the environment. Keyword arguments override them, under the variable's
+    name in lower case without `AUDIT_`: `AuditClient(redis_url=..., data_dir=...)`.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = Settings.load(**settings)
+        self._intake = Intake(self._settings, Redactor(self._settings))
+        self._outbox = Outbox(self._settings)
+        self._notices = Notices(self._outbox, self._settings.overdue_seconds)
+
+    def record(
+        self,
+        scenario_id: Any = "",
+        scenario_name: Any = "",
+        user_input: Any = "",
+        agent_result: Any = None,
+        *,
+        conversation_id: Any = None,
+        user_id: Any = None,
+        metadata: Any = None,
+        event_id: Any = None,
+        created_at: datetime | str | float | None = None,
+    ) -> Receipt:
+        """Hand over one run. Raises AuditWriteError only when it is nowhere safe."""
+        event = self._take(
+            {
+                "scenario_id": scenario_id,
+                "scenario_name": scenario_name,
+                "user_input": user_input,
+                "agent_result": agent_result,
+                "conversation_id": conversation_id,
+                "user_id": user_id,
+                "metadata": metadata,
+                "event_id": event_id,
+                "created_at": created_at,
+            }
+        )
+        return self._send(event)
+
+    async def arecord(self, *arguments: Any, **keywords: Any) -> Receipt:
+        """`record`, with the same arguments, off the event loop."""
+        receipt: Receipt = await off_the_loop(self.record, *arguments, **keywords)
+        return receipt
+
+    def run(
+        self,
+        scenario_id: Any = "",
+        scenario_name: Any = "",
+        user_input: Any = "",
+        *,
+        conversation_id: Any = None,
+        user_id: Any = None,
+        metadata: Any = None,
+        event_id: Any = None,
+        created_at: datetime | str | float | None = None,
+    ) -> Run:
+        """For `with` or `async with`. An exception is recorded as a failed run, then raised."""
+        fields = {
+            "scenario_id": scenario_id,
+            "scenario_name": scenario_name,
+            "user_input": user_input,
+            "conversation_id": conversation_id,
+            "user_id": user_id,
+            "metadata": metadata,
+            "event_id": event_id,
+            "created_at": created_at or datetime.now(UTC),
+        }
+
+        def record(agent_result: Any, latency_ms: float, error: str) -> Receipt:
+            event = self._take({**fields, "agent_result": agent_result})
+            result = event["agent_result"]
+            if result["latency_ms"] is None:
+                result["latency_ms"] = latency_ms
+            if error:
+                result["status"] = "failed"
+                result["error"] = f"{result['error']}\n{error}".strip()
+                event = self._take(event)
+            return self._send(event)
+
+        return Run(record)
+
+    def status(self, event_id: Any) -> EventStatus:
+        """Where the event is now."""
+        [status] = self._outbox.statuses([event_id])
+        return self._ask_database(status) if status.state == "unknown" else status
+
+    def wait(self, event_id: Any, timeout: float | None = 10) -> EventStatus:
+        """The status once it is `stored` or `failed`, or as it stands after `timeout` seconds."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        pause = 0.002
+        while (status := self.status(event_id)).state not in ("stored", "failed"):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                break
+            time.sleep(min(pause, left))
+            pause = min(pause * 1.5, 0.2)
+        return status
+
+    def poll_failures(self, conversation_id: Any = None) -> list[Failure]:
+        """The conversation's failures that this client has not yet been given. Never raises."""
+        return self._notices.poll(conversation_id)
+
+    def _take(self, fields: Mapping[str, Any]) -> Event:
+        try:
+            return self._intake.from_agent(fields)
+        except Exception as error:  # its text may quote what was being redacted
+            cause = error if isinstance(error, AuditError) else type(error).__name__
+        raise AuditWriteError(f"The run was not recorded, because redaction failed: {cause}")
+
+    def _send(self, event: Event) -> Receipt:
+        job = Job.for_event(event)
+        state = self._outbox.send([job])
+        self._notices.watch(job.sender)
+        return Receipt(event["event_id"], state)
+
+    def _ask_database(self, unknown: EventStatus) -> EventStatus:
+        """Redis forgets a stored event after a while. The database, if within reach, does not."""
+        if not (self._settings.database_url or self._settings.sqlite_path.exists()):
+            return unknown
+        from agentaudit.shared.lookup import stored_status  # SQLAlchemy is slow to import
+
+        spellings = self._intake.lookup_ids(str(unknown.event_id))
+        return stored_status(self._settings, unknown.event_id, spellings) or unknown

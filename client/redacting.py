@@ -1,0 +1,13 @@
+"""`redact`, for an app's own use."""
+
+from typing import Any
+
+from agentaudit.shared.event import clean
+from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.settings import Settings
+
+
+def redact(value: Any) -> Any:
+    """The value as JSON, with its secrets replaced under the current settings."""
+    settings = Settings.load()
+    return Redactor(settings).redact(clean(value, settings.max_depth))

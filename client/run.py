@@ -1,0 +1,58 @@
+"""`with audit.run(...)`: time a block, and record it whether it ends well or not."""
+
+import logging
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from agentaudit.shared.errors import AuditWriteError
+
+if TYPE_CHECKING:
+    from agentaudit.client.audit import Receipt
+
+log = logging.getLogger("agentaudit.client")
+
+
+class Run:
+    """Set `result` inside the block. After it, `receipt` holds what `record` returned."""
+
+    def __init__(self, record: Callable[[Any, float, str], "Receipt"]) -> None:
+        self._record = record
+        self._started = time.perf_counter()
+        self.result: Any = None
+        self.receipt: Receipt | None = None
+
+    def __enter__(self) -> Self:
+        self._started = time.perf_counter()
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        latency_ms = round((time.perf_counter() - self._started) * 1000, 1)
+        text = "" if error is None else "".join(traceback.format_exception_only(error))
+        try:
+            self.receipt = self._record(self.result, latency_ms, text)
+        except AuditWriteError as failure:
+            if error is None:
+                raise
+            log.error("%s", failure)  # the agent's own exception is the one that its caller expects
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await off_the_loop(self.__exit__, kind, error, trace)
+
+
+async def off_the_loop(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Run in a thread, to its end even if the task is cancelled meanwhile."""
+    import asyncio  # slow to import, and loaded already wherever this is called
+
+    call = partial(function, *arguments, **keywords)
+    return await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, call))
