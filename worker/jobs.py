@@ -1,0 +1,43 @@
+"""The function that every job names, so that a stock RQ worker can run it too.
+
+Our own worker does the same for a whole batch, and keeps promises that a stock one cannot:
+see docs/reliability.md.
+"""
+
+from functools import cache
+
+import sqlalchemy as sa
+from rq import get_current_job
+from rq.utils import as_text
+
+from agentaudit.shared.database import cause_of, open_database
+from agentaudit.shared.errors import AuditWriteError
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.queue.jobs import SENDER_FIELDS, Sender
+from agentaudit.shared.settings import Settings
+from agentaudit.worker.batch import BatchHandler
+from agentaudit.worker.leases import Claim, Leases
+from agentaudit.worker.writer import LogWriter
+
+
+def store(payload: Json) -> None:
+    """Store the job's event. On failure its conversation is told, and RQ keeps the job."""
+    job = get_current_job()
+    if job is None:
+        raise AuditWriteError("Only an RQ worker calls this. Use create_audit_log instead.")
+    writer = _writer(Settings.load())
+    fields = job.connection.hmget(job.key, SENDER_FIELDS)
+    claim = Claim(job.id.encode(), job.data, Sender.read(fields), crashes=0)
+    handler = BatchHandler(writer, Leases(writer.settings, job.connection))
+    try:
+        handler.handle([claim])
+    except sa.exc.SQLAlchemyError as error:
+        cause = writer.redactor.text(cause_of(error, brief=True))
+        handler.bury(claim, f"The audit database cannot be written ({cause}).")
+    if refusal := job.connection.hget(job.key, "audit_error"):
+        raise AuditWriteError(as_text(refusal))
+
+
+@cache
+def _writer(settings: Settings) -> LogWriter:
+    return LogWriter(settings, open_database(settings))

@@ -1,0 +1,55 @@
+"""Growing the ledger, inside a transaction that holds the write lock."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from agentaudit.shared.ledger.leaf import entry_hash, log_hash
+from agentaudit.shared.ledger.merkle import Frontier, subtrees
+from agentaudit.shared.ledger.tree import subtree_hashes
+from agentaudit.shared.tables import checkpoints, leaves, logs
+from agentaudit.worker.signing import Signer
+
+# Each figure comes from two tables, so that rows edited behind our back cannot stop the writing.
+_HEAD = sa.select(
+    *(
+        sa.select(
+            sa.cast(sa.func.coalesce(sa.func.max(column), 0), sa.BigInteger)
+        ).scalar_subquery()
+        for column in (checkpoints.c.size, logs.c.id, leaves.c.log_id)
+    ),
+    sa.select(sa.func.coalesce(sa.func.max(leaves.c.leaf_index), -1) + 1).scalar_subquery(),
+)
+
+
+class Ledger:
+    """Add leaves, then `seal` them before the transaction commits."""
+
+    def __init__(self, connection: sa.Connection, signer: Signer) -> None:
+        self._connection = connection
+        self._signer = signer
+        signed_size, last_row, last_leaf, size = connection.execute(_HEAD).one()
+        self._start: int = max(size, signed_size)
+        self._tree = Frontier(self._start, subtree_hashes(connection, subtrees(0, self._start)))
+        self._leaves: list[dict[str, Any]] = []
+        self.next_log_id: int = max(last_row, last_leaf) + 1
+        """An erased log keeps its leaf, so its id is never given again."""
+
+    def add_log(self, row: Mapping[str, Any]) -> None:
+        self._add(log_hash(row), log_id=row["id"], entry=None)
+        self.next_log_id = row["id"] + 1
+
+    def add_entry(self, entry: str) -> int:
+        """Add a leaf that tells of a removal. Returns its index."""
+        self._add(entry_hash(entry), log_id=None, entry=entry)
+        return self._tree.size - 1
+
+    def seal(self) -> None:
+        checkpoint = self._signer.sign(self._start, self._tree.size, self._tree.root())
+        self._connection.execute(leaves.insert(), self._leaves)
+        self._connection.execute(checkpoints.insert(), vars(checkpoint))
+
+    def _add(self, leaf: bytes, **columns: Any) -> None:
+        index = self._tree.size
+        self._leaves.append({"leaf_index": index, "hashes": self._tree.append(leaf), **columns})

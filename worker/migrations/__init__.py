@@ -1,0 +1,26 @@
+"""The schema's history, run by Alembic."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from agentaudit.shared.database import describe, writing
+from agentaudit.shared.errors import SetupError
+
+
+def migrate(engine: sa.Engine) -> None:
+    """Bring the database to this version's schema. Any number of processes may do so at once."""
+    from alembic import command  # slow to import, and only needed here
+    from alembic.config import Config
+    from alembic.util import CommandError
+
+    config = Config()
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    with writing(engine) as connection:
+        config.attributes["connection"] = connection
+        try:
+            command.upgrade(config, "head")
+        except CommandError:
+            raise SetupError(
+                f"The database at {describe(engine)} was made by a newer agentaudit. Upgrade this one."
+            ) from None

@@ -1,0 +1,142 @@
+"""The RQ worker: it takes jobs in batches, and rides out outages of Redis and of the database.
+
+A job leaves Redis only after its transaction has committed, and `event_id` is unique, so each
+event is stored exactly once. If the process dies:
+
+- before the claim: the job is still on the queue.
+- before the commit: the lease runs out, and any worker puts the job back.
+- before the acknowledgement: the same, and the second write finds the id and changes nothing.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+from redis import Redis, RedisError
+from rq import SimpleWorker, worker_registration
+from rq.serializers import JSONSerializer
+
+from agentaudit.shared.database import cause_of, outage_of
+from agentaudit.shared.errors import SetupError
+from agentaudit.shared.queue import keys
+from agentaudit.shared.queue.connection import describe_outage
+from agentaudit.worker.batch import BatchHandler
+from agentaudit.worker.chores import Chores
+from agentaudit.worker.leases import LEASE_SECONDS, Claim, Leases
+from agentaudit.worker.migrations import migrate
+from agentaudit.worker.writer import LogWriter
+
+log = logging.getLogger("agentaudit.worker")
+
+HEARTBEAT_SECONDS = 1
+IDLE_SECONDS = 0.5
+FIRST_PAUSE_SECONDS = 0.1
+LONGEST_PAUSE_SECONDS = 2
+
+
+class BatchWorker(SimpleWorker):
+    def __init__(self, writer: LogWriter, redis: Redis) -> None:
+        super().__init__(
+            [keys.QUEUE_NAME], connection=redis, serializer=JSONSerializer, worker_ttl=LEASE_SECONDS
+        )
+        self.birth_date = datetime.now(UTC)
+        self._writer = writer
+        self._leases = Leases(writer.settings, redis)
+        self._handler = BatchHandler(writer, self._leases)
+        self._chores = Chores(writer, redis)
+        self._held: Sequence[Claim] = ()
+        self._migrated = False
+        self._stopping = False
+        self._outage = ""
+        self._pause = FIRST_PAUSE_SECONDS
+
+    def work(self, burst: bool = False, *_: Any, **__: Any) -> bool:
+        """Work until `request_stop`, which lets the batch finish.
+
+        A burst ends once no job waits or is leased, and raises SetupError at an outage.
+        """
+        ended = threading.Event()
+        heart = threading.Thread(target=self._keep_beating, args=(ended,), daemon=True)
+        heart.start()
+        try:
+            while not self._stopping:
+                self._turn(burst)
+        finally:
+            ended.set()
+            heart.join(HEARTBEAT_SECONDS)
+            with suppress(RedisError):
+                self.register_death()  # type: ignore[no-untyped-call]
+        return True
+
+    def request_stop(self, signum: object = None, frame: object = None) -> None:
+        self._stopping = True
+
+    def _turn(self, burst: bool) -> None:
+        try:
+            try:
+                self._take_batch(burst)
+            except sa.exc.SQLAlchemyError as error:
+                # Chat is told the kind of trouble, and only the operator where the database is.
+                cause = self._writer.redactor.text(cause_of(error, brief=True))
+                self._leases.release(self._held)
+                self._leases.tell_delay(f"The audit database cannot be written ({cause}).")
+                self._sit_out(outage_of(self._writer.engine, error), burst)
+        except RedisError as error:
+            self._sit_out(describe_outage(self._writer.settings, error), burst)
+        finally:
+            self._held = ()
+
+    def _take_batch(self, burst: bool) -> None:
+        if not self._migrated:
+            migrate(self._writer.engine)
+            self._migrated = True
+        self._held = claims = self._leases.claim()
+        self._handler.handle(claims)
+        self._held = ()
+        self.successful_job_count += len(claims)
+        more_chores = self._chores.do_due()
+        if self._outage:
+            log.info("Storing again.")
+            self._outage, self._pause = "", FIRST_PAUSE_SECONDS
+        if claims or more_chores:
+            return
+        if burst and not self.connection.zcard(keys.LEASES):
+            self._stopping = True
+        else:  # moving the head onto itself waits for a job without taking it
+            self.connection.blmove(keys.QUEUE, keys.QUEUE, IDLE_SECONDS, "LEFT", "LEFT")  # type: ignore[arg-type]
+
+    def _sit_out(self, outage: str, burst: bool) -> None:
+        self._held = ()
+        if burst:
+            raise SetupError(outage) from None
+        if not self._outage:
+            log.error("%s Events wait, and the worker keeps trying.", outage)
+        self._outage = outage
+        time.sleep(self._pause)
+        self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
+
+    def _keep_beating(self, ended: threading.Event) -> None:
+        while not ended.is_set():
+            with suppress(RedisError):
+                self._beat()
+            ended.wait(HEARTBEAT_SECONDS)
+
+    def _beat(self) -> None:
+        """Renew the leases, and register whole each time, in case Redis has forgotten us."""
+        if held := self._held:
+            self._leases.renew(held)
+        self.last_heartbeat = datetime.now(UTC)
+        state = {
+            "state": "busy" if held else "idle",
+            "successful_job_count": self.successful_job_count,
+        }
+        with self.connection.pipeline() as pipeline:
+            pipeline.hset(self.key, mapping=self.serialize() | state)
+            pipeline.expire(self.key, LEASE_SECONDS)
+            worker_registration.register(self, pipeline)
+            pipeline.execute()
