@@ -1,0 +1,54 @@
+"""What a route works with: the app's services, this request's connection, and who is asking."""
+
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+from flask import current_app, g
+
+from agentaudit.client.outbox import Outbox
+from agentaudit.shared.event import Intake
+from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.settings import Settings
+
+
+@dataclass(frozen=True)
+class Services:
+    """Made once, by `create_app`. The engine is read-only."""
+
+    settings: Settings
+    engine: sa.Engine
+    redactor: Redactor
+    intake: Intake
+    outbox: Outbox
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str | None
+    """The token's name, or None on this machine before any token is made."""
+    scenarios: tuple[str, ...] | None
+    """The scenario ids, as stored, that the token is held to, or None for all."""
+
+
+def services() -> Services:
+    found: Services = current_app.extensions["agentaudit"]
+    return found
+
+
+def caller() -> Caller:
+    """Set by the guard, before any guarded route runs."""
+    found: Caller = g.caller
+    return found
+
+
+def database() -> sa.Connection:
+    """Opened on first use, and closed with the request."""
+    if "connection" not in g:
+        g.connection = services().engine.connect()
+    found: sa.Connection = g.connection
+    return found
+
+
+def close_database(_: BaseException | None) -> None:
+    if connection := g.pop("connection", None):
+        connection.close()

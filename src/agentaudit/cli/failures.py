@@ -1,0 +1,99 @@
+"""`failures`: the dead letters."""
+
+import click
+from redis import Redis
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.errors import AuditError
+from agentaudit.shared.event import id_key
+from agentaudit.shared.queue.connection import open_redis, reaching_redis
+from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.settings import Settings
+from agentaudit.worker import dead_letters
+from agentaudit.worker.dead_letters import DeadLetter
+from agentaudit.worker.payloads import unpack
+
+
+@click.group()
+@click.pass_context
+def failures(context: click.Context) -> None:
+    """List, show, replay or discard the events that could not be stored."""
+    settings = Settings.load()
+    context.with_resource(reaching_redis(settings))
+    context.obj = open_redis(settings)
+
+
+@failures.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+@click.pass_obj
+def list_(redis: Redis, as_json: bool) -> None:
+    """Print each dead letter, oldest first: time, job, event, scenario and cause."""
+    redactor = Redactor(Settings.load())  # a stranger's job may have anything for an id
+    letters = _chosen(redis, ())
+    for letter in letters:
+        fields = redactor.redact(
+            {
+                "failed_at": letter.failed_at,
+                "job_id": letter.id.decode(errors="replace"),
+                "event_id": letter.sender.event_id,
+                "scenario_id": letter.sender.scenario_id,
+                "error": letter.error,
+            }
+        )
+        click.echo(jsontext.dump(fields) if as_json else "  ".join(map(_plain, fields.values())))
+    if not letters:
+        click.echo("There are no dead letters.", err=True)
+
+
+@failures.command()
+@click.argument("ids", nargs=-1, required=True)
+@click.pass_obj
+def show(redis: Redis, ids: tuple[str, ...]) -> None:
+    """Print what the dead letters with these job or event IDS hold."""
+    for letter in _chosen(redis, ids):
+        call = unpack(dead_letters.content(redis, letter), Settings.load())
+        click.echo(_plain(call.decode(errors="replace")))
+
+
+@failures.command()
+@click.argument("ids", nargs=-1)
+@click.option("--all", is_flag=True, expose_value=False, help="The same as giving no IDS.")
+@click.pass_obj
+def replay(redis: Redis, ids: tuple[str, ...]) -> None:
+    """Queue the dead letters with these job or event IDS again, or all of them."""
+    count = sum(dead_letters.replay(redis, letter) for letter in _chosen(redis, ids))
+    click.echo(f"Queued again: {count}.")
+
+
+@failures.command()
+@click.argument("ids", nargs=-1)
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@click.pass_obj
+def discard(redis: Redis, ids: tuple[str, ...], yes: bool) -> None:
+    """Delete the dead letters with these job or event IDS for good, or all of them."""
+    letters = _chosen(redis, ids)
+    if letters and not yes:
+        click.confirm(f"Dead letters to delete for good: {len(letters)}. Go on?", abort=True)
+    click.echo(f"Discarded: {sum(dead_letters.discard(redis, letter) for letter in letters)}.")
+
+
+def _chosen(redis: Redis, ids: tuple[str, ...]) -> list[DeadLetter]:
+    letters = sorted(dead_letters.dead_letters(redis), key=lambda letter: letter.failed_at)
+    if not ids:
+        return letters
+    names = {
+        letter: {id_key(letter.id.decode(errors="replace")), id_key(letter.sender.event_id)}
+        for letter in letters
+    }
+    for place, given in enumerate(ids, start=1):
+        if not any(id_key(given) in known for known in names.values()):
+            raise AuditError(
+                f"No dead letter has id number {place}. See `agentaudit failures list`."
+            )
+    wanted = set(map(id_key, ids))
+    return [letter for letter in letters if names[letter] & wanted]
+
+
+def _plain(text: str) -> str:
+    """Users' text must not break the line or steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) or "-"

@@ -1,0 +1,77 @@
+"""`status`."""
+
+import dataclasses
+
+import click
+
+from agentaudit.client.spool import Spool
+from agentaudit.shared import jsontext
+from agentaudit.shared.database import check_ready, describe, open_database
+from agentaudit.shared.errors import SetupError
+from agentaudit.shared.queue.connection import open_redis, reaching_redis
+from agentaudit.shared.queue.health import QueueHealth, durability_warnings, read_health
+from agentaudit.shared.settings import Settings
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def status(as_json: bool) -> None:
+    """Show the queue, the workers, the spool and the dead letters.
+
+    Exits with 1 if Redis or the database cannot be used.
+    """
+    settings = Settings.load()
+    spooled, spool_bytes = Spool(settings).usage()
+    health: QueueHealth | None = None
+    errors: list[str] = []
+    warnings: list[str] = []
+    try:
+        with reaching_redis(settings):
+            redis = open_redis(settings)
+            health = read_health(redis)
+            warnings = durability_warnings(redis) + _advice(health, settings)
+    except SetupError as error:
+        errors.append(str(error))
+    engine = open_database(settings, readonly=True)
+    try:
+        check_ready(engine)
+    except SetupError as error:
+        errors.append(str(error))
+
+    if as_json:
+        queue = dataclasses.asdict(health) if health else {}
+        spool = {"spooled": spooled, "spool_bytes": spool_bytes}
+        click.echo(jsontext.dump({**queue, **spool, "warnings": warnings, "errors": errors}))
+    else:
+        lines = _queue_lines(health) if health else {}
+        lines |= {"Spool": f"{spooled} events, {spool_bytes} bytes", "Database": describe(engine)}
+        for label, value in lines.items():
+            click.echo(f"{label + ':':<14}{value}")
+        for warning in warnings:
+            click.echo(f"Warning: {warning}")
+        for cause in errors:
+            click.echo(f"Error: {cause}", err=True)
+    raise SystemExit(1 if errors else 0)
+
+
+def _queue_lines(health: QueueHealth) -> dict[str, str]:
+    return {
+        "Queue depth": str(health.depth),
+        "Lag": f"{health.oldest_seconds:.1f} s",
+        "Workers": str(health.workers),
+        "Stored": str(health.counters["stored"]),
+        "Dead letters": str(health.dead_letters),
+    }
+
+
+def _advice(health: QueueHealth, settings: Settings) -> list[str]:
+    advice = []
+    if not health.workers:
+        advice.append("No worker is alive. Run `agentaudit worker` or `agentaudit up`.")
+    elif health.oldest_seconds > settings.overdue_seconds:
+        advice.append(
+            "The queue is behind. The worker's log says why, if the database is at fault."
+        )
+    if health.dead_letters:
+        advice.append("Some events were not stored. See `agentaudit failures list`.")
+    return advice

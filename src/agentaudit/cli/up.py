@@ -1,0 +1,18 @@
+"""`up`."""
+
+import click
+
+from agentaudit.shared.settings import Settings
+from agentaudit.stack.ports import url_of
+from agentaudit.stack.running import running_stack
+
+
+@click.command()
+def up() -> None:
+    """Run Redis, a worker and the web app, until Ctrl-C."""
+    settings = Settings.load()
+    with running_stack(settings) as supervisor:
+        click.echo(f"Audit pages: {url_of(settings.host, settings.port)}/audit/")
+        click.echo(f"Data folder: {settings.data_dir}")
+        click.echo("Ready. Ctrl-C stops everything.")
+        supervisor.watch()

@@ -1,0 +1,62 @@
+"""The parts of a stack, and the order in which they start."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from agentaudit.shared.disk import make_private_folder
+from agentaudit.shared.errors import SetupError
+from agentaudit.shared.queue.connection import open_redis, reaching_redis
+from agentaudit.shared.queue.health import durability_warnings, read_health
+from agentaudit.shared.settings import Settings
+from agentaudit.stack.ports import is_listening, listen
+from agentaudit.stack.redis_server import private_redis
+from agentaudit.stack.supervisor import Part, PartFailedError, Supervisor, log, our_command
+
+
+@contextmanager
+def running_stack(settings: Settings) -> Iterator[Supervisor]:
+    """Redis, a worker and the web app: ready inside the block, and ended after it."""
+    listen(settings.host, settings.port).close()
+    redis = open_redis(settings)
+    try:
+        with _alone(settings), Supervisor() as supervisor:
+            if not settings.redis_url:
+                supervisor.start(private_redis(settings))
+            with reaching_redis(settings):
+                for warning in durability_warnings(redis):
+                    log.warning(warning)
+                if subprocess.run(our_command("migrate"), stdout=subprocess.DEVNULL).returncode:
+                    raise PartFailedError
+                supervisor.start(
+                    Part(
+                        "The worker", our_command("worker"), lambda: read_health(redis).workers > 0
+                    ),
+                    Part(
+                        "The web app",
+                        our_command("serve"),
+                        lambda: is_listening(settings.host, settings.port),
+                    ),
+                )
+            yield supervisor
+    except PartFailedError:
+        raise SystemExit(1) from None
+
+
+@contextmanager
+def _alone(settings: Settings) -> Iterator[None]:
+    """Two private Redis servers on one file would ruin it."""
+    if sys.platform == "win32":
+        raise SetupError("This command needs Linux, macOS or WSL. On Windows, use Docker Compose.")
+    import fcntl
+
+    make_private_folder(settings.data_dir)
+    with (settings.data_dir / "up.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(
+                f"A stack runs on {settings.data_dir} already. Use it, or set AUDIT_DATA_DIR."
+            ) from None
+        yield

@@ -1,0 +1,114 @@
+"""Starts processes in order, restarts one that dies, and ends them all in reverse."""
+
+import ctypes
+import logging
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from agentaudit.shared.errors import SetupError
+
+log = logging.getLogger("agentaudit.up")
+
+STOP_SECONDS = 15
+LONGEST_PAUSE_SECONDS = 4
+PR_SET_PDEATHSIG = 1
+
+
+class PartFailedError(Exception):
+    """A part ended before it was ready. It has printed its own cause."""
+
+
+@dataclass
+class Part:
+    name: str
+    command: Sequence[str]
+    is_ready: Callable[[], bool]
+    last_words: Callable[[], str] = str
+    """Why it ended, for a part that does not print that itself."""
+
+
+@dataclass
+class _Child:
+    part: Part
+    process: subprocess.Popen[bytes]
+    started_at: float
+    pause: float = 0
+    restart_at: float | None = None
+
+
+def our_command(*arguments: str) -> list[str]:
+    # -P: a folder called `agentaudit` in the working directory must not be taken for us.
+    return [sys.executable, "-P", "-m", "agentaudit", *arguments]
+
+
+class Supervisor:
+    """A context manager. SIGTERM and SIGHUP end it as Ctrl-C does."""
+
+    def __init__(self) -> None:
+        self._children: list[_Child] = []
+
+    def __enter__(self) -> Self:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.default_int_handler)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+        for child in reversed(self._children):
+            child.process.terminate()
+            try:
+                child.process.wait(STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                child.process.kill()
+                child.process.wait()
+        return kind is KeyboardInterrupt
+
+    def start(self, *parts: Part) -> None:
+        """Start the parts side by side, and return when all are ready."""
+        children = [_Child(part, _spawn(part), time.monotonic()) for part in parts]
+        self._children += children
+        for child in children:
+            while not child.part.is_ready():
+                if child.process.poll() is not None:
+                    if words := child.part.last_words():
+                        raise SetupError(f"{child.part.name} did not start: {words}")
+                    raise PartFailedError
+                time.sleep(0.02)
+
+    def watch(self) -> None:
+        while True:
+            for child in self._children:
+                if child.process.poll() is not None:
+                    self._revive(child)
+            time.sleep(0.1)
+
+    def _revive(self, child: _Child) -> None:
+        now = time.monotonic()
+        if child.restart_at is None:
+            # One that keeps dying is given more and more time.
+            short_lived = now - child.started_at < 2 * LONGEST_PAUSE_SECONDS
+            child.pause = min(2 * child.pause + 0.1, LONGEST_PAUSE_SECONDS) if short_lived else 0
+            child.restart_at = now + child.pause
+            log.warning(
+                "%s ended (%d). Starting it again.", child.part.name, child.process.returncode
+            )
+        if now >= child.restart_at:
+            child.process, child.started_at, child.restart_at = _spawn(child.part), now, None
+
+
+def _spawn(part: Part) -> subprocess.Popen[bytes]:
+    # In a session of its own, so that Ctrl-C reaches only us and the order of stopping holds.
+    # On Linux the kernel ends it even if we are killed.
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    return subprocess.Popen(
+        part.command,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=prctl and (lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM)),
+    )

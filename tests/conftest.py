@@ -1,0 +1,126 @@
+import os
+import subprocess
+
+import pytest
+
+from agentaudit.shared.database import open_database
+from agentaudit.shared.queue.connection import open_redis
+from agentaudit.shared.settings import Settings
+from agentaudit.worker.migrations import migrate
+from agentaudit.worker.worker import BatchWorker
+from agentaudit.worker.writer import Draft, LogWriter
+from tests.servers import (
+    AGENTAUDIT,
+    PostgresServer,
+    RedisServer,
+    eventually,
+    free_port,
+    postgres_programs,
+    stop,
+)
+
+
+@pytest.fixture(autouse=True)
+def data_dir(tmp_path_factory, monkeypatch):
+    """No test sees the user's settings or data. Fixtures set the environment, as a user would."""
+    for name in [name for name in os.environ if name.startswith("AUDIT_")]:
+        monkeypatch.delenv(name)
+    folder = tmp_path_factory.mktemp("data")
+    monkeypatch.setenv("AUDIT_DATA_DIR", str(folder))
+    monkeypatch.setenv("AUDIT_PORT", str(free_port()))
+    return folder
+
+
+@pytest.fixture
+def redis_server(tmp_path, monkeypatch):
+    server = RedisServer(tmp_path / "redis").start()
+    monkeypatch.setenv("AUDIT_REDIS_URL", server.url)
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if not postgres_programs():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed")
+    server = PostgresServer("fsync=off").start()
+    yield server
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def both_databases(request, monkeypatch):
+    if request.param == "postgresql":
+        monkeypatch.setenv("AUDIT_DATABASE_URL", request.getfixturevalue("postgres").new_database())
+    return request.param
+
+
+@pytest.fixture
+def engine(request):
+    """A migrated database: SQLite or, in a test that uses `both_databases`, each in turn."""
+    if "both_databases" in request.fixturenames:
+        request.getfixturevalue("both_databases")
+    engine = open_database(Settings.load(), create=True)
+    migrate(engine)
+    yield engine
+    engine.dispose()
+
+
+@pytest.fixture
+def writer(engine):
+    return LogWriter(Settings.load(), engine)
+
+
+@pytest.fixture
+def store(writer):
+    """Store events through the write path, with no queue. Gives their log ids."""
+
+    def store(*events):
+        drafts = [Draft.of(writer.intake.from_outside(event)) for event in events]
+        return [outcome.log_id for outcome in writer.store(drafts)]
+
+    return store
+
+
+@pytest.fixture
+def work(engine, redis_server):
+    """Run a burst of the real worker, in this process."""
+
+    def work():
+        settings = Settings.load()
+        BatchWorker(LogWriter(settings, engine), open_redis(settings)).work(burst=True)
+
+    return work
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Start `agentaudit …` as a process. Its `output()` is what it has printed so far."""
+    processes = []
+
+    def spawn(*arguments, command=AGENTAUDIT, **options):
+        log = tmp_path / f"process-{len(processes)}.log"
+        with log.open("wb") as file:
+            process = subprocess.Popen(
+                [*command, *arguments], stdout=file, stderr=subprocess.STDOUT, **options
+            )
+        process.output = log.read_text
+        processes.append(process)
+        return process
+
+    yield spawn
+    for process in reversed(processes):
+        stop(process)
+
+
+@pytest.fixture
+def stack(request, spawn):
+    """A running `agentaudit up`. Its `url` has no slash at the end."""
+    if "both_databases" in request.fixturenames:
+        request.getfixturevalue("both_databases")
+    settings = Settings.load()
+    process = spawn("up")
+    eventually(lambda: "Ready." in process.output() or process.poll() is not None)
+    assert process.poll() is None, process.output()
+    process.url = f"http://127.0.0.1:{settings.port}"
+    return process

@@ -1,0 +1,138 @@
+"""Real servers and processes for tests and benchmarks, each on loopback or a socket of its own."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import redis
+
+from agentaudit.stack.redis_server import find_server
+
+AGENTAUDIT = [sys.executable, "-m", "agentaudit"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(check, seconds=60):
+    """Wait for `check` to give something true. The limit ends a hang; it claims no speed."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.03)
+    return result
+
+
+def agentaudit(*arguments, **options):
+    """Run one command to its end, under the current environment."""
+    command = [*AGENTAUDIT, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def stop(process):
+    if process.poll() is None:
+        process.send_signal(signal.SIGCONT)
+        process.terminate()
+        try:
+            process.wait(30)
+        except subprocess.TimeoutExpired:
+            process.kill()
+    return process.wait()
+
+
+class RedisServer:
+    """Set as ours is, unless `options` say otherwise. It keeps its data over a restart."""
+
+    def __init__(self, folder, *options):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.client = redis.Redis.from_url(self.url, protocol=2)
+        self._options = options
+        self.process = None
+
+    def start(self):
+        self.process = subprocess.Popen(
+            [
+                *(find_server(), "--bind", "127.0.0.1", "--port", str(self.port)),
+                *("--dir", self.folder, "--save", "", "--rdbcompression", "no"),
+                *("--appendonly", "yes", "--appendfsync", "always", *self._options),
+            ],
+            stdout=subprocess.DEVNULL,
+        )
+        eventually(self._answers)
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def _answers(self):
+        with suppress(redis.RedisError, OSError):
+            socket.create_connection(("127.0.0.1", self.port)).close()
+            return self.client.ping()
+
+
+def postgres_programs():
+    """The folder that holds `initdb`, or None. Debian keeps it off the PATH."""
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+    found = debian[-1] if debian else shutil.which("initdb")
+    return found and Path(found).resolve().parent
+
+
+class PostgresServer:
+    """A new cluster, whose clock is in Asia/Shanghai. As root, it runs as `nobody`."""
+
+    def __init__(self, *options, parent=None):
+        self.folder = Path(tempfile.mkdtemp(prefix="agentaudit-pg-", dir=parent))
+        self.port = free_port()
+        self._user = "nobody" if os.geteuid() == 0 else None
+        if self._user:
+            shutil.chown(self.folder, self._user)
+        settings = ["listen_addresses=127.0.0.1", f"port={self.port}", "unix_socket_directories="]
+        self._options = " ".join(f"-c {s}" for s in [*settings, "timezone=Asia/Shanghai", *options])
+        self._run("initdb", "-U", "audit", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync")
+
+    def start(self):
+        self._run("pg_ctl", "-w", "-l", self.folder / "log", "-o", self._options, "start")
+        return self
+
+    def stop(self, mode="immediate"):
+        self._run("pg_ctl", "-w", "-m", mode, "stop")
+
+    def remove(self):
+        with suppress(subprocess.CalledProcessError):
+            self.stop()
+        shutil.rmtree(self.folder)
+
+    def new_database(self):
+        import psycopg
+
+        name = f"audit_{uuid.uuid4().hex[:12]}"
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self._url(name)
+
+    def _url(self, name):
+        return f"postgresql://audit@127.0.0.1:{self.port}/{name}"
+
+    def _run(self, program, *arguments):
+        command = [postgres_programs() / program, "-D", self.folder / "data", *arguments]
+        subprocess.run(command, check=True, capture_output=True, user=self._user, cwd=self.folder)
