@@ -13,9 +13,10 @@ CYCLE = "[cycle]"
 _TOO_LONG = 10**MOST_DIGITS
 _SHORT_TEXT = 128
 _LEAST_ROOM = 16 * 1024 * 1024
-_CONTAINER_COST, _ITEM_COST = 64, 4
+_CONTAINER_COST, _OBJECT_COST, _ITEM_COST = 64, 8, 2
 _MOST_LEVELS_COUNTED = 100_000
 _MOST_UNWRAPS = 8
+_PLAIN = (str, dict, list, tuple, int, float, bool)
 
 
 def clean(value: Any, max_depth: int = 100) -> Json:
@@ -36,14 +37,19 @@ class Cleaner:
         self.too_deep = False
         self._max_depth = max_depth
         self._room = max(room, _LEAST_ROOM)
+        self._reserve = self._room // 4
         self._seen: dict[int, object] = {}  # holds each value, so that its id is not reused
         self._open: set[int] = set()
+        self._objects_open = 0
 
     def value(self, value: Any) -> Json:
+        if self._room < self._reserve:  # one field that blows up must not starve the next
+            self._room, self._reserve = self._reserve, self._reserve // 2
         try:
             return self._clean(value, self._max_depth)
         except RecursionError:  # the caller's own stack was nearly full
             self._open.clear()
+            self._objects_open = 0
             return "[cut: too deep for the stack]"
 
     def text(self, value: Any) -> str:
@@ -55,7 +61,7 @@ class Cleaner:
     def _clean(self, value: Any, levels: int) -> Json:
         kind = type(value)
         if kind is str:
-            if len(value) > _SHORT_TEXT and self._met_before(value) and not self._pay(len(value)):
+            if len(value) > _SHORT_TEXT and not self._admit(value):
                 return f"[cut: {len(value)} characters, repeated]"
             return clean_text(value)
         if kind is dict or kind is list or kind is tuple:
@@ -72,7 +78,7 @@ class Cleaner:
         identity = id(value)
         if identity in self._open:
             return CYCLE
-        if self._met_before(value) and value and not (self._room > 0 and self._pay(_cost(value))):
+        if value and not self._admit(value):
             return f"[cut: {len(value)} items, repeated]"
         if levels <= 0:
             self.too_deep = True
@@ -89,9 +95,11 @@ class Cleaner:
         cleaned: dict[str, Json] = {}
         renamed = []
         for key, item in value.copy().items():  # another thread may be changing it
-            if type(key) is str and key.isascii() and "\0" not in key and len(key) <= _SHORT_TEXT:
-                cleaned[key] = self._clean(item, levels)
-            elif (name := _as_text(self._clean(key, self._max_depth))) is key:
+            plain = (
+                type(key) is str and key.isascii() and len(key) <= _SHORT_TEXT and "\0" not in key
+            )
+            name = key if plain else _as_text(self._clean(key, levels))
+            if name is key:
                 cleaned[key] = self._clean(item, levels)
             else:
                 renamed.append((name, item))
@@ -106,14 +114,15 @@ class Cleaner:
         identity = id(value)
         if identity in self._open:
             return CYCLE
-        if self._room <= 0:
+        if not self._pay(_OBJECT_COST):
             return f"[cut: {type_name(value)}]"
         plain = self._unwrap(value)
-        # One large value must not use up the room of its neighbours.
-        cost = _cost(plain)
-        self._pay(cost if self._met_before(value) else min(cost, _LEAST_ROOM // 16))
+        if type(plain) is str and self._met_before(value):
+            self._room -= len(plain)
         self._open.add(identity)
+        self._objects_open += 1
         cleaned = self._clean(plain, levels)
+        self._objects_open -= 1
         self._open.discard(identity)
         return cleaned
 
@@ -121,7 +130,7 @@ class Cleaner:
         plain = value
         try:
             for _ in range(_MOST_UNWRAPS):
-                plain = unwrap(plain, _LEAST_ROOM // 16)
+                plain = unwrap(plain)
                 if plain is None or any(type(plain) is kind for kind in _PLAIN):
                     return plain
         except Exception:
@@ -147,6 +156,15 @@ class Cleaner:
             ]
         return f"over {levels}" if layer else str(levels)
 
+    def _admit(self, value: Any) -> bool:
+        """Whether there is room for this container or long text."""
+        if self._met_before(value):
+            # Working out a container's cost takes time, so that is paid for first.
+            return (type(value) is str or self._pay(len(value))) and self._pay(_cost(value))
+        if self._objects_open:  # it may have been made just now; but one may not spend all
+            self._room -= min(_cost(value), _LEAST_ROOM // 8)
+        return True
+
     def _met_before(self, value: object) -> bool:
         if id(value) in self._seen:
             return True
@@ -154,21 +172,18 @@ class Cleaner:
         return False
 
     def _pay(self, cost: int) -> bool:
+        if cost > self._room:
+            return False
         self._room -= cost
-        return self._room > 0
-
-
-_PLAIN = (str, dict, list, tuple, int, float, bool)
+        return True
 
 
 def _cost(value: Any) -> int:
     """About the bytes that a value adds by itself. Long text and nested values pay their own."""
     if type(value) is str:
-        return _ITEM_COST + len(value)
+        return len(value)
     if type(value) is dict:
         value = (*value, *value.values())
-    elif type(value) is not list and type(value) is not tuple:
-        return _ITEM_COST
     short = sum(len(item) for item in value if type(item) is str and len(item) <= _SHORT_TEXT)
     return _CONTAINER_COST + _ITEM_COST * len(value) + short
 

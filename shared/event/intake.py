@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
+from agentaudit.shared.errors import AuditWriteError, EventTooLargeError, InvalidEventError
 from agentaudit.shared.event.cutting import MARKER_ROOM, cut, cut_text, fair_share, size_of
-from agentaudit.shared.event.model import Event
+from agentaudit.shared.event.model import EVENT_FIELDS, Event
 from agentaudit.shared.event.reading import LONGEST_EVENT_ID, Reader, read_id
 from agentaudit.shared.event.text import free_name
 from agentaudit.shared.jsontext import Json
@@ -14,8 +14,10 @@ from agentaudit.shared.settings import Settings
 
 LONGEST_LABEL = 256
 
+_MOST_ATTEMPTS = 12  # by then nothing but markers is left
 _IDS = ("event_id", "scenario_id", "conversation_id", "user_id")
 _CONTENT = ("scenario_name", "user_input", "agent_result", "metadata")
+_RUN_FIELDS = frozenset({"event_id", "scenario_id", "user_input", "agent_result"})
 _LABELS = ("model_name", "status")  # these are indexed
 _JSON_NAMES = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 
@@ -42,6 +44,8 @@ class Intake:
         if not isinstance(value, dict):
             given = _JSON_NAMES.get(type(value), "a number")
             raise InvalidEventError(f"an event must be a JSON object, not {given}")
+        if _is_wrapper(value):
+            raise InvalidEventError("this object wraps a list of events; send the list itself")
         event = cast(dict[str, Any], Reader(self._settings, strict=True).event(value))
         size, limit = size_of(event), self._settings.max_event_bytes
         if size > limit:
@@ -62,18 +66,15 @@ class Intake:
         # A cut may leave text that redaction would change, and a marker may be longer than the
         # secret. So the two alternate until both agree, with less kept each time.
         limit = self._settings.max_event_bytes
-        for attempt in range(64):
-            if _shorten_labels(event, LONGEST_LABEL >> attempt):
-                size = None
-            elif (size or size_of(event)) > limit:
+        for attempt in range(_MOST_ATTEMPTS):
+            shortened = _shorten_labels(event, LONGEST_LABEL >> attempt)
+            if (size or size_of(event)) > limit:
                 _cut_content(event, limit - (limit >> 8 << attempt))
-                size = None
-            else:
+            elif not shortened:
                 return cast(Event, event)
             self._redact_content(event)
-            if attempt == 16:
-                self._hide_ids(event)
-        raise EventTooLargeError(f"redaction grows the event past {limit} bytes")
+            size = None
+        raise AuditWriteError("A redaction rule keeps growing the event. Check the added rules.")
 
     def _redact_ids(self, event: dict[str, Any]) -> bool:
         changed = False
@@ -83,10 +84,6 @@ class Intake:
                 event[name] = pseudonym(given) if too_long else self._redactor.identifier(given)
                 changed |= event[name] != given
         return changed
-
-    def _hide_ids(self, event: dict[str, Any]) -> None:
-        """Under a very low limit, long ids alone can fill the event."""
-        event.update({name: pseudonym(event[name]) for name in _IDS if size_of(event[name]) > 300})
 
     def _redact_content(self, event: dict[str, Any]) -> bool:
         content = {name: event[name] for name in _CONTENT}
@@ -99,6 +96,15 @@ class Intake:
         event["agent_result"] = dict(zip(names, event["agent_result"].values(), strict=True))
         _restore_types(event)
         return True
+
+
+def _is_wrapper(value: dict[str, Json]) -> bool:
+    """Such as {"events": [...]}, which would otherwise be stored as one empty run."""
+    return EVENT_FIELDS.isdisjoint(value) and any(
+        isinstance(member, list)
+        and any(isinstance(item, dict) and not _RUN_FIELDS.isdisjoint(item) for item in member)
+        for member in value.values()
+    )
 
 
 def _restore_types(event: dict[str, Any]) -> None:
@@ -129,6 +135,9 @@ def _keep(event: dict[str, Any], name: str, value: Json) -> None:
 
 
 def _cut_content(event: dict[str, Any], size: int) -> None:
+    for name in _IDS:
+        if size_of(event[name]) > max(size // 8, LONGEST_LABEL):  # only under a very low limit
+            event[name] = pseudonym(event[name])
     places = _places(event)
     sizes = [size_of(holder[name]) for holder, name in places]
     share = max(MARKER_ROOM, fair_share(sizes, size - (size_of(event) - sum(sizes))))

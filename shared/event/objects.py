@@ -16,13 +16,14 @@ from typing import Any
 
 from pydantic import BaseModel, RootModel
 
-from agentaudit.shared.event.text import bytes_as_text
+from agentaudit.shared.event.decoding import bytes_as_text
 
+MOST_ITEMS = 2**20  # read from a collection that may be computed, and so endless
 MOST_DIGITS = 4000  # JSON readers refuse an integer of more than 4,300
 _MOST_DECIMAL_BITS = 400_000  # writing an integer in decimal takes quadratic time
 
 
-def unwrap(value: Any, most_items: int) -> Any:
+def unwrap(value: Any) -> Any:
     """A simpler stand-in: a scalar, or a dict or list whose members are still to be cleaned.
 
     This runs the object's own code, so it may raise anything.
@@ -55,15 +56,15 @@ def unwrap(value: Any, most_items: int) -> Any:
     if (fields := declared_fields(value)) is not None:
         return fields
     if isinstance(value, Mapping):
-        return _mapping(value, most_items)
+        return mapping_items(value)
     if isinstance(value, Iterator):
         return f"[{type_name(value)}: not read]"
     if isinstance(value, Set) and not isinstance(value, MappingView):
-        return _in_order(_items(value, most_items))
+        return _in_order(_items(value))
     if isinstance(value, Sequence | MappingView | array):
-        return _items(value, most_items)
+        return _items(value)
     if hasattr(type(value), "tolist"):
-        return _array(value, most_items)
+        return _array(value)
     if hasattr(type(value), "to_dict"):
         return value.to_dict()
     return _describe(value)
@@ -86,7 +87,7 @@ def declared_fields(value: Any) -> dict[str, Any] | None:
         return dict(vars(value))
     else:
         return None
-    return {name: attribute(value, name) for name in names}
+    return {name: _attribute(value, name) for name in names}
 
 
 def public_attributes(value: Any) -> dict[str, Any]:
@@ -94,11 +95,11 @@ def public_attributes(value: Any) -> dict[str, Any]:
     for kind in type(value).__mro__:
         slots = vars(kind).get("__slots__", ())
         for name in [slots] if isinstance(slots, str) else slots:
-            held[name] = attribute(value, name)
+            held[name] = _attribute(value, name)
     return {name: member for name, member in held.items() if not name.startswith("_")}
 
 
-def attribute(value: Any, name: str) -> Any:
+def _attribute(value: Any, name: str) -> Any:
     try:
         return getattr(value, name, None)
     except Exception as error:
@@ -123,35 +124,32 @@ def _decimal(number: Decimal) -> int | float | str:
     return nearest if Decimal(repr(nearest)) == number else str(number)
 
 
-def _exception(error: BaseException) -> str:
+def _exception(error: BaseException) -> Any:
     name = type_name(error)
-    if any(isinstance(argument, list | dict | tuple) for argument in error.args):
+    plain = type(error).__str__ in (BaseException.__str__, KeyError.__str__)
+    if plain and any(isinstance(argument, list | dict | tuple) for argument in error.args):
         # str() would write out a shared structure without bound.
-        from agentaudit.shared.event.cleaning import Cleaner
-
-        if type(error).__str__ in (BaseException.__str__, KeyError.__str__):
-            held = error.args[0] if len(error.args) == 1 else error.args
-            return f"{name}: {Cleaner().text(held)}"
-    message = str(error)
+        return {name: error.args[0] if len(error.args) == 1 else error.args}
     if isinstance(error, BaseExceptionGroup):
-        message += ": " + "; ".join(map(_exception, error.exceptions))
+        return {f"{name}: {error.message}": error.exceptions}
+    message = str(error)
     return f"{name}: {message}" if message else name
 
 
-def _mapping(mapping: Any, most: int) -> dict[Any, Any]:
-    held = dict(islice(mapping.items(), most))
-    if len(held) == most and len(mapping) > most:
-        held["…"] = f"[cut: {len(mapping) - most} more keys]"
+def mapping_items(mapping: Any) -> dict[Any, Any]:
+    held = dict(islice(mapping.items(), MOST_ITEMS))
+    if len(held) == MOST_ITEMS and len(mapping) > MOST_ITEMS:
+        held["…"] = f"[cut: {len(mapping) - MOST_ITEMS} more keys]"
     return held
 
 
-def _items(collection: Any, most: int) -> list[Any]:
-    items = list(islice(collection, most + 1))
-    if len(items) > most:
+def _items(collection: Any) -> list[Any]:
+    items = list(islice(collection, MOST_ITEMS + 1))
+    if len(items) > MOST_ITEMS:
         try:
-            items[most] = f"[cut: {len(collection) - most} more items]"
+            items[MOST_ITEMS] = f"[cut: {len(collection) - MOST_ITEMS} more items]"
         except OverflowError:
-            items[most] = f"[cut: over {sys.maxsize} more items]"
+            items[MOST_ITEMS] = f"[cut: over {sys.maxsize} more items]"
     return items
 
 
@@ -162,10 +160,10 @@ def _in_order(items: list[Any]) -> list[Any]:
     return sorted(items, key=lambda item: (type_name(item), item if type(item) is str else ""))
 
 
-def _array(value: Any, most: int) -> Any:
+def _array(value: Any) -> Any:
     """numpy's arrays and scalars, and what copies their interface."""
     shape = tuple(getattr(value, "shape", ()))
-    if math.prod(max(length, 1) for length in shape) > most:
+    if math.prod(max(length, 1) for length in shape) > MOST_ITEMS:
         return f"[cut: {type_name(value)} of shape {shape}]"
     if getattr(getattr(value, "dtype", None), "kind", "") in ("M", "m") and hasattr(value, "flat"):
         return value.astype(str).tolist()  # else nanosecond times come out as bare integers

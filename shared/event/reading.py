@@ -3,13 +3,18 @@
 import hashlib
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.event.cleaning import Cleaner
 from agentaudit.shared.event.model import EVENT_FIELDS, RESULT_FIELDS, Event, Result
-from agentaudit.shared.event.objects import attribute, declared_fields, public_attributes
+from agentaudit.shared.event.objects import (
+    declared_fields,
+    mapping_items,
+    public_attributes,
+)
 from agentaudit.shared.event.spellings import read_latency, read_status, read_time
 from agentaudit.shared.event.text import clean_text, free_name
 from agentaudit.shared.jsontext import Json
@@ -83,7 +88,7 @@ class Reader:
         structured = self._value(get("structured_output"), "agent_result.structured_output")
         raw = self._value(get("raw_output"), "agent_result.raw_output")
         error = self._text(get("error"), "agent_result.error")
-        if error in ("false", "{}", "[]") and type(get("error")) is not str:
+        if error in ("false", "0", "{}", "[]") and type(get("error")) is not str:
             error = ""  # other ways of saying that there was none
         return {
             "answer": self._text(get("answer"), "agent_result.answer"),
@@ -123,16 +128,18 @@ class Reader:
         return latency
 
     def _list(self, value: Any, place: str) -> list[Json]:
-        cleaned = self._value(value, place)
-        if type(cleaned) is list:
-            return cleaned
-        return [] if _is_empty(cleaned) else list(self._value([value], place))
+        if type(value) is not dict and type(value) is not str:
+            cleaned = self._value(value, place)
+            if type(cleaned) is list:
+                return cleaned
+        return [] if _is_empty(value) else list(self._value([value], place))
 
     def _dict(self, value: Any, place: str) -> dict[str, Json]:
-        cleaned = self._value(value, place)
-        if type(cleaned) is dict:
-            return cleaned
-        return {} if _is_empty(cleaned) else dict(self._value({"value": value}, place))
+        if type(value) is not list and type(value) is not str:
+            cleaned = self._value(value, place)
+            if type(cleaned) is dict:
+                return cleaned
+        return {} if _is_empty(value) else dict(self._value({"value": value}, place))
 
     def _text(self, value: Any, place: str) -> str:
         text = self._cleaner.text(value)
@@ -164,11 +171,12 @@ def _members(result: Any) -> dict[Any, Any]:
         if isinstance(result, BaseException):
             return {"error": result}
         if isinstance(result, Mapping):
-            return dict(result)
+            return mapping_items(result)
         members = declared_fields(result) or public_attributes(result)
         for name in _RESULT_NAMES.keys() - members.keys():  # properties and class attributes
-            if (value := attribute(result, name)) is not None and not callable(value):
-                members[name] = value
+            with suppress(Exception):
+                if (value := getattr(result, name)) is not None and not callable(value):
+                    members[name] = value
         if members.keys() & _RESULT_NAMES:
             return members
     except Exception:

@@ -40,15 +40,16 @@ _MONTH_NUMBERS = {
     for spelling in (name, name[:3], name[:4])
 }
 _TIME = re.compile(
-    r"t?(?P<before>上午|下午|晚上|凌晨)? ?(?<!\d)(?P<hour>\d{1,2})[:时点](?P<minute>\d{1,2})分?"
+    r"(?:(?<=\d)t)?(?P<before>凌晨|早上|上午|下午|晚上)? ?"
+    r"(?<!\d)(?P<hour>\d{1,2})[:时点](?P<minute>\d{1,2})分?"
     r"(?::?(?P<second>\d{1,2})(?:[.,](?P<fraction>\d+))?秒?)? ?(?P<after>[ap]\.?m\.?)?"
     r" ?(?:z|utc|gmt)? ?(?:(?P<sign>[+-])(?P<hours>\d{1,2}):?(?P<minutes>[0-5]\d)?)?"
-    r"(?: \(.*\)| utc$)?"
+    r"(?: \(.*\)|\[.*\]| utc$)?"
 )
 _NAMES_UTC = re.compile(r"\dz|\bz\b|utc|gmt")
 _DATE_FILLER = re.compile(
     r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b|\bat\b|(?:星期|周).|"
-    r"[-/.,年月日号]"
+    r"[-/.,:年月日号]"
 )
 _ISO_FORM = "write it as 2026-12-25T08:00:00Z"
 
@@ -64,9 +65,9 @@ def read_latency(value: Json) -> int | float | None:
     """Milliseconds, or None for what is not a duration."""
     if type(value) is str and len(value) <= _LONGEST_SPELLING:
         value = _duration(_fold(value))
-    if type(value) in (int, float) and 0 <= value <= _LONGEST_LATENCY:
-        return value  # type: ignore[no-any-return]
-    return None
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return value if 0 <= value <= _LONGEST_LATENCY else None
 
 
 def read_time(value: Json, naive_zone: timezone | None) -> str:
