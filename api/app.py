@@ -2,6 +2,7 @@
 
 from flask import Flask, g
 
+from agentaudit.api import pages
 from agentaudit.api.context import Caller, Services, close_database
 from agentaudit.client.outbox import Outbox
 from agentaudit.shared.database import open_database
@@ -28,4 +29,5 @@ def create_app(settings: Settings | None = None) -> Flask:
         g.caller = Caller(None, None)
 
     # routes
+    pages.init_app(app)
     return app

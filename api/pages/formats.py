@@ -1,0 +1,44 @@
+"""Times, durations, sizes and counts, as a page writes them."""
+
+from datetime import datetime
+
+from markupsafe import Markup
+
+from agentaudit.api.pages.preferences import zone
+
+
+def moment(value: object, length: int = 19) -> Markup:
+    """The first `length` characters of the reader's local time. The script writes the same."""
+    if not isinstance(value, datetime):
+        return Markup("—")
+    try:
+        local = value.astimezone(zone())
+    except OverflowError:  # the first and last hours of the calendar
+        local = value
+    text = local.isoformat(" ")[:length]
+    return Markup('<time datetime="{}">{}</time>').format(value.isoformat(timespec="seconds"), text)
+
+
+def duration(milliseconds: object) -> str:
+    if not isinstance(milliseconds, int | float):
+        return "—"
+    if milliseconds < 10:
+        return f"{milliseconds:.2g} ms" if milliseconds >= 0.01 else "0 ms"
+    if milliseconds < 999.5:
+        return f"{milliseconds:.0f} ms"
+    if milliseconds < 120_000:
+        return f"{milliseconds / 1000:.2f}".rstrip("0").rstrip(".") + " s"
+    return f"{milliseconds / 60_000:,.1f} min"
+
+
+def size(count: float) -> str:
+    if count < 1000:
+        return f"{count:.0f} B"
+    return f"{count / 1000:.0f} kB" if count < 999_500 else f"{count / 1e6:.1f} MB"
+
+
+def number(count: float) -> str:
+    return f"{count:,}"
+
+
+FILTERS = {"moment": moment, "duration": duration, "size": size, "number": number}

@@ -1,0 +1,69 @@
+"""The reader's language, colours and time zone: from the URL, a cookie, or the browser."""
+
+from functools import cache
+from urllib.parse import unquote, urlencode
+from zoneinfo import ZoneInfo, available_timezones
+
+from flask import Response, request, url_for
+
+from agentaudit.api.pages.catalogs import LANGUAGES
+
+_CHOICES = {"lang": tuple(LANGUAGES), "theme": ("light", "dark")}
+_YEAR = 365 * 24 * 3600
+_zones = cache(available_timezones)
+
+
+def language() -> str:
+    asked = (
+        tag.lower().replace("_", "-").split("-")[0] for tag, q in request.accept_languages if q
+    )
+    return _chosen("lang") or next((tag for tag in asked if tag in LANGUAGES), "en")
+
+
+def theme() -> str:
+    """Empty while the page follows the system."""
+    return _chosen("theme")
+
+
+def zone() -> ZoneInfo:
+    """A link with dates names its zone, so that it means the same to everyone."""
+    names = (request.args.get("tz", ""), unquote(request.cookies.get("audit_tz", "")))
+    return ZoneInfo(next((name for name in names if name in _zones()), "UTC"))
+
+
+def here(**changes: str) -> str:
+    """This page's address with some of its query changed. An empty value removes a name."""
+    kept = [(k, v) for k, v in request.args.items(multi=True) if k not in (*changes, *_CHOICES)]
+    query = urlencode([(name, value) for name, value in (*kept, *changes.items()) if value])
+    return f"?{query}"
+
+
+def cookie_path() -> str:
+    return url_for("pages.home")
+
+
+def remember(response: Response) -> Response:
+    if response.mimetype != "text/html":
+        return response
+    for name, choices in _CHOICES.items():
+        if (value := request.args.get(name, "")) in choices:
+            response.set_cookie(
+                f"audit_{name}", value, _YEAR, path=cookie_path(), httponly=True, samesite="Lax"
+            )
+    response.vary.update(("Accept-Language", "Cookie"))
+    return response
+
+
+def _chosen(name: str) -> str:
+    values = (request.args.get(name, ""), request.cookies.get(f"audit_{name}", ""))
+    return next((value for value in values if value in _CHOICES[name]), "")
+
+
+GLOBALS = {
+    "LANGUAGES": LANGUAGES,
+    "cookie_path": cookie_path,
+    "here": here,
+    "language": language,
+    "theme": theme,
+    "zone": zone,
+}
