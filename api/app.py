@@ -1,9 +1,15 @@
 """The app, wired in one place."""
 
-from flask import Flask, g
+from flask import Flask
 
 from agentaudit.api import pages
-from agentaudit.api.context import Caller, Services, close_database
+from agentaudit.api.access import routes as access
+from agentaudit.api.access.guard import Guard
+from agentaudit.api.access.trail import note_view
+from agentaudit.api.context import Services, close_database
+from agentaudit.api.headers import add_headers
+from agentaudit.api.problems import answer_errors
+from agentaudit.api.proxies import BehindProxy
 from agentaudit.client.outbox import Outbox
 from agentaudit.shared.database import open_database
 from agentaudit.shared.event import Intake
@@ -15,7 +21,7 @@ def create_app(settings: Settings | None = None) -> Flask:
     settings = settings or Settings.load()
     redactor = Redactor(settings)
     app = Flask(__name__, static_folder=None)
-    app.extensions["agentaudit"] = Services(
+    app.extensions["agentaudit"] = services = Services(
         settings=settings,
         engine=open_database(settings, readonly=True),
         redactor=redactor,
@@ -23,11 +29,13 @@ def create_app(settings: Settings | None = None) -> Flask:
         outbox=Outbox(settings, patience=2),
     )
     app.teardown_appcontext(close_database)
-
-    @app.before_request
-    def guard() -> None:
-        g.caller = Caller(None, None)
+    app.wsgi_app = BehindProxy(app, settings)  # type: ignore[method-assign]
+    Guard(app, services)
+    app.after_request(note_view)
+    app.after_request(add_headers)
+    answer_errors(app)
 
     # routes
+    app.register_blueprint(access.blueprint)
     pages.init_app(app)
     return app

@@ -1,0 +1,95 @@
+"""The check that runs before every route. What it does not allow, it refuses."""
+
+from urllib.parse import quote
+
+from flask import Flask, current_app, g, redirect, request, url_for
+from werkzeug import Response
+
+from agentaudit.api.access.attempts import Attempts
+from agentaudit.api.access.cookies import Cookies
+from agentaudit.api.access.keyring import Keyring
+from agentaudit.api.access.marks import roles_of
+from agentaudit.api.access.origins import FIRST_TOKEN, is_cross_site, why_not_local
+from agentaudit.api.context import Caller, Services
+from agentaudit.api.problems import Problem, is_for_programs
+from agentaudit.shared.tokens import digest_of
+
+NOBODY = Caller(None, ())
+THIS_MACHINE = Caller(None, None)
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+
+
+class Guard:
+    def __init__(self, app: Flask, services: Services) -> None:
+        self.keyring = Keyring(services.engine)
+        self.cookies = Cookies(services.settings)
+        self.attempts = Attempts()
+        app.extensions["agentaudit.guard"] = self
+        app.before_request(self._check)
+
+    def _check(self) -> Response | None:
+        g.caller = NOBODY
+        if request.endpoint is None:  # no route will run: a 404, a 405 or an added slash
+            return None
+        if request.method not in _SAFE_METHODS and is_cross_site():
+            raise Problem(403, "cross_site", "Pages of other sites may not post here.")
+        roles = roles_of(current_app, request.endpoint)
+        return None if roles is None else self._admit(roles)
+
+    def _admit(self, roles: frozenset[str]) -> Response | None:
+        bearer = bearer_token()
+        digest = digest_of(bearer) if bearer else self.cookies.digest()
+        tokens = self.keyring.for_sender(digest) if "write" in roles else self.keyring.current()
+        if not tokens:
+            refuse_strangers()
+            g.caller = THIS_MACHINE
+            return None
+        token = tokens.get(digest or "")
+        if token is None or token.revoked_at:
+            if bearer or is_for_programs():
+                raise _unauthorized(bool(bearer))
+            return redirect(url_for("access.sign_in", next=_this_page()), 303)
+        if token.role not in roles:
+            g.caller = Caller(token.name, ())
+            role = min(roles)
+            detail = f"This needs a `{role}` token: `agentaudit token create NAME --role {role}`."
+            raise Problem(403, "forbidden", detail)
+        g.caller = Caller(token.name, token.scenarios)
+        return None
+
+
+def guard_of(app: Flask) -> Guard:
+    found: Guard = app.extensions["agentaudit.guard"]
+    return found
+
+
+def bearer_token() -> str:
+    """Another scheme is ignored: it belongs to a proxy with a sign-in of its own."""
+    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
+
+
+def refuse_strangers() -> None:
+    """The rule until a first token is made."""
+    if cause := why_not_local():
+        raise Problem(
+            403,
+            "local_only",
+            f"Until a token is made, only this machine is served, and this request {cause}."
+            f" Make one with `{FIRST_TOKEN}`.",
+        )
+
+
+def _unauthorized(sent_one: bool) -> Problem:
+    if sent_one:
+        detail, challenge = "The token is wrong or revoked.", 'Bearer error="invalid_token"'
+    else:
+        detail, challenge = "Send a token, as `Authorization: Bearer TOKEN`.", "Bearer"
+    return Problem(401, "unauthorized", detail, headers={"WWW-Authenticate": challenge})
+
+
+def _this_page() -> str:
+    path = quote(request.script_root + request.path)
+    query = quote(request.query_string, safe="%&=+")
+    return f"{path}?{query}" if query else path

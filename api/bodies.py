@@ -1,0 +1,77 @@
+"""Request bodies, held to one limit before and after decompression."""
+
+import zlib
+
+from flask import request
+
+from agentaudit.api.context import services
+from agentaudit.api.problems import Problem
+
+_STEP = 16 * 1024
+_GZIP = 16 + zlib.MAX_WBITS
+
+
+def read_body() -> bytes:
+    """The body, decompressed. Raises a Problem (an HTTPException): 400, 413 or 415."""
+    limit = services().settings.max_body_bytes
+    encoding = request.headers.get("Content-Encoding", "").strip().lower()
+    if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
+        raise Problem(
+            415,
+            "unsupported_encoding",
+            "This Content-Encoding cannot be read. Send gzip, deflate or none.",
+            headers={"Accept-Encoding": "gzip, deflate"},
+        )
+    if (request.content_length or 0) > limit:
+        raise _too_large(limit)
+    body = _read(limit)
+    return body if encoding in ("", "identity") else _decompress(body, limit)
+
+
+def _read(limit: int) -> bytes:
+    parts, size = [], 0
+    while part := request.stream.read(min(limit + 1 - size, 64 * _STEP)):
+        parts.append(part)
+        size += len(part)
+        if size > limit:
+            raise _too_large(limit)
+    return b"".join(parts)
+
+
+def _decompress(packed: bytes, limit: int) -> bytes:
+    """Read every stream in the body, since gzip allows several in a row."""
+    body = bytearray()
+    offset = 0
+    while offset < len(packed):
+        stream = zlib.decompressobj(_framing(packed[offset : offset + 2]))
+        while not stream.eof:
+            # In steps: at a stream's end zlib copies all that it was given and did not use.
+            step = packed[offset : offset + _STEP]
+            if not step:
+                raise _damaged("it ends too soon")
+            try:
+                body += stream.decompress(step, limit + 1 - len(body))
+            except zlib.error:
+                raise _damaged("it is damaged, or not compressed") from None
+            if len(body) > limit:
+                raise _too_large(limit, " after decompression")
+            offset += len(step) - len(stream.unused_data)
+    return bytes(body)
+
+
+def _framing(start: bytes) -> int:
+    """Told by the first bytes, since some senders leave zlib's framing off `deflate`."""
+    if start == b"\x1f\x8b":
+        return _GZIP
+    is_zlib = start[0] & 0x0F == 8 and int.from_bytes(start) % 31 == 0
+    return zlib.MAX_WBITS if is_zlib else -zlib.MAX_WBITS
+
+
+def _damaged(cause: str) -> Problem:
+    detail = f"The body cannot be decompressed: {cause}. Check its Content-Encoding."
+    return Problem(400, "bad_encoding", detail)
+
+
+def _too_large(limit: int, when: str = "") -> Problem:
+    detail = f"The body is over the limit of {limit} bytes{when} (AUDIT_MAX_BODY_BYTES)."
+    return Problem(413, "too_large", f"{detail} Send fewer events at a time.")

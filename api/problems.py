@@ -1,0 +1,128 @@
+"""Errors: RFC 9457 problem documents for programs, and a page for people."""
+
+import logging
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+from flask import Flask, Response, render_template, request
+from pydantic import BaseModel, Field
+from werkzeug.exceptions import HTTPException
+
+from agentaudit.api.context import services
+from agentaudit.shared.database import cause_of
+from agentaudit.shared.errors import AuditWriteError, EventTooLargeError, InvalidEventError
+
+log = logging.getLogger("agentaudit.api")
+
+MEDIA_TYPE = "application/problem+json"
+RETRY_SECONDS = 5
+
+_FOR_PROGRAMS = ("/api/", "/v1/", "/healthz/", "/readyz/", "/metrics/")
+_REASONS = {
+    400: "bad_request",
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    410: "erased",
+    413: "too_large",
+    415: "unsupported_type",
+    429: "rate_limited",
+    500: "server_error",
+    503: "unavailable",
+}
+
+
+class ProblemDetails(BaseModel):
+    """The body of every error under `/api/`."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str = Field(description="The cause, and what to do about it.")
+    reason: str = Field(description="A short code that stays the same between releases.")
+    place: str | None = Field(None, description="The field at fault, such as `[2].created_at`.")
+
+
+class Problem(HTTPException):
+    """An HTTP error with a stable `reason`. Its detail must not quote the request."""
+
+    def __init__(
+        self,
+        status: int,
+        reason: str,
+        detail: str,
+        *,
+        place: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(detail)
+        self.code = status
+        self.reason = reason
+        self.place = place
+        self._headers = {"Retry-After": str(RETRY_SECONDS)} if status == 503 else {}
+        self._headers |= headers or {}
+
+    def get_headers(self, *_: Any, **__: Any) -> list[tuple[str, str]]:
+        return list(self._headers.items())
+
+
+def problem_of(error: Exception) -> HTTPException:
+    """What to answer for any error. One that is our own fault is logged."""
+    match error:
+        case HTTPException():
+            return error
+        case EventTooLargeError():
+            return Problem(413, "too_large", str(error), place=error.place or None)
+        case InvalidEventError():
+            return Problem(400, "invalid_event", str(error), place=error.place or None)
+        case AuditWriteError():
+            log.error("%s", error)  # it names hosts and folders, which are the operator's business
+            detail = "Nothing can be kept now: neither Redis nor the spool takes it. Send it again."
+            return Problem(503, "not_kept", detail)
+        case sa.exc.OperationalError() | sa.exc.InterfaceError() | sa.exc.TimeoutError():
+            cause = services().redactor.text(cause_of(error))
+            log.error("The database cannot be used: %s", ascii(cause))
+            return database_away()
+    log.error("%s failed.\n%s", request.endpoint, trace_of(error))
+    return Problem(500, "server_error", "The server failed. Its log says where.")
+
+
+def database_away() -> Problem:
+    detail = "The database cannot be read now. Try again soon; `agentaudit status` says why."
+    return Problem(503, "database_away", detail)
+
+
+def trace_of(error: BaseException) -> str:
+    """A traceback without the error's message, which may quote users' text."""
+    return "".join(traceback.format_tb(error.__traceback__)) + type(error).__qualname__
+
+
+def is_for_programs() -> bool:
+    return f"{request.path}/".startswith(_FOR_PROGRAMS)
+
+
+def answer_errors(app: Flask) -> None:
+    app.register_error_handler(Exception, _answer)
+
+
+def _answer(error: Exception) -> Response:
+    problem = problem_of(error)
+    status = problem.code or 500
+    details = ProblemDetails(
+        title=problem.name,
+        status=status,
+        detail=problem.description or problem.name,
+        reason=getattr(problem, "reason", None) or _REASONS.get(status, "error"),
+        place=getattr(problem, "place", None),
+    )
+    headers = [pair for pair in problem.get_headers() if pair[0] != "Content-Type"]
+    if is_for_programs():
+        body = details.model_dump_json(exclude_none=True)
+        return Response(body, status, headers, content_type=MEDIA_TYPE)
+    page = render_template(
+        "error.html", status=status, reason=details.reason, detail=details.detail
+    )
+    return Response(page, status, headers)
