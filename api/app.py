@@ -8,6 +8,7 @@ from agentaudit.api.access.guard import Guard
 from agentaudit.api.access.trail import note_view
 from agentaudit.api.context import Services, close_database
 from agentaudit.api.headers import add_headers
+from agentaudit.api.integrity import integrity
 from agentaudit.api.problems import answer_errors
 from agentaudit.api.proxies import BehindProxy
 from agentaudit.client.outbox import Outbox
@@ -37,5 +38,6 @@ def create_app(settings: Settings | None = None) -> Flask:
 
     # routes
     app.register_blueprint(access.blueprint)
+    app.register_blueprint(integrity)
     pages.init_app(app)
     return app

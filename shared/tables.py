@@ -141,6 +141,7 @@ checkpoints = sa.Table(
     sa.Column("size", BigId, primary_key=True, autoincrement=False),
     sa.Column("start", sa.BigInteger, nullable=False),
     sa.Column("root", sa.Text, nullable=False),
+    sa.Column("batch", sa.Text, nullable=False),
     sa.Column("signed_at", sa.Text, nullable=False),
     sa.Column("public_key", sa.Text, nullable=False),
     sa.Column("signature", sa.Text, nullable=False),

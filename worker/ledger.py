@@ -5,8 +5,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from agentaudit.shared.ledger.checkpoint import batch_hash
 from agentaudit.shared.ledger.leaf import entry_hash, log_hash
-from agentaudit.shared.ledger.merkle import Frontier, subtrees
+from agentaudit.shared.ledger.merkle import HASH_BYTES, Frontier, subtrees
 from agentaudit.shared.ledger.tree import subtree_hashes
 from agentaudit.shared.tables import checkpoints, leaves, logs
 from agentaudit.worker.signing import Signer
@@ -46,7 +47,8 @@ class Ledger:
         return self._tree.size - 1
 
     def seal(self) -> None:
-        checkpoint = self._signer.sign(self._start, self._tree.size, self._tree.root())
+        batch = batch_hash(leaf["hashes"][:HASH_BYTES] for leaf in self._leaves)
+        checkpoint = self._signer.sign(self._start, self._tree.size, self._tree.root(), batch)
         self._connection.execute(leaves.insert(), self._leaves)
         self._connection.execute(checkpoints.insert(), vars(checkpoint))
 

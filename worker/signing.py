@@ -30,9 +30,9 @@ class Signer:
         self.public_key = self._key.public_key().public_bytes_raw().hex()
         self._hash_key = hmac.digest(self._key.private_bytes_raw(), b"tombstones", "sha256")
 
-    def sign(self, start: int, size: int, root: bytes) -> Checkpoint:
+    def sign(self, start: int, size: int, root: bytes, batch: str) -> Checkpoint:
         signed_at = datetime.now(UTC).isoformat(timespec="seconds")
-        checkpoint = Checkpoint(start, size, root.hex(), signed_at, self.public_key, signature="")
+        checkpoint = Checkpoint(start, size, root.hex(), batch, signed_at, self.public_key, "")
         return replace(checkpoint, signature=self._key.sign(checkpoint.signed_text()).hex())
 
     def keyed_hash(self, text: str) -> str:

@@ -54,3 +54,29 @@ class Frontier:
 
     def root(self) -> bytes:
         return root_of(self._hashes)
+
+
+def siblings(index: int, size: int) -> list[tuple[int, int]]:
+    """The ranges of leaves whose roots are the inclusion proof of a leaf, nearest first."""
+    ranges = []
+    start, end = 0, size
+    while end - start > 1:
+        middle = start + (1 << (end - start - 1).bit_length() - 1)
+        if index < middle:
+            ranges.append((middle, end))
+            end = middle
+        else:
+            ranges.append((start, middle))
+            start = middle
+    return ranges[::-1]
+
+
+def root_from_path(leaf: bytes, index: int, size: int, path: Sequence[bytes]) -> bytes | None:
+    """The root that an inclusion proof leads to, or None if it is not one for this place."""
+    ranges = siblings(index, size)
+    if not 0 <= index < size or len(path) != len(ranges):
+        return None
+    root = leaf
+    for (start, _), sibling in zip(ranges, path, strict=True):
+        root = node_hash(sibling, root) if start < index else node_hash(root, sibling)
+    return root

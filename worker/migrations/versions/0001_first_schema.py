@@ -63,7 +63,7 @@ def _ledger() -> None:
         "ledger_checkpoint",
         sa.Column("size", BigId, primary_key=True, autoincrement=False),
         sa.Column("start", sa.BigInteger, nullable=False),
-        *_texts("root signed_at public_key signature"),
+        *_texts("root batch signed_at public_key signature"),
     )
     op.create_table(
         "tombstone",

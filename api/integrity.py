@@ -1,0 +1,77 @@
+"""Whether a log is as it was stored, and its proof. Only the public key is read."""
+
+from datetime import datetime
+
+import sqlalchemy as sa
+from flask import Blueprint, Response, abort, has_app_context
+
+from agentaudit.api.context import caller, database, services
+from agentaudit.shared.errors import SetupError
+from agentaudit.shared.ledger.leaf import SEALED_FIELDS, canonical_text
+from agentaudit.shared.ledger.proof import Proof
+from agentaudit.shared.ledger.seals import Integrity, Seals
+from agentaudit.shared.ledger.stored import LEAVES, Leaf, any_text, is_index, stored_log
+from agentaudit.shared.ledger.tree import inclusion_path
+from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.tables import leaves
+
+__all__ = ["Integrity", "Proof", "check_log", "erasure_of", "integrity"]
+
+integrity = Blueprint("integrity", __name__)
+
+
+def check_log(connection: sa.Connection, settings: Settings, log_id: int) -> Integrity:
+    """Hash the row as it is stored now, and check its proof and the signature."""
+    keys = _trusted_keys(settings)
+    with any_text(connection):
+        if (row := stored_log(connection, log_id)) is None:
+            return Integrity("changed", "missing")
+        found = Seals(connection, keys or TrustedKeys()).check_log(row)
+    return (
+        Integrity("unverifiable", "no_key") if found.reason == "unknown_key" and not keys else found
+    )
+
+
+def erasure_of(connection: sa.Connection, log_id: int) -> datetime | None:
+    """When the log was erased or pruned, if a signed entry says so."""
+    keys = _trusted_keys(services().settings if has_app_context() else Settings.load())
+    if not (keys and is_index(log_id)):
+        return None
+    with any_text(connection):
+        row = connection.execute(LEAVES.where(leaves.c.log_id == log_id)).first()
+        removal = Seals(connection, keys).removal_of(Leaf(*row)) if row else None
+    return removal.removed_at if removal else None
+
+
+@integrity.get("/api/v1/logs/<int:log_id>/proof")
+def proof(log_id: int) -> Response:
+    """Download a log with the proof that it is in the signed ledger."""
+    connection, scenarios = database(), caller().scenarios
+    keys = _trusted_keys(services().settings) or TrustedKeys()
+    with any_text(connection):
+        row = stored_log(connection, log_id)
+        if row is None or (scenarios is not None and row["scenario_id"] not in scenarios):
+            abort(404, "There is no such log.")
+        seals, index = Seals(connection, keys), row["leaf_index"]
+        checkpoint = seals.checkpoint_of(index) if seals.check_log(row).state == "intact" else None
+    found = checkpoint and Proof(
+        log={name: canonical_text(row[name]) for name in SEALED_FIELDS},
+        leaf_index=index,
+        path=[sibling.hex() for sibling in inclusion_path(connection, index, checkpoint.size)],
+        checkpoint=checkpoint,
+    )
+    if not found or found.flaw(keys):
+        abort(409, "The ledger gives no valid proof for this log. Run `agentaudit verify`.")
+    return Response(
+        found.model_dump_json(indent=2),
+        mimetype="application/json",
+        headers={"Content-Disposition": f'attachment; filename="log-{log_id}.proof.json"'},
+    )
+
+
+def _trusted_keys(settings: Settings) -> TrustedKeys | None:
+    try:
+        return TrustedKeys.read(settings.public_key_path)
+    except SetupError:
+        return None
