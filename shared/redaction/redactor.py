@@ -1,34 +1,85 @@
-"""The redactor."""
+"""The redactor: the rules and the known values of one set of settings."""
 
-import re
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import TypeVar
 
+from agentaudit.shared.errors import AuditError
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.redaction.known import known_values
-from agentaudit.shared.redaction.markers import marker, pseudonym
+from agentaudit.shared.redaction.known import Knowledge
+from agentaudit.shared.redaction.markers import is_pseudonym, pseudonym
+from agentaudit.shared.redaction.rulebook import rulebook
+from agentaudit.shared.redaction.scanner import MOST_PASSES, Scanner
+from agentaudit.shared.redaction.structure import Walk, may_read_secret_file
+from agentaudit.shared.redaction.survey import Survey
+from agentaudit.shared.redaction.user_rules import UserRules, load_user_rules
 from agentaudit.shared.settings import Settings
 
-_KEY = re.compile(r"(?<![A-Za-z0-9])sk-[\w-]{20,}", re.ASCII)
+LONGEST_ID = 256
+_T = TypeVar("_T")
+
+
+class RedactionError(AuditError):
+    """Redaction itself failed, so the value must not go on. The message holds none of it."""
 
 
 class Redactor:
+    """Cheap to make, and safe to share between threads and across a fork."""
+
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._pii = settings.redact_pii
+        self._user = load_user_rules(settings.redact_rules) if settings.redact_rules else None
+        self._urls = (settings.redis_url, settings.database_url)
 
     def redact(self, value: Json) -> Json:
-        if isinstance(value, str):
-            return self.text(value)
-        if isinstance(value, list):
-            items = [self.redact(item) for item in value]
-            return value if items == value else items
-        if isinstance(value, dict):
-            fields = {self.identifier(key): self.redact(item) for key, item in value.items()}
-            return value if fields == value else fields
-        return value
+        """A JSON value without its secrets: the same object if it had none, else a new one."""
+        return _guarded(lambda: self._engine.value(value))
 
     def text(self, text: str) -> str:
-        for secret in known_values():
-            text = text.replace(secret, marker("known_secret"))
-        return _KEY.sub(marker("api_key"), text)
+        return _guarded(lambda: self._engine.scanner().redact(text))
 
     def identifier(self, text: str) -> str:
-        return text if len(text) <= 256 and self.text(text) == text else pseudonym(text)
+        """The id itself, or its pseudonym if it holds a secret or is too long to index."""
+        if is_pseudonym(text) or (len(text) <= LONGEST_ID and self.text(text) == text):
+            return text
+        return pseudonym(text)
+
+    @cached_property
+    def _engine(self) -> "_Engine":
+        return _shared_engine(self._pii, self._user, self._urls)
+
+
+class _Engine:
+    def __init__(self, pii: bool, user: UserRules | None, urls: tuple[str, ...]) -> None:
+        self._rules = rulebook(pii, user)
+        self._knowledge = Knowledge(self._rules.names, urls)
+        self._survey = Survey(self._rules.names)
+
+    def scanner(self) -> Scanner:
+        return Scanner(self._rules, self._knowledge.current())
+
+    def value(self, value: Json) -> Json:
+        scanner = self.scanner()
+        text, shape_matters = self._survey(value)
+        reads_secret_file = may_read_secret_file(text)
+        if not shape_matters and not reads_secret_file and scanner.is_quiet(text):
+            return value
+        walk = Walk(scanner, reads_secret_file)
+        for _ in range(MOST_PASSES):  # a redacted key or name may read differently
+            redacted = walk.value(value)
+            if redacted is value:
+                return value
+            value = redacted
+        raise RecursionError
+
+
+_shared_engine = lru_cache(maxsize=16)(_Engine)
+
+
+def _guarded(work: Callable[[], _T]) -> _T:
+    try:
+        return work()
+    except Exception as error:
+        cause = type(error).__name__
+    # Raised out here so that the first error, which may quote the input, is not its context.
+    raise RedactionError(f"Redaction failed ({cause}), so the value was not passed on.")

@@ -1,0 +1,227 @@
+"""Redacts a JSON value: its texts, and what their places say of them.
+
+Each function returns the very object that it was given when nothing in it changed.
+"""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import NamedTuple
+
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.redaction import environment
+from agentaudit.shared.redaction.looks import Setting
+from agentaudit.shared.redaction.markers import marker
+from agentaudit.shared.redaction.names import Role
+from agentaudit.shared.redaction.readers import secret_columns
+from agentaudit.shared.redaction.scanner import Scanner
+from agentaudit.shared.redaction.spans import Span
+from agentaudit.shared.redaction.values import field_spans
+from agentaudit.shared.redaction.vocabulary import words
+
+NAME_KEYS = frozenset(
+    spelling
+    for key in ("name", "key", "field", "header", "label", "param", "variable", "selector", "名称")
+    for spelling in (key, key.title())
+) | {"ParameterKey", "element", "字段"}
+VALUE_KEYS = frozenset(["value", "Value", "values", "val", "ParameterValue", "值"])
+TYPED_KEYS = frozenset(["selector", "element", "field"])  # a browser tool types `text` into these
+LONG_NUMBERS = range(10**7, 10**20)  # may be a phone, a card or a known value
+_SECRET_FILE = "/run/secrets/"
+
+
+class Place(NamedTuple):
+    role: Role
+    setting: Setting = Setting.LITERAL
+
+
+class Walk:
+    def __init__(self, scanner: Scanner, reads_secret_file: bool) -> None:
+        self._scanner = scanner
+        self._role = scanner.names.role
+        self._reads_secret_file = reads_secret_file
+        self._plain: set[str] = set()  # texts that came through unchanged; keys repeat a lot
+
+    def value(self, value: Json, place: Place | None = None) -> Json:
+        if isinstance(value, str):
+            return self._text(value, field_spans(value, *place) if place else ())
+        if isinstance(value, dict):
+            return self._dict(value, place)
+        if isinstance(value, list):
+            return self._list(value, place)
+        if type(value) is int and abs(value) < LONG_NUMBERS.stop:
+            if place and place.role not in (Role.PASSWORD, Role.ALWAYS):
+                place = None
+            if place or value in LONG_NUMBERS:
+                redacted = self.value(digits := str(value), place)
+                return value if redacted is digits else redacted
+        return value
+
+    def _text(self, text: str, found: Iterable[Span] = ()) -> str:
+        if text in self._plain and not found:
+            return text
+        redacted = self._scanner.redact(text, found)
+        if redacted is text:
+            self._plain.add(text)
+        return redacted
+
+    def _dict(self, fields: dict[str, Json], place: Place | None, after_read: bool = False) -> Json:
+        original, fields = fields, _without_environment(fields)
+        implied = self._implied(fields, after_read)
+        items = {}
+        for key, item in fields.items():
+            if (role := self._role(key)) and not (key in NAME_KEYS and implied is not None):
+                inner: Place | None = Place(role)
+            else:
+                inner = (implied or {}).get(key) or self._inherited(key, place)
+            items[key] = self.value(item, inner)
+        keys = [self._key(key) for key in fields]
+        if fields is original and _same(keys, fields) and _same(items.values(), fields.values()):
+            return original
+        return dict(zip(_distinct(keys, fields), items.values(), strict=True))
+
+    def _key(self, key: str) -> str:
+        redacted = self._text(key)
+        return key if redacted is key or words("event_field").fullmatch(key) else redacted
+
+    def _implied(self, fields: dict[str, Json], after_read: bool) -> dict[str, Place] | None:
+        """The places that one field gives to another. None if no field is about another."""
+        places: dict[str, Place] = {}
+        holders = value_keys(fields)
+        for key in sorted(NAME_KEYS.intersection(fields)) if holders else ():
+            if isinstance(fields[key], str) and (role := self._role(fields[key])):
+                places |= dict.fromkeys(holders, Place(role))
+        if fields.get("kind") == "Secret":
+            places |= dict.fromkeys(("data", "stringData"), Place(Role.ALWAYS))
+        if self._reads_secret_file and (after_read or _names_secret_file(fields)):
+            results = filter(words("result_field").fullmatch, fields)
+            places |= dict.fromkeys(results, Place(Role.PASSWORD, Setting.PROSE))
+        return places if places or holders else None
+
+    def _inherited(self, key: str, place: Place | None) -> Place | None:
+        """`{"password": {"new": …}}` is a password; `{"password": {"type": …}}` describes one."""
+        if place is None or self._scanner.names.is_excepted(key):
+            return None
+        if place.role is Role.ALWAYS or words("holder_field").fullmatch(key):
+            return place
+        if place.role in (Role.VAGUE, Role.FAINT) or words("other_subject").search(key[-60:]):
+            return None
+        return Place(Role.VAGUE if place.setting is Setting.PROSE else Role.TOKEN)
+
+    def _list(self, items: list[Json], place: Place | None) -> Json:
+        if environment.is_dump(_variables(items)):
+            return [marker(environment.KIND)]
+        if place and place.role is not Role.ALWAYS:  # it may be a list of names or of messages
+            place = Place(place.role, Setting.PROSE)
+        found = self._argument_spans(items)
+        columns = self._columns(items)
+        redacted = []
+        for index, item in enumerate(items):
+            before = items[index - 1] if index else None
+            if index in found:
+                redacted.append(self._text(item, found[index]))
+            elif isinstance(before, str) and index % 2 and (role := self._role(before)):
+                redacted.append(self.value(item, Place(role, Setting.PROSE)))
+            elif columns and index and isinstance(item, list):
+                row = [self.value(cell, columns.get(i, place)) for i, cell in enumerate(item)]
+                redacted.append(self.value(item if _same(row, item) else row, place))
+            elif self._reads_secret_file and isinstance(item, dict):
+                redacted.append(self._dict(item, place, _names_secret_file(before)))
+            else:
+                redacted.append(self.value(item, place))
+        return items if _same(redacted, items) else redacted
+
+    def _columns(self, rows: list[Json]) -> dict[int, Place]:
+        header = rows[0] if len(rows) > 1 else None
+        if not isinstance(header, list) or not all(isinstance(cell, str) for cell in header):
+            return {}
+        columns = secret_columns(header, self._scanner.names)
+        if len(header) == 2:  # a first column of names is a list of pairs, not a table
+            columns.pop(0, None)
+        return {index: Place(role, Setting.PROSE) for index, role in columns.items()}
+
+    def _argument_spans(self, items: list[Json]) -> dict[int, list[Span]]:
+        """Read a list of arguments as the command line that it stands for."""
+        if not all(isinstance(item, str) for item in items) or not any(map(is_flag, items)):
+            return {}
+        starts = list(accumulate((len(item) + 1 for item in items), initial=0))
+        found: dict[int, list[Span]] = {}
+        index = 0
+        for start, end, kind in sorted(self._scanner.spans(" ".join(items))):
+            while starts[index + 1] <= start:
+                index += 1
+            span = Span(start - starts[index], min(end - starts[index], len(items[index])), kind)
+            if span.start == 0:  # a value of its own goes whole, spaces and all
+                span = span._replace(end=len(items[index]))
+            if kind and span.start < span.end:
+                found.setdefault(index, []).append(span)
+        return found
+
+
+def is_flag(text: str) -> bool:
+    return text.startswith("-") and not text.startswith("- ")
+
+
+def value_keys(fields: dict[str, Json]) -> list[str]:
+    """The keys that hold a value whose name is in another field."""
+    typed = ["text"] if "text" in fields and not TYPED_KEYS.isdisjoint(fields) else []
+    return [*VALUE_KEYS.intersection(fields), *typed]
+
+
+def may_read_secret_file(text: str) -> bool:
+    return _SECRET_FILE in text
+
+
+def _names_secret_file(value: Json, depth: int = 4) -> bool:
+    if isinstance(value, str):
+        return _SECRET_FILE in value
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > 0 and any(_names_secret_file(item, depth - 1) for item in inside)
+
+
+def _without_environment(fields: dict[str, Json]) -> dict[str, Json]:
+    """Flat attributes hold a dump under one prefix, as `env.PATH`; the other keys stay."""
+    if not any(environment.is_system_variable(key.rpartition(".")[2]) for key in fields):
+        return fields
+    groups: dict[str, list[tuple[str, Json]]] = {}
+    for key, item in fields.items():
+        prefix, dot, name = key.rpartition(".")
+        groups.setdefault(prefix + dot, []).append((name, item))
+    dumps = [prefix for prefix, variables in groups.items() if environment.is_dump(variables)]
+    if not dumps:
+        return fields
+    gone = {prefix + name for prefix in dumps for name, _ in groups[prefix]}
+    kept = {key: item for key, item in fields.items() if key not in gone}
+    return kept | {prefix + marker(environment.KIND): "" for prefix in dumps}
+
+
+def _variables(items: list[Json]) -> Iterable[tuple[str, Json]]:
+    """The items that could be variables: `A=b`, `["A", "b"]` or `{"name": "A", "value": "b"}`."""
+    for item in items:
+        if isinstance(item, str):
+            name, sign, value = item.partition("=")
+            if not sign or " " in name:
+                return
+            yield name, value
+        elif isinstance(item, list) and len(item) == 2 and isinstance(item[0], str):
+            yield item[0], item[1]
+        elif isinstance(item, dict) and (keys := NAME_KEYS.intersection(item)):
+            yield str(item[min(keys)]), item.get("value")
+        else:
+            return
+
+
+def _same(new: Iterable[Json], old: Iterable[Json]) -> bool:
+    return all(a is b for a, b in zip(new, old, strict=True))
+
+
+def _distinct(keys: list[str], fields: dict[str, Json]) -> Iterable[str]:
+    """Number the keys that redaction made alike, so that no field overwrites another."""
+    taken = {key for key, old in zip(keys, fields, strict=True) if key is old}
+    last: dict[str, int] = {}
+    for key, old in zip(keys, fields, strict=True):
+        name = key
+        while key is not old and name in taken:
+            last[key] = last.get(key, 1) + 1
+            name = f"{key} ({last[key]})"
+        taken.add(name)
+        yield name

@@ -1,0 +1,91 @@
+"""A text as it reads with its escapes undone, layer by layer.
+
+Rules are written for plain text and run on every view. What they find is mapped back and cut
+from the original, so the rest of it keeps its exact spelling.
+"""
+
+import html
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
+from itertools import accumulate
+
+from agentaudit.shared.redaction.spans import Span
+
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "0": "\0"}
+_TAIL = "%[89ab][0-9a-f]"
+
+
+@lru_cache(maxsize=8192)
+def _unescape(escape: str) -> str:
+    if len(escape) == 2:
+        return _CONTROLS.get(escape[1], escape[1])
+    code = int(escape[2:], 16)
+    return "\ufffd" if 0xD800 <= code <= 0xDFFF else chr(code)
+
+
+@lru_cache(maxsize=8192)
+def _unquote(escape: str) -> str:
+    return bytes.fromhex(escape.replace("%", "")).decode(errors="replace")
+
+
+_Layer = tuple[str, re.Pattern[str], Callable[[str], str]]
+_BACKSLASH: _Layer = (
+    "\\",
+    re.compile(r"""(\\(?:["'\\/nrt0]|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}))"""),
+    _unescape,
+)
+_PERCENT: _Layer = (
+    "%",
+    re.compile(f"(%(?i:[0-7][0-9a-f]|[cd][0-9a-f]{_TAIL}|e[0-9a-f]{_TAIL}{_TAIL}))", re.ASCII),
+    _unquote,
+)
+_ENTITY: _Layer = (
+    "&",
+    re.compile("(&(?:quot|apos|amp|lt|gt|nbsp|#[0-9]{2,5}|#x[0-9a-fA-F]{2,4});)"),
+    html.unescape,
+)
+_COLOUR: _Layer = ("\x1b", re.compile(r"(\x1b\[[0-9;]{0,20}[mK])"), lambda _: "")
+# A fixed number of layers keeps the time linear.
+_LAYERS = (_BACKSLASH, _PERCENT, _ENTITY) * 2 + (_BACKSLASH, _BACKSLASH, _PERCENT, _COLOUR)
+
+
+class View:
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def in_original(self, span: Span) -> Span:
+        return span
+
+
+class _Decoded(View):
+    def __init__(self, source: View, parts: list[str], decode: Callable[[str], str]) -> None:
+        """`parts` are the source's plain stretches and its escapes, in turns."""
+        self._source = source
+        self._parts = parts
+        self._decoded = parts.copy()
+        self._decoded[1::2] = map(decode, parts[1::2])
+        super().__init__("".join(self._decoded))
+
+    @cached_property
+    def _starts(self) -> tuple[list[int], list[int]]:
+        here, there = (accumulate(map(len, p), initial=0) for p in (self._decoded, self._parts))
+        return list(here), list(there)
+
+    def in_original(self, span: Span) -> Span:
+        here, there = self._starts
+        first, last = bisect_right(here, span.start) - 1, bisect_right(here, span.end - 1) - 1
+        start = there[first] + (0 if first % 2 else span.start - here[first])
+        end = there[last + 1] if last % 2 else there[last] + span.end - here[last]
+        return self._source.in_original(Span(start, end, span.kind))
+
+
+def views(text: str) -> Iterator[View]:
+    """The text itself, then each decoding that changes it."""
+    view = View(text)
+    yield view
+    for sign, escapes, decode in _LAYERS:
+        if sign in view.text and len(parts := escapes.split(view.text)) > 1:
+            view = _Decoded(view, parts, decode)
+            yield view
