@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from agentaudit.api.explain.citations import MARK
@@ -14,17 +15,25 @@ _NOT_WORDING = re.compile(
     rf"{MARK}|{REDACTION}|(?<=\])\([^()\s]{{1,2000}}\)|</?[a-z]{{1,10}} ?/?>"
     r"|data:[\w/+.-]{1,60};base64,[\w+/=]*"
     r"|(?i:\b(?:option|step|passenger|flight|leg|segment|reservation) #?\d\b(?![.,]\d))"
-    r"|(?:方案|步骤|选项) ?\d(?!\d)"
+    r"|(?:^|(?<=[:;：；]))[(（]?\d[)）]|(?:方案|步骤|选项) ?\d(?!\d)"
 )
+_BIBLIOGRAPHY = re.compile(rf"(?:{MARK})[^.。]*$|(?i:sources?|references?|来源|参考资料)[:：]")
 _QUESTION = re.compile(r"[?？][\s*_)）]*$")
 _LEAD_IN = re.compile(r"[:：][\s*_]*$")
-_CLAUSE = re.compile(r"(?:[^,，;；—]|(?<=\d),(?=\d))+")
+_LIST_WANTED = re.compile(
+    r"(?:provide|need|know|tell|share|提供|告诉|告知)[^:：]{0,150}[:：?？][\s*_]*$"
+)
+_NARRATION = re.compile(
+    r"(?:I|We)(?:'ve| have)? (?:\w+ly )?(?:found|located|retrieved|checked) your"
+)
+_CLAUSE = re.compile(r"(?:[^,，;；—:：]|(?<=\d)[,:](?=\d))+")
 # From here to the end of the sentence, the agent asks or offers.
 _REQUEST = re.compile(
     r"(?:(?:please|kindly|just) )+(?:let|provide|confirm|tell|share|specify|give|send me|choose"
-    r"|select|hold|wait|reach|review|verify|clarify|feel|don't hesitate)\b|let (?:me|us)\b"
+    r"|select|hold|wait|reach|review|verify|clarify|feel|don't hesitate)\b|let(?: me| us|'s)\b"
+    r"|(?:if|once) you (?:can |could )?(?:provide|confirm|share|give me|tell me)|please check"
     r"|feel free|(?:do not|don't) hesitate|(?:could|can|would|do) you\b"
-    r"|i(?:'ll| will)? (?:\w+ )?need (?:you|to|the|a|some)|i(?:'m| am) (?:here|happy|glad) to"
+    r"|i(?:'ll| will)? (?:\w+ )?need (?:you|to|the|a|some)|i(?:'m| am|'ll be) (?:here|happy|glad) to"
     r"|i(?:'d| would| will|'ll) be (?:happy|glad)"
     r"|(?:i|we)(?: can|'ll| will| could) (?:\w+ )?(?:help|assist|check|look|proceed|search|transfer)"
     r"|请(?:您)?(?:问|提供|告诉|告知|确认|稍|随时|选择)|(?:欢迎|可以)?随时(?:联系|告诉|咨询|向我|提问|问)"
@@ -40,6 +49,8 @@ _COURTESY = re.compile(
     r"|(?:(?:i|we)(?:'m| am|'re| are) (?:\w+ )?)?sorry\b|(?:my |our )?apologies"
     r"|(?:i|we) (?:\w+ )?(?:apologi[sz]e|understand|appreciate|hope)\b|hope (?:this|that|you)"
     r"|(?:i'm |i am )?(?:glad|happy) (?:to|i)\b|have a (?:\w+ ){1,3}(?:day|trip|flight|journey|one)"
+    r"|you(?:'re| are) (?:\w+ )?(?:right|correct)|(?:that )?sounds (?:good|great)|no problem at all"
+    r"|(?:i )?look(?:ing)? forward|take your time|i(?:'m| am) (?:unable|not able) to (?:access|help)"
     r"|safe travels|enjoy your|i (?:don't|do not) know"
     r"|if (?:you (?:have|need) (?:any|more|further|additional)|there(?:'s| is) anything)"
     r"|(?:您好|你好|好的|当然|没问题|是的|可以|明白了?|收到|再见|不客气|不用谢|亲)\W*$"
@@ -59,34 +70,46 @@ _ADDRESSEE = re.compile(r"(?:[A-Z][a-z]+\.? ?){1,3}\W*$")
 class Claim:
     """`stance` is "labels" for a heading or a lead-in, which needs no source but may have one."""
 
+    text: str
     terms: list[Term]
     stance: Literal["asserts", "labels", "chats"]
 
     @property
+    def asks_for_list(self) -> bool:
+        return self.stance == "chats" and bool(_LIST_WANTED.search(self.text))
+
+    @cached_property
+    def ids(self) -> frozenset[str]:
+        return frozenset(term.needs[0] for term in self.terms if term.sort == "id")
+
+    @cached_property
     def figures(self) -> list[Term]:
         return [term for term in self.terms if term.kind == "figure"]
 
-    @property
+    @cached_property
     def is_chinese(self) -> bool:
         return 2 * sum(term.kind == "character" for term in self.terms) > sum(
             term.kind in ("word", "name") for term in self.terms
         )
 
 
-def read_claim(sentence: str, role: Role) -> Claim:
+def read_claim(sentence: str, role: Role, requested: bool = False) -> Claim:
+    """`requested` says that the sentence is an item in a list of things asked of the user."""
     text = _NOT_WORDING.sub(lambda match: " " * len(match[0]), sentence).replace("’", "'")
     terms = [term for term in read_terms(text) if term.needs]
-    if role == "code":
-        return Claim(terms, "labels")
-    if _QUESTION.search(text):
-        return Claim(terms, "chats")
+    if role == "code" or _BIBLIOGRAPHY.match(sentence):
+        return Claim(text, terms, "labels")
+    if _QUESTION.search(text) or (requested and all(term.kind != "figure" for term in terms)):
+        return Claim(text, terms, "chats")
     polite = _polite_spans(text, [term.start for term in terms if term.kind == "figure"])
     claimed = [t for t in terms if not any(start <= t.start < end for start, end in polite)]
     if all(term.kind == "light" for term in claimed):
-        return Claim(terms, "chats")
+        return Claim(text, terms, "chats")
     has_figure = any(term.kind == "figure" for term in claimed)
-    labels = not has_figure and (role == "heading" or _LEAD_IN.search(text))
-    return Claim(claimed, "labels" if labels else "asserts")
+    labels = not has_figure and (
+        role == "heading" or _LEAD_IN.search(text) or _NARRATION.match(text)
+    )
+    return Claim(text, claimed, "labels" if labels else "asserts")
 
 
 def _polite_spans(text: str, figures: list[int]) -> list[tuple[int, int]]:
@@ -96,6 +119,8 @@ def _polite_spans(text: str, figures: list[int]) -> list[tuple[int, int]]:
         opening = _OPENING.match(text, *clause.span())
         start, end = opening.end() if opening else clause.start(), clause.end()
         if _REQUEST.match(text, start):
+            if text[:start].rstrip(" *").endswith((":", "：")):  # "Name: please give it"
+                preamble = 0
             return [*spans, (start if preamble is None else preamble, len(text))]
         if courtesy := _COURTESY.match(text, start, end):
             turn = _TURN.search(text, courtesy.end(), end)

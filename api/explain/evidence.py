@@ -1,41 +1,34 @@
-"""Gathers the texts that an answer may have come from, and indexes their passages."""
+"""An index of passages, by the keys of their terms."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable
+from heapq import nlargest
 
-from agentaudit.api.explain.passages import Document, Passage, keys_of, read_passages
-from agentaudit.api.explain.results import Part, Source
-from agentaudit.api.explain.terms import Term, read_terms
-from agentaudit.shared.shapes import Chunk, ToolCall
+from agentaudit.api.explain.lexicon import IDENTIFYING, key_of
+from agentaudit.api.explain.passages import Passage
+from agentaudit.api.explain.terms import Term
 
-_CANDIDATES = 24
-_POSTINGS = 150
+_BEST = 24
+_MOST_CANDIDATES = 80
+_MOST_HOLDERS = 120
+_FREE_TEXT = frozenset(map(key_of, ("query", "q", "thought", "text", "message", "question")))
 
 
-def documents_of(
-    chunks: list[Chunk], calls: list[ToolCall], user_input: str, turn: int | None
-) -> Iterator[Document]:
-    for chunk in chunks:
-        yield Document(
-            Source("reference", chunk.index, 0, 0, "text", turn), chunk.text, chunk.title
-        )
-    for step, call in enumerate(calls):
-        texts: Mapping[Part, str] = {
-            "result": call.result_text,
-            "error": call.error,
-            "arguments": call.arguments_text,
-        }
-        for part, text in texts.items():
-            if text:
-                place = Source("tool_call", call.index, 0, 0, part, turn, step)
-                yield Document(place, text, call.name)
-    yield Document(Source("user_input", 0, 0, 0, "text", turn), user_input)
+def is_evidence(passage: Passage) -> bool:
+    """A tool's arguments are the model's own words. They count only where they say what the
+    result is about: an id, a date or a short name, and never an amount or free text.
+    """
+    if passage.document.place.part != "arguments":
+        return True
+    if not passage.record or passage.flag is not None or passage.label & _FREE_TEXT:
+        return False
+    if any(term.sort == "number" for term in passage.terms):
+        return bool(passage.label & IDENTIFYING)
+    return sum(term.weight for term in passage.terms if term.kind != "figure") <= 3
 
 
 class Evidence:
-    """Passages, found by the keys of their terms."""
-
     def __init__(self, passages: Iterable[Passage]) -> None:
         self.passages = list(passages)
         self._postings: defaultdict[str, list[Passage]] = defaultdict(list)
@@ -43,37 +36,33 @@ class Evidence:
             for key in passage.keys:
                 self._postings[key].append(passage)
 
-    @classmethod
-    def read(cls, documents: Iterable[Document]) -> "Evidence":
-        passages: list[Passage] = []
-        for document in documents:
-            if document.spans:
-                document.keys.update(keys_of(read_terms(document.topic[:200])))
-            for passage in read_passages(document):
-                document.keys.update(passage.keys)
-                passages.append(passage)
-        return cls(passages)
+    def holding(self, term: Term) -> list[Passage]:
+        """The first passages that match the term."""
+        return [p for key in term.needs for p in self._postings.get(key, ())[:_MOST_HOLDERS]]
 
-    def holding(self, term: Term) -> Iterator[Passage]:
-        for key in term.needs:
-            yield from self._postings.get(key, ())[:_POSTINGS]
+    def labelled(self, label: frozenset[str]) -> list[Passage]:
+        """The first fields that have just this name."""
+        fewest = min((self._postings[key] for key in label), key=len, default=[])
+        return [passage for passage in fewest[: 5 * _MOST_HOLDERS] if passage.label == label]
 
     def rarity(self, term: Term) -> float:
-        """From near 0 for a term that is everywhere, to 1 for one in a single passage."""
+        """Near 0 for a term that is everywhere, and 1 for one that is in a single passage."""
         count = max(len(self._postings.get(key, ())) for key in term.needs)
         size = len(self.passages) + 2
         return math.log(1 + size / max(count, 1)) / math.log(1 + size)
 
-    def candidates(self, terms: list[Term]) -> list[Passage]:
-        """The passages that share most with the terms, and those that hold their figures."""
-        scores: Counter[Passage] = Counter()
-        for term in terms:
-            worth = round(100 * term.weight * self.rarity(term))
-            for passage in dict.fromkeys(self.holding(term)):
+    def candidates(self, terms: list[Term], anchors: frozenset[str]) -> list[Passage]:
+        """The passages that share most with the terms, and the best for each figure and name."""
+        scores: defaultdict[Passage, float] = defaultdict(float)
+        holders = [dict.fromkeys(self.holding(term)) for term in terms]
+        for term, passages in zip(terms, holders, strict=True):
+            worth = term.weight * self.rarity(term)
+            for passage in passages:
                 scores[passage] += worth
-        found = [passage for passage, _ in scores.most_common(_CANDIDATES)]
-        for term in terms:
-            if term.kind in ("figure", "name"):
-                holders = sorted(self.holding(term), key=scores.__getitem__, reverse=True)
-                found += holders[: _CANDIDATES if term.kind == "figure" else 2]
+        found = nlargest(_BEST, scores, key=scores.__getitem__)
+        for term, passages in zip(terms, holders, strict=True):
+            if term.kind in ("figure", "name") and len(found) < _MOST_CANDIDATES:
+                found += nlargest(4, passages, key=lambda p: scores[p] + p.nearness(anchors))
+            elif term.kind != "light" and len(found) < _MOST_CANDIDATES:
+                found += nlargest(1, passages, key=scores.__getitem__)
         return list(dict.fromkeys(found))

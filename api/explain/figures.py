@@ -41,6 +41,7 @@ _DIGITS = re.compile(r"\d+")
 _HEDGE = re.compile(
     r"(?i:about|around|roughly|approximately|nearly|almost|over|than|约|近|超过|逾|~)\W{0,2}$"
 )
+_NAME_BEFORE = re.compile(r"(?<![A-Za-z])([A-Za-z]*[A-Z][A-Za-z]*)[- ]$")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF10, 0xFF5B) if chr(code).isalnum()}
 
 Match = re.Match[str]
@@ -113,9 +114,7 @@ def _id(match: Match) -> Iterator[Figure]:
     key = "=" + re.sub("[-_]", "", text)
     pieces = re.split("[-_]", text)
     parts = [f"={piece}" for piece in pieces] + [f"#{run}" for run in _DIGITS.findall(text)]
-    # "GPT-4" is also written "GPT 4".
-    spaced = (f"#{pieces[1]}",) if re.fullmatch(r"[a-z]+-\d+", text) else ()
-    yield Figure(*match.span(), (key, *spaced), (key, *parts) if len(pieces) > 1 else (key,))
+    yield Figure(*match.span(), (key,), (key, *parts) if len(pieces) > 1 else (key,))
 
 
 def _number(match: Match) -> Iterator[Figure]:
@@ -136,6 +135,9 @@ def _number(match: Match) -> Iterator[Figure]:
     if len(digits) == 2 and re.search(r"\b\d{4}[-–/]$", before):  # the season 2023–24
         needs.append(year := f"#{before[-5:-3]}{digits}")
         offers.append(year)
+    if name := _NAME_BEFORE.search(before):  # "GTA 6" is also written "GTA6"
+        needs.append(joined := f"={name[1].lower()}{digits}")
+        offers.append(joined)
     yield Figure(*match.span(), tuple(needs), tuple(offers))
 
 

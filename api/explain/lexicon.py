@@ -49,6 +49,7 @@ LIGHT = frozenset(map(key_of, _DATA["light"].split()))
 NEGATORS = frozenset(_DATA["negators"].split())
 OPPOSITES = _opposites()
 MONEY = key_of("price")
+IDENTIFYING = frozenset(map(key_of, ("id", "number", "code", "zip")))
 LIGHT_CHINESE = re.compile(any_of(_DATA["light_chinese"].split()))
 CHINESE_MEANING = re.compile(any_of(word for word in _MEANINGS if not word.isascii()))
 CHINESE_NEGATOR = re.compile(

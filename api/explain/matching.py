@@ -1,69 +1,136 @@
 """Chooses the few passages that together cover most of a claim."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
+from agentaudit.api.explain.claims import Claim
 from agentaudit.api.explain.evidence import Evidence
-from agentaudit.api.explain.passages import Passage
+from agentaudit.api.explain.passages import Passage, keys_of
 from agentaudit.api.explain.terms import Term
 
-_MOST_SOURCES = 8
-_HINT = 0.5
-_LEAST_GAIN = 0.5
+_MOST_SOURCES = 12
+_HINT = 0.4  # for a word's beginning, or a character without its neighbours
+_ASKED = 0.5  # for a word that the user only asked about
+_ECHOED = 0.65  # of a claim, for the user's words to be its source
+_LEAST_GAIN = 1.0
+
+Credits = list[float]  # how well each term is matched, from 0 to 1
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the answer says around a sentence."""
+
+    subject: frozenset[str] = frozenset()  # the ids in the lines that it stands under
+    recent: frozenset[str] = frozenset()  # the ids last mentioned
+    cited: frozenset[int | None] = frozenset()
 
 
 @dataclass(frozen=True)
 class Match:
-    terms: list[Term]
-    credits: dict[Passage, list[float]]  # best passage first; for each, 0 to 1 by term
+    claim: Claim
+    candidates: dict[Passage, Credits]
+    chosen: dict[Passage, Credits]  # best first
 
-    @property
-    def covered(self) -> list[float]:
-        rows = [[0.0] * len(self.terms), *self.credits.values()]
+    @cached_property
+    def covered(self) -> Credits:
+        rows = [[0.0] * len(self.claim.terms), *self.chosen.values()]
         return [max(column) for column in zip(*rows, strict=True)]
 
+    @cached_property
+    def clauses(self) -> list[list[int]]:
+        """The positions of each clause's terms."""
+        clauses = defaultdict(list)
+        for place, term in enumerate(self.claim.terms):
+            clauses[term.clause].append(place)
+        return list(clauses.values())
 
-def credit(term: Term, keys: frozenset[str] | set[str]) -> float:
-    return 1.0 if not keys.isdisjoint(term.needs) else _HINT if term.hint in keys else 0.0
+    def weigh(self, places: list[int], credits: Credits | None = None) -> float:
+        terms = self.claim.terms
+        return sum(terms[i].weight * (1 if credits is None else credits[i]) for i in places)
 
 
-def find_match(terms: list[Term], evidence: Evidence, subject: frozenset[str]) -> Match:
-    """`subject` holds the ids that the answer last spoke of: it picks among records."""
+def find_match(claim: Claim, evidence: Evidence, context: Context) -> Match:
+    terms = claim.terms
+    named = (term.needs for term in terms if term.kind in ("figure", "name"))
+    anchors = frozenset(() if claim.ids else context.subject or context.recent).union(*named)
+    rows = {passage: _credits(terms, passage) for passage in evidence.candidates(terms, anchors)}
     worth = [term.weight * evidence.rarity(term) for term in terms]
-    anchors = subject.union(*(term.needs for term in terms if term.kind in ("figure", "name")))
-    rows = {passage: _credits(terms, passage) for passage in evidence.candidates(terms)}
-    leaning = {passage: _leaning(passage, anchors) for passage in rows}
-    hits = {passage: [(i, c) for i, c in enumerate(row) if c] for passage, row in rows.items()}
+    whole = sum(worth)
+    hits, leaning = {}, {}
+    for passage, row in rows.items():
+        if _is_relevant(claim, passage, row, anchors):
+            hits[passage] = [(i, credit) for i, credit in enumerate(row) if credit]
+            shared = sum(worth[i] * credit for i, credit in hits[passage]) / whole
+            leaning[passage] = (1 + 0.3 * shared) * _leaning(passage, anchors, context)
+
     covered = [0.0] * len(terms)
-    chosen: dict[Passage, list[float]] = {}
+    chosen: dict[Passage, Credits] = {}
 
     def merit(passage: Passage) -> float:
         new = sum(worth[i] * (c - covered[i]) for i, c in hits[passage] if c > covered[i])
-        shared = sum(worth[i] * c for i, c in hits[passage])
-        return new * (1 + 0.3 * shared / sum(worth)) * leaning[passage]
+        beside = passage.record and any(other.record is passage.record for other in chosen)
+        return new * leaning[passage] * (1.2 if beside else 1)
 
-    while hits and len(chosen) < _MOST_SOURCES:
-        best = max(hits, key=merit)
-        gain = sum(terms[i].weight * max(c - covered[i], 0) for i, c in hits.pop(best))
-        if chosen and gain < _LEAST_GAIN:
+    while hits and len(chosen) < _MOST_SOURCES and merit(best := max(hits, key=merit)):
+        gain = sum(terms[i].weight for i, c in hits.pop(best) if c == 1 > covered[i])
+        if gain >= _LEAST_GAIN or not chosen:
+            chosen[best] = rows[best]
+            covered = list(map(max, covered, rows[best]))
+        elif not best.record:
             break
-        chosen[best] = rows[best]
-        covered = list(map(max, covered, rows[best]))
-    return Match(terms, chosen)
+    return Match(claim, rows, chosen)
 
 
-def _credits(terms: list[Term], passage: Passage) -> list[float]:
-    return [credit(term, passage.keys) for term in terms]
+def _credits(terms: list[Term], passage: Passage) -> Credits:
+    keys = passage.keys
+    asked = passage.is_users and passage.asks
+    return [
+        (_ASKED if asked and term.kind not in ("figure", "name") else 1.0)
+        if not keys.isdisjoint(term.needs)
+        else _HINT * (term.hint in keys)
+        for term in terms
+    ]
 
 
-def _leaning(passage: Passage, anchors: frozenset[str]) -> float:
-    """Among equals: this run over earlier ones, tools over the user, and the right record."""
+def _is_relevant(claim: Claim, passage: Passage, row: Credits, anchors: frozenset[str]) -> bool:
+    """Rules out coincidences: a field's name without its value, a small number or a year by
+    itself, and the stray words that any reply shares with what the user said.
+    """
+    matched = [term for term, credit in zip(claim.terms, row, strict=True) if credit > _HINT]
+    if passage.record:
+        values = keys_of(passage.terms)
+        if passage.flag is not None and any(
+            term.kind != "light" and passage.label.intersection(term.needs) for term in matched
+        ):
+            return True
+        sorts = {term.sort for term in matched if values.intersection(term.needs)}
+        if not sorts or (sorts == {"year"} and any(t.sort == "date" for t in claim.terms)):
+            return False
+        if claim.is_chinese or passage.is_bare:
+            return True  # its name is in another language, or it has none
+    if passage.is_users and not any(term.kind in ("figure", "name") for term in matched):
+        share = sum(term.weight * credit for term, credit in zip(claim.terms, row, strict=True))
+        return share >= _ECHOED * sum(term.weight for term in claim.terms)
+    if len(matched) == 1 and len(claim.terms) > 1 and _is_small_number(matched[0]):
+        alone = len(passage.terms) == 1 and not passage.record  # the user's reply "3"
+        return matched[0].kind == "figure" and (alone or passage.nearness(anchors) > 0)
+    return True
+
+
+def _is_small_number(term: Term) -> bool:
+    return term.needs[0].startswith("#") and len(term.needs[0]) <= 3
+
+
+def _leaning(passage: Passage, anchors: frozenset[str], context: Context) -> float:
+    """Among equals: what was cited, this run, tools before the user, and the right record."""
     place = passage.document.place
-    leaning = 1.0 if place.turn is None else 0.9
+    leaning = 1.0 if place.turn is None else 0.8
     if place.kind == "user_input":
         leaning *= 0.7
-    if place.part == "arguments":
-        leaning *= 0.3
-    if passage.record:
-        near = {key for record in passage.record.lineage() for key in anchors & record.values}
-        leaning *= 1 + 0.3 * len(near - passage.keys)
-    return leaning
+    elif place.part == "arguments":
+        leaning *= 0.2
+    elif place.kind == "reference" and place.turn is None and place.index in context.cited:
+        leaning *= 1.2
+    return leaning * (1 + 0.2 * min(passage.nearness(anchors), 5))

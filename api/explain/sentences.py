@@ -34,6 +34,7 @@ class Piece(NamedTuple):
     start: int
     end: int
     role: Role = "text"
+    depth: int = 0  # greater for a list item than for the line that it stands under
 
 
 def split_answer(text: str) -> Iterator[Piece]:
@@ -52,15 +53,29 @@ def split_answer(text: str) -> Iterator[Piece]:
         elif line[0].lstrip().startswith("|"):
             yield from _trimmed(text, start, end)
         elif marker := _MARKER.match(text, start, end):
+            depth = len(marker[0]) - len(marker[0].lstrip()) + bool(marker[0].strip())
             if marker["heading"] or _BOLD_LINE.fullmatch(text[marker.end() : end].rstrip()):
-                yield from _trimmed(text, marker.end(), end, "heading")
+                pieces = _trimmed(text, marker.end(), end, "heading")
             else:
-                yield from _split_line(text, marker.end(), end)
+                pieces = _split_line(text, marker.end(), end)
+            for piece in pieces:
+                yield piece._replace(depth=0 if marker["heading"] else depth)
 
 
-def split_prose(text: str, start: int, end: int) -> Iterator[Piece]:
-    for line in _LINE.finditer(text, start, end):
-        yield from _split_line(text, *line.span())
+def split_prose(text: str) -> Iterator[Piece]:
+    for line in _LINE.finditer(text):
+        marker = _MARKER.match(text, *line.span())
+        yield from _split_line(text, marker.end() if marker else line.start(), line.end())
+
+
+def shortened(text: str, start: int, end: int, longest: int) -> Iterator[tuple[int, int]]:
+    """Cuts a span that never comes to a full stop, at its strongest lesser breaks."""
+    while end - start > longest:
+        cuts = (text.rfind(mark, start + longest // 2, start + longest) for mark in "\n；;，, ")
+        stop = next((cut + 1 for cut in cuts if cut > 0), start + longest)
+        yield start, stop
+        start = stop
+    yield start, end
 
 
 def _split_line(text: str, start: int, end: int) -> Iterator[Piece]:
@@ -74,7 +89,9 @@ def _split_line(text: str, start: int, end: int) -> Iterator[Piece]:
 def _goes_on(text: str, stop: re.Match[str]) -> bool:
     dot = stop.start()
     near = max(dot - 8, 0)
-    if text[dot] in "！？" and text.rfind("《", max(dot - 30, 0), dot) > text.rfind("》", 0, dot):
+    if text[dot] in "！？" and text.rfind("《", max(dot - 30, 0), dot) > text.rfind(
+        "》", max(dot - 30, 0), dot
+    ):
         return True
     if _LOWER_CASE.match(text, stop.end()) and text[dot].isascii():
         return True

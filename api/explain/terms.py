@@ -13,8 +13,9 @@ _TOKEN = re.compile(
     rf"(?P<han>[{_HAN}]+)|(?P<word>[A-Z]?[a-z]{{2,40}}(?=[A-Z][a-z])"
     rf"|[^\W\d_{_HAN}]{{1,40}}(?:(?<=n)['’]t\b)?)|(?P<money>[$€£¥￥])"
 )
-_CLAUSE_BREAK = re.compile(r"[，；：。！？;|]|[,:](?!\d)| (?:but|and|while|whereas|although) ")
+_CLAUSE_BREAK = re.compile(r"[，；。！？;|]|,(?!\d)|(?<!\d),| (?:but|and|while|whereas|although) ")
 _NOT_ONLY = re.compile(r" (?:only|just|(?:more|less|later|fewer) than)\b|\. ?\d")
+_YEAR = re.compile(r"#(?:19|20)\d\d")
 _PREFIX = 5
 
 _WEIGHTS = {"light": 0.3, "word": 1.0, "character": 0.6, "name": 1.5, "figure": 2.0}
@@ -35,6 +36,14 @@ class Term:
     @property
     def weight(self) -> float:
         return _WEIGHTS[self.kind]
+
+    @property
+    def sort(self) -> str:
+        """For a figure: number, year, date, time or id. Only like can stand in for like."""
+        key = self.needs[0] if self.kind == "figure" else ""
+        if key.startswith("#"):
+            return "year" if _YEAR.fullmatch(key) and self.end - self.start == 4 else "number"
+        return key and ("id" if key[0] == "=" else "time" if ":" in key else "date")
 
 
 def read_terms(text: str) -> list[Term]:

@@ -1,0 +1,67 @@
+"""Gives one claim its verdict."""
+
+from dataclasses import dataclass, replace
+
+from agentaudit.api.explain.claims import Claim
+from agentaudit.api.explain.conflicts import find_conflict
+from agentaudit.api.explain.evidence import Evidence
+from agentaudit.api.explain.matching import Context, Match, find_match
+from agentaudit.api.explain.passages import Passage
+from agentaudit.api.explain.results import Reason, Source
+from agentaudit.api.explain.terms import Term
+from agentaudit.api.explain.wording import is_enough
+
+_NEAR_ENOUGH = 0.3  # of a claim, for an unsupported one to list its nearest source
+
+
+@dataclass(frozen=True)
+class Finding:
+    match: Match
+    reason: Reason | None  # None if the claim is supported
+    unsourced: list[Term]
+    passages: list[Passage]
+
+
+def judge(claim: Claim, evidence: Evidence, context: Context) -> Finding:
+    match = find_match(claim, evidence, context)
+    unsourced = [term for term in claim.figures if not evidence.holding(term)]
+    passages = sorted(match.chosen, key=_is_arguments)
+    if _is_decisive(unsourced, passages):
+        return Finding(match, "figure", unsourced, _nearest(match, passages))
+    if _nearest(match, passages) and (conflict := find_conflict(match, evidence, context)):
+        return Finding(match, "conflict", unsourced, [conflict])
+    if all(map(_is_arguments, passages)) or not is_enough(match):
+        return Finding(match, "wording", unsourced, _nearest(match, passages))
+    return Finding(match, None, unsourced, passages)
+
+
+def sources_of(passages: list[Passage]) -> tuple[Source, ...]:
+    """Fields that follow one another become one source."""
+    merged: list[tuple[Passage, int, int]] = []
+    for passage in passages:
+        for place, (first, start, end) in enumerate(merged):
+            if passage.record and first.record is passage.record:
+                between = first.document.text[min(end, passage.end) : max(start, passage.start)]
+                if not between.strip(", \n"):
+                    merged[place] = first, min(start, passage.start), max(end, passage.end)
+                    break
+        else:
+            merged.append((passage, passage.start, passage.end))
+    return tuple(replace(p.document.place, start=start, end=end) for p, start, end in merged)
+
+
+def _is_arguments(passage: Passage) -> bool:
+    return passage.document.place.part == "arguments"
+
+
+def _is_decisive(unsourced: list[Term], passages: list[Passage]) -> bool:
+    """A year is often understood, so it decides only against a passage that names another."""
+    if any(term.sort != "year" for term in unsourced):
+        return True
+    return bool(unsourced) and any(term.sort == "year" for p in passages for term in p.terms)
+
+
+def _nearest(match: Match, passages: list[Passage]) -> list[Passage]:
+    everything = list(range(len(match.claim.terms)))
+    found = match.weigh(everything, match.covered)
+    return passages[:3] if found >= _NEAR_ENOUGH * match.weigh(everything) else []
