@@ -19,6 +19,7 @@ from agentaudit.shared.jsontext import Json
 _BLOCK = 64 * 1024
 _LOOK_AHEAD = 256
 _ESCAPE_GROWTH = 3  # as \u escapes, an event's text is up to this many times its size
+_REMARKS = ("#", "//", "```")
 _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"\x28\xb5\x2f\xfd": "zstd"}
 
 _BETWEEN_EVENTS = re.compile(r"[\s,\ufeff\u200b\x00\x1a]*")
@@ -27,7 +28,7 @@ _AFTER_EVENT = re.compile(r'[^\S\n]*(?:[\n{\]\ufeff\u200b\x00\x1a]|\Z|,(?!\s*"[^
 _EVENT_START = re.compile(r'\{\s*"(?:event_id|scenario_id|scenario_name|user_input|agent_result)"')
 _NEXT_MEMBER = re.compile(r'\s*(?:,\s*\{\s*"|\]\s*\Z|\][ \t]*\n)')
 _STRAY_WORD = re.compile(r'[^\n"{}\[\],]+')
-_TOKEN = re.compile(r'\\[^\n]|["{}\[\]\n]')
+_TOKEN = re.compile(r'\\[^\n]|["{}\[\],\n]')
 _REST_OF_LINE = re.compile(r"[^\n]*")
 _BLANK = re.compile(r"[\s\ufeff]*")
 
@@ -53,6 +54,8 @@ def read_events(
         if first == "[" and _ARRAY_OF_EVENTS.match(text.ahead()):
             array_line = line
             text.advance(text.position + 1)
+        elif first in "#/`" and text.ahead().startswith(_REMARKS):
+            text.skip(_REST_OF_LINE)
         elif first == "]" and array_line:
             array_line = 0
             text.advance(text.position + 1)
@@ -128,7 +131,7 @@ class _Text:
         return self.ahead().partition("\n")[0]
 
     def next_token(self) -> str:
-        """Move to the next quote, bracket, escape or line end, and say which. "" at the end."""
+        """Move to the next mark of syntax or line end, and say which. "" at the end."""
         while not (token := _TOKEN.search(self.buffer, self.position)):
             self.advance(max(self.position, len(self.buffer) - 1))  # it may begin an escape
             if not self.read_more():
@@ -186,6 +189,9 @@ def _syntax_error(text: _Text, problem: str, position: int) -> InvalidEventError
         following = text.buffer[line_end : line_end + _LOOK_AHEAD].lstrip("\n")
         if following[:1] in ("", "{") or _EVENT_START.match(following.lstrip()):
             problem, position = "the line ends before the event does", line_end
+    before = text.buffer[max(0, position - _LOOK_AHEAD) : position]
+    if before.rstrip().endswith(",") and text.buffer.startswith(("}", "]"), position):
+        problem = "remove the comma before the closing bracket"
     line, column = text.place(position)
     return syntax_error(problem, line, column + 1)
 
@@ -229,13 +235,13 @@ def _step_over_member(text: _Text, *, broken: bool) -> bool:
         return True
     depth, quoted, previous = 0, False, ""
     while (token := text.next_token()) not in ("", "\n"):
-        if broken and previous + token == "}{" and _EVENT_START.match(text.ahead()):
+        if broken and previous + token in (",{", "}{") and _EVENT_START.match(text.ahead()):
             return True
         text.advance(text.position + len(token))
         previous = token
         if token == '"':
             quoted = not quoted
-        elif not quoted and len(token) == 1:
+        elif not quoted and token in "{}[]":
             depth += 1 if token in "{[" else -1
             if depth <= 0 and (not broken or _NEXT_MEMBER.match(text.ahead())):
                 return True

@@ -24,10 +24,10 @@ _LONGEST_PIECE = 4096  # bytes judged at a time, where a line is longer
 _PIECE = re.compile(rb"[^\r\n]{0,%d}[\x30-\xff]*[\x00-\x2f]?" % _LONGEST_PIECE)
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _LONG_UTF8 = re.compile("[\u0800-\ud7ff\ue000-\U0010ffff]")
+_OTHER_COMMON = re.compile("[\u00a0-\u27ff\uac00-\ud7a3\ufe0f\U0001f000-\U0001faff]")
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
-_WITHIN_A_WORD = re.compile(
-    r"[A-Za-z][^\x00-\x7f](?![^\x00-\x7f])|(?<![^\x00-\x7f])[^\x00-\x7f][a-z]"
-)
+_WITHIN_A_WORD = re.compile(r"(?<=[A-Za-z])[一-鿿](?![一-鿿])|(?<![一-鿿])[一-鿿](?=[a-z])")
+_SETTLED = 40  # a leaning of ten convincing lines
 _CONVINCING = 4  # characters that it takes to overrule the rest of the file
 
 
@@ -85,8 +85,10 @@ def _whole_characters(blocks: Iterable[bytes], most_held: int) -> Iterator[bytes
 def _decode(piece: bytes, evidence: int, leaning: int) -> str:
     if evidence <= -_CONVINCING or (leaning < 0 and evidence < _CONVINCING):
         text = piece.decode("gb18030", "surrogateescape")
-        # With no evidence, the piece is not UTF-8 anyway, and may hold a rare name.
-        if evidence < 0 or _is_chinese(text, rare_allowed=0 if evidence else 2):
+        if evidence < 0 or _is_chinese(text):
+            return text
+        # It is not UTF-8 either, so rare characters are believed as far as the file vouches.
+        if evidence == 0 and (leaning <= -_SETTLED or len(_NOT_ASCII.findall(text)) < _CONVINCING):
             return text
     return piece.decode("utf-8", "surrogateescape")
 
@@ -108,13 +110,13 @@ def _evidence(data: bytes) -> int:
     return max(1, sum(1 for _ in islice(_LONG_UTF8.finditer(text), _CONVINCING)))
 
 
-def _is_chinese(text: str, rare_allowed: int = 0) -> bool:
+def _is_chinese(text: str) -> bool:
     """Nearly any bytes are valid GB18030, but other encodings come out as rare characters."""
     characters = _NOT_ASCII.findall(text)[:_LONGEST_PIECE]
     rare = sum(not _is_common(character) for character in characters)
-    if rare > max(rare_allowed, len(characters) // 6):
+    if rare > len(characters) // 6:
         return False
-    if len(characters) == len(_WITHIN_A_WORD.findall(text)) and not rare_allowed:
+    if len(characters) == len(_WITHIN_A_WORD.findall(text)):
         return False  # an accented letter and its neighbour, in a Western encoding
     first_bytes = {character.encode("gb18030", "replace")[0] for character in characters}
     korean = len(set(characters)) >= 12 and all(0xB0 <= byte <= 0xC8 for byte in first_bytes)
@@ -123,9 +125,9 @@ def _is_chinese(text: str, rare_allowed: int = 0) -> bool:
 
 @lru_cache(maxsize=8192)
 def _is_common(character: str) -> bool:
-    """Chinese punctuation, a character in everyday use (simplified or traditional), or an emoji."""
+    """Chinese punctuation, a character in everyday use (simplified or traditional), or a sign."""
     with suppress(UnicodeEncodeError):
         return not 0xA4 <= character.encode("gb2312")[0] <= 0xA9  # kana, Cyrillic, box drawing
     with suppress(UnicodeEncodeError):
         return character.encode("big5")[0] <= 0xC6
-    return "\u00a0" <= character <= "\u27ff" or "\U0001f000" <= character <= "\U0001faff"
+    return bool(_OTHER_COMMON.match(character))

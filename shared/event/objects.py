@@ -63,10 +63,12 @@ def unwrap(value: Any) -> Any:
         return _in_order(_items(value))
     if isinstance(value, Sequence | MappingView | array):
         return _items(value)
+    if hasattr(type(value), "to_dict"):
+        # In a pandas table, rows that share a label would overwrite each other.
+        unique = getattr(getattr(value, "index", None), "is_unique", True)
+        return (value if unique else value.reset_index()).to_dict()
     if hasattr(type(value), "tolist"):
         return _array(value)
-    if hasattr(type(value), "to_dict"):
-        return value.to_dict()
     return _describe(value)
 
 

@@ -55,10 +55,11 @@ _ISO_FORM = "write it as 2026-12-25T08:00:00Z"
 
 
 def read_status(status: str, error: str) -> str:
-    word = status.strip().lower()
-    if not word:
+    if not status.strip():
         return "failed" if error.strip() else "success"
-    return _STATUS_BY_SPELLING.get(word, status)
+    if status in _STATUSES or len(status) > _LONGEST_SPELLING:
+        return status
+    return _STATUS_BY_SPELLING.get(_fold(status).rstrip(".。!"), status)
 
 
 def read_latency(value: Json) -> int | float | None:

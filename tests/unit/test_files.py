@@ -31,6 +31,7 @@ LAYOUTS = {
     "blank lines": "\n \n" + "\n\n\t\n".join(LINES) + "\n\n\x1a",
     "escaped": "\n".join(map(json.dumps, EVENTS)),
     "trailing commas": ",\n".join(LINES) + ",\n",
+    "remarks": "```json\n# exported\n" + "\n// next\n".join(LINES) + "\n```",
     "run together": "".join(LINES),
     "array on one line": pretty(EVENTS, None),
     "array, an event a line": "[\n" + ",\n".join(LINES) + "\n]\n",
@@ -145,6 +146,13 @@ def test_parts_of_a_bad_event_are_not_taken_for_events(layout):
     assert "oops" not in message
 
 
+def test_a_member_cut_short_spares_the_rest_of_its_line():
+    for length in range(2, len(LINES[2])):
+        if not LINES[2][:length].endswith("\\"):
+            found = read(f"[{LINES[0]}, {LINES[2][:length]}, {LINES[1]}, {LINES[3]}]")
+            assert good(found) == [EVENTS[0], EVENTS[1], EVENTS[3]], length
+
+
 def test_an_array_cut_short_is_reported():
     found = read("[\n" + ",\n".join(LINES))
     assert good(found) == EVENTS
@@ -188,6 +196,20 @@ def test_damaged_utf8_is_not_taken_for_gbk(layout):
 def test_files_of_two_encodings_may_be_joined():
     data = (LINES[1] + "\n").encode("gbk") + (LINES[3] + "\n").encode("utf-8-sig")
     assert good(read(data * 2)) == [EVENTS[1], EVENTS[3]] * 2
+
+
+@pytest.mark.parametrize("text", ["it’s", "韩语中的은는和이가", "王喆"])
+def test_a_gbk_file_may_hold_other_scripts_and_rare_names(text):
+    assert good(read(f'{LINES[1]}\n{{"a": "{text}"}}'.encode("gb18030")))[1] == {"a": text}
+
+
+def test_one_gbk_line_does_not_garble_accented_lines():
+    data = LINES[1].encode("gbk") + '\n{"a": "café"}'.encode()
+    assert good(read(data)) == [EVENTS[1], {"a": "café"}]
+
+
+def test_a_trailing_comma_is_named():
+    assert "comma" in bad(read('{"a": [1, ]}'))[1]
 
 
 def test_gbk_bytes_that_look_like_json_syntax():

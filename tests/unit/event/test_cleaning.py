@@ -138,6 +138,12 @@ def test_numpy_values_keep_their_numbers():
     assert clean(np.broadcast_to(0, (10**6, 10**6))).startswith("[cut: ndarray of shape")
 
 
+def test_a_pandas_table_keeps_its_labels_and_every_row():
+    pd = pytest.importorskip("pandas")
+    assert clean(pd.Series({"name": "Li"})) == {"name": "Li"}
+    assert list(clean(pd.DataFrame({"n": [1, 2]}, index=[0, 0]))["n"].values()) == [1, 2]
+
+
 def test_an_array_is_read_through_tolist():
     class Array:
         shape = (2,)

@@ -119,6 +119,7 @@ def test_what_is_no_latency_is_kept(intake, value):
     ("status", "error", "expected"),
     [
         (" OK ", None, "success"),
+        ("Ｓｕｃｃｅｓｓ.", None, "success"),
         ("成功", None, "success"),
         (True, None, "success"),
         ("ERROR", None, "failed"),
