@@ -46,7 +46,30 @@ def _logs() -> None:
 
 
 def _search() -> None:
-    op.create_table("log_search", sa.Column("position", BigId, primary_key=True), *_texts("words"))
+    op.create_table(
+        "log_search",
+        sa.Column("position", BigId, primary_key=True, autoincrement=False),
+        *_texts("words"),
+    )
+    op.create_table(
+        "log_search_tool",
+        sa.Column("position", sa.BigInteger, primary_key=True),
+        sa.Column("name", sa.Text, primary_key=True),
+        sqlite_with_rowid=False,
+    )
+    _index("log_search_tool", "name", "position")
+    if op.get_bind().dialect.name == "sqlite":
+        # Terms come ready made, and only which logs hold them is kept.
+        op.execute(
+            "CREATE VIRTUAL TABLE log_search_index USING fts5"
+            "(terms, content='', detail=none, columnsize=0, tokenize=ascii)"
+        )
+        return
+    op.execute("CREATE TABLE log_search_index (position bigint NOT NULL, terms tsvector NOT NULL)")
+    op.execute("CREATE INDEX ix_log_search_index_terms ON log_search_index USING gin (terms)")
+    _index("log_search_index", "position")
+    for table in ("log_search", "log_search_index"):  # compressing a row costs more than it saves
+        op.execute(f"ALTER TABLE {table} SET (toast_tuple_target = 8160)")
 
 
 def _ledger() -> None:

@@ -1,0 +1,148 @@
+"""The logs that meet the filters and lie within a token's scope, walked by position."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import sqlalchemy as sa
+
+from agentaudit.api.queries.filters import LAST_POSITION, Filters
+from agentaudit.shared.event import Intake
+from agentaudit.shared.event.spellings import read_status
+from agentaudit.shared.event.text import clean_text
+from agentaudit.shared.search.documents import LONGEST_TOOL_NAME
+from agentaudit.shared.search.index import log_tools
+from agentaudit.shared.tables import ID_BITS, logs, position_of
+
+Condition = sa.ColumnElement[bool]
+
+_IDS = ("event_id", "conversation_id", "user_id", "scenario_id")
+_SAMPLE = 200  # index entries read to judge how common a value is
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The positions from `low` to `high`, both included, and the direction to walk them in."""
+
+    low: int = 0
+    high: int = LAST_POSITION
+    ascending: bool = False
+
+    def __bool__(self) -> bool:
+        return self.low <= self.high
+
+    def beyond(self, position: int) -> Self:
+        if self.ascending:
+            return replace(self, low=max(self.low, position + 1))
+        return replace(self, high=min(self.high, position - 1))
+
+    def up_to(self, position: int) -> Self:
+        if self.ascending:
+            return replace(self, high=min(self.high, position))
+        return replace(self, low=max(self.low, position))
+
+    def holds(self, position: sa.ColumnElement[int]) -> Condition:
+        return position.between(self.low, self.high) if self else sa.false()
+
+    def order(self, position: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
+        return position.asc() if self.ascending else position.desc()
+
+
+class Selection:
+    """Every filter but the search. One leads, through its index; the others are checked."""
+
+    def __init__(
+        self,
+        connection: sa.Connection,
+        intake: Intake,
+        scenarios: Collection[str] | None,
+        filters: Filters,
+    ) -> None:
+        self.connection = connection
+        self._filters = filters
+        self._values = _values_of(filters, intake, scenarios)
+
+    @property
+    def is_everything(self) -> bool:
+        return not (self._values or self._filters.since or self._filters.until)
+
+    def stretch(self, beyond: int | None = None, ascending: bool = False) -> Stretch:
+        since, until = self._filters.since, self._filters.until
+        whole = Stretch(
+            position_of(since, 0) if since else 0,
+            position_of(until, 2**ID_BITS - 1) if until else LAST_POSITION,
+            ascending,
+        )
+        return whole if beyond is None else whole.beyond(beyond)
+
+    def conditions(self, without: str | None = None) -> list[Condition]:
+        """Tests of a row of `logs`, written so that no planner takes an index for them."""
+        found: list[Condition] = []
+        for name, values in self._values.items():
+            if name == without:
+                continue
+            if name == "tool":
+                called = sa.select(log_tools.c.name).where(
+                    log_tools.c.position == logs.c.position, log_tools.c.name == values[0]
+                )
+                found.append(called.scalar_subquery().is_not(None))
+            else:
+                found.append(logs.c[name].concat("").in_(values))
+        if since := self._filters.since:
+            found.append(logs.c.created_at >= since)
+        if until := self._filters.until:
+            found.append(logs.c.created_at <= until)
+        return found
+
+    def positions(self, stretch: Stretch, limit: int) -> list[int]:
+        """The first positions of the stretch that meet the filters."""
+        return self._walk(self._leader, self.conditions(without=self._leader), stretch, limit)
+
+    @cached_property
+    def _leader(self) -> str | None:
+        """The filter whose logs lie furthest apart, so that the fewest are read in vain."""
+        if len(self._values) < 2:
+            return next(iter(self._values), None)
+
+        def density(name: str) -> tuple[int, int]:
+            sample = self._walk(name, [], self.stretch(), _SAMPLE)
+            return len(sample), sample[-1] if sample else 0
+
+        return min(self._values, key=density)
+
+    def _walk(
+        self, leader: str | None, conditions: list[Condition], stretch: Stretch, limit: int
+    ) -> list[int]:
+        position = (log_tools if leader == "tool" else logs).c.position
+        query = sa.select(position).where(stretch.holds(position), *conditions)
+        query = query.order_by(stretch.order(position)).limit(limit)
+        if leader is None:
+            return list(self.connection.scalars(query))
+        if leader == "tool" and conditions:
+            query = query.join_from(log_tools, logs, logs.c.position == position)
+        column: sa.ColumnElement[Any] = log_tools.c.name if leader == "tool" else logs.c[leader]
+        # One walk for each value: given `IN`, PostgreSQL would read all their logs and sort them.
+        found = [
+            position
+            for value in self._values[leader]
+            for position in self.connection.scalars(query.where(column == value)).all()
+        ]
+        return sorted(found, reverse=not stretch.ascending)[:limit]
+
+
+def _values_of(
+    filters: Filters, intake: Intake, scenarios: Collection[str] | None
+) -> Mapping[str, tuple[str, ...]]:
+    """For each filter given, the stored values that meet it."""
+    values = {name: intake.lookup_ids(text) for name in _IDS if (text := getattr(filters, name))}
+    if scenarios is not None:
+        asked = values.get("scenario_id", scenarios)
+        values["scenario_id"] = tuple(dict.fromkeys(one for one in asked if one in scenarios))
+    if filters.tool:
+        values["tool"] = (clean_text(filters.tool)[:LONGEST_TOOL_NAME],)
+    if filters.model_name:
+        values["model_name"] = (clean_text(filters.model_name),)
+    if filters.status:
+        values["status"] = (read_status(clean_text(filters.status), ""),)
+    return values
