@@ -10,12 +10,11 @@ from agentaudit.shared.shapes.values import decoded
 from agentaudit.shared.spans import Span
 from agentaudit.worker.traces.conventions import WORDS, capture_setting
 from agentaudit.worker.traces.dialogue import Ending, read_ending, read_question
-from agentaudit.worker.traces.steps import WORK, Step, instant, milliseconds
+from agentaudit.worker.traces.steps import TOKENS, WORK, Step, instant, milliseconds
 from agentaudit.worker.traces.tools import read_tool_calls
 
 NO_SERVICE = "unknown_service"  # OpenTelemetry's own default
 _LONGEST_METADATA = 1000
-_TOKENS = ("input_tokens", "output_tokens", "total_tokens")
 
 
 def work_in(steps: list[Step]) -> list[Step]:
@@ -23,7 +22,7 @@ def work_in(steps: list[Step]) -> list[Step]:
     work = [step for step in steps if step.kind in WORK]
     own = [step for step in work if not step.aside]
     # A hosted agent makes its model calls out of sight.
-    return own or work or [s for s in steps if s.kind == "agent" and (_model(s) or _tokens(s))]
+    return own or work or [s for s in steps if s.kind == "agent" and (_model(s) or s.tokens)]
 
 
 def assemble(steps: list[Step]) -> dict[str, Any]:
@@ -96,9 +95,9 @@ def unread(spans: list[Span]) -> dict[str, Any]:
 def _name(outermost: list[Step]) -> str:
     """The agent's name if someone gave it one, else the service's."""
     default = ""
-    for step in outermost:
-        name = "" if step.aside else step.label("agent_name")
-        if not name and step.kind == "agent" and not step.aside:
+    for step in sorted((s for s in outermost if not s.aside), key=lambda s: s.kind != "agent"):
+        name = step.label("agent_name")
+        if not name and step.kind == "agent":
             name = step.label("name_of_agent_span")
         if name and name.lower() not in WORDS["default_names"]:
             return name
@@ -113,12 +112,10 @@ def _model(step: Step) -> str:
 
 def _cause(failure: Step, steps: list[Step]) -> str:
     """A web framework's span often says only that it failed. A step below it knows why."""
-    if failure.exception:
-        return failure.exception
-    below = [s for s in reversed(steps) if s.failed and failure in s.ancestors()]
-    if not failure.span["status_message"]:
-        return _first(step.error for step in below) or failure.error or "error"
-    return failure.error
+    if failure.exception or failure.span["status_message"]:
+        return failure.error
+    below = (step for step in reversed(steps) if step.failed and failure in step.ancestors())
+    return _first(step.error for step in below) or failure.error or "error"
 
 
 def _chunks(steps: list[Step]) -> list[dict[str, Json]]:
@@ -129,7 +126,7 @@ def _chunks(steps: list[Step]) -> list[dict[str, Json]]:
         if step.kind != "retriever" or not reported.isdisjoint(step.ancestors()):
             continue
         found = (decoded(value) for value in step.values("documents"))
-        for chunk in read_chunks(next((v for v in found if isinstance(v, list)), [])):
+        for chunk in read_chunks(next((v for v in found if isinstance(v, list)), step.found)):
             reported.add(step)
             fields = chunk.raw if isinstance(chunk.raw, dict) else {}
             if isinstance(fields.get("document"), dict):
@@ -151,16 +148,9 @@ def _chunks(steps: list[Step]) -> list[dict[str, Json]]:
     return list(chunks.values())
 
 
-def _tokens(step: Step) -> tuple[int, ...] | None:
-    if step.kind == "embedding":
-        return None
-    used, made, total = (step.count(name) or 0 for name in _TOKENS)
-    return (used, made, total or used + made) if used or made or total else None
-
-
 def _usage(steps: list[Step]) -> dict[str, int]:
     """Each model call once, though its parents repeat it or two instrumentations report it."""
-    counts = {step: tokens for step in steps if (tokens := _tokens(step))}
+    counts = {step: step.tokens for step in steps if step.tokens}
     repeating: set[Step] = set()
     for step in counts:
         through_tool = False
@@ -176,7 +166,7 @@ def _usage(steps: list[Step]) -> dict[str, int]:
         if step not in repeating and not is_twin:
             previous[tokens] = step
             totals = [total + count for total, count in zip(totals, tokens, strict=True)]
-    return dict(zip(_TOKENS, totals, strict=True)) if counts else {}
+    return dict(zip(TOKENS, totals, strict=True)) if counts else {}
 
 
 def _without_answer_tools(calls: list[dict[str, Json]], ending: Ending) -> list[dict[str, Json]]:

@@ -60,7 +60,8 @@ def member(item: dict[str, Json], field: str) -> Json:
 
 def capture_setting(library: str) -> str:
     settings: dict[str, str] = _TABLES["capture"]
-    return next(setting for start, setting in settings.items() if library.startswith(start))
+    known = (name for name in settings if f"{library}.".startswith(f"{name}."))
+    return settings[next(known, "default")]
 
 
 def _unflattened(attributes: dict[str, Json], prefix: str) -> Json:

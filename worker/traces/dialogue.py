@@ -15,7 +15,8 @@ from agentaudit.worker.traces.messages import Message, read_messages
 from agentaudit.worker.traces.steps import Step
 
 _PROMPTS = [re.compile(pattern) for pattern in WORDS["prompts"]]
-_PYTHON_REPR = re.compile(r"[A-Z]\w*\((\w+=|\)\Z)|<[\w. ]+ object\b|\{'\w+': ")
+# An object as Python prints it, or JSON that a limit on length has cut.
+_NOT_PROSE = re.compile(r"""[A-Z]\w*\((\w+=|\)\Z)|<[\w. ]+ object\b|\[*\{["']\w+["']:""")
 
 
 @dataclass
@@ -47,49 +48,49 @@ def read_ending(last: Step) -> Ending:
         if step.kind not in ("agent", "other", "model"):
             continue
         output = step.first("output")
-        content = decoded(output)
         if ending.raw is None:
-            ending.raw = content
-            if isinstance(content, dict) and step.kind != "model" and not step.outputs:
-                ending.structured = content
+            ending.raw = decoded(output)
+        if isinstance(structured := decoded(step.first("structured")), dict | list):
+            ending.structured = ending.structured or structured
         # Below a failure, only the model's closing words can have been an answer.
         if ending.failure and step.kind != "model" and step is not ending.failure:
             continue
-        ending.answer = _answered_by(step, output, finished=not ending.failure)
+        ending.answer = _answered_by(
+            step, output, is_final=not (ending.failure or ending.structured)
+        )
         if ending.answer:
             break
-    if not ending.answer and ending.structured and not ending.failure:
-        ending.answer = jsontext.dump(ending.structured)
+    if not ending.answer and not ending.failure:
+        # An agent, unlike a model, may end with data in place of words.
+        is_data = (
+            last.kind != "model" and isinstance(ending.raw, dict) and not read_messages(ending.raw)
+        )
+        if data := ending.structured or (is_data and ending.raw):
+            ending.answer = jsontext.dump(data)
     return ending
 
 
 def _asked_of(step: Step) -> str:
-    if question := _last_question(step.inputs):
-        return question
-    return next(filter(None, (_plain(value, "question") for value in step.values("input"))), "")
+    if step.inputs and step.inputs[-1].question:
+        return step.inputs[-1].question
+    # Messages that end otherwise may be only the history, with the question beside them.
+    beside = (_plain(value, "question") for value in step.values("input"))
+    return next(filter(None, beside), "") or _last_question(step.inputs)
 
 
-def _answered_by(step: Step, output: Json, finished: bool) -> str:
+def _answered_by(step: Step, output: Json, is_final: bool) -> str:
     if not step.outputs:
-        if text := _plain(output, "answer"):
-            return text
-        # A model that was asked for JSON answers with it.
-        is_bare = step.kind == "model" and step.first("input") is not None and finished
-        return output if is_bare and isinstance(output, str) and _is_own_json(step, output) else ""
+        return _plain(output, "answer")
     closing: list[Message] = []
     for message in reversed(step.outputs):
         if message.role != "assistant":
             break
         closing.append(message)
-    if any(message.calls for message in closing) and not (finished and step.kind == "model"):
+    if any(message.calls for message in closing) and not (is_final and step.kind == "model"):
         return ""
     # A model's outputs are alternatives, of which the first is used; an agent's are a sequence.
     texts = [message.text.strip() for message in closing if message.text.strip()]
     return texts[-1 if step.kind == "model" else 0] if texts else ""
-
-
-def _is_own_json(step: Step, output: str) -> bool:
-    return output is not step.attributes.get("output.value") and not read_messages(output)
 
 
 def _plain(value: Json, field: str) -> str:
@@ -100,7 +101,7 @@ def _plain(value: Json, field: str) -> str:
             content = content[0] if len(content) == 1 else None
         else:
             content = next(filter(None, map(content.get, MEMBERS[field])), None)
-    return content.strip() if isinstance(content, str) and not _PYTHON_REPR.match(content) else ""
+    return content.strip() if isinstance(content, str) and not _NOT_PROSE.match(content) else ""
 
 
 def _last_question(messages: list[Message]) -> str:

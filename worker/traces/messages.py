@@ -54,7 +54,7 @@ def read_messages(value: Json, role: str = "") -> list[Message]:
 
 def read_message(fields: dict[str, Json], role: str) -> Message:
     message = Message(role)
-    content = next(filter(None, map(fields.get, MEMBERS["content"])), None)
+    content: Json = next(filter(None, map(fields.get, MEMBERS["content"])), None)
     if isinstance(content, str) and content.startswith("[{") and _are_parts(decoded(content)):
         content = decoded(content)
     if role == "tool" and not (_are_parts(content) and any(_type(p) != "text" for p in content)):

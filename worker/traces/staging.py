@@ -23,7 +23,7 @@ LONGEST_WAIT = timedelta(hours=1)
 _MOST_REMEMBERED_SPANS = 50_000
 _KEYS_AT_ONCE = 1000
 
-_KEYS = sa.bindparam("keys", expanding=True)
+_KEYS = sa.bindparam("keys", expanding=True, type_=sa.Text)
 _READ = sa.select(tables.traces).where(tables.traces.c.key.in_(_KEYS))
 _DELETE = sa.delete(tables.traces).where(tables.traces.c.key.in_(_KEYS))
 _DELETE_SPANS = sa.delete(tables.spans).where(tables.spans.c.key.in_(_KEYS))

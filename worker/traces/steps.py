@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
+from itertools import chain
 
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.shapes.values import as_number, decoded
@@ -11,11 +12,14 @@ from agentaudit.worker.traces import conventions
 from agentaudit.worker.traces.messages import Message, read_messages
 
 WORK = ("model", "tool", "retriever")
+TOKENS = ("input_tokens", "output_tokens", "total_tokens")
 
 # What runs inside one of these serves the agent, and is not its talk with the user.
 _ASIDES = ("tool", "retriever", "check")
+_CHOICE = "gen_ai.choice"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LATEST_NS = 2**64
+_ATTRIBUTE_LIMIT = 128  # past it, OpenTelemetry's SDKs drop attributes
 
 
 class Step:
@@ -27,15 +31,20 @@ class Step:
         self.attributes: dict[str, Json] = span["attributes"]
         self._message_events: list[dict[str, Json]] = []
         self._exception: dict[str, Json] = {}
+        self.found: list[dict[str, Json]] = []  # a vector store's results
         for event in span["events"]:
             name, attributes = event["name"], event["attributes"]
             if name in conventions.EVENT_ROLES:
-                self._message_events.append(attributes | {"event.name": name})
+                body = decoded(conventions.member(attributes, "event_body"))
+                fields = body if isinstance(body, dict) else attributes
+                self._message_events.append(fields | {"event.name": name})
             elif name == "exception":
                 self._exception = attributes
+            elif name in conventions.WORDS["result_events"]:
+                self.found.append({k.removeprefix(f"{name}."): v for k, v in attributes.items()})
             elif name.startswith("gen_ai."):
                 self.attributes = attributes | self.attributes
-        self.kind = conventions.kind_of(self.attributes)
+        self.kind = "retriever" if self.found else conventions.kind_of(self.attributes)
         self.parent: Step | None = None
         self.depth = 0
         self.aside = False
@@ -49,9 +58,20 @@ class Step:
     def label(self, field: str) -> str:
         return next((str(v) for v in self.values(field) if type(v) in (str, int) and v != ""), "")
 
-    def count(self, field: str) -> int | None:
-        numbers = map(as_number, self.values(field))
-        return next((int(n) for n in numbers if n is not None and 0 <= n < 2**53), None)
+    @cached_property
+    def tokens(self) -> tuple[int, ...] | None:
+        """The counts under TOKENS, if it reports any. An embedding's are not the run's."""
+        if self.kind == "embedding":
+            return None
+        counts = [_count(self.first(name)) for name in TOKENS]
+        if (
+            not any(counts)
+            and self.kind == "model"
+            and isinstance(raw := self.first("usage"), dict)
+        ):
+            counts = [_count(conventions.member(raw, name)) for name in TOKENS]
+        used, made, total = counts
+        return (used, made, total or used + made) if any(counts) else None
 
     def ancestors(self) -> Iterator["Step"]:
         step = self.parent
@@ -68,15 +88,15 @@ class Step:
 
     @cached_property
     def inputs(self) -> list[Message]:
-        """From the first source that has the question: a long flattened list loses its start."""
-        role = "user" if self.kind == "model" else ""
-        fallback: list[Message] = []
-        for value in self.values("input"):
-            messages = read_messages(value, role)
-            if any(message.question for message in messages):
-                return messages
-            fallback = fallback or messages
-        return fallback or self._transcript[0]
+        """From the fullest source. A flattened list is whole only if its span had room."""
+        is_model = self.kind == "model"
+        best: list[Message] = []
+        for value in chain(self.values("prompt") if is_model else (), self.values("input")):
+            messages = read_messages(value, "user" if is_model else "")
+            best = max(best, messages, key=_fullness)
+            if is_model and len(self.attributes) < _ATTRIBUTE_LIMIT and _fullness(best)[0]:
+                break
+        return best or self._transcript[0]
 
     @cached_property
     def outputs(self) -> list[Message]:
@@ -90,8 +110,9 @@ class Step:
         """What went in, and the assistant's closing messages, which came out."""
         events = self._message_events
         if events:  # here the event's name says which is which
-            chosen = [event for event in events if event["event.name"] == "gen_ai.choice"]
-            return read_messages([e for e in events if e not in chosen]), read_messages(chosen)
+            given = [event for event in events if event["event.name"] != _CHOICE]
+            chosen = [event for event in events if event["event.name"] == _CHOICE]
+            return read_messages(given), read_messages(chosen)
         messages = read_messages(self.first("transcript"))
         end = len(messages)
         while end and messages[end - 1].role == "assistant":
@@ -146,6 +167,15 @@ def instant(nanoseconds: int) -> str | None:
 
 def milliseconds(start_ns: int, end_ns: int) -> float | None:
     return round((end_ns - start_ns) / 1e6, 3) if 0 < start_ns <= end_ns else None
+
+
+def _count(value: Json) -> int:
+    number = as_number(value)
+    return int(number) if number and 0 < number < 2**53 else 0
+
+
+def _fullness(messages: list[Message]) -> tuple[bool, int]:
+    return any(message.question for message in messages), len(messages)
 
 
 def _say_something(messages: list[Message]) -> bool:

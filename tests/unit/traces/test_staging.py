@@ -1,0 +1,220 @@
+"""Staging and settling against the real databases and write path, with a clock of our own."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import sqlalchemy as sa
+
+from agentaudit.shared.database import writing
+from agentaudit.shared.errors import InvalidEventError
+from agentaudit.shared.tables import logs
+from agentaudit.worker import traces
+from agentaudit.worker.traces import settling, staging, tables
+from agentaudit.worker.writer import Draft
+from tests.unit.traces.otlp import ANSWER, QUESTION, TRACE, agent_run, decoded, span, tool
+
+QUIET, TIMEOUT = 2, 300
+REMOTE = {"parentSpanId": "f" * 16, "flags": 0x301}
+
+
+class Stage:
+    def __init__(self, writer):
+        self.writer = writer
+        self.now = datetime.now(UTC)
+
+    def send(self, *spans, scenarios=None):
+        with writing(self.writer.engine) as connection:
+            traces.stage(connection, decoded(*spans), scenarios, self.now)
+
+    def wait(self, seconds):
+        self.now += timedelta(seconds=seconds)
+        with writing(self.writer.engine) as connection:
+            due = traces.is_due(connection, self.writer.settings, self.now)
+            settled = traces.settle(connection, self.writer.settings, self.now)
+            drafts = [Draft.of(self.writer.intake.from_agent(e)) for e in settled.events]
+            assert all(end.kind == "stored" for end in self.writer.write(connection, drafts))
+        assert due or settled == traces.Settled()
+        return settled
+
+    def rows(self, table):
+        with self.writer.engine.connect() as connection:
+            return connection.execute(sa.select(table)).all()
+
+    def forget(self, user_id):
+        with writing(self.writer.engine) as connection:
+            return traces.forget(connection, lambda event: event["user_id"] == user_id)
+
+
+@pytest.fixture
+def stage(writer):
+    return Stage(writer)
+
+
+def test_split_shuffled_and_repeated_spans_give_one_log(both_databases, stage):
+    first, second, third, root = agent_run()
+    for spans in ([root], [third, third], [first, root], [second]):
+        stage.send(*spans)
+        assert not stage.wait(QUIET - 0.5).events
+    [event] = stage.wait(0.5).events
+    assert (event["event_id"], event["metadata"]["otel"]["span_count"]) == (TRACE, 4)
+    assert not stage.rows(tables.spans)
+
+    stage.send(*agent_run())
+    assert stage.wait(TIMEOUT) == traces.Settled()
+
+
+def test_what_is_remembered_holds_no_content_and_expires(stage):
+    stage.send(*agent_run())
+    stage.wait(QUIET)
+    [row] = stage.rows(tables.traces)
+    assert not any(text in row.state for text in (QUESTION, "u-7", "c-1"))
+    stage.wait(settling.REMEMBERED_FOR.total_seconds())
+    assert not stage.rows(tables.traces)
+
+
+def test_a_trace_without_its_root_is_stored_as_incomplete_and_the_root_is_added(stage):
+    *children, root = agent_run()
+    stage.send(*children)
+    assert not stage.wait(TIMEOUT - 1).events
+    [event] = stage.wait(1).events
+    assert event["metadata"]["otel"]["incomplete"]
+    assert event["agent_result"]["answer"] == ANSWER
+
+    stage.send(root)
+    [addition] = stage.wait(QUIET).events
+    assert (addition["metadata"]["otel"]["addition_to"], addition["user_id"]) == (TRACE, "u-7")
+
+
+def test_a_late_span_is_a_linked_addition_once(both_databases, stage):
+    stage.send(*agent_run())
+    stage.wait(QUIET)
+    late = span(9, 1, tool("send_email", call_id="call_9"))
+    stage.send(late, *agent_run())
+    [addition] = stage.wait(QUIET).events
+    assert addition["event_id"].startswith(TRACE)
+    assert addition["metadata"]["otel"]["addition_to"] == TRACE
+    assert not addition["metadata"]["otel"]["incomplete"]
+    assert [call["name"] for call in addition["agent_result"]["tool_calls"]] == ["send_email"]
+    assert (addition["scenario_id"], addition["user_id"]) == ("refunds", "u-7")
+
+    stage.send(late)
+    assert not stage.wait(TIMEOUT).events
+
+
+def test_a_root_settles_a_trace_that_lacks_a_span_in_between(stage):
+    stage.send(span(1), span(3, 2, tool()))
+    assert stage.wait(QUIET).events
+
+
+def test_a_trace_with_no_agent_in_it_is_counted_once(stage):
+    stage.send(span(1), span(2, 1, {"openinference.span.kind": "EMBEDDING"}))
+    assert stage.wait(QUIET) == traces.Settled(skipped=1)
+    stage.send(span(1), span(3, 1))
+    assert stage.wait(QUIET) == stage.wait(TIMEOUT) == traces.Settled()
+    assert not stage.rows(tables.spans) and not stage.rows(tables.traces)
+
+
+def test_an_agent_that_outlives_its_request_gives_one_log(stage):
+    stage.send(span(8, 0, {"agentaudit.scenario_id": "from-the-request"}))
+    stage.wait(QUIET)
+    *children, agent = agent_run()
+    for one in (*children, agent | {"parentSpanId": f"{8:016x}"}):
+        assert not stage.wait(10).events
+        stage.send(one)
+    [event] = stage.wait(QUIET).events
+    assert (event["scenario_id"], event["agent_result"]["answer"]) == ("from-the-request", ANSWER)
+
+
+def test_a_span_with_a_remote_parent_is_a_root(stage):
+    *children, root = agent_run()
+    stage.send(*children, root | REMOTE)
+    [event] = stage.wait(QUIET).events
+    assert not event["metadata"]["otel"]["incomplete"]
+
+
+def test_a_tool_server_that_reports_first_waits_for_its_agent(stage):
+    stage.send(span(9, 3, tool(), flags=0x301))
+    assert not stage.wait(30).events
+    stage.send(*agent_run())
+    [event] = stage.wait(QUIET).events
+    assert event["metadata"]["otel"]["span_count"] == 5
+
+
+def test_a_trace_that_never_ends_is_stored_in_parts(stage, monkeypatch):
+    monkeypatch.setattr(staging, "MOST_WAITING_SPANS", 3)
+    for start in (2, 5):
+        stage.send(*(span(n, 1, tool(call_id=str(n))) for n in range(start, start + 3)))
+        [event] = stage.wait(0).events
+        assert len(event["agent_result"]["tool_calls"]) == 3
+
+
+def test_a_trace_outside_the_scope_is_refused_with_its_spans(stage):
+    stage.send(*agent_run(), scenarios=["billing"])
+    settled = stage.wait(QUIET)
+    [refusal] = settled.refused
+    assert not settled.events
+    assert "'refunds' is outside" in refusal.error
+    assert refusal.job.sender.scenario_id == "billing"
+    payload = json.loads(refusal.job.call)[2][0]
+    assert (len(payload["spans"]), payload["scenarios"]) == (4, ["billing"])
+
+    stage.send(*agent_run(), scenarios=["billing"])  # as a replay would
+    assert stage.wait(QUIET).refused
+
+
+def test_one_scope_cannot_add_to_anothers_trace(stage):
+    forged = agent_run(question="forged", **{"agentaudit.scenario_id": "billing"})
+    stage.send(*forged, span(9, 1, tool("steal")), scenarios=["billing"])
+    stage.send(*agent_run(), scenarios=["refunds"])
+    events = {event["scenario_id"]: event for event in stage.wait(QUIET).events}
+    assert events["refunds"]["user_input"] == QUESTION
+    assert events["refunds"]["metadata"]["otel"]["span_count"] == 4
+    assert all(TRACE in event["event_id"] for event in events.values())
+
+
+def test_an_unreadable_trace_is_stored_raw_and_blocks_nothing(stage, monkeypatch):
+    assemble = settling.assemble
+    monkeypatch.setattr(
+        settling,
+        "assemble",
+        lambda steps: steps[0].span["trace_id"] == TRACE and 1 / 0 or assemble(steps),
+    )
+    stage.send(*agent_run(), *agent_run("cd" * 16))
+    events = {event["event_id"]: event["agent_result"] for event in stage.wait(QUIET).events}
+    assert len(events[TRACE]["raw_output"]["spans"]) == 4
+    assert events["cd" * 16]["answer"] == ANSWER
+
+
+def test_settling_takes_a_bounded_number(stage, monkeypatch):
+    monkeypatch.setattr(settling, "MOST_TRACES", 2)
+    stage.send(*(one for n in range(1, 4) for one in agent_run(f"{n:032x}")))
+    first, second = stage.wait(QUIET), stage.wait(0)
+    assert [(len(s.events), s.more) for s in (first, second)] == [(2, True), (1, False)]
+
+
+def test_forgetting_a_person_drops_the_rest_of_their_trace_too(both_databases, stage):
+    *children, root = agent_run()
+    stage.send(root, *agent_run("cd" * 16, **{"user.id": "u-8"}))
+    assert stage.forget("u-7") == 1
+    assert {row.key for row in stage.rows(tables.spans)} == {"cd" * 16}
+    stage.send(*children)
+    assert [event["user_id"] for event in stage.wait(TIMEOUT).events] == ["u-8"]
+    assert not stage.rows(tables.spans)
+
+
+def test_late_spans_of_a_removed_log_are_dropped(stage):
+    stage.send(*agent_run())
+    stage.wait(QUIET)
+    with writing(stage.writer.engine) as connection:
+        connection.execute(logs.delete())
+    stage.send(span(9, 1, tool()))
+    assert stage.wait(QUIET) == traces.Settled(skipped=1)
+
+
+@pytest.mark.parametrize(
+    ("spans", "scenarios"), [([{"trace_id": TRACE}], None), (["x"], None), ([], "refunds")]
+)
+def test_a_strangers_job_is_checked(engine, spans, scenarios):
+    with writing(engine) as connection, pytest.raises(InvalidEventError):
+        traces.stage(connection, spans, scenarios, datetime.now(UTC))
