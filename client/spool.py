@@ -76,6 +76,14 @@ class Spool:
         tags = {name[21:37] for name in self._names(".job")}
         return {event_id for event_id in event_ids if tags and _tag(event_id) in tags}
 
+    def senders_of(self, event_id: str) -> Iterator[Sender]:
+        """Who sent each copy of the event that waits here."""
+        tag = _tag(event_id)
+        for name in self._names(".job"):
+            if name[21:37] == tag:
+                with suppress(OSError), (self.folder / name).open("rb") as file:
+                    yield _decode(file.readline()).sender
+
     def usage(self) -> tuple[int, int]:
         """How many jobs wait, and their bytes."""
         names = self._names(".job")
