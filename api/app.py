@@ -2,7 +2,7 @@
 
 from flask import Flask
 
-from agentaudit.api import pages
+from agentaudit.api import health, ingest, pages
 from agentaudit.api.access import routes as access
 from agentaudit.api.access.guard import Guard
 from agentaudit.api.access.trail import note_view
@@ -38,6 +38,8 @@ def create_app(settings: Settings | None = None) -> Flask:
 
     # routes
     app.register_blueprint(access.blueprint)
+    app.register_blueprint(health.blueprint)
+    app.register_blueprint(ingest.blueprint)
     app.register_blueprint(integrity)
     pages.init_app(app)
     return app

@@ -11,7 +11,7 @@ from agentaudit.shared.tables import tokens
 
 Role = Literal["read", "write"]
 
-PREFIX = "agentaudit_"
+PREFIX = "sk-audit-"  # our redactor and other secret scanners know `sk-`
 
 
 @dataclass(frozen=True)

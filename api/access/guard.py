@@ -8,7 +8,7 @@ from werkzeug import Response
 from agentaudit.api.access.attempts import Attempts
 from agentaudit.api.access.cookies import Cookies
 from agentaudit.api.access.keyring import Keyring
-from agentaudit.api.access.marks import roles_of
+from agentaudit.api.access.marks import Access, access_to
 from agentaudit.api.access.origins import FIRST_TOKEN, is_cross_site, why_not_local
 from agentaudit.api.context import Caller, Services
 from agentaudit.api.problems import Problem, is_for_programs
@@ -34,13 +34,13 @@ class Guard:
             return None
         if request.method not in _SAFE_METHODS and is_cross_site():
             raise Problem(403, "cross_site", "Pages of other sites may not post here.")
-        roles = roles_of(current_app, request.endpoint)
-        return None if roles is None else self._admit(roles)
+        access = access_to(current_app, request.endpoint)
+        return None if access is None else self._admit(access)
 
-    def _admit(self, roles: frozenset[str]) -> Response | None:
+    def _admit(self, access: Access) -> Response | None:
         bearer = bearer_token()
         digest = digest_of(bearer) if bearer else self.cookies.digest()
-        tokens = self.keyring.for_sender(digest) if "write" in roles else self.keyring.current()
+        tokens = self.keyring.current() if access.shows_logs else self.keyring.last_known(digest)
         if not tokens:
             refuse_strangers()
             g.caller = THIS_MACHINE
@@ -50,9 +50,9 @@ class Guard:
             if bearer or is_for_programs():
                 raise _unauthorized(bool(bearer))
             return redirect(url_for("access.sign_in", next=_this_page()), 303)
-        if token.role not in roles:
+        if token.role not in access.roles:
             g.caller = Caller(token.name, ())
-            role = min(roles)
+            role = access.roles[0]
             detail = f"This needs a `{role}` token: `agentaudit token create NAME --role {role}`."
             raise Problem(403, "forbidden", detail)
         g.caller = Caller(token.name, token.scenarios)

@@ -40,8 +40,8 @@ class Keyring:
         self._last, self._retry_at = found, 0.0
         return found
 
-    def for_sender(self, digest: str | None) -> dict[str, Token]:
-        """As `current`, but a sender who was let in before an outage is let in during it."""
+    def last_known(self, digest: str | None) -> dict[str, Token]:
+        """As `current`, but a caller who was known before an outage is known during it."""
         last = self._last
         if last is None or (last and digest not in last):
             return self.current()

@@ -1,14 +1,22 @@
-"""Marks that say which roles a route serves. Put one under the route's own decorator."""
+"""Marks that say whom a route serves. Put one under the route's own decorator."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from flask import Flask
 
+from agentaudit.shared.tokens import Role
+
 _View = TypeVar("_View", bound=Callable[..., object])
 
-READ = frozenset({"read"})
-WRITE = frozenset({"write"})
+
+class Access(NamedTuple):
+    roles: tuple[Role, ...]
+    shows_logs: bool = False
+    """If so, each call is logged, and is refused unless its token can be checked right now."""
+
+
+READS = Access(("read",), shows_logs=True)
 
 
 def public(view: _View) -> _View:
@@ -18,21 +26,26 @@ def public(view: _View) -> _View:
 
 def writes(view: _View) -> _View:
     """It takes runs, and needs a `write` token."""
-    return _marked(view, WRITE)
+    return _marked(view, Access(("write",)))
 
 
 def any_role(view: _View) -> _View:
     """It tells what became of an event, which both roles may ask."""
-    return _marked(view, READ | WRITE)
+    return _marked(view, Access(("read", "write")))
 
 
-def roles_of(app: Flask, endpoint: str) -> frozenset[str] | None:
-    """The roles that may call an endpoint, or None if it is public."""
+def monitors(view: _View) -> _View:
+    """It needs a `read` token, and shows only figures."""
+    return _marked(view, Access(("read",)))
+
+
+def access_to(app: Flask, endpoint: str) -> Access | None:
+    """What an endpoint asks of its caller, or None if it is public."""
     if endpoint.endswith(".static"):
         return None
-    return getattr(app.view_functions[endpoint], "roles", READ)
+    return getattr(app.view_functions[endpoint], "access", READS)
 
 
-def _marked(view: _View, roles: frozenset[str] | None) -> _View:
-    vars(view)["roles"] = roles
+def _marked(view: _View, access: Access | None) -> _View:
+    vars(view)["access"] = access
     return view

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from flask import Response, current_app, g, request
 
-from agentaudit.api.access.marks import READ, roles_of
+from agentaudit.api.access.marks import access_to
 
 log = logging.getLogger("agentaudit.access")
 
@@ -26,9 +26,8 @@ def note(what: str, token_name: str | None) -> None:
 
 def note_view(response: Response) -> Response:
     """Log each request for logs, and each refusal. Sends, polls and scrapes would drown them."""
-    roles = request.endpoint and roles_of(current_app, request.endpoint)
-    is_view = roles == READ and request.blueprint != "health"
-    if roles and (is_view or response.status_code in (401, 403)):
+    access = access_to(current_app, request.endpoint) if request.endpoint else None
+    if access and (access.shows_logs or response.status_code in (401, 403)):
         name = g.caller.name if "caller" in g else None
         note(f"{request.method} {_route()} {response.status_code}", name)
     return response

@@ -18,6 +18,7 @@ COMMANDS = {
     "send": "send",
     "status": "status",
     "failures": "failures",
+    "token": "token",
     "redact": "redact",
 }
 

@@ -1,16 +1,60 @@
 """`serve`."""
 
-import click
-import waitress
+import logging
+from pathlib import Path
 
+import click
+import sqlalchemy as sa
+
+from agentaudit.api.access.origins import FIRST_TOKEN, is_loopback
 from agentaudit.api.app import create_app
+from agentaudit.api.server import run_server
+from agentaudit.shared.database import describe, open_database, reaching
+from agentaudit.shared.errors import SetupError
+from agentaudit.shared.queue.connection import open_redis, reaching_redis
 from agentaudit.shared.settings import Settings
-from agentaudit.stack.ports import listen
+from agentaudit.shared.tables import tokens
+from agentaudit.shared.tokens import read_tokens
+from agentaudit.stack.ports import listen, url_of
+
+log = logging.getLogger("agentaudit.api")
 
 
 @click.command()
 def serve() -> None:
     """Serve the pages and the JSON routes."""
     settings = Settings.load()
+    made = _count_tokens(settings)
+    if not made and not is_loopback(settings.host):
+        raise SetupError(
+            f"Until a token is made, only this machine is served, so AUDIT_HOST cannot be"
+            f" {settings.host}. Make one with `{FIRST_TOKEN}`."
+        )
     app = create_app(settings)
-    waitress.serve(app, sockets=[listen(settings.host, settings.port)])
+    listener = listen(settings.host, settings.port)
+    if made is None:
+        log.warning("No database has been set up yet. Run `agentaudit migrate`, or a worker.")
+    _warn_without_redis(settings)
+    log.info("Serving %s/audit/", url_of(settings.host, settings.port))
+    run_server(app, settings, listener)
+
+
+def _count_tokens(settings: Settings) -> int | None:
+    """None if the database is not set up, which a worker that starts beside us is about to do."""
+    engine = open_database(settings, readonly=True)
+    if engine.name == "sqlite" and not Path(describe(engine)).exists():
+        return None
+    try:
+        with reaching(engine), engine.connect() as connection:
+            is_set_up = sa.inspect(connection).has_table(tokens.name)
+            return len(read_tokens(connection)) if is_set_up else None
+    finally:
+        engine.dispose()
+
+
+def _warn_without_redis(settings: Settings) -> None:
+    try:
+        with reaching_redis(settings), open_redis(settings, timeout=1) as redis:
+            redis.ping()
+    except SetupError as error:
+        log.warning("%s Meanwhile pages work, and events wait in the spool.", error)

@@ -1,0 +1,121 @@
+"""Liveness, readiness and Prometheus metrics."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal
+
+from flask import Blueprint, Response, current_app
+from pydantic import BaseModel, Field
+from redis import RedisError
+
+from agentaudit.api.access import monitors, public
+from agentaudit.api.access.guard import guard_of
+from agentaudit.api.context import caller, services
+from agentaudit.api.problems import RETRY_SECONDS, Problem
+from agentaudit.shared.queue.health import QueueHealth, read_health
+
+blueprint = Blueprint("health", __name__)
+
+# As in Prometheus's conventions, a name that ends in `_total` is a counter, and the rest gauges.
+METRICS = {
+    "redis_up": "1 if Redis answers. While it does not, the queue's figures are left out.",
+    "database_up": "1 if the database answers and has been set up.",
+    "spool_events": "Jobs that wait in the web app's spool.",
+    "spool_bytes": "The size of the web app's spool.",
+    "queue_depth": "Jobs that wait or are being stored.",
+    "oldest_event_age_seconds": "How long the oldest of them has waited.",
+    "live_workers": "Workers that are alive.",
+    "dead_letters": "Failed jobs that wait for an operator.",
+    "stored_total": "Events stored.",
+    "repeated_total": "Events that were stored already.",
+    "erased_total": "Events dropped on arrival, because they had been erased.",
+    "failed_total": "Jobs that became dead letters.",
+    "delayed_total": "Jobs that had to wait for the database.",
+    "skipped_traces_total": "Traces with no model, tool or retriever in them.",
+}
+
+
+class Readiness(BaseModel):
+    """What the web app can reach."""
+
+    status: Literal["ready", "degraded", "unready"] = Field(
+        description="`degraded` without Redis: pages work, and events go to the spool."
+    )
+    database: bool
+    redis: bool
+
+
+@blueprint.get("/healthz")
+@public
+def healthz() -> dict[str, str]:
+    """Answer for as long as the process does."""
+    return {"status": "alive"}
+
+
+@blueprint.get("/readyz")
+@public
+def readyz() -> Response:
+    """Answer 200 if logs can be read, and 503 if not."""
+    database, redis = _database_is_up(), _queue() is not None
+    state = Readiness(
+        status="unready" if not database else "ready" if redis else "degraded",
+        database=database,
+        redis=redis,
+    )
+    status, headers = (200, {}) if database else (503, {"Retry-After": str(RETRY_SECONDS)})
+    return Response(state.model_dump_json(), status, headers, mimetype="application/json")
+
+
+@blueprint.get("/metrics")
+@monitors
+def metrics() -> Response:
+    """Give the queue's figures in Prometheus's text format."""
+    if caller().scenarios is not None:
+        detail = "The metrics span all scenarios, so they need a token that is held to none."
+        raise Problem(403, "out_of_scope", detail)
+    text = "".join(_exposition(_figures()))
+    return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+def _figures() -> dict[str, float]:
+    queue = _queue()
+    spooled, spool_bytes = services().outbox.spool.usage()
+    figures: dict[str, float] = {
+        "redis_up": int(queue is not None),
+        "database_up": int(_database_is_up()),
+        "spool_events": spooled,
+        "spool_bytes": spool_bytes,
+    }
+    if queue:
+        figures |= {
+            "queue_depth": queue.depth,
+            "oldest_event_age_seconds": round(queue.oldest_seconds, 3),
+            "live_workers": queue.workers,
+            "dead_letters": queue.dead_letters,
+            **{f"{name}_total": count for name, count in queue.counters.items()},
+        }
+    return figures
+
+
+def _exposition(figures: dict[str, float]) -> Iterator[str]:
+    for name, meaning in METRICS.items():
+        if name in figures:
+            yield f"# HELP agentaudit_{name} {meaning}\n"
+            yield f"# TYPE agentaudit_{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
+            yield f"agentaudit_{name} {figures[name]}\n"
+
+
+def _queue() -> QueueHealth | None:
+    if redis := services().outbox.redis_if_up():
+        with suppress(RedisError):
+            return read_health(redis)
+    return None
+
+
+def _database_is_up() -> bool:
+    """Every page starts by reading the tokens, so that is the test."""
+    try:
+        guard_of(current_app).keyring.current()
+    except Problem:
+        return False
+    return True

@@ -1,0 +1,159 @@
+"""Events over HTTP, and what became of them. These routes only enqueue and ask."""
+
+import re
+
+from flask import Blueprint, Response, request
+from flask.blueprints import BlueprintSetupState
+from pydantic import BaseModel, Field
+from werkzeug.routing import PathConverter
+
+from agentaudit.api.access import any_role, writes
+from agentaudit.api.access.guard import bearer_token
+from agentaudit.api.bodies import read_body
+from agentaudit.api.context import caller, database, services
+from agentaudit.api.problems import Problem
+from agentaudit.shared.errors import InvalidEventError
+from agentaudit.shared.event import Event, id_key, parse_json
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.lookup import find_stored
+from agentaudit.shared.queue.jobs import Job
+from agentaudit.shared.queue.outcomes import FIRST_CURSOR, EventStatus, State
+
+blueprint = Blueprint("ingest", __name__, url_prefix="/api/v1")
+
+MOST_EVENTS = 10_000  # an event takes far more memory than its shortest spelling, `{}`
+
+_CURSOR = re.compile(r"[0-9]{1,19}-[0-9]{1,19}")
+
+
+class Accepted(BaseModel):
+    """The events are on a disk."""
+
+    event_ids: list[str] = Field(description="In the order sent. A missing id is made up.")
+
+
+class StatusReply(BaseModel):
+    """Where an event is. One outside the token's scenarios is `unknown`."""
+
+    event_id: str
+    state: State
+    log_id: int | None = Field(description="Set once it is stored.")
+    error: str | None = Field(description="Why it is not stored, if that is known.")
+
+
+class FailureReply(BaseModel):
+    """An event that is not stored."""
+
+    event_id: str
+    scenario_id: str
+    error: str
+    will_retry: bool = Field(description="If false, it waits for an operator.")
+
+
+class FailuresReply(BaseModel):
+    """A conversation's failures after the cursor, oldest first."""
+
+    items: list[FailureReply]
+    next_cursor: str = Field(description="Send it as `cursor` to be given only later failures.")
+
+
+class _AnyText(PathConverter):
+    """Unlike `path`, it may start with a slash and hold a line break."""
+
+    regex = r"[\s\S]+"
+    part_isolating = False
+
+
+@blueprint.record_once
+def _add_converter(state: BlueprintSetupState) -> None:
+    state.app.url_map.converters["text"] = _AnyText
+
+
+@blueprint.post("/events")
+@writes
+def send_events() -> Response:
+    """Take an event, or an array of them: all or none."""
+    # Any site's page can make a browser post a form, but not JSON and not with a token.
+    if not (request.is_json or bearer_token()):
+        raise Problem(415, "unsupported_type", "Send it as `Content-Type: application/json`.")
+    events = _read_events(parse_json(read_body()))
+    if events:
+        services().outbox.send([Job.for_event(event) for event in events])
+    return _reply(Accepted(event_ids=[event["event_id"] for event in events]), 202)
+
+
+@blueprint.get("/events/<text:event_id>", merge_slashes=False)
+@any_role
+def event_status(event_id: str) -> Response:
+    """Tell where an event is."""
+    status = _find(event_id)
+    shown = services().redactor.identifier(event_id)
+    return _reply(
+        StatusReply(event_id=shown, state=status.state, log_id=status.log_id, error=status.error)
+    )
+
+
+@blueprint.get("/failures")
+@any_role
+def failures() -> Response:
+    """Tell of a conversation's events that are not stored."""
+    cursor = request.args.get("cursor") or FIRST_CURSOR
+    if not _CURSOR.fullmatch(cursor):
+        detail = "cursor: send the `next_cursor` of an earlier answer, or none."
+        raise Problem(400, "bad_request", detail, place="cursor")
+    found, end = services().outbox.failures(request.args.get("conversation_id", ""), cursor)
+    _need_redis()
+    items = [FailureReply(**vars(item)) for item in found if _in_scope(item.scenario_id)]
+    # A cursor that moved with nothing to show would tell of another scenario's failure.
+    return _reply(FailuresReply(items=items, next_cursor=end if items else cursor))
+
+
+def _read_events(body: Json) -> list[Event]:
+    if not isinstance(body, list):
+        return [_read_event(body, "")]
+    if len(body) > MOST_EVENTS:
+        detail = f"The array holds {len(body)} events. Send at most {MOST_EVENTS} at a time."
+        raise Problem(413, "too_large", detail)
+    return [_read_event(item, f"[{index}]") for index, item in enumerate(body)]
+
+
+def _read_event(value: Json, within: str) -> Event:
+    try:
+        event = services().intake.from_outside(value)
+    except InvalidEventError as error:
+        raise type(error)(error.cause, f"{within}.{error.place}".strip(".")) from None
+    if not _in_scope(event["scenario_id"]):
+        place = f"{within}.scenario_id".strip(".")
+        detail = f"{place}: not one of the scenarios that this token is held to"
+        raise Problem(403, "out_of_scope", detail, place=place)
+    return event
+
+
+def _find(event_id: str) -> EventStatus:
+    outbox = services().outbox
+    # In the order that an event travels, so that one on the move is not missed.
+    spooled = any(_in_scope(sender.scenario_id) for sender in outbox.spool.senders_of(event_id))
+    (noted,) = outbox.statuses([event_id])
+    if noted.state not in ("unknown", "spooled") and _in_scope(noted.scenario_id):
+        return noted
+    if spooled:
+        return EventStatus(event_id, "spooled")
+    stored = find_stored(database(), event_id, services().intake.lookup_ids(event_id))
+    if stored and _in_scope(stored.scenario_id):
+        return stored
+    _need_redis()
+    return EventStatus(event_id, "unknown")
+
+
+def _in_scope(scenario_id: str | None) -> bool:
+    scenarios = caller().scenarios
+    return scenarios is None or id_key(scenario_id) in map(id_key, scenarios)
+
+
+def _need_redis() -> None:
+    if services().outbox.redis_if_up() is None:
+        raise Problem(503, "queue_away", "Only Redis can tell, and it is away. Ask again soon.")
+
+
+def _reply(model: BaseModel, status: int = 200) -> Response:
+    return Response(model.model_dump_json(), status, mimetype="application/json")

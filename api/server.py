@@ -1,0 +1,172 @@
+"""The production server: waitress, changed in how it treats large bodies and how it stops.
+
+A body is not yet redacted, so it must never spill to a temporary file, as waitress would have
+it. It stays in memory, which is bounded for one request and for all of them together.
+"""
+
+import logging
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from flask import Flask
+from waitress import wasyncore
+from waitress.channel import HTTPChannel
+from waitress.parser import HTTPRequestParser
+from waitress.server import BaseWSGIServer, create_server
+from waitress.utilities import Error, RequestEntityTooLarge
+
+from agentaudit.api.access.guard import guard_of
+from agentaudit.api.problems import MEDIA_TYPE, RETRY_SECONDS, ProblemDetails, trace_of
+from agentaudit.shared.settings import MIB, Settings
+
+THREADS = 8
+MOST_CONNECTIONS = 500
+LARGE_BODIES = 8  # memory for this many of the largest size
+SMALL_BODY = MIB // 4  # taken even then, so that large ones cannot starve the rest
+LINGER_SECONDS = 20
+STOP_SECONDS = 8  # Docker kills after 10
+
+
+def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
+    """Serve until SIGTERM or Ctrl-C, then finish the requests that have begun."""
+    logging.getLogger("waitress").addFilter(_without_users_text)
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a line for each that waits
+    sockets: dict[int, Any] = {}
+    server = create_server(
+        app,
+        sockets,
+        sockets=[listener],
+        ident="agentaudit",
+        threads=THREADS,
+        connection_limit=MOST_CONNECTIONS,
+        recv_bytes=64 * 1024,
+        max_request_body_size=2 * settings.max_body_bytes + MIB,  # with the chunks' framing
+        inbuf_overflow=sys.maxsize,
+        outbuf_overflow=sys.maxsize,  # nor may a log be left where erasure cannot reach it
+        outbuf_high_watermark=MIB,
+        clear_untrusted_proxy_headers=False,  # the app must see them, if only to refuse them
+    )
+    assert isinstance(server, BaseWSGIServer)
+    server.channel_class = type("Channel", (_Channel,), {"limit": settings.max_body_bytes})
+    threading.Thread(target=guard_of(app).keyring.watch, name="tokens", daemon=True).start()
+
+    stopping = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopping.set())
+    while not stopping.is_set():
+        wasyncore.loop(0.2, True, sockets, 1)
+
+    wasyncore.dispatcher.close(server)  # its own `close` would also cut off the working threads
+    deadline = time.monotonic() + STOP_SECONDS
+    while time.monotonic() < deadline and any(map(_is_busy, server.active_channels.values())):
+        wasyncore.loop(0.05, True, sockets, 1)
+
+
+class _Busy(Error):
+    code = 503
+    reason = "Service Unavailable"
+
+    def to_response(self, ident: str | None = None) -> tuple[str, list[tuple[str, str]], Any]:
+        details = ProblemDetails(title=self.reason, status=503, detail=self.body, reason="busy")
+        headers = [("Content-Type", MEDIA_TYPE), ("Retry-After", str(RETRY_SECONDS))]
+        return f"503 {self.reason}", headers, details.model_dump_json(exclude_none=True).encode()
+
+
+class _Request(HTTPRequestParser):
+    """Gives up on a body as soon as it is known to be too much."""
+
+    cut_short = False
+
+    def __init__(self, channel: "_Channel") -> None:
+        super().__init__(channel.adj)
+        self._limit = channel.limit
+        self._channels = channel.server.active_channels
+
+    @property
+    def size(self) -> int:
+        return len(self.body_rcv) if self.body_rcv else 0
+
+    def received(self, data: bytes) -> int:
+        used = super().received(data)
+        size = max(self.content_length, self.size)
+        if size > self._limit or isinstance(self.error, RequestEntityTooLarge):
+            # The app answers, in its route's own format. The length is all that it needs.
+            self.error = None
+            self.headers["CONTENT_LENGTH"] = str(self._limit + 1)
+        elif self.size > SMALL_BODY and self._held() > LARGE_BODIES * self._limit:
+            self.error = _Busy("Too many large bodies are arriving at once. Send it again.")
+        else:
+            return used
+        self.close()
+        self.body_rcv = None
+        self.headers["CONNECTION"] = "close"
+        self.expect_continue = False
+        self.completed = self.cut_short = True
+        return len(data)
+
+    def _held(self) -> int:
+        channels = list(self._channels.values())
+        return sum(r.body_bytes_received for c in channels for r in (c.request, *c.requests) if r)
+
+
+class _Channel(HTTPChannel):
+    limit: int
+    _lingers = False
+
+    def parser_class(self, _: object) -> _Request:  # type: ignore[override]
+        return _Request(self)
+
+    def service(self) -> None:
+        self._lingers = getattr(self.requests[0], "cut_short", False)
+        super().service()
+
+    def handle_close(self) -> None:
+        if self._lingers and self.connected and self.socket:
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+                _Lingering(self.socket.dup(), self._map)
+        super().handle_close()
+
+
+class _Lingering(wasyncore.dispatcher):
+    """Throws away the rest of a refused body.
+
+    Most clients read the answer only when they have sent everything. Had we closed, they would
+    see a reset connection in place of the 413, and send the same body again.
+    """
+
+    def __init__(self, connection: socket.socket, sockets: Any) -> None:
+        super().__init__(connection, sockets)
+        self._deadline = time.monotonic() + LINGER_SECONDS
+
+    def readable(self) -> bool:
+        if time.monotonic() < self._deadline:
+            return True
+        self.close()
+        return False
+
+    def writable(self) -> bool:
+        return False
+
+    def handle_read(self) -> None:
+        self.recv(MIB)
+
+    def handle_close(self) -> None:
+        self.close()
+
+
+def _is_busy(channel: HTTPChannel) -> bool:
+    return bool(channel.request or channel.requests or channel.total_outbufs_len)
+
+
+def _without_users_text(record: logging.LogRecord) -> bool:
+    """For an error in a streamed answer, waitress would log the path and the error's message."""
+    if record.exc_info and record.exc_info[1]:
+        record.msg, record.args = "An answer broke off.\n%s", (trace_of(record.exc_info[1]),)
+        record.exc_info = record.exc_text = None
+    return True

@@ -1,0 +1,95 @@
+"""`token create`, `token list` and `token revoke`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import get_args
+from unicodedata import east_asian_width
+
+import click
+import sqlalchemy as sa
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.database import check_ready, open_database, reaching, writing
+from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.tokens import Role, Token, read_tokens
+from agentaudit.worker.migrations import migrate
+from agentaudit.worker.tokens import create_token, revoke_token
+
+LOCK_WAIT_SECONDS = 30  # a revocation should outwait a busy worker
+
+
+@click.group()
+def token() -> None:
+    """Make, list and revoke access tokens."""
+
+
+@token.command()
+@click.argument("name")
+@click.option("--role", type=click.Choice(get_args(Role)), required=True, help="What it may do.")
+@click.option(
+    "--scenario", "scenarios", multiple=True, metavar="ID", help="Hold it to this. Repeat for more."
+)
+@click.option("--if-none", is_flag=True, help="Do nothing if any token was ever made.")
+def create(name: str, role: Role, scenarios: tuple[str, ...], if_none: bool) -> None:
+    """Make a token and print it, this once."""
+    with _database(set_up=True) as engine, writing(engine) as connection:
+        is_first = not read_tokens(connection)
+        if if_none and not is_first:
+            _say("A token was made before. For another: agentaudit token create NAME --role read")
+            return
+        secret = create_token(connection, Redactor(Settings.load()), name, role, scenarios)
+    click.echo(secret)
+    use = "Paste it into the sign-in page" if role == "read" else "Send it as a Bearer token"
+    _say(f"{use}. It cannot be shown again.")
+    if is_first:
+        _say("From now on the web app asks everyone for a token, on this machine too.")
+
+
+@token.command("list")
+def list_tokens() -> None:
+    """Show every token that was made, without its secret."""
+    with _database() as engine, engine.connect() as connection:
+        rows = [_row(found) for found in read_tokens(connection)]
+    if not rows:
+        _say("No token was ever made, so the web app serves only this machine.")
+        return
+    rows.insert(0, ("NAME", "ROLE", "MADE", "STATE", "SCENARIOS"))
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell + " " * (room - _width(cell)) for cell, room in zip(row, widths, strict=True))
+        click.echo("  ".join(cells).rstrip())
+
+
+@token.command()
+@click.argument("name")
+def revoke(name: str) -> None:
+    """End a token at once, and every sign-in made with it."""
+    with _database() as engine, writing(engine) as connection:
+        revoke_token(connection, name)
+    click.echo(f"The token {name} is revoked.")
+
+
+@contextmanager
+def _database(set_up: bool = False) -> Iterator[sa.Engine]:
+    engine = open_database(Settings.load(), create=set_up, lock_wait=LOCK_WAIT_SECONDS)
+    try:
+        with reaching(engine):
+            (migrate if set_up else check_ready)(engine)
+            yield engine
+    finally:
+        engine.dispose()
+
+
+def _row(found: Token) -> tuple[str, ...]:
+    state = f"revoked {found.revoked_at:%Y-%m-%dT%H:%MZ}" if found.revoked_at else "in use"
+    scope = "all" if found.scenarios is None else jsontext.dump(found.scenarios)
+    return found.name, found.role, f"{found.created_at:%Y-%m-%dT%H:%MZ}", state, scope
+
+
+def _width(text: str) -> int:
+    return sum(2 if east_asian_width(character) in "WF" else 1 for character in text)
+
+
+def _say(line: str) -> None:
+    click.echo(line, err=True)
