@@ -42,7 +42,7 @@ class BatchHandler:
         self._leases = leases
 
     def handle(self, claims: Sequence[Claim]) -> None:
-        """Each job ends stored or as a dead letter, unless an outage raises and leaves it leased."""
+        """Each job ends stored or as a dead letter. An outage raises, and leaves it leased."""
         if works := [work for claim in claims if (work := self._read(claim))]:
             self._store(works)
 

@@ -28,7 +28,8 @@ redis.call('HSET', JOB .. id, 'status', 'queued', 'enqueued_at', time)
 redis.call('RPUSH', QUEUE, id)
 if event_key ~= '' then
   local scenario = redis.call('HGET', JOB .. id, 'audit_scenario') or ''
-  redis.call('SET', STATUS .. event_key, cjson.encode({state='queued', scenario_id=scenario, job=id}))
+  local status = cjson.encode({state='queued', scenario_id=scenario, job=id})
+  redis.call('SET', STATUS .. event_key, status)
 end
 return 1
 """)

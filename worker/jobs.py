@@ -8,6 +8,7 @@ from functools import cache
 
 import sqlalchemy as sa
 from rq import get_current_job
+from rq.job import JobStatus
 from rq.utils import as_text
 
 from agentaudit.shared.database import cause_of, open_database
@@ -36,6 +37,7 @@ def store(payload: Json) -> None:
         handler.bury(claim, f"The audit database cannot be written ({cause}).")
     if refusal := job.connection.hget(job.key, "audit_error"):
         raise AuditWriteError(as_text(refusal))
+    job.set_status(JobStatus.STARTED)  # we have deleted the job, and RQ expects to do that itself
 
 
 @cache

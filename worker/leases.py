@@ -140,7 +140,8 @@ local told = 0
 for _, id in ipairs(redis.call('LRANGE', QUEUE, -skip - count, -skip - 1)) do
   if redis.call('TYPE', JOB .. id).ok == 'hash'
       and redis.call('HSETNX', JOB .. id, 'audit_delay_told', 1) == 1 then
-    local job = redis.call('HMGET', JOB .. id, 'audit_event', 'audit_scenario', 'audit_conversation')
+    local job = redis.call('HMGET', JOB .. id,
+      'audit_event', 'audit_scenario', 'audit_conversation')
     tell(job[1], job[2], job[3], error, 1, seconds)
     told = told + 1
   end

@@ -22,5 +22,6 @@ def migrate(engine: sa.Engine) -> None:
             command.upgrade(config, "head")
         except CommandError:
             raise SetupError(
-                f"The database at {describe(engine)} was made by a newer agentaudit. Upgrade this one."
+                f"The database at {describe(engine)} was made by a newer agentaudit."
+                " Upgrade this one."
             ) from None

@@ -1,0 +1,33 @@
+import subprocess
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+import agentaudit.worker.traces.tables  # noqa: F401 (it adds its tables to the schema)
+from agentaudit import SetupError
+from agentaudit.shared.tables import schema
+from agentaudit.worker.migrations import migrate
+from tests.servers import AGENTAUDIT
+
+
+def test_the_migrations_build_the_models_schema(both_databases, engine):
+    options = {
+        "version_table": "agentaudit_version",
+        # The search index differs by database, so it has no model.
+        "include_name": lambda name, kind, _: kind != "table" or not name.startswith("log_search"),
+    }
+    with engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection, opts=options), schema) == []
+
+
+def test_processes_may_migrate_at_once(both_databases):
+    processes = [subprocess.Popen([*AGENTAUDIT, "migrate"]) for _ in range(3)]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+
+
+def test_a_database_from_a_later_version_is_refused(engine):
+    with engine.begin() as connection:
+        connection.exec_driver_sql("UPDATE agentaudit_version SET version_num = '9999'")
+    with pytest.raises(SetupError, match="newer agentaudit"):
+        migrate(engine)

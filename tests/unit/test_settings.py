@@ -1,0 +1,55 @@
+import pytest
+
+from agentaudit import AuditClient, SetupError
+from agentaudit.shared.database import database_url
+from agentaudit.shared.settings import Settings
+from tests.events import fake_key
+
+
+def test_keywords_override_the_environment(monkeypatch):
+    monkeypatch.setenv("AUDIT_PORT", "9001")
+    monkeypatch.setenv("AUDIT_REDACT_PII", "on")
+    assert (Settings.load().port, Settings.load().redact_pii) == (9001, True)
+    assert Settings.load(port=9002, redact_pii=None).port == 9002
+
+
+def test_a_setting_may_come_from_a_file(monkeypatch, tmp_path):
+    (tmp_path / "url").write_text("redis://cache/1\r\n", encoding="utf-8-sig")
+    monkeypatch.setenv("AUDIT_REDIS_URL_FILE", str(tmp_path / "url"))
+    assert Settings.load().redis_url == "redis://cache/1"
+
+    monkeypatch.setenv("AUDIT_REDIS_URL_FILE", str(tmp_path / "missing"))
+    with pytest.raises(SetupError, match="AUDIT_REDIS_URL_FILE"):
+        Settings.load()
+
+
+def test_a_wrong_setting_is_named_and_not_quoted(monkeypatch):
+    monkeypatch.setenv("AUDIT_PORT", fake_key())
+    with pytest.raises(SetupError, match="AUDIT_PORT") as caught:
+        Settings.load()
+    assert fake_key() not in str(caught.value)
+
+
+@pytest.mark.parametrize("keyword", ["redis_url", "reddis_url"])
+def test_a_client_refuses_a_wrong_keyword(keyword):
+    with pytest.raises(SetupError, match=keyword.upper()):
+        AuditClient(**{keyword: "cache:6379"})
+
+
+@pytest.mark.parametrize("url", ["mysql://db/a", "nonsense", "sqlite://", "postgresql://h:port/a"])
+def test_an_unusable_database_url_is_refused(url):
+    with pytest.raises(SetupError, match="AUDIT_DATABASE_URL"):
+        database_url(Settings.load(database_url=url))
+
+
+def test_the_data_folder_does_not_depend_on_the_working_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("AUDIT_DATA_DIR")
+    here = Settings.load().effective_redis_url
+    monkeypatch.chdir(tmp_path)
+    assert Settings.load().effective_redis_url == here
+
+
+def test_a_deep_data_folder_gets_a_short_socket_of_its_own(tmp_path):
+    sockets = {Settings.load(data_dir=tmp_path / (c * 120)).redis_socket for c in "ab"}
+    assert len(sockets) == 2
+    assert all("a" * 120 not in str(path) for path in sockets)
