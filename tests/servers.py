@@ -117,6 +117,12 @@ class PostgresServer:
     def stop(self, mode="immediate"):
         self._run("pg_ctl", "-w", "-m", mode, "stop")
 
+    def keep_running(self):
+        try:
+            self._run("pg_ctl", "status")
+        except subprocess.CalledProcessError:
+            self.start()
+
     def remove(self):
         with suppress(subprocess.CalledProcessError):
             self.stop()

@@ -1,0 +1,1 @@
+"""The fault harness: real processes, seeded faults, and receipts compared with rows."""

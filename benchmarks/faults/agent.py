@@ -1,0 +1,71 @@
+"""An agent that records runs until it is told to stop, and notes each receipt that it gets.
+
+python -m benchmarks.faults.agent NAME RUNS_A_SECOND RECEIPTS_FILE [URL]
+"""
+
+import hashlib
+import itertools
+import json
+import logging
+import random
+import signal
+import sys
+import time
+from collections.abc import Callable
+from http.client import HTTPException
+from typing import Any
+from urllib.request import Request, urlopen
+
+from agentaudit import AuditClient, AuditWriteError
+
+REPEATED = 0.05
+
+
+def answer_to(question: str) -> str:
+    """An answer that the harness can work out again, to see that it was stored whole."""
+    return f"答复 {hashlib.sha256(question.encode()).hexdigest()} " * 8
+
+
+def by_client() -> Callable[[dict[str, Any]], str]:
+    audit = AuditClient()
+    return lambda event: audit.record(**event).state
+
+
+def by_http(url: str) -> Callable[[dict[str, Any]], str]:
+    def post(event: dict[str, Any]) -> str:
+        body, headers = json.dumps(event).encode(), {"Content-Type": "application/json"}
+        with urlopen(Request(f"{url}/api/v1/events", body, headers), timeout=20):
+            return "http"
+
+    return post
+
+
+def main(name: str, rate: str, receipts_path: str, url: str = "") -> None:
+    logging.disable(logging.WARNING)
+    stop: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stop.append(number))
+    send = by_http(url) if url else by_client()
+    chance = random.Random(name)
+    started = time.monotonic()
+    with open(receipts_path, "ab", buffering=0) as receipts:  # noqa: PTH123
+        for number in itertools.takewhile(lambda _: not stop, itertools.count()):
+            question = f"{name}-{number}"
+            repeated = chance.random() < REPEATED
+            event = {
+                "scenario_id": "faults",
+                "user_input": question,
+                "agent_result": {"answer": answer_to(question)},
+                "conversation_id": f"{name}-{number // 10}",
+                # Most ids are ours to make, so a double would not be hidden by the unique index.
+                "event_id": question if repeated else None,
+            }
+            for _ in range(1 + repeated):
+                try:
+                    receipts.write(f"{send(event)} {question}\n".encode())
+                except (AuditWriteError, OSError, HTTPException):
+                    receipts.write(f"refused {question}\n".encode())
+            time.sleep(max(0, started + number / float(rate) - time.monotonic()))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,20 @@
+"""A worker that acknowledges before it commits, to show that the harness can fail."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from agentaudit.cli import main
+from agentaudit.worker.batch import BatchHandler
+from agentaudit.worker.writer import Outcome
+
+commit = BatchHandler._commit
+
+
+def acknowledge_then_commit(self: BatchHandler, works: Sequence[Any]) -> list[Outcome]:
+    self._leases.acknowledge([(work.claim.id, work.sender, Outcome("stored")) for work in works])
+    return commit(self, works)
+
+
+if __name__ == "__main__":
+    BatchHandler._commit = acknowledge_then_commit  # type: ignore[method-assign]
+    main(["worker"])
