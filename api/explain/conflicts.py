@@ -1,5 +1,6 @@
 """Finds a passage that has a claim's wording and says something else."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 
@@ -9,10 +10,14 @@ from agentaudit.api.explain.matching import Context, Match
 from agentaudit.api.explain.passages import Passage, keys_of
 from agentaudit.api.explain.terms import Term
 
+# Shares of a clause.
 _SAME_WORDING = 0.7
+_SAME_TOPIC = 0.5
 
 
 def find_conflict(match: Match, evidence: Evidence, context: Context) -> Passage | None:
+    if passage := _negation_slipped_in(match):
+        return passage
     for clause in match.clauses:
         others = _other_figures(match, clause, evidence, context)
         for passage in chain(_flipped(match, clause), _opposed(match, clause), others):
@@ -20,6 +25,27 @@ def find_conflict(match: Match, evidence: Evidence, context: Context) -> Passage
             if not passage.is_users and passage.document.place.part != "arguments":
                 return passage
     return None
+
+
+def _negation_slipped_in(match: Match) -> Passage | None:
+    """The same three terms in a row, and only one side has a negation before the second."""
+    stated: dict[tuple[str, ...], dict[bool, Passage]] = defaultdict(dict)
+    for passage in match.chosen:
+        if not passage.is_users:
+            for run, negated in _runs(passage.terms):
+                stated[run].setdefault(negated, passage)
+    for run, negated in _runs(match.claim.terms):
+        if stated[run].keys() == {not negated}:
+            return stated[run][not negated]
+    return None
+
+
+def _runs(terms: list[Term]) -> Iterator[tuple[tuple[str, ...], bool]]:
+    solid = [term for term in terms if term.needs and (term.kind != "light" or term.negated)]
+    keys = [term.hint or term.needs[0] for term in solid]
+    for i in range(1, len(solid) - 1):
+        if solid[i - 1].clause == solid[i + 1].clause:
+            yield tuple(keys[i - 1 : i + 2]), solid[i].negated
 
 
 def _flipped(match: Match, clause: list[int]) -> Iterator[Passage]:
@@ -30,12 +56,13 @@ def _flipped(match: Match, clause: list[int]) -> Iterator[Passage]:
         return  # "$375, not $299" corrects a figure
     fits = {passage: match.weigh(clause, row) for passage, row in match.candidates.items()}
     closest = max(fits.values(), default=0)
+    least = _SAME_TOPIC if denies else _SAME_WORDING
     differing = []
     for passage, fit in fits.items():
         if passage.record:
             if passage in match.chosen and _field_differs(passage, terms, denies):
                 yield passage
-        elif fit == closest >= _SAME_WORDING * match.weigh(clause) and not passage.asks:
+        elif fit == closest >= least * match.weigh(clause) and not passage.asks:
             if not _prose_differs(passage, terms, denies):
                 return
             differing.append(passage)
@@ -62,14 +89,16 @@ def _field_differs(field: Passage, terms: list[Term], denies: bool) -> bool:
 
 
 def _prose_differs(passage: Passage, terms: list[Term], denies: bool) -> bool:
-    wanted = {key for term in terms if term.negated or not denies for key in term.needs}
+    wanted = {key for term in terms for key in term.needs}
     shared = [term for term in passage.terms if wanted.intersection(term.offers)]
     if denies:
+        denied = {key for term in terms if term.negated for key in term.needs}
         denying = {term.clause for term in passage.terms if term.negated}
-        return bool(shared) and not any(term.clause in denying for term in shared)
+        same = [term for term in shared if denied.intersection(term.offers)]
+        return not any(term.clause in denying for term in same) if same else not denying
     stated = keys_of([term for term in shared if not term.negated])
     return any(
-        term.negated and term.offers[0] not in stated and _is_main_clause(term.clause, shared)
+        term.negated and stated.isdisjoint(term.needs) and _is_main_clause(term.clause, shared)
         for term in shared
     )
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from heapq import nlargest
 
 from agentaudit.api.explain.lexicon import IDENTIFYING, key_of
@@ -35,6 +36,10 @@ class Evidence:
         for passage in self.passages:
             for key in passage.keys:
                 self._postings[key].append(passage)
+
+    @cached_property
+    def has_years(self) -> bool:
+        return any(term.sort == "year" for passage in self.passages for term in passage.terms)
 
     def holding(self, term: Term) -> list[Passage]:
         """The first passages that match the term."""

@@ -41,7 +41,7 @@ _DIGITS = re.compile(r"\d+")
 _HEDGE = re.compile(
     r"(?i:about|around|roughly|approximately|nearly|almost|over|than|约|近|超过|逾|~)\W{0,2}$"
 )
-_NAME_BEFORE = re.compile(r"(?<![A-Za-z])([A-Za-z]*[A-Z][A-Za-z]*)[- ]$")
+_NAME_BEFORE = re.compile(r"(?<![A-Za-z])([A-Za-z]+(?=-)|[A-Za-z]*[A-Z][A-Za-z]*)[- ]$")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF10, 0xFF5B) if chr(code).isalnum()}
 
 Match = re.Match[str]
@@ -183,7 +183,7 @@ _RULES: dict[str, tuple[str, Callable[[Match], Iterator[Figure]]]] = {
     ),
     "identifier": (
         rf"{_START}(?:[A-Za-z0-9._+-]{{1,64}}@[A-Za-z0-9-]{{1,64}}(?:\.[A-Za-z]{{2,20}}){{1,3}}"
-        rf"|(?:[A-Za-z]{{1,20}}_|[A-Z]{{1,8}}-){{0,4}}(?:[A-Za-z]{{1,20}}|(?<=[-_]))\d[A-Za-z0-9]{{0,64}}"
+        rf"|(?:[A-Za-z]{{1,20}}_|[A-Z]{{1,8}}-){{0,4}}(?:[A-Za-z]{{1,20}}|(?<=[A-Za-z][-_]))\d[A-Za-z0-9]{{0,64}}"
         rf"(?:[-_](?=[A-Za-z]{{0,20}}\d){_PIECE}){{0,6}}"
         rf"|\d{{1,20}}(?:[A-Za-z]{{1,20}}\d[A-Za-z0-9]{{0,64}}|[A-Z]{{4,20}}))",
         _id,

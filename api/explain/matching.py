@@ -38,6 +38,11 @@ class Match:
         rows = [[0.0] * len(self.claim.terms), *self.chosen.values()]
         return [max(column) for column in zip(*rows, strict=True)]
 
+    @property
+    def share(self) -> float:
+        everything = list(range(len(self.claim.terms)))
+        return self.weigh(everything, self.covered) / self.weigh(everything)
+
     @cached_property
     def clauses(self) -> list[list[int]]:
         """The positions of each clause's terms."""

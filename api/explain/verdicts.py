@@ -9,9 +9,11 @@ from agentaudit.api.explain.matching import Context, Match, find_match
 from agentaudit.api.explain.passages import Passage
 from agentaudit.api.explain.results import Reason, Source
 from agentaudit.api.explain.terms import Term
-from agentaudit.api.explain.wording import is_enough
+from agentaudit.api.explain.wording import is_enough, is_prose
 
-_NEAR_ENOUGH = 0.3  # of a claim, for an unsupported one to list its nearest source
+# Shares of a claim's wording.
+_NEAR = 0.12  # for an unsupported claim to list its nearest sources
+_COMPARABLE = 0.5  # for a document to be in conflict with it
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,11 @@ def judge(claim: Claim, evidence: Evidence, context: Context) -> Finding:
     match = find_match(claim, evidence, context)
     unsourced = [term for term in claim.figures if not evidence.holding(term)]
     passages = sorted(match.chosen, key=_is_arguments)
-    if _is_decisive(unsourced, passages):
+    # A year is often understood, so it decides only where the sources name other years.
+    if any(term.sort != "year" or evidence.has_years for term in unsourced):
         return Finding(match, "figure", unsourced, _nearest(match, passages))
-    if _nearest(match, passages) and (conflict := find_conflict(match, evidence, context)):
+    comparable = match.share >= _COMPARABLE or not is_prose(match)
+    if comparable and (conflict := find_conflict(match, evidence, context)):
         return Finding(match, "conflict", unsourced, [conflict])
     if all(map(_is_arguments, passages)) or not is_enough(match):
         return Finding(match, "wording", unsourced, _nearest(match, passages))
@@ -54,14 +58,5 @@ def _is_arguments(passage: Passage) -> bool:
     return passage.document.place.part == "arguments"
 
 
-def _is_decisive(unsourced: list[Term], passages: list[Passage]) -> bool:
-    """A year is often understood, so it decides only against a passage that names another."""
-    if any(term.sort != "year" for term in unsourced):
-        return True
-    return bool(unsourced) and any(term.sort == "year" for p in passages for term in p.terms)
-
-
 def _nearest(match: Match, passages: list[Passage]) -> list[Passage]:
-    everything = list(range(len(match.claim.terms)))
-    found = match.weigh(everything, match.covered)
-    return passages[:3] if found >= _NEAR_ENOUGH * match.weigh(everything) else []
+    return passages[:3] if match.share >= _NEAR else []

@@ -29,8 +29,8 @@ class Measures(NamedTuple):
     names: float  # names that no chosen passage has
 
 
-CHINESE = Measures(bias=-0.1, coverage=7.3, gap=0, ending=-0.7, reworded=-1.3, names=0)
-ENGLISH = Measures(bias=0.3, coverage=2.5, gap=-0.25, ending=0, reworded=0, names=-0.8)
+CHINESE = Measures(bias=1.3, coverage=5.7, gap=0, ending=-0.75, reworded=-1.43, names=0)
+ENGLISH = Measures(bias=0.65, coverage=1.77, gap=-0.23, ending=0, reworded=0, names=-0.98)
 
 
 def is_enough(match: Match) -> bool:
