@@ -88,7 +88,7 @@ class Filters(BaseModel):
         try:
             return moment.astimezone(UTC)
         except OverflowError:
-            return (datetime.min if moment.year == 1 else datetime.max).replace(tzinfo=UTC)
+            return datetime(moment.year, moment.month, moment.day, tzinfo=UTC)
 
     @field_validator("cursor")
     @classmethod

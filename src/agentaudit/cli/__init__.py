@@ -19,6 +19,7 @@ COMMANDS = {
     "status": "status",
     "failures": "failures",
     "token": "token",
+    "export": "export",
     "redact": "redact",
 }
 

@@ -1,0 +1,46 @@
+"""An export as a streamed download."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from flask import Response
+
+from agentaudit.api.context import Services, caller, services
+from agentaudit.api.problems import Problem
+from agentaudit.api.queries import Filters, LogReader
+from agentaudit.api.queries.exporting import FORMATS, Format
+
+_PIECE_BYTES = 64 * 1024
+
+
+def download(format_name: str, filters: Filters) -> Response:
+    if format_name not in FORMATS:
+        detail = f"format: should be {' or '.join(FORMATS)}"
+        raise Problem(400, "bad_request", detail, place="format")
+    chosen = FORMATS[format_name]
+    pieces = _pieces(services(), caller().scenarios, chosen, filters)
+    next(pieces)  # a database that is away must be an error, while there is time to say so
+    name = f"audit-logs-{datetime.now(UTC):%Y%m%d-%H%M%S}.{format_name}"
+    return Response(
+        pieces,
+        content_type=f"{chosen.media_type}; charset=utf-8",
+        headers={"Content-Disposition": f'attachment; filename="{name}"'},
+    )
+
+
+def _pieces(
+    app: Services, scenarios: tuple[str, ...] | None, chosen: Format, filters: Filters
+) -> Iterator[bytes]:
+    """It outlives the request, so it has a connection of its own.
+
+    An error later on breaks the download off, so that a short file never looks whole.
+    """
+    with app.engine.connect() as connection:
+        yield b""
+        piece = bytearray()
+        for line in chosen.write(LogReader(connection, app.intake, scenarios).stream(filters)):
+            piece += line
+            if len(piece) >= _PIECE_BYTES:
+                yield bytes(piece)
+                piece.clear()
+        yield bytes(piece)

@@ -1,0 +1,77 @@
+"""Logs as JSON."""
+
+from flask import Blueprint, Response, request
+from pydantic import BaseModel, Field
+
+from agentaudit.api.context import caller, database, services
+from agentaudit.api.explain import Sentence, explain
+from agentaudit.api.export import download
+from agentaudit.api.integrity import erasure_of
+from agentaudit.api.problems import Problem
+from agentaudit.api.queries import FilterError, Filters, LogReader
+from agentaudit.api.queries.exporting import log_json
+from agentaudit.shared import jsontext
+from agentaudit.shared.tables import AgentAuditLog
+
+blueprint = Blueprint("logs", __name__, url_prefix="/api/v1")
+
+
+class Explanation(BaseModel):
+    """Where the wording of each sentence of the answer came from. It does not prove truth."""
+
+    sentences: list[Sentence]
+    earlier_ids: list[int] = Field(description="The logs that a source's `turn` is an index into.")
+
+
+@blueprint.get("/logs")
+def list_logs() -> Response:
+    """List the logs that meet the filters, newest first."""
+    return _reply(jsontext.dump_bytes(_reader().page(_filters())))
+
+
+@blueprint.get("/logs/<int:log_id>")
+def get_log(log_id: int) -> Response:
+    """Give one whole log."""
+    return _reply(log_json(_log(log_id)))
+
+
+@blueprint.get("/logs/<int:log_id>/explain")
+def explain_log(log_id: int) -> Response:
+    """Trace each sentence of a log's answer to its sources, earlier turns included."""
+    log = _log(log_id)
+    earlier = _reader().earlier(log)
+    sentences = explain(
+        log.final_answer, log.retrieved_chunks, log.tool_calls, log.user_input, earlier=earlier
+    )
+    found = Explanation.model_construct(sentences=sentences, earlier_ids=[t.id for t in earlier])
+    return _reply(jsontext.dump_bytes(found))
+
+
+@blueprint.get("/export")
+def export() -> Response:
+    """Download every log that meets the filters, oldest first."""
+    return download(request.args.get("format") or "jsonl", _filters())
+
+
+def _reader() -> LogReader:
+    return LogReader(database(), services().intake, caller().scenarios)
+
+
+def _filters() -> Filters:
+    try:
+        return Filters.from_query(request.args)
+    except FilterError as error:
+        raise Problem(400, "bad_request", str(error), place=error.parameter) from None
+
+
+def _log(log_id: int) -> AgentAuditLog:
+    if log := _reader().get(log_id):
+        return log
+    # An erased log has no scenario left, so a token held to some is told nothing of it.
+    if caller().scenarios is None and (erased_at := erasure_of(database(), log_id)):
+        raise Problem(404, "erased", f"This log was erased at {erased_at:%Y-%m-%dT%H:%M:%SZ}.")
+    raise Problem(404, "not_found", "There is no such log.")
+
+
+def _reply(body: bytes) -> Response:
+    return Response(body, mimetype="application/json")

@@ -1,0 +1,157 @@
+"""The OpenAPI document: paths and access from the routes, and schemas from their models."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from flask import Blueprint, Flask, Response, current_app, request
+from pydantic import TypeAdapter
+from pydantic.json_schema import JsonSchemaMode
+from werkzeug.routing import Rule
+
+from agentaudit.api import problems
+from agentaudit.api.access import public
+from agentaudit.api.access.marks import access_to
+from agentaudit.api.health import Readiness
+from agentaudit.api.ingest import Accepted, FailuresReply, StatusReply
+from agentaudit.api.integrity import Proof
+from agentaudit.api.logs import Explanation
+from agentaudit.api.otlp import replies
+from agentaudit.api.queries import Filters, Page
+from agentaudit.api.queries.exporting import FORMATS
+from agentaudit.shared import jsontext
+from agentaudit.shared.event import Event
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.tables import AgentAuditLog
+
+blueprint = Blueprint("openapi", __name__)
+
+Content = dict[str, Any]
+"""For each media type, the model of the body, or None for bytes."""
+
+_JSON = "application/json"
+_OTLP: Content = {replies.PROTOBUF: None, replies.JSON: dict}
+_PATH_PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")
+_FILTERS: dict[str, Json] = Filters.model_json_schema()["properties"] | {
+    name: {"type": "string", "description": Filters.model_fields[name].description}
+    for name in ("since", "until")  # a bare date will do, which `date-time` would forbid
+}
+
+
+@dataclass(frozen=True)
+class Operation:
+    reply: Content
+    status: int = 200
+    query: dict[str, Json] = field(default_factory=dict)
+    body: Content = field(default_factory=dict)
+    error: Content = field(default_factory=lambda: {problems.MEDIA_TYPE: problems.ProblemDetails})
+
+
+OPERATIONS = {
+    "logs.list_logs": Operation({_JSON: Page}, query=_FILTERS),
+    "logs.get_log": Operation({_JSON: AgentAuditLog}),
+    "logs.explain_log": Operation({_JSON: Explanation}),
+    "integrity.proof": Operation({_JSON: Proof}),
+    "logs.export": Operation(
+        {one.media_type: None for one in FORMATS.values()},
+        query={"format": {"type": "string", "enum": list(FORMATS), "default": "jsonl"}}
+        | {name: one for name, one in _FILTERS.items() if name not in ("limit", "cursor")},
+    ),
+    "ingest.send_events": Operation({_JSON: Accepted}, 202, body={_JSON: Event | list[Event]}),
+    "ingest.event_status": Operation({_JSON: StatusReply}),
+    "ingest.failures": Operation(
+        {_JSON: FailuresReply},
+        query={
+            "conversation_id": {
+                "type": "string",
+                "description": "Absent: events sent without one.",
+            },
+            "cursor": {"type": "string", "description": "The next_cursor of an earlier answer."},
+        },
+    ),
+    "otlp.export_traces": Operation(_OTLP, body=_OTLP, error=_OTLP),
+    "health.healthz": Operation({_JSON: dict[str, str]}),
+    "health.readyz": Operation({_JSON: Readiness}, error={_JSON: Readiness}),
+    "health.metrics": Operation({"text/plain": None}),
+    "openapi.document": Operation({_JSON: dict}),
+}
+
+
+@blueprint.get("/api/v1/openapi.json")
+@public
+def document() -> Response:
+    """Describe the routes for programs, in OpenAPI 3.1."""
+    whole = {
+        "openapi": "3.1.0",
+        "info": {"title": "agentaudit", "version": version("agentaudit")},
+        "servers": [{"url": request.script_root or "/"}],
+        "paths": _paths(current_app),
+        "components": {
+            "schemas": _schemas()[1],
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+    return Response(jsontext.dump(whole, indent=2), mimetype=_JSON)
+
+
+def _paths(app: Flask) -> dict[str, Json]:
+    paths: dict[str, Json] = {}
+    for rule in app.url_map.iter_rules():
+        if rule.endpoint in OPERATIONS:
+            methods = paths.setdefault(_PATH_PARAMETER.sub(r"{\2}", rule.rule), {})
+            for method in (rule.methods or set()) - {"HEAD", "OPTIONS"}:
+                methods[method.lower()] = _operation(app, rule)
+    return paths
+
+
+def _operation(app: Flask, rule: Rule) -> dict[str, Json]:
+    operation, access = OPERATIONS[rule.endpoint], access_to(app, rule.endpoint)
+    in_path = [
+        {"name": name, "in": "path", "required": True}
+        | {"schema": {"type": "integer" if converter == "int" else "string"}}
+        for converter, name in _PATH_PARAMETER.findall(rule.rule)
+    ]
+    in_query = [
+        {"name": name, "in": "query", "description": one.get("description", ""), "schema": one}
+        for name, one in operation.query.items()
+    ]
+    described = {
+        "operationId": rule.endpoint.replace(".", "_"),
+        "summary": (app.view_functions[rule.endpoint].__doc__ or "").partition("\n")[0],
+        "security": [{"token": [role]} for role in access.roles] if access else [],
+        "parameters": in_path + in_query,
+        "responses": {
+            str(operation.status): {"description": "Done.", "content": _content(operation.reply)},
+            "default": {"description": "Not done.", "content": _content(operation.error)},
+        },
+    }
+    if operation.body:
+        described["requestBody"] = {"required": True, "content": _content(operation.body)}
+    return described
+
+
+def _content(content: Content) -> dict[str, Json]:
+    schemas = _schemas()[0]
+    return {kind: {"schema": schemas[model]} if model else {} for kind, model in content.items()}
+
+
+@cache
+def _schemas() -> tuple[dict[Any, Json], dict[str, Json]]:
+    """Each model's schema, and the named ones that they refer to."""
+    contents = (c for one in OPERATIONS.values() for c in (one.reply, one.body, one.error))
+    models = dict.fromkeys(model for content in contents for model in content.values() if model)
+    mode: JsonSchemaMode = "serialization"
+    by_model, shared = TypeAdapter.json_schemas(
+        [(model, mode, TypeAdapter(model)) for model in models],
+        ref_template="#/components/schemas/{model}",
+    )
+    named = shared["$defs"]
+    for sent in ("Event", "Result"):  # the models are of a whole event; a sender may leave out any
+        del named[sent]["required"]
+        named[sent]["properties"] = {
+            name: {"anyOf": [one, {"type": "null"}]}
+            for name, one in named[sent]["properties"].items()
+        }
+    return {model: by_model[model, mode] for model in models}, named

@@ -1,0 +1,102 @@
+"""`export`: the logs that meet the list's filters, in flat memory."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import click
+
+from agentaudit.api.queries import FilterError, Filters, LogReader
+from agentaudit.api.queries.exporting import FORMATS
+from agentaudit.shared.database import check_ready, open_database, reaching
+from agentaudit.shared.errors import AuditError
+from agentaudit.shared.event import Intake
+from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.tables import AgentAuditLog
+
+# Filter: its options. The first is the parameter's name in a URL.
+OPTIONS = {
+    "q": ("--q", "--search", "-q"),
+    "deep": ("--deep",),
+    "status": ("--status",),
+    "scenario_id": ("--scenario-id", "--scenario"),
+    "model_name": ("--model-name", "--model"),
+    "tool": ("--tool",),
+    "conversation_id": ("--conversation-id", "--conversation"),
+    "user_id": ("--user-id", "--user"),
+    "event_id": ("--event-id",),
+    "since": ("--since",),
+    "until": ("--until",),
+    "tz": ("--tz",),
+}
+
+
+def _filter_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, options in reversed(OPTIONS.items()):
+        field = Filters.model_fields[name]
+        flag = field.annotation is bool
+        command = click.option(name, *options, is_flag=flag, help=field.description)(command)
+    return command
+
+
+@click.command()
+@click.option(
+    "format_name", "--format", type=click.Choice(list(FORMATS)), default="jsonl", show_default=True
+)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    default="-",
+    help="A file to write, in place of standard output.",
+)
+@_filter_options
+def export(format_name: str, output: Path, **query: Any) -> None:
+    """Write the logs that meet the filters, oldest first. `send` takes JSON Lines back."""
+    filters, settings = _read_filters(query), Settings.load()
+    engine = open_database(settings, readonly=True)
+    check_ready(engine)
+    with reaching(engine), engine.connect() as connection, _opened(output) as file:
+        logs = LogReader(connection, Intake(settings, Redactor(settings)), None).stream(filters)
+        file.writelines(FORMATS[format_name].write(_with_progress(logs, file)))
+
+
+def _read_filters(query: dict[str, Any]) -> Filters:
+    try:
+        # An unset shell variable must not turn one person's export into everyone's.
+        if empty := next((name for name, value in query.items() if value == ""), None):
+            raise FilterError(empty, "is empty; leave it out to take every log")
+        return Filters.from_query(query)
+    except FilterError as error:
+        raise AuditError(f"{OPTIONS[error.parameter][0]}: {error.cause}") from None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    """A file appears only once it is whole, and only its owner may read it."""
+    if str(path) == "-" or (path.exists() and not path.is_file()):  # a pipe or a device
+        with click.open_file(path, "wb") as stream:
+            yield stream
+            stream.flush()
+        return
+    path = path.resolve()
+    draft = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _with_progress(logs: Iterable[AgentAuditLog], file: IO[bytes]) -> Iterator[AgentAuditLog]:
+    hidden = file.isatty() or not sys.stderr.isatty()
+    with click.progressbar(
+        logs, label="Exporting", show_pos=True, file=sys.stderr, hidden=hidden, update_min_steps=100
+    ) as counted:
+        yield from counted
