@@ -28,7 +28,8 @@ _AFTER_EVENT = re.compile(r'[^\S\n]*(?:[\n{\]\ufeff\u200b\x00\x1a]|\Z|,(?!\s*"[^
 _EVENT_START = re.compile(r'\{\s*"(?:event_id|scenario_id|scenario_name|user_input|agent_result)"')
 _NEXT_MEMBER = re.compile(r'\s*(?:,\s*\{\s*"|\]\s*\Z|\][ \t]*\n)')
 _STRAY_WORD = re.compile(r'[^\n"{}\[\],]+')
-_TOKEN = re.compile(r'\\[^\n]|["{}\[\],\n]')
+_EDGE = re.compile(r"[}\]][\s,\]{]*$|\[?\s*(?:\{|$)")  # a line between pretty-printed events
+_TOKEN = re.compile(r'\\["\\]|["{}\[\],\n]')
 _REST_OF_LINE = re.compile(r"[^\n]*")
 _BLANK = re.compile(r"[\s\ufeff]*")
 
@@ -209,14 +210,15 @@ def _step_over(text: _Text, *, in_array: bool, broken: bool) -> int:
     if opening[0] not in "{[" or _EVENT_START.match(line):
         return last_line
     closing = "}" if opening[0] == "{" else "]"
+    pretty = opening.startswith("{\n") and line.startswith('"')
     # JSON printed with no indentation has only its brackets to go by.
-    unindented = opening.startswith("{\n") and line.startswith('"') and text.column <= margin
+    unindented = pretty and text.column <= margin
     depth = 1
     while line:
         if unindented and not line.startswith('{"'):
             depth += line.rstrip().endswith(("{", "[")) - line.startswith(("}", "]"))
             ends = depth == 0
-        elif text.column > margin or line[0] == '"':
+        elif text.column > margin or line[0] == '"' or (pretty and not _EDGE.match(line)):
             ends = False
         elif not (ends := line[0] == closing):
             break
@@ -234,9 +236,13 @@ def _step_over_member(text: _Text, *, broken: bool) -> bool:
         text.advance(text.position + word.end())
         return True
     depth, quoted, previous = 0, False, ""
+    own = _EVENT_START.match(text.ahead())
     while (token := text.next_token()) not in ("", "\n"):
-        if broken and previous + token in (",{", "}{") and _EVENT_START.match(text.ahead()):
-            return True
+        # Its brackets may be wrong, so it also ends where a member opens in the same way.
+        if broken and token == "{" and previous in (",", "}"):
+            start = _EVENT_START.match(text.ahead())
+            if start and (previous == "}" or not own or own[0] == start[0]):
+                return True
         text.advance(text.position + len(token))
         previous = token
         if token == '"':

@@ -39,18 +39,24 @@ class Cleaner:
         self._room = max(room, _LEAST_ROOM)
         self._reserve = self._room // 4
         self._seen: dict[int, object] = {}  # holds each value, so that its id is not reused
-        self._open: set[int] = set()
+        # What is being cleaned, and what led to a cycle: a tangle is written only once.
+        self._open: dict[int, object] = {}
+        self._cycles = 0
         self._objects_open = 0
 
     def value(self, value: Any) -> Json:
         if self._room < self._reserve:  # one field that blows up must not starve the next
             self._room, self._reserve = self._reserve, self._reserve // 2
-        try:
-            return self._clean(value, self._max_depth)
-        except RecursionError:  # the caller's own stack was nearly full
+        levels = self._max_depth
+        while True:
             self._open.clear()
             self._objects_open = 0
-            return "[cut: too deep for the stack]"
+            try:
+                return self._clean(value, levels)
+            except RecursionError:  # the caller's own stack is nearly full
+                if levels <= 1:
+                    raise
+                levels = max(1, levels // 8)
 
     def text(self, value: Any) -> str:
         """Text as it is, None as nothing, and anything else as its JSON."""
@@ -77,18 +83,20 @@ class Cleaner:
     def _container(self, value: Any, levels: int) -> Json:
         identity = id(value)
         if identity in self._open:
+            self._cycles += 1
             return CYCLE
         if value and not self._admit(value):
             return f"[cut: {len(value)} items, repeated]"
         if levels <= 0:
             self.too_deep = True
             return f"[cut: {self._count_levels(value)} more levels]"
-        self._open.add(identity)
+        self._open[identity], cycles = value, self._cycles
         if type(value) is dict:
             cleaned: Json = self._dict(value, levels - 1)
         else:
             cleaned = [self._clean(item, levels - 1) for item in tuple(value)]
-        self._open.discard(identity)
+        if cycles == self._cycles:
+            del self._open[identity]
         return cleaned
 
     def _dict(self, value: dict[Any, Any], levels: int) -> dict[str, Json]:
@@ -113,17 +121,19 @@ class Cleaner:
     def _object(self, value: Any, levels: int) -> Json:
         identity = id(value)
         if identity in self._open:
+            self._cycles += 1
             return CYCLE
         if not self._pay(_OBJECT_COST):
             return f"[cut: {type_name(value)}]"
         plain = self._unwrap(value)
         if type(plain) is str and self._met_before(value):
             self._room -= len(plain)
-        self._open.add(identity)
+        self._open[identity], cycles = value, self._cycles
         self._objects_open += 1
         cleaned = self._clean(plain, levels)
         self._objects_open -= 1
-        self._open.discard(identity)
+        if cycles == self._cycles:
+            del self._open[identity]
         return cleaned
 
     def _unwrap(self, value: Any) -> Any:

@@ -148,9 +148,8 @@ def test_parts_of_a_bad_event_are_not_taken_for_events(layout):
 
 def test_a_member_cut_short_spares_the_rest_of_its_line():
     for length in range(2, len(LINES[2])):
-        if not LINES[2][:length].endswith("\\"):
-            found = read(f"[{LINES[0]}, {LINES[2][:length]}, {LINES[1]}, {LINES[3]}]")
-            assert good(found) == [EVENTS[0], EVENTS[1], EVENTS[3]], length
+        found = read(f"[{LINES[0]}, {LINES[2][:length]}, {LINES[1]}, {LINES[3]}]")
+        assert good(found) == [EVENTS[0], EVENTS[1], EVENTS[3]], length
 
 
 def test_an_array_cut_short_is_reported():

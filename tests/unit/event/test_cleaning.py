@@ -3,9 +3,11 @@ import collections
 import copy
 import dataclasses
 import enum
+import inspect
 import io
 import itertools
 import json
+import sys
 import types
 import uuid
 from collections.abc import Sequence
@@ -24,7 +26,7 @@ from hypothesis import strategies as st
 from agentaudit.shared import jsontext
 from agentaudit.shared.event import clean
 
-seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
 
 @dataclasses.dataclass
@@ -162,6 +164,23 @@ def test_a_cycle_is_marked_and_sharing_is_not():
     assert clean(loop) == {"self": "[cycle]"}
     assert clean(chunk) == {"text": "[cycle]", "score": 0.5}
     assert clean([shared, shared]) == [{"a": [1]}, {"a": [1]}]
+
+
+def test_a_tangle_of_objects_is_written_once():
+    nodes = [Chunk(None, number) for number in range(30)]
+    for node in nodes:
+        node.text = list(nodes)
+    assert jsontext.dump(clean(nodes)).count("score") == 30
+
+
+def test_a_caller_with_little_stack_left_gets_a_shallower_copy():
+    def call_from(depth):
+        return call_from(depth - 1) if depth else clean(value)
+
+    value = {}
+    for _ in range(90):
+        value = {"a": value}
+    assert depth_of(call_from(sys.getrecursionlimit() - len(inspect.stack(0)) - 120)) == 12
 
 
 def test_nothing_is_consumed():

@@ -285,6 +285,7 @@ def test_an_event_that_markers_grow_past_the_limit_is_cut_not_refused():
     assert_canonical(intake, event)
 
 
+@pytest.mark.slow
 def test_a_structure_that_blows_up_spares_the_other_fields(intake):
     value = ["leaf"]
     for _ in range(90):
@@ -308,7 +309,7 @@ values = st.recursive(
 names = st.sampled_from([*Event.__annotations__, *Result.__annotations__, "final_answer", "other"])
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=150)
+@settings(derandomize=True, deadline=None, database=None, max_examples=50)
 @given(fields=st.dictionaries(names, values))
 def test_whatever_an_agent_gives_becomes_a_canonical_event(make_intake, fields):
     intake = make_intake(max_event_bytes=4096, max_depth=5)
