@@ -63,7 +63,7 @@ def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
 
     wasyncore.dispatcher.close(server)  # its own `close` would also cut off the working threads
     deadline = time.monotonic() + STOP_SECONDS
-    while time.monotonic() < deadline and any(map(_is_busy, server.active_channels.values())):
+    while time.monotonic() < deadline and any(map(_is_busy, sockets.values())):
         wasyncore.loop(0.05, True, sockets, 1)
 
 
@@ -80,12 +80,13 @@ class _Busy(Error):
 class _Request(HTTPRequestParser):
     """Gives up on a body as soon as it is known to be too much."""
 
+    headers: dict[str, str]
     cut_short = False
 
     def __init__(self, channel: "_Channel") -> None:
         super().__init__(channel.adj)
         self._limit = channel.limit
-        self._channels = channel.server.active_channels
+        self._sockets = channel._map
 
     @property
     def size(self) -> int:
@@ -110,12 +111,13 @@ class _Request(HTTPRequestParser):
         return len(data)
 
     def _held(self) -> int:
-        channels = list(self._channels.values())
-        return sum(r.body_bytes_received for c in channels for r in (c.request, *c.requests) if r)
+        channels = [found for found in self._sockets.values() if isinstance(found, _Channel)]
+        return sum(request.body_bytes_received for c in channels for request in _requests_of(c))
 
 
 class _Channel(HTTPChannel):
     limit: int
+    _map: dict[int, Any]
     _lingers = False
 
     def parser_class(self, _: object) -> _Request:  # type: ignore[override]
@@ -160,8 +162,14 @@ class _Lingering(wasyncore.dispatcher):
         self.close()
 
 
-def _is_busy(channel: HTTPChannel) -> bool:
-    return bool(channel.request or channel.requests or channel.total_outbufs_len)
+def _is_busy(channel: object) -> bool:
+    return isinstance(channel, _Channel) and bool(
+        _requests_of(channel) or channel.total_outbufs_len
+    )
+
+
+def _requests_of(channel: _Channel) -> list[HTTPRequestParser]:
+    return [request for request in (channel.request, *channel.requests) if request]
 
 
 def _without_users_text(record: logging.LogRecord) -> bool:

@@ -33,7 +33,7 @@ class Guard:
         if request.endpoint is None:  # no route will run: a 404, a 405 or an added slash
             return None
         if request.method not in _SAFE_METHODS and is_cross_site():
-            raise Problem(403, "cross_site", "Pages of other sites may not post here.")
+            raise Problem(403, "forbidden", "Pages of other sites may not post here.")
         access = access_to(current_app, request.endpoint)
         return None if access is None else self._admit(access)
 

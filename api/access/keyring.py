@@ -1,7 +1,9 @@
 """The tokens: read anew for each request, and remembered for when the database is away."""
 
 import logging
+import threading
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import NoReturn
 
@@ -13,39 +15,44 @@ from agentaudit.shared.tokens import Token, read_tokens
 
 log = logging.getLogger("agentaudit.api")
 
+PATIENCE_SECONDS = 5
 WATCH_EVERY_SECONDS = 1
-RETRY_AFTER_SECONDS = 5  # longer than one try to connect, so that only `watch` waits for it
+
+Tokens = dict[str, Token]
+"""By digest, revoked ones included: none at all means that none was ever made."""
 
 
 class Keyring:
-    """Gives tokens by digest, revoked ones included: none at all means that none was ever made."""
+    """Reads in a thread, so that a database which hangs cannot hold up every request.
+
+    During an outage only one read is under way at a time, and no sender waits for it.
+    """
 
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
-        self._last: dict[str, Token] | None = None
-        self._retry_at = 0.0
+        self._last: Tokens | None = None
+        self._away = False
+        self._reading: Future[Tokens] | None = None
 
-    def current(self) -> dict[str, Token]:
+    def current(self) -> Tokens:
         """The tokens as of now. Raises a 503 while the database is away."""
         try:
-            with self._engine.connect() as connection:
-                found = {token.digest: token for token in read_tokens(connection)}
+            if reading := self._start_reading():
+                return reading.result(PATIENCE_SECONDS)
         except sa.exc.SQLAlchemyError as error:
-            if not self._retry_at:
-                log.error("The database cannot be used (%s).", cause_of(error))
-            self._retry_at = time.monotonic() + RETRY_AFTER_SECONDS
-            raise database_away() from None
-        if self._retry_at:
-            log.info("The database is back.")
-        self._last, self._retry_at = found, 0.0
-        return found
+            self._note_outage(cause_of(error))
+        except TimeoutError:
+            self._note_outage("it does not answer")
+        raise database_away()
 
-    def last_known(self, digest: str | None) -> dict[str, Token]:
+    def last_known(self, digest: str | None) -> Tokens:
         """As `current`, but a caller who was known before an outage is known during it."""
         last = self._last
         if last is None or (last and digest not in last):
             return self.current()
-        if time.monotonic() >= self._retry_at:
+        if self._away:
+            self._start_reading()
+        else:
             with suppress(Problem):
                 return self.current()
         return last
@@ -56,3 +63,28 @@ class Keyring:
             with suppress(Problem):
                 self.current()
             time.sleep(WATCH_EVERY_SECONDS)
+
+    def _start_reading(self) -> Future[Tokens] | None:
+        if self._away and self._reading and not self._reading.done():
+            return None
+        reading = self._reading = Future[Tokens]()
+        # Not an executor's thread, for which the process would wait at exit.
+        threading.Thread(target=self._read, args=(reading,), daemon=True).start()
+        return reading
+
+    def _read(self, reading: Future[Tokens]) -> None:
+        try:
+            with self._engine.connect() as connection:
+                found = {token.digest: token for token in read_tokens(connection)}
+        except Exception as error:
+            reading.set_exception(error)
+            return
+        if self._away:
+            log.info("The database is back.")
+        self._last, self._away = found, False
+        reading.set_result(found)
+
+    def _note_outage(self, cause: str) -> None:
+        if not self._away:
+            log.error("The database cannot be used (%s).", cause)
+        self._away = True

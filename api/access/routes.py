@@ -37,7 +37,7 @@ def sign_in() -> ResponseReturnValue:
     token = tokens.get(digest_of(request.form.get("token", "")))
     if token is None or token.revoked_at:
         guard.attempts.note_failure(address)
-        note("sign-in refused", token and token.name)
+        note("sign-in refused", token.name if token else None)
         return _form("invalid", 401), {"WWW-Authenticate": "Bearer"}
     if token.role != "read":
         note("sign-in refused", token.name)
