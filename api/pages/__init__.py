@@ -4,6 +4,8 @@ from flask import Flask
 from jinja2 import StrictUndefined
 
 from agentaudit.api.pages import catalogs, formats, preferences
+from agentaudit.api.pages.health import QueueWatch
+from agentaudit.api.pages.marking import plain, with_matches
 from agentaudit.api.pages.routes import blueprint
 
 __all__ = ["init_app"]
@@ -19,7 +21,8 @@ def init_app(app: Flask) -> None:
         lambda one, many, n: catalogs.translate_plural(preferences.language(), one, many, n),
         newstyle=True,
     )
-    jinja.filters.update(formats.FILTERS)
+    jinja.filters.update(formats.FILTERS, plain=plain, with_matches=with_matches)
     jinja.globals.update(preferences.GLOBALS)
+    app.extensions["agentaudit.queue_watch"] = QueueWatch()
     app.after_request(preferences.remember)
     app.register_blueprint(blueprint)

@@ -1,10 +1,13 @@
-"""Times, durations, sizes and counts, as a page writes them."""
+"""Times, durations, sizes, counts and previews, as a page writes them."""
 
+import re
 from datetime import datetime
 
 from markupsafe import Markup
 
 from agentaudit.api.pages.preferences import zone
+
+_MARKDOWN = re.compile(r"\*\*|`{3}|^#{1,6} |\|?(?: ?:?-{3,}:? ?\|)+", re.MULTILINE)
 
 
 def moment(value: object, length: int = 19) -> Markup:
@@ -41,4 +44,9 @@ def number(count: float) -> str:
     return f"{count:,}"
 
 
-FILTERS = {"moment": moment, "duration": duration, "size": size, "number": number}
+def unmarked(markdown: object) -> str:
+    """For a line of preview, which is too short to parse: without the loudest Markdown."""
+    return _MARKDOWN.sub("", str(markdown))
+
+
+FILTERS = {function.__name__: function for function in (moment, duration, size, number, unmarked)}

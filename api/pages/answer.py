@@ -1,0 +1,56 @@
+"""The answer as HTML: Markdown, with each sentence's verdict and its marks laid over it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from flask import get_template_attribute
+from markupsafe import Markup
+
+from agentaudit.api.explain import Citation, Sentence, Span
+from agentaudit.api.pages import markdown
+from agentaudit.api.pages.marking import Marks, plain
+from agentaudit.api.pages.sources import Sources
+
+_Mark = int | Span | Citation  # a sentence's number, a figure with no source, the agent's mark
+
+
+def draw_answer(answer: str, sentences: list[Sentence], sources: Sources) -> Markup:
+    marks = Marks(_spans(sentences))
+    html: list[Markup] = []
+    last_piece: dict[int, int] = {}
+    for part in markdown.render(answer):
+        if isinstance(part, Markup):
+            html.append(part)
+            continue
+        for start, end, over in marks.pieces(part.start, part.start + len(part.text)):
+            piece = _inner(plain(part.text[start - part.start : end - part.start]), over)
+            number = next((mark for mark in over if isinstance(mark, int)), None)
+            if number is not None:
+                piece = Markup('<span class="sentence {}" data-sentence="{}">{}</span>').format(
+                    sentences[number].verdict, number, piece
+                )
+                last_piece[number] = len(html)
+            html.append(piece)
+    draw_marks = get_template_attribute("marks.html", "marks")
+    for number, place in last_piece.items():
+        html[place] += draw_marks(number, sentences[number], sources.links[number])
+    return Markup().join(html)
+
+
+def _spans(sentences: list[Sentence]) -> Iterator[tuple[int, int, _Mark]]:
+    for number, sentence in enumerate(sentences):
+        if sentence.verdict != "no_claim":
+            yield sentence.start, sentence.end, number
+        yield from ((figure.start, figure.end, figure) for figure in sentence.unsourced)
+        for citation in sentence.citations:
+            if sentence.verdict != "no_claim" or citation.index is None:
+                yield citation.start, citation.end, citation
+
+
+def _inner(text: Markup, over: list[_Mark]) -> Markup:
+    by_kind = defaultdict(list)
+    for mark in over:
+        by_kind[type(mark)].append(mark)
+    if by_kind[Citation]:
+        return Markup(get_template_attribute("marks.html", "citation")(text, by_kind[Citation]))
+    return Markup(get_template_attribute("marks.html", "figure")(text)) if by_kind[Span] else text

@@ -1,0 +1,139 @@
+"""A source's text with its passages marked. What is far from them is folded, or cut if huge."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from markupsafe import Markup
+
+from agentaudit.api.pages.marking import Marks, plain
+
+CONTEXT = 160  # characters that stay in sight on each side of a passage
+OPENING = 260  # and at the start of a text with no passage
+SHORTEST_FOLD = 300
+LONGEST_FOLD = 20_000
+DEEPEST = 6
+
+_ROW = re.compile(r'( *)(?:"([^"\\]*+(?:\\.[^"\\]*+)*+)": )?(.*?),?$', re.MULTILINE)
+_ESCAPE = re.compile(r'\\(["\\nrt])')
+_ESCAPED = {"n": "\n", "r": "", "t": "\t"}
+_PAUSE = re.compile(r"\n|[。！？；]|[.!?] ")
+
+
+@dataclass(eq=False)
+class Passage:
+    """Where a sentence's wording was found. `anchor` becomes the id of its first mark."""
+
+    start: int
+    end: int
+    sentence: int
+    supports: bool
+    anchor: str
+
+
+class Block(NamedTuple):
+    kind: Literal["shown", "folded", "cut"]
+    length: int
+    html: Markup
+
+
+class Excerpt:
+    """With `fields`, the text is indented JSON, and is drawn as rows of names and values."""
+
+    def __init__(
+        self, text: str, passages: list[Passage], name: str, fields: bool, opening: int = OPENING
+    ) -> None:
+        self.fields = fields
+        self._text = text
+        self._name = name
+        self._marks = Marks((passage.start, passage.end, passage) for passage in passages)
+        self._placed: set[Passage] = set()
+        self.blocks = list(self._blocks(passages, opening))
+
+    def _blocks(self, passages: list[Passage], opening: int) -> Iterator[Block]:
+        done = 0
+        for start, end in self._windows(passages, opening):
+            yield from self._fold(done, start)
+            yield Block("shown", end - start, self._html(start, end))
+            done = end
+        yield from self._fold(done, len(self._text))
+
+    def _windows(self, passages: list[Passage], opening: int) -> list[list[int]]:
+        context = CONTEXT // 2 if self.fields else CONTEXT
+        wanted = sorted((p.start - context, p.end + context) for p in passages)
+        if opening > OPENING or not passages:
+            wanted.insert(0, (0, opening))
+        windows: list[list[int]] = []
+        for start, end in wanted:
+            start = 0 if start < SHORTEST_FOLD else self._pause_before(start)
+            end = (
+                len(self._text) if len(self._text) - end < SHORTEST_FOLD else self._pause_after(end)
+            )
+            if windows and start - windows[-1][1] < SHORTEST_FOLD:
+                windows[-1][1] = max(windows[-1][1], end)
+            else:
+                windows.append([start, end])
+        return windows
+
+    def _pause_before(self, place: int) -> int:
+        return max(self._pauses(place - SHORTEST_FOLD, place), default=place)
+
+    def _pause_after(self, place: int) -> int:
+        return min(self._pauses(place, place + SHORTEST_FOLD), default=place)
+
+    def _pauses(self, start: int, end: int) -> list[int]:
+        ends = [pause.end() for pause in _PAUSE.finditer(self._text, start, end)]
+        return [end for end in ends if not self.fields or self._text[end - 1] == "\n"]
+
+    def _fold(self, start: int, end: int) -> Iterator[Block]:
+        if end - start > LONGEST_FOLD:
+            yield Block("cut", end - start, Markup())
+        elif end > start:
+            yield Block("folded", end - start, self._html(start, end))
+
+    def _html(self, start: int, end: int) -> Markup:
+        return Markup().join(self._rows(start, end)) if self.fields else self._marked(start, end)
+
+    def _rows(self, start: int, end: int) -> Iterator[Markup]:
+        opens_item = False
+        for row in _ROW.finditer(self._text, start, end):
+            key, value = row[2], row[3]
+            if key is None and value in ("", "{", "[", "}", "]"):
+                opens_item = opens_item or (value in ("{", "[") and bool(row[1]))
+                continue
+            first, last = row.span(3)
+            if len(value) > 1 and value[0] == value[-1] == '"':
+                first, last = first + 1, last - 1
+            yield Markup('<div class="row depth-{}{}">{} {}</div>').format(
+                min(max(len(row[1]) // 2 - 1, 0), DEEPEST),
+                " item" if opens_item else "",
+                Markup('<span class="key">{}</span>').format(self._shown(key)) if key else "",
+                ""
+                if value in ("{", "[")
+                else Markup("<span>{}</span>").format(self._marked(first, last)),
+            )
+            opens_item = False
+
+    def _marked(self, start: int, end: int) -> Markup:
+        return Markup().join(self._piece(*piece) for piece in self._marks.pieces(start, end))
+
+    def _piece(self, start: int, end: int, passages: list[Passage]) -> Markup:
+        html = self._shown(self._text[start:end])
+        if not passages:
+            return html
+        anchor = f"{self._name}-{start}"
+        for passage in set(passages) - self._placed:
+            passage.anchor = anchor
+        self._placed.update(passages)
+        return Markup('<mark id="{}" class="passage{}" data-sentences="{}">{}</mark>').format(
+            anchor,
+            "" if any(passage.supports for passage in passages) else " near",
+            " ".join(dict.fromkeys(str(passage.sentence) for passage in passages)),
+            html,
+        )
+
+    def _shown(self, text: str) -> Markup:
+        if self.fields:
+            text = _ESCAPE.sub(lambda escape: _ESCAPED.get(escape[1], escape[1]), text)
+        return plain(text)

@@ -1,0 +1,59 @@
+"""Stored text becomes HTML here: escaped, and cut wherever a mark begins or ends."""
+
+import html
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+from markupsafe import Markup
+
+from agentaudit.api.pages.attachments import STAND_IN
+from agentaudit.api.queries import match_spans
+from agentaudit.shared.redaction import MARKER
+
+_Mark = TypeVar("_Mark")
+_STANDS_IN = re.compile(f"{STAND_IN.pattern}|{MARKER.pattern}")
+
+
+def plain(text: str) -> Markup:
+    """For an element's content, never an attribute: quotes stay, so that JSON reads as JSON."""
+    return Markup(_STANDS_IN.sub(_chip, html.escape(text, quote=False)))
+
+
+def _chip(found: re.Match[str]) -> str:
+    if found["size"]:
+        return f'<span class="attachment">{found["kind"]} · {found["size"]} {found["unit"]}</span>'
+    return f'<span class="redacted">{found[0]}</span>'
+
+
+class Marks(Generic[_Mark]):
+    """Spans of one text, which may overlap."""
+
+    def __init__(self, spans: Iterable[tuple[int, int, _Mark]]) -> None:
+        spans = list(spans)
+        self._cuts = sorted({0, *(place for start, end, _ in spans for place in (start, end))})
+        self._from_cut: list[list[_Mark]] = [[] for _ in self._cuts]
+        for start, end, mark in spans:
+            for cut in range(bisect_left(self._cuts, start), bisect_left(self._cuts, end)):
+                self._from_cut[cut].append(mark)
+
+    def pieces(self, start: int, end: int) -> Iterator[tuple[int, int, list[_Mark]]]:
+        """The stretches from `start` to `end`, each with the marks that cover all of it."""
+        cut = bisect_right(self._cuts, start)
+        while start < end:
+            stop = min(self._cuts[cut], end) if cut < len(self._cuts) else end
+            yield start, stop, self._from_cut[cut - 1]
+            start, cut = stop, cut + 1
+
+
+def with_matches(text: str, search: str) -> Markup:
+    """The text, with the words of a search marked."""
+    spans = match_spans(text, search) if search else []
+    pieces = Marks((start, end, True) for start, end in spans).pieces(0, len(text))
+    return Markup().join(
+        Markup("<mark>{}</mark>").format(plain(text[start:end]))
+        if marks
+        else plain(text[start:end])
+        for start, end, marks in pieces
+    )

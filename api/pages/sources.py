@@ -1,0 +1,156 @@
+"""The cards beside an answer: chunks, tool calls, and what it took from earlier turns."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from agentaudit.api.explain import Sentence, Source
+from agentaudit.api.pages.excerpts import OPENING, Excerpt, Passage
+from agentaudit.shared.shapes import Chunk, ToolCall, read_chunks, read_tool_calls
+from agentaudit.shared.tables import AgentAuditLog
+
+MOST_CARDS = 100  # of each kind; one that the answer points to is always shown
+WHOLE_QUESTION = 1200
+
+
+@dataclass(eq=False)
+class Card:
+    """`number` is what the answer's marks call it. Only this run's question has none."""
+
+    number: int | None
+    item: Chunk | ToolCall | str
+    earlier_id: int | None = None
+    cited: bool = False
+    doubted: bool = False
+    """A sentence has its wording, but another figure or the opposite sense."""
+    passages: defaultdict[str, list[Passage]] = field(default_factory=lambda: defaultdict(list))
+    parts: dict[str, Excerpt] = field(default_factory=dict)
+
+    @property
+    def anchor(self) -> str:
+        return f"source-{self.number}" if self.number else "question"
+
+    @property
+    def kind(self) -> str:
+        return {Chunk: "chunk", ToolCall: "step", str: "question"}[type(self.item)]
+
+    @property
+    def sentences(self) -> set[int]:
+        """The sentences that it supports."""
+        return {p.sentence for part in self.passages.values() for p in part if p.supports}
+
+    def draw(self) -> None:
+        item, opening = self.item, OPENING if self.number else WHOLE_QUESTION
+        if isinstance(item, ToolCall):
+            texts = {
+                "arguments": (item.arguments_text, _has_fields(item.arguments)),
+                "result": (item.result_text, item.known and _has_fields(item.result)),
+                "error": (item.error, False),
+            }
+        else:
+            texts = {"text": (item if isinstance(item, str) else item.text, False)}
+        self.parts = {
+            part: Excerpt(text, self.passages[part], f"{self.anchor}-{part}", fields, opening)
+            for part, (text, fields) in texts.items()
+            if text
+        }
+
+
+class Link(NamedTuple):
+    card: Card
+    passage: Passage
+
+
+class Bar(NamedTuple):
+    """A step on the timeline. `left` and `width` are percentages."""
+
+    card: Card
+    start_ms: float
+    left: float
+    width: float
+
+
+class Sources:
+    """`links` holds, for each sentence, the best passage on each card that it points to."""
+
+    def __init__(
+        self, log: AgentAuditLog, earlier: Sequence[AgentAuditLog], sentences: list[Sentence]
+    ) -> None:
+        chunks, steps = read_chunks(log.retrieved_chunks), read_tool_calls(log.tool_calls)
+        self._log = log
+        self._turns = earlier
+        self._earlier: dict[tuple[int, str, int], Card] = {}
+        self.question = Card(None, log.user_input)
+        self.all_chunks = [Card(number, chunk) for number, chunk in enumerate(chunks, 1)]
+        self.all_steps = [Card(number, step) for number, step in enumerate(steps, len(chunks) + 1)]
+        self.links = [self._link(number, sentence) for number, sentence in enumerate(sentences)]
+        self.chunks, self.steps = _shown(self.all_chunks), _shown(self.all_steps)
+        self.earlier = list(self._earlier.values())
+        for card in (self.question, *self.chunks, *self.steps, *self.earlier):
+            card.draw()
+
+    def timeline(self) -> tuple[list[Bar], float]:
+        """The steps whose start is known, and the milliseconds that the whole width stands for."""
+        calls = {card: card.item for card in self.steps if isinstance(card.item, ToolCall)}
+        starts = {
+            card: call.offset_ms for card, call in calls.items() if call.offset_ms is not None
+        }
+        if not starts:
+            clock = {card: call.started_at for card, call in calls.items() if call.started_at}
+            starts = {
+                c: (at - self._log.created_at).total_seconds() * 1000 for c, at in clock.items()
+            }
+        if not starts:
+            return [], 0
+        latency = self._log.latency_ms or 0
+        first = min(starts.values())
+        origin = 0 if 0 <= first <= latency else first  # the run's own start, if they fit it
+        lengths = {card: calls[card].duration_ms or 0 for card in starts}
+        whole = max(latency, 0.001, *(starts[card] - origin + lengths[card] for card in starts))
+        bars = []
+        for card, start in starts.items():
+            width = max(lengths[card] / whole * 100, 1)
+            bars.append(
+                Bar(card, start - origin, min((start - origin) / whole * 100, 100 - width), width)
+            )
+        return bars, whole
+
+    def _link(self, number: int, sentence: Sentence) -> list[Link]:
+        for citation in sentence.citations:
+            if citation.index is not None:
+                self.all_chunks[citation.index].cited = True
+        links: dict[Card, Link] = {}
+        for source in sentence.sources[:1] if sentence.reason == "wording" else sentence.sources:
+            card = self._card(source)
+            card.doubted |= sentence.reason in ("figure", "conflict")
+            supports = sentence.verdict == "supported"
+            passage = Passage(source.start, source.end, number, supports, card.anchor)
+            card.passages[source.part].append(passage)
+            links.setdefault(card, Link(card, passage))
+        return list(links.values())
+
+    def _card(self, source: Source) -> Card:
+        place = source.index if source.step is None else source.step
+        if source.turn is None:
+            own = {"reference": self.all_chunks, "tool_call": self.all_steps}
+            return own.get(source.kind, [self.question])[place]
+        key = (source.turn, source.kind, place)
+        if key not in self._earlier:
+            turn = self._turns[source.turn]
+            item: Chunk | ToolCall | str = turn.user_input
+            if source.kind == "reference":
+                item = read_chunks(turn.retrieved_chunks)[place]
+            elif source.kind == "tool_call":
+                item = read_tool_calls(turn.tool_calls)[place]
+            number = len(self.all_chunks) + len(self.all_steps) + len(self._earlier) + 1
+            self._earlier[key] = Card(number, item, turn.id)
+        return self._earlier[key]
+
+
+def _shown(cards: list[Card]) -> list[Card]:
+    return [c for place, c in enumerate(cards) if place < MOST_CARDS or c.passages or c.cited]
+
+
+def _has_fields(value: object) -> bool:
+    return isinstance(value, dict | list) and bool(value)

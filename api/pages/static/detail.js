@@ -1,0 +1,110 @@
+// Pointing at a sentence lights up its passages, and the other way round. A click holds the pair.
+const pane = document.querySelector(".sources");
+const exchange = document.querySelector(".exchange");
+const line = document.querySelector(".thread-line");
+const calm = matchMedia("(prefers-reduced-motion: reduce)");
+const all = (selector) => [...document.querySelectorAll(selector)];
+const sideBySide = () => getComputedStyle(pane).position === "sticky";
+let held = null;
+let shown = null;
+
+// The sentences that an element stands for, and the passage that matters most to it.
+function pairOf(element) {
+  const passage = element.closest(".passage");
+  if (passage) return { sentences: passage.dataset.sentences.split(" "), passage, fromSource: true };
+  const number = element.closest("[data-sentence]")?.dataset.sentence;
+  if (!number) return null;
+  const link = element.closest("a.mark, a.citation") ?? document.querySelector(`#sentence-${number} a`);
+  return { sentences: [number], passage: link && document.getElementById(link.hash.slice(1)) };
+}
+
+function show(pair) {
+  shown = pair;
+  for (const element of all(".active")) element.classList.remove("active", "doubted");
+  for (const number of pair?.sentences ?? []) {
+    const doubted = isDoubted(number);
+    for (const piece of all(`[data-sentence="${number}"]`)) piece.classList.add("active");
+    for (const passage of pair.fromSource ? [pair.passage] : all(`[data-sentences~="${number}"]`)) {
+      passage.classList.add("active");
+      passage.classList.toggle("doubted", pair.fromSource ? pair.sentences.every(isDoubted) : doubted);
+      if (!doubted) passage.closest(".card")?.classList.add("active");
+    }
+  }
+  drawLine();
+}
+
+function isDoubted(number) {
+  return Boolean(document.querySelector(`.unsupported[data-sentence="${number}"]`));
+}
+
+// Side by side only the pane moves, so the sentence stays under the pointer.
+function reveal({ passage, fromSource, sentences }, clicked) {
+  const behavior = calm.matches ? "auto" : "smooth";
+  if (fromSource) {
+    const block = sideBySide() ? "nearest" : "center";
+    if (clicked) document.getElementById(`sentence-${sentences[0]}`)?.scrollIntoView({ behavior, block });
+  } else if (passage && sideBySide() && pane.contains(passage)) {
+    const box = passage.getBoundingClientRect();
+    const [top, bottom] = visibleRange();
+    if (box.top > top + 40 && box.bottom < bottom - 24) return;
+    const wanted = top + Math.max((bottom - top - box.height) / 2, 40);
+    const short = box.top - wanted - (pane.scrollHeight - pane.clientHeight - pane.scrollTop);
+    if (short > 0 && pane.scrollHeight > pane.clientHeight) pane.classList.add("roomy");
+    pane.scrollBy({ top: box.top - wanted, behavior });
+    if (clicked && short > 0 && !pane.classList.contains("roomy")) passage.scrollIntoView({ behavior, block: "nearest" });
+  } else if (clicked) {
+    passage?.scrollIntoView({ behavior, block: sideBySide() ? "nearest" : "center" });
+  }
+}
+
+function visibleRange() {
+  const box = pane.getBoundingClientRect();
+  return [Math.max(box.top, 0), Math.min(box.bottom, innerHeight)];
+}
+
+function drawLine() {
+  const card = shown?.passage?.closest(".card");
+  const marks = card && document.getElementById(`sentence-${shown.sentences[0]}`);
+  const middle = (element) => {
+    const box = element.getClientRects()[0];
+    return box.top + Math.min(box.height / 2, 28);
+  };
+  const [top, bottom] = visibleRange();
+  const y2 = marks && middle(shown.passage);
+  const visible = Boolean(marks) && y2 > top && y2 < bottom;
+  line.toggleAttribute("hidden", !visible);
+  if (!visible) return;
+  const [x1, y1] = [exchange.getBoundingClientRect().right, middle(marks)];
+  const x2 = card.getBoundingClientRect().left;
+  const bend = (x1 + x2) / 2;
+  const [path, ...dots] = line.children;
+  line.classList.toggle("doubted", isDoubted(shown.sentences[0]));
+  path.setAttribute("d", `M${x1} ${y1}C${bend} ${y1} ${bend} ${y2} ${x2} ${y2}`);
+  dots[0].setAttribute("transform", `translate(${x1} ${y1})`);
+  dots[1].setAttribute("transform", `translate(${x2} ${y2})`);
+}
+
+function point({ target }) {
+  const pair = pairOf(target);
+  if (!pair && shown === held) return;
+  show(pair ?? held);
+  if (pair) reveal(pair, false);
+}
+
+document.addEventListener("mouseover", point);
+document.addEventListener("focusin", point);
+document.addEventListener("click", (event) => {
+  if (event.ctrlKey || event.metaKey || !getSelection().isCollapsed) return;
+  held = pairOf(event.target);
+  show(held);
+  if (!held || event.target.closest(".outside")) return;
+  event.preventDefault();
+  reveal(held, true);
+});
+document.addEventListener("keydown", ({ key }) => key === "Escape" && show((held = null)));
+document.addEventListener("scroll", drawLine, { capture: true, passive: true });
+addEventListener("resize", drawLine);
+
+const turns = document.querySelector(".turns");
+const current = turns?.querySelector("[aria-current]");
+if (current) turns.scrollTop = current.offsetTop - turns.offsetTop - turns.clientHeight / 2;

@@ -1,0 +1,51 @@
+"""What a page says of a run that came as an OpenTelemetry trace."""
+
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from agentaudit.api.queries import Filters, LogReader
+from agentaudit.shared.tables import AgentAuditLog, logs
+
+MOST_ADDITIONS = 10
+
+
+class Trace(NamedTuple):
+    incomplete: bool = False
+    unread: bool = False
+    content_setting: str = ""
+    is_addition: bool = False
+    original_id: int | None = None
+    addition_ids: tuple[int, ...] = ()
+
+
+def trace_of(log: AgentAuditLog, reader: LogReader, connection: sa.Connection) -> Trace:
+    """Anyone may send metadata, so nothing in it is taken for granted."""
+    otel = log.metadata.get("otel") if isinstance(log.metadata, dict) else None
+    if not isinstance(otel, dict):
+        return Trace()
+    setting, original = _text(otel.get("content_missing")), _text(otel.get("addition_to"))
+    originals = reader.page(Filters(event_id=original, limit=1)).items if original else []
+    return Trace(
+        incomplete=otel.get("incomplete") is True,
+        unread=otel.get("unread") is True,
+        content_setting=setting,
+        is_addition=bool(original),
+        original_id=originals[0].id if originals else None,
+        addition_ids=_additions(log, connection),
+    )
+
+
+def _additions(log: AgentAuditLog, connection: sa.Connection) -> tuple[int, ...]:
+    """Their event ids begin with this log's. They share its scenario, and so its readers."""
+    prefix = f"{log.event_id}-late-"
+    query = sa.select(logs.c.id).where(
+        logs.c.event_id.between(prefix, f"{prefix}z"),  # lets either database use the index
+        logs.c.event_id.startswith(prefix, autoescape=True),
+        sa.func.substr(logs.c.scenario_id, 1) == log.scenario_id,  # and keeps it off this one's
+    )
+    return tuple(sorted(connection.scalars(query.limit(MOST_ADDITIONS))))
+
+
+def _text(value: object) -> str:
+    return value[:500] if isinstance(value, str) else ""
