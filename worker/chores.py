@@ -1,4 +1,4 @@
-"""What the worker does between batches: it turns settled traces into logs."""
+"""What the worker does between batches: it turns settled traces into logs, and prunes old ones."""
 
 import logging
 import time
@@ -11,6 +11,7 @@ from agentaudit.shared.database import writing
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.jobs import Job, enqueue
 from agentaudit.worker import traces
+from agentaudit.worker.removal.retention import Retention
 from agentaudit.worker.writer import Draft, LogWriter, Outcome, is_outage
 
 log = logging.getLogger("agentaudit.worker")
@@ -22,6 +23,7 @@ class Chores:
         self._redis = redis
         # Each chore returns whether more is to do at once, and else rests for so many seconds.
         self._rest: dict[Callable[[], bool], float] = {self._settle_traces: 0.4}
+        self._rest[Retention(writer, redis).apply] = 5
         self._due_at = dict.fromkeys(self._rest, 0.0)
 
     def do_due(self) -> bool:

@@ -1,5 +1,6 @@
 """Growing the ledger, inside a transaction that holds the write lock."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from agentaudit.shared.ledger.tree import subtree_hashes
 from agentaudit.shared.tables import checkpoints, leaves, logs
 from agentaudit.worker.signing import Signer
 
+log = logging.getLogger("agentaudit.worker")
+
 # Each figure comes from two tables, so that rows edited behind our back cannot stop the writing.
 _HEAD = sa.select(
     *(
@@ -21,6 +24,10 @@ _HEAD = sa.select(
         for column in (checkpoints.c.size, logs.c.id, leaves.c.log_id)
     ),
     sa.select(sa.func.coalesce(sa.func.max(leaves.c.leaf_index), -1) + 1).scalar_subquery(),
+    sa.select(checkpoints.c.public_key != sa.bindparam("key"))
+    .order_by(checkpoints.c.size.desc())
+    .limit(1)
+    .scalar_subquery(),
 )
 
 
@@ -30,7 +37,14 @@ class Ledger:
     def __init__(self, connection: sa.Connection, signer: Signer) -> None:
         self._connection = connection
         self._signer = signer
-        signed_size, last_row, last_leaf, size = connection.execute(_HEAD).one()
+        head = connection.execute(_HEAD, {"key": signer.public_key}).one()
+        signed_size, last_row, last_leaf, size, by_another_key = head
+        if by_another_key and not signer.has_warned:
+            signer.has_warned = True
+            log.warning(
+                "The ledger was last signed by another key than this one. Storing goes on. Give"
+                " all workers the same signing.key, and keep earlier public keys in signing.pub."
+            )
         self._start: int = max(size, signed_size)
         self._tree = Frontier(self._start, subtree_hashes(connection, subtrees(0, self._start)))
         self._leaves: list[dict[str, Any]] = []

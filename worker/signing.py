@@ -28,6 +28,7 @@ class Signer:
                 " Restore it, or check AUDIT_PRIVATE_KEY_DIR and AUDIT_PUBLIC_KEY_DIR."
             ) from None
         self.public_key = self._key.public_key().public_bytes_raw().hex()
+        self.has_warned = False  # that the ledger has another signer
         self._hash_key = hmac.digest(self._key.private_bytes_raw(), b"tombstones", "sha256")
 
     def sign(self, start: int, size: int, root: bytes, batch: str) -> Checkpoint:

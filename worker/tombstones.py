@@ -1,37 +1,43 @@
 """What an erasure leaves, so that events from before it are dropped when they arrive."""
 
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
 
 import sqlalchemy as sa
 
-from agentaudit.shared.event import Event, id_key
+from agentaudit.shared.event import id_key
 from agentaudit.shared.tables import tombstones
 from agentaudit.worker.signing import Signer
 
+_AT_ONCE = 3000  # both databases limit a statement's parameters
+
+_LISTED = tombstones.c.digest.in_(sa.bindparam("of", expanding=True))
 _ANY = sa.select(tombstones.c.digest).limit(1)
-_AMONG = sa.select(tombstones).where(tombstones.c.digest.in_(sa.bindparam("of", expanding=True)))
+_AMONG = sa.select(tombstones).where(_LISTED)
 
 
-def digest(signer: Signer, field: str, value: str) -> str:
-    """The tombstone of an `event_id`, a `user_id` or a `conversation_id`."""
-    return signer.keyed_hash(f"{field}:{id_key(value)}")
+def add(connection: sa.Connection, signer: Signer, field: str, values: Iterable[object]) -> None:
+    """`field` is `event_id`, `user_id` or `conversation_id`. An earlier one moves up to now."""
+    now = datetime.now(UTC)
+    for some in _in_parts(_digest(signer, field, value) for value in values if value != ""):
+        connection.execute(tombstones.delete().where(_LISTED), {"of": some})
+        connection.execute(tombstones.insert(), [{"digest": d, "erased_at": now} for d in some])
 
 
-def are_erased(connection: sa.Connection, signer: Signer, events: Sequence[Event]) -> list[bool]:
+def are_erased(
+    connection: sa.Connection, signer: Signer, events: Sequence[Mapping[str, Any]]
+) -> list[bool]:
     """An erased event never comes back. An erased person may: only their earlier runs go."""
     if connection.execute(_ANY).first() is None:
         return [False] * len(events)
-    marks = [
-        (
-            digest(signer, "event_id", event["event_id"]),
-            digest(signer, "user_id", event["user_id"]),
-            digest(signer, "conversation_id", event["conversation_id"]),
-        )
-        for event in events
-    ]
-    rows = connection.execute(_AMONG, {"of": list({mark for three in marks for mark in three})})
-    erased_at = {row.digest: row.erased_at for row in rows}
+    fields = ("event_id", "user_id", "conversation_id")
+    marks = [[_digest(signer, field, event[field]) for field in fields] for event in events]
+    erased_at = {
+        row.digest: row.erased_at
+        for some in _in_parts(mark for three in marks for mark in three)
+        for row in connection.execute(_AMONG, {"of": some})
+    }
     return [
         itself in erased_at
         or any(
@@ -41,3 +47,12 @@ def are_erased(connection: sa.Connection, signer: Signer, events: Sequence[Event
         )
         for event, (itself, *owners) in zip(events, marks, strict=True)
     ]
+
+
+def _digest(signer: Signer, field: str, value: object) -> str:
+    return signer.keyed_hash(f"{field}:{id_key(value)}")
+
+
+def _in_parts(digests: Iterable[str]) -> Iterator[list[str]]:
+    distinct = list(set(digests))
+    return (distinct[start : start + _AT_ONCE] for start in range(0, len(distinct), _AT_ONCE))

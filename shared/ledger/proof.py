@@ -1,6 +1,7 @@
 """One log with its proof: a file that anyone can check with only the public key."""
 
-from typing import Annotated, Literal
+import json
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -23,6 +24,13 @@ class Proof(BaseModel):
     )
     checkpoint: Checkpoint
 
+    @classmethod
+    def read(cls, data: bytes) -> Self:
+        """Raises ValueError."""
+        proof = cls.model_validate_json(data.decode("utf-8-sig"))
+        json.loads(data, object_pairs_hook=_refuse_repeats)
+        return proof
+
     def flaw(self, keys: TrustedKeys) -> str | None:
         """Why this proves nothing, or None if the log is as it was signed."""
         checkpoint = self.checkpoint
@@ -39,3 +47,9 @@ class Proof(BaseModel):
         if root is None or root.hex() != checkpoint.root:
             return "the log or its path is not what was signed"
         return None
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    """Of a field that is given twice, a person would read the first and we would check the last."""
+    if len(dict(pairs)) != len(pairs):
+        raise ValueError("a field is given twice")

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
+from agentaudit.shared.ledger.checkpoint import Checkpoint
 from agentaudit.shared.ledger.leaf import SEALED_FIELDS, log_hash
 from agentaudit.shared.ledger.merkle import HASH_BYTES
 from agentaudit.shared.tables import UtcDateTime, checkpoints, leaves, logs
@@ -75,6 +76,14 @@ def stored_log(connection: sa.Connection, log_id: int) -> sa.RowMapping | None:
     return connection.execute(query).mappings().first()
 
 
+def last_checkpoint(connection: sa.Connection) -> Checkpoint | None:
+    """Its signature is not checked."""
+    query = CHECKPOINTS.order_by(checkpoints.c.size.desc()).limit(1)
+    with any_text(connection):
+        row = connection.execute(query).mappings().first()
+    return Checkpoint(**row) if row else None
+
+
 def stored_hash(row: Mapping[Any, Any]) -> bytes:
     """The hash of a log as it is now. A value of the wrong type gives one that matches nothing."""
     if all(type(row[name]) in types for name, types in _TYPES):
@@ -84,7 +93,7 @@ def stored_hash(row: Mapping[Any, Any]) -> bytes:
 
 def is_index(value: object) -> bool:
     """Whether both databases take the value as a 64-bit integer."""
-    return type(value) is int and abs(value) < 2**63
+    return type(value) is int and -(2**63) <= value < 2**63
 
 
 @contextmanager

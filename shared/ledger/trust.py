@@ -34,6 +34,11 @@ class TrustedKeys:
                 " Restore it, or check AUDIT_PUBLIC_KEY_DIR."
             ) from None
 
+    @classmethod
+    def named_by(cls, checkpoint: Checkpoint) -> Self:
+        """For a checkpoint that the user vouches for. Raises ValueError."""
+        return cls([Ed25519PublicKey.from_public_bytes(bytes.fromhex(checkpoint.public_key))])
+
     def __contains__(self, public_key: object) -> bool:
         return public_key in self._keys
 

@@ -20,6 +20,13 @@ COMMANDS = {
     "failures": "failures",
     "token": "token",
     "export": "export",
+    "verify": "ledger",
+    "checkpoint": "ledger",
+    "check-proof": "ledger",
+    "erase": "removal",
+    "prune": "removal",
+    "backup": "copying",
+    "copy": "copying",
     "redact": "redact",
 }
 
@@ -32,7 +39,7 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = getattr(
-            import_module(f"{__name__}.{COMMANDS[cmd_name]}"), cmd_name
+            import_module(f"{__name__}.{COMMANDS[cmd_name]}"), cmd_name.replace("-", "_")
         )
         return command
 

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from agentaudit.shared.disk import make_private_folder
 from agentaudit.shared.errors import SetupError
@@ -42,6 +42,15 @@ def running_stack(settings: Settings) -> Iterator[Supervisor]:
             yield supervisor
     except PartFailedError:
         raise SystemExit(1) from None
+
+
+@contextmanager
+def redis_meanwhile(settings: Settings) -> Iterator[None]:
+    """Only the private Redis, for a command that needs its data while no stack runs."""
+    with _alone(settings), Supervisor() as supervisor:
+        with suppress(PartFailedError):  # the command finds that Redis does not answer
+            supervisor.start(private_redis(settings))
+        yield
 
 
 @contextmanager

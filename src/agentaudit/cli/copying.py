@@ -1,0 +1,77 @@
+"""`backup` and `copy`."""
+
+import sys
+from pathlib import Path
+
+import click
+import sqlalchemy as sa
+
+from agentaudit.shared.database import check_ready, describe, open_database, reaching
+from agentaudit.shared.errors import AuditError, SetupError
+from agentaudit.shared.ledger.checkpoint import Checkpoint
+from agentaudit.shared.ledger.stored import last_checkpoint
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.tables import logs
+from agentaudit.worker.copying import back_up, copy_database
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.pass_context
+def backup(context: click.Context, file: Path) -> None:
+    """Write the SQLite database to a new FILE, while everything runs."""
+    settings = Settings.load()
+    engine = _source(context, settings)
+    if engine.name != "sqlite":
+        raise AuditError("This command is for SQLite. Back up PostgreSQL with pg_dump.")
+    back_up(engine, file)
+    click.echo(
+        f"Backed up to {file}. It holds no key: keep a copy of {settings.signing_key_path} and"
+        f" {settings.public_key_path} apart from it."
+    )
+
+
+@click.command()
+@click.argument("url")
+@click.pass_context
+def copy(context: click.Context, url: str) -> None:
+    """Copy the database into the empty one at URL, as from SQLite to PostgreSQL.
+
+    Stop the workers first. Give a password as PGPASSWORD, so that no process list shows it.
+    """
+    settings = Settings.load()
+    source = _source(context, settings)
+    try:
+        elsewhere = settings.model_copy(update={"database_url": url or "none"})
+        target = open_database(elsewhere, create=True)
+        context.call_on_close(target.dispose)
+        with reaching(source), source.connect() as connection:
+            total = connection.execute(sa.select(sa.func.count()).select_from(logs)).scalar_one()
+        hidden = not sys.stderr.isatty()
+        with click.progressbar(
+            length=total, label="Copying", file=sys.stderr, hidden=hidden
+        ) as bar:
+            copy_database(source, target, bar.update)
+    except SetupError as error:
+        raise SetupError(str(error).replace("AUDIT_DATABASE_URL", "the URL")) from None
+    if _head(source) != _head(target):
+        raise AuditError(
+            "The database was written to meanwhile, so the copy lacks the latest changes."
+            " Stop the workers, and copy into a new database."
+        )
+    click.echo(
+        f"Copied to {describe(target)}. Logs: {total}. Set AUDIT_DATABASE_URL to it, keep the"
+        " same keys, and run `agentaudit verify`."
+    )
+
+
+def _source(context: click.Context, settings: Settings) -> sa.Engine:
+    engine = open_database(settings, readonly=True, lock_wait=60)
+    context.call_on_close(engine.dispose)
+    check_ready(engine)
+    return engine
+
+
+def _head(engine: sa.Engine) -> Checkpoint | None:
+    with reaching(engine), engine.connect() as connection:
+        return last_checkpoint(connection)

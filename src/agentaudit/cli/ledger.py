@@ -1,0 +1,130 @@
+"""`verify`, `checkpoint` and `check-proof`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.database import check_ready, open_database, reaching, snapshot
+from agentaudit.shared.errors import AuditError
+from agentaudit.shared.ledger.checkpoint import Checkpoint, batch_hash
+from agentaudit.shared.ledger.merkle import Frontier
+from agentaudit.shared.ledger.proof import Proof
+from agentaudit.shared.ledger.stored import last_checkpoint
+from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.ledger.verify import Verification
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.tables import leaves
+from agentaudit.worker.signing import Signer
+
+_public_key = click.option(
+    "--public-key",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Trust the keys in this PEM file, instead of the data folder's signing.pub.",
+)
+
+
+@click.command()
+@click.option(
+    "--checkpoint",
+    "saved_file",
+    type=click.File("rb"),
+    help="One that `agentaudit checkpoint` printed earlier: finds a cut tail or a rebuilt history.",
+)
+@_public_key
+def verify(saved_file: BinaryIO | None, public_key: Path | None) -> None:
+    """Check every log against the signed ledger. Exits with 1 if anything was changed."""
+    settings = Settings.load()
+    saved = _read_checkpoint(saved_file) if saved_file else None
+    with _reading(settings) as connection:
+        # Read after the snapshot has begun, so that it has every key that signed something in it.
+        total = connection.execute(sa.select(sa.func.count()).select_from(leaves)).scalar_one()
+        path = public_key or settings.public_key_path
+        keys = TrustedKeys.read(path) if total or public_key or path.exists() else TrustedKeys()
+        with click.progressbar(
+            length=total,
+            label="Verifying",
+            file=sys.stderr,
+            hidden=not sys.stderr.isatty(),
+            update_min_steps=max(total // 500, 1),
+        ) as bar:
+            check = Verification(connection, keys, saved, on_leaf=lambda: bar.update(1))
+            count = 0
+            for finding in check.findings():
+                if not bar.hidden:
+                    click.echo("\r\x1b[K", nl=False, err=True)
+                click.echo(finding)
+                count += 1
+    if saved and not public_key and check.signers - {saved.public_key}:
+        click.echo(
+            "Warning: another key than the saved checkpoint's has signed too. Unless you changed"
+            " the key, verify again with --public-key and your own copy of it.",
+            err=True,
+        )
+    if count:
+        raise AuditError(f"The audit trail is not as it was signed. Findings: {count}.")
+    click.echo(f"Intact. Logs: {check.logs}. Erased or pruned, by signed entries: {check.erased}.")
+    if saved:
+        click.echo(f"The ledger continues the checkpoint that was signed at {saved.signed_at}.")
+
+
+@click.command()
+def checkpoint() -> None:
+    """Print the latest signed checkpoint. Keep it where this machine cannot write."""
+    settings = Settings.load()
+    with _reading(settings) as connection:
+        latest = last_checkpoint(connection)
+    if latest is None:
+        latest = Signer(settings).sign(0, 0, Frontier().root(), batch_hash([]))
+    if not TrustedKeys.read(settings.public_key_path).have_signed(latest):
+        raise AuditError("The latest checkpoint has no valid signature. Run `agentaudit verify`.")
+    click.echo(jsontext.dump(vars(latest)))
+
+
+@click.command("check-proof")
+@click.argument("file", type=click.File("rb"))
+@_public_key
+def check_proof(file: BinaryIO, public_key: Path | None) -> None:
+    """Check a log that was downloaded with its proof. It needs only the public key."""
+    keys = TrustedKeys.read(public_key or Settings.load().public_key_path)
+    try:
+        proof = Proof.read(file.read())
+    except ValueError:
+        raise AuditError("This file is not a proof. Download one from the log's page.") from None
+    if flaw := proof.flaw(keys):
+        raise AuditError(f"The proof does not hold: {flaw}.")
+    click.echo(
+        f"Intact. Log {proof.log['id']} is as it was signed at {proof.checkpoint.signed_at}."
+    )
+
+
+@contextmanager
+def _reading(settings: Settings) -> Iterator[sa.Connection]:
+    engine = open_database(settings, readonly=True, lock_wait=60)
+    try:
+        check_ready(engine)
+        with reaching(engine), snapshot(engine) as connection:
+            yield connection
+    finally:
+        engine.dispose()
+
+
+def _read_checkpoint(file: BinaryIO) -> Checkpoint:
+    try:
+        # A shell on Windows saves what a command prints as UTF-16.
+        data = file.read()
+        text = data.decode("utf-16" if data.startswith(b"\xff\xfe") else "utf-8-sig")
+        saved = TypeAdapter(Checkpoint).validate_json(text)
+        if TrustedKeys.named_by(saved).have_signed(saved):
+            return saved
+    except ValueError:
+        raise AuditError(
+            "This file is not a checkpoint. Give one that `agentaudit checkpoint` printed."
+        ) from None
+    raise AuditError("The saved checkpoint was edited: its signature is wrong.")

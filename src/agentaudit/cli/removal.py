@@ -1,0 +1,108 @@
+"""`erase` and `prune`."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from agentaudit.shared.database import check_ready, open_database, reaching
+from agentaudit.shared.errors import AuditError, SetupError
+from agentaudit.shared.ledger.stored import last_checkpoint
+from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.settings import Settings
+from agentaudit.stack.purge import Purge
+from agentaudit.worker.removal.selection import Selection
+from agentaudit.worker.writer import LogWriter
+
+LOCK_WAIT_SECONDS = 60
+
+_yes = click.option("--yes", is_flag=True, help="Do not ask first.")
+_no_rewrite = click.option(
+    "--no-rewrite",
+    is_flag=True,
+    help="Do not rewrite SQLite's file, which holds up the workers. Remnants may stay in it.",
+)
+
+
+@click.command()
+@click.option("--user", metavar="ID", help="Every log with this user_id.")
+@click.option("--conversation", metavar="ID", help="Every log with this conversation_id.")
+@click.option("--id", "log_id", type=int, metavar="N", help="One log.")
+@_yes
+@_no_rewrite
+def erase(
+    user: str | None, conversation: str | None, log_id: int | None, yes: bool, no_rewrite: bool
+) -> None:
+    """Remove the logs of a user or a conversation, or one log, from every file in reach."""
+    if [user, conversation, log_id].count(None) != 2:
+        raise click.UsageError("Give one of --user, --conversation and --id.")
+    with _writer() as writer:
+        if log_id is not None:
+            with writer.engine.connect() as connection:
+                selection = Selection.of_log(connection, log_id)
+        elif user is not None:
+            selection = Selection.of_owner("user", user, writer.intake)
+        else:
+            selection = Selection.of_owner("conversation", conversation or "", writer.intake)
+        _remove(writer, selection, yes, rewrite=not no_rewrite)
+
+
+@click.command()
+@click.option("--older-than", "days", type=float, required=True, metavar="DAYS")
+@_yes
+@_no_rewrite
+def prune(days: float, yes: bool, no_rewrite: bool) -> None:
+    """Remove the logs of runs that happened more than DAYS ago."""
+    if not (math.isfinite(days) and days >= 0):
+        raise click.BadParameter("it must be 0 or more.", param_hint="--older-than")
+    with _writer() as writer:
+        _remove(writer, Selection.older_than(days, "prune"), yes, rewrite=not no_rewrite)
+
+
+def _remove(writer: LogWriter, selection: Selection, yes: bool, rewrite: bool) -> None:
+    with writer.engine.connect() as connection:
+        count = selection.count(connection)
+    click.echo(f"Logs to remove for good: {count}.")
+    if not yes and (count or selection.owner):
+        click.confirm("Go on?", abort=True)
+    with Purge(writer, selection) as purge:
+        hidden = not sys.stderr.isatty()
+        with click.progressbar(
+            length=count, label="Removing", file=sys.stderr, hidden=hidden
+        ) as bar:
+            for removed in purge.remove_logs():
+                bar.update(removed)
+        click.echo(f"Logs removed: {purge.logs}.")
+        purge.remove_waiting()
+        if purge.jobs:
+            click.echo(f"Also taken out of waiting jobs and dead letters: {purge.jobs}.")
+        purge.rewrite_files(database=rewrite)
+    for note in purge.notes:
+        click.echo(note)
+    if purge.left:
+        raise AuditError("\n".join([*purge.left, "Then run this command again, to finish."]))
+
+
+@contextmanager
+def _writer() -> Iterator[LogWriter]:
+    settings = Settings.load()
+    engine = open_database(settings, lock_wait=LOCK_WAIT_SECONDS)
+    try:
+        check_ready(engine)
+        with reaching(engine):
+            with engine.connect() as connection:
+                last = last_checkpoint(connection)
+            # With a key of its own, the entry would look forged and the tombstones match nothing.
+            if last and not (
+                settings.signing_key_path.exists()
+                and last.public_key in TrustedKeys.read(settings.public_key_path)
+            ):
+                raise SetupError(
+                    f"The key that signs this ledger is not at {settings.signing_key_path}."
+                    " Run this where the worker runs, or check AUDIT_PRIVATE_KEY_DIR."
+                )
+            yield LogWriter(settings, engine)
+    finally:
+        engine.dispose()

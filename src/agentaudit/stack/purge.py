@@ -1,0 +1,146 @@
+"""A removal across all that this machine reaches: the database, the spool and Redis."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Self
+
+import sqlalchemy as sa
+from redis import RedisError
+
+from agentaudit.client.spool import Spool
+from agentaudit.shared.database import cause_of
+from agentaudit.shared.errors import AuditWriteError, SetupError
+from agentaudit.shared.queue.connection import describe_outage, open_redis
+from agentaudit.shared.queue.jobs import Job
+from agentaudit.stack.running import redis_meanwhile
+from agentaudit.worker.removal import files, waiting
+from agentaudit.worker.removal.remover import Remover
+from agentaudit.worker.removal.selection import Selection
+from agentaudit.worker.writer import LogWriter
+
+READER_PATIENCE_SECONDS = 30
+REDIS_PATIENCE_SECONDS = 600
+
+
+class Purge:
+    """Take the three steps in their order. What one cannot do is put in `left`, and not raised."""
+
+    def __init__(self, writer: LogWriter, selection: Selection) -> None:
+        self._settings = writer.settings
+        self._engine = writer.engine
+        self._selection = selection
+        self._remover = Remover(writer)
+        self._spool = Spool(writer.settings)
+        self._redis = open_redis(writer.settings, timeout=10)
+        self._stack = ExitStack()
+        self._use_redis = True
+        self.logs = 0
+        self.jobs = 0
+        self.notes: list[str] = []
+        self.left: list[str] = []
+
+    def __enter__(self) -> Self:
+        settings = self._settings
+        if not settings.redis_url and not self._redis_answers():
+            if (settings.data_dir / "redis").exists():
+                with suppress(SetupError):  # then Redis is told of as out of reach
+                    self._stack.enter_context(redis_meanwhile(settings))
+            else:
+                self._use_redis = False  # none has ever run on this data folder
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._redis.close()
+        self._stack.close()
+
+    def remove_logs(self) -> Iterator[int]:
+        owned, unreadable = [], 0
+        for job in self._jobs() if self._selection.owner else ():
+            contents = waiting.Contents(job)
+            owned += [run["event_id"] for run in contents.runs if self._selection.owns(run)]
+            unreadable += contents.is_unreadable
+        if unreadable:
+            self.notes.append(
+                f"Damaged jobs that name nobody, and were left: {unreadable}."
+                " See `agentaudit failures list`."
+            )
+        for count in self._remover.remove(self._selection, owned):
+            self.logs += count
+            yield count
+
+    def remove_waiting(self) -> None:
+        """In the order in which a run travels, so that none slips past."""
+        are_erased = self._remover.are_erased
+        try:
+            for path, job in self._spool.jobs():
+                if (rest := waiting.Contents(job).without(are_erased)) is not job:
+                    if rest:
+                        self._spool.add([rest])
+                    path.unlink(missing_ok=True)
+                    self.jobs += 1
+        except (AuditWriteError, OSError) as error:
+            self.left.append(f"The text may still be in the spool. Mend this: {error}")
+        if self._use_redis:
+            with self._trying_redis():
+                self.jobs += waiting.drop_jobs(self._redis, self._settings, are_erased)
+                waiting.drop_notices(self._redis, are_erased)
+        self._remover.drop_staged_spans()
+
+    def rewrite_files(self, database: bool) -> None:
+        if self._engine.name == "sqlite":
+            self._rewrite_sqlite(database)
+        else:
+            self.notes.append(
+                "PostgreSQL keeps removed rows in its files until they are rewritten."
+                " Run VACUUM FULL and CHECKPOINT there, and mind its WAL: see docs/erasure.md."
+            )
+        if self._use_redis:
+            with self._trying_redis():
+                if not files.rewrite_redis(self._redis, REDIS_PATIENCE_SECONDS):
+                    self.left.append(
+                        "The text may still be in Redis's files, which it did not rewrite."
+                        " Its log says why."
+                    )
+        self.notes.append("Backups, exports and other machines' spools are out of reach.")
+
+    def _rewrite_sqlite(self, whole: bool) -> None:
+        try:
+            if whole:
+                files.rewrite_sqlite(self._engine)
+            else:
+                self.notes.append(
+                    "Remnants stay in the database's file until a removal without --no-rewrite."
+                )
+            if not files.empty_wal(self._engine, READER_PATIENCE_SECONDS):
+                self.left.append(
+                    "The text is still in the database's files, since something keeps reading an"
+                    " earlier state, such as an export or `verify`. Let it end."
+                )
+        except sa.exc.OperationalError as error:
+            self.left.append(
+                f"The text may still be in the database's file ({cause_of(error)})."
+                " Rewriting it needs free space of twice its size."
+            )
+
+    def _jobs(self) -> Iterator[Job]:
+        yield from (job for _, job in self._spool.jobs())
+        if self._use_redis:
+            with self._trying_redis():
+                yield from (job for _, job in waiting.jobs_in(self._redis, self._settings))
+
+    def _redis_answers(self) -> bool:
+        with suppress(RedisError):
+            return bool(self._redis.ping())
+        return False
+
+    @contextmanager
+    def _trying_redis(self) -> Iterator[None]:
+        try:
+            yield
+        except RedisError as error:
+            self._use_redis = False
+            self.left.append(
+                "The logs are gone from the database, but their text may still be in Redis's"
+                f" jobs and files. {describe_outage(self._settings, error)}"
+                " It must allow BGREWRITEAOF, or its owner must run that."
+            )

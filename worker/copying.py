@@ -1,0 +1,108 @@
+"""Copying a whole database: into another kind, or as a backup. Ids and hashes do not change."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import sqlalchemy as sa
+
+from agentaudit.shared import jsontext, search
+from agentaudit.shared.database import cause_of, describe, reaching, snapshot, writing
+from agentaudit.shared.disk import sync_folder
+from agentaudit.shared.errors import AuditError, SetupError
+from agentaudit.shared.event import Event
+from agentaudit.shared.tables import JsonText, logs, schema
+from agentaudit.worker.migrations import migrate
+from agentaudit.worker.traces import tables as staging
+
+ROWS_AT_ONCE = 1000
+LOGS_AT_ONCE = 32  # few, since a log may have 16 MiB
+
+_VERSION = sa.text("SELECT version_num FROM alembic_version")
+
+
+def copy_database(source: sa.Engine, target: sa.Engine, on_logs: Callable[[int], None]) -> None:
+    """One snapshot of the source goes into one transaction of the target: all of it or nothing."""
+    with reaching(target):
+        migrate(target)
+    with reaching(source), snapshot(source) as old:
+        version = old.scalar(_VERSION)
+        with reaching(target), writing(target) as new:
+            if version != new.scalar(_VERSION):
+                raise SetupError("The database is of another version. Run `agentaudit migrate`.")
+            if any(new.scalar(sa.select(sa.exists().select_from(t))) for t in schema.sorted_tables):
+                raise AuditError(f"The database at {describe(target)} is not empty. Use a new one.")
+            for table in schema.sorted_tables:
+                for rows in _read(old, table):
+                    new.execute(table.insert(), rows)
+                    if table is logs:  # each kind of database has an index of its own kind
+                        search.add(new, {row["position"]: _document(row) for row in rows})
+                        on_logs(len(rows))
+            if target.name == "postgresql":
+                _settle_postgres(new)
+
+
+def back_up(engine: sa.Engine, path: Path) -> None:
+    """Write SQLite's state of one moment to a new file. Workers need not stop or wait."""
+    if path.exists():
+        raise AuditError(f"{path} exists already. Name a new file.")
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            with engine.connect() as connection:
+                connection.exec_driver_sql("VACUUM INTO ?", (str(draft.absolute()),))
+            os.fsync(file.fileno())
+        draft.rename(path)
+        sync_folder(path.parent)
+    except (OSError, sa.exc.DBAPIError) as error:
+        cause = error.strerror if isinstance(error, OSError) else cause_of(error)
+        raise AuditError(f"The backup {path} could not be written ({cause}).") from None
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def _read(connection: sa.Connection, table: sa.Table) -> Iterator[Sequence[dict[str, Any]]]:
+    columns = [
+        # JSON goes as the very text that was hashed.
+        sa.type_coerce(c, sa.Text).label(c.name) if isinstance(c.type, JsonText) else c
+        for c in table.c
+    ]
+    at_once = LOGS_AT_ONCE if table in (logs, staging.spans) else ROWS_AT_ONCE
+    query = sa.select(*columns).order_by(*table.primary_key).execution_options(yield_per=at_once)
+    try:
+        with connection.execute(query) as rows:
+            for some in rows.mappings().partitions(at_once):
+                yield [dict(row) for row in some]
+    except (ValueError, TypeError, sa.exc.DBAPIError):  # its text may quote a log
+        raise _unreadable(table) from None
+
+
+def _document(row: dict[str, Any]) -> search.Document:
+    try:
+        result = {
+            "answer": row["final_answer"],
+            "error": row["error_message"],
+            "tool_calls": jsontext.load(row["tool_calls"]),
+            "references": jsontext.load(row["retrieved_chunks"]),
+        }
+        return search.document(
+            cast(Event, {"user_input": row["user_input"], "agent_result": result})
+        )
+    except (ValueError, TypeError):
+        raise _unreadable(logs) from None
+
+
+def _unreadable(table: sa.Table) -> AuditError:
+    return AuditError(f"{table.name} cannot be read. Nothing was copied. Run `agentaudit verify`.")
+
+
+def _settle_postgres(connection: sa.Connection) -> None:
+    """Rows came with their ids, so the sequences must skip those. The planner needs figures."""
+    for table in (logs, staging.spans):
+        sequence = sa.func.pg_get_serial_sequence(table.name, "id")
+        connection.execute(sa.select(sa.func.setval(sequence, sa.func.max(table.c.id))))
+    for name in sa.inspect(connection).get_table_names():
+        if name in schema.tables or name.startswith("log_search"):
+            connection.exec_driver_sql(f'ANALYZE "{name}"')

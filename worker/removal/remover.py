@@ -1,0 +1,68 @@
+"""The database's part of a removal, beside running workers.
+
+The tombstones come first, so nothing from before the erasure is stored after it has begun. Each
+later step is a transaction of its own: if the process dies, the same command finishes the work.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from agentaudit.shared.database import writing
+from agentaudit.shared.tables import logs
+from agentaudit.worker import tombstones, traces
+from agentaudit.worker.removal.rows import remove_some
+from agentaudit.worker.removal.selection import Selection
+from agentaudit.worker.writer import LogWriter
+
+PAUSE_SECONDS = 0.11  # SQLite keeps no line for its lock: a waiting worker looks every 0.1 s
+
+
+class Remover:
+    def __init__(self, writer: LogWriter) -> None:
+        self._writer = writer
+
+    def remove(self, selection: Selection, waiting_ids: Iterable[Any] = ()) -> Iterator[int]:
+        """Yields how many logs each transaction removed. `waiting_ids` are of the owner's jobs."""
+        writer = self._writer
+        with writing(writer.engine) as connection:
+            if selection.owner:
+                field, key = selection.owner
+                tombstones.add(connection, writer.signer, field, [key])
+                tombstones.add(connection, writer.signer, "event_id", waiting_ids)
+                self._forget(connection, selection.owns)
+            last_id = connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
+        earlier = replace(selection, where=selection.where & (logs.c.id <= last_id))
+        while True:
+            with writing(writer.engine) as connection:
+                count = remove_some(connection, writer, earlier)
+            if not count:
+                return
+            yield count
+            time.sleep(PAUSE_SECONDS if writer.engine.name == "sqlite" else 0)
+
+    def are_erased(self, runs: Sequence[Mapping[str, Any]]) -> list[bool]:
+        with self._writer.engine.connect() as connection:
+            return tombstones.are_erased(connection, self._writer.signer, runs)
+
+    def drop_staged_spans(self) -> None:
+        """Those that came meanwhile, and the late ones of a removed log."""
+        signer = self._writer.signer
+        with writing(self._writer.engine) as connection:
+            self._forget(
+                connection, lambda run: tombstones.are_erased(connection, signer, [run])[0]
+            )
+
+    def _forget(self, connection: sa.Connection, matches: Callable[[dict[str, Any]], bool]) -> None:
+        forgotten = []
+
+        def note(event: dict[str, Any]) -> bool:
+            if found := matches(event):
+                forgotten.append(event["event_id"])
+            return found
+
+        traces.forget(connection, note)
+        tombstones.add(connection, self._writer.signer, "event_id", forgotten)
