@@ -159,6 +159,7 @@ def _open_postgres(url: sa.URL, readonly: bool, lock_wait: int) -> sa.Engine:
     @sa.event.listens_for(engine, "connect")
     def set_up_session(connection: Any, _: object) -> None:
         connection.execute(f"SET TIME ZONE 'UTC'; SET lock_timeout = '{lock_wait}s'")
+        connection.execute("SET extra_float_digits = 3")  # every digit, as the ledger hashed it
         if readonly:
             connection.execute("SET default_transaction_read_only = on")
         connection.commit()
