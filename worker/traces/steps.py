@@ -17,6 +17,7 @@ TOKENS = ("input_tokens", "output_tokens", "total_tokens")
 # What runs inside one of these serves the agent, and is not its talk with the user.
 _ASIDES = ("tool", "retriever", "check")
 _CHOICE = "gen_ai.choice"
+_DEEPEST = 100  # deeper steps become siblings, so that walking upwards stays cheap
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LATEST_NS = 2**64
 _ATTRIBUTE_LIMIT = 128  # past it, OpenTelemetry's SDKs drop attributes
@@ -152,6 +153,8 @@ def read_steps(spans: Iterable[Span]) -> list[Step]:
         if above in path:
             above = None
         for child in reversed(path):
+            if above and above.depth == _DEEPEST:
+                above = above.parent
             if above:
                 child.parent, child.depth = above, above.depth + 1
                 child.aside = above.aside or above.kind in _ASIDES

@@ -1,7 +1,6 @@
 """A run's tool calls, joined from its tool spans and from its models' messages."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from agentaudit.shared import jsontext
@@ -10,6 +9,9 @@ from agentaudit.shared.shapes.values import decoded
 from agentaudit.worker.traces.conventions import WORDS
 from agentaudit.worker.traces.messages import Call, Message, payload, read_messages
 from agentaudit.worker.traces.steps import Step, instant, milliseconds
+
+# How far a call and its other half may lie apart. It keeps the work linear, under the write lock.
+_MOST_AT_ONCE = 100
 
 
 @dataclass(eq=False)
@@ -21,7 +23,12 @@ class _Use:
 
 
 def read_tool_calls(steps: list[Step]) -> list[dict[str, Json]]:
-    uses = _from_messages([step for step in steps if step.kind in ("model", "agent")])
+    talk = _Talk()
+    models = [step for step in steps if step.kind == "model"]
+    for step in models or [step for step in steps if step.kind == "agent"]:
+        talk.read_prompt(step)
+        talk.read_reply(step)
+    uses = talk.uses
     unrun: defaultdict[str, list[_Use]] = defaultdict(list)
     for use in uses:
         unrun[use.call.name].append(use)
@@ -36,38 +43,42 @@ def read_tool_calls(steps: list[Step]) -> list[dict[str, Json]]:
     return [_as_json(use) for use in sorted(uses, key=lambda use: use.when_ns)]
 
 
-def _from_messages(steps: list[Step]) -> list[_Use]:
-    """Each prompt repeats the calls before it, and adds their results."""
-    uses: list[_Use] = []
-    known: defaultdict[tuple[str, str], list[_Use]] = defaultdict(list)
+class _Talk:
+    """The calls in a run's messages. Each prompt repeats the earlier ones, and adds results."""
 
-    def add(call: Call, when_ns: int, asker: Step | None) -> None:
-        uses.append(_Use(call, when_ns, asker))
-        known[_key(call)].append(uses[-1])
+    def __init__(self) -> None:
+        self.uses: list[_Use] = []
+        self._alike: defaultdict[tuple[str, str], list[_Use]] = defaultdict(list)
+        self._latest: dict[str, _Use] = {}  # by id
 
-    models = [step for step in steps if step.kind == "model"]
-    for step in models or steps:
+    def read_prompt(self, step: Step) -> None:
         history, turn = _split_at_question(step.inputs)
-        repeats: defaultdict[tuple[str, str], int] = defaultdict(int)
+        repeats: Counter[tuple[str, str]] = Counter()
         for is_current, messages in ((True, turn), (False, history)):
             for call in _with_results(messages):
-                key = _key(call)
-                if not call.name:  # a result alone: the provider keeps the conversation
-                    waiting = (u for u in uses if u.call.id == call.id and u.call.result is None)
-                    earlier = next(waiting, None)
-                else:
-                    earlier = known[key][repeats[key]] if repeats[key] < len(known[key]) else None
+                if call.name:
+                    key = _key(call)
+                    alike = self._alike[key]
+                    earlier = alike[repeats[key]] if repeats[key] < len(alike) else None
                     repeats[key] += 1
+                else:  # a result alone, since the provider keeps the conversation
+                    earlier = self._latest.get(call.id)
                 if earlier:
                     earlier.call = _joined(earlier.call, call)
-                elif is_current and (call.name or all(u.call.id != call.id for u in uses)):
-                    add(call, step.start_ns, None)
+                elif is_current:
+                    self._add(_Use(call, step.start_ns))
+
+    def read_reply(self, step: Step) -> None:
         for call in _with_results(_split_at_question(step.outputs)[1]):
             # Two instrumentations may report one model call.
-            askers = (use.asker for use in known[_key(call)])
+            askers = (use.asker for use in self._alike[_key(call)][-_MOST_AT_ONCE:])
             if not any(asker and asker is not step and asker.overlaps(step) for asker in askers):
-                add(call, step.end_ns, step)
-    return uses
+                self._add(_Use(call, step.end_ns, step))
+
+    def _add(self, use: _Use) -> None:
+        self.uses.append(use)
+        self._alike[_key(use.call)].append(use)
+        self._latest[use.call.id] = use
 
 
 def _key(call: Call) -> tuple[str, str]:
@@ -83,7 +94,7 @@ def _split_at_question(messages: list[Message]) -> tuple[list[Message], list[Mes
     return messages[:start], messages[start:]
 
 
-def _with_results(messages: list[Message]) -> Iterator[Call]:
+def _with_results(messages: list[Message]) -> list[Call]:
     calls: list[Call] = []
     unanswered: list[int] = []
     for message in messages:
@@ -91,13 +102,14 @@ def _with_results(messages: list[Message]) -> Iterator[Call]:
             unanswered.append(len(calls))
             calls.append(call)
         for result in message.results:
-            place = next((n for n in unanswered if _answers(result, calls[n])), None)
+            recent = unanswered[-_MOST_AT_ONCE:]
+            place = next((n for n in recent if _answers(result, calls[n])), None)
             if place is not None:
-                unanswered.remove(place)
+                del unanswered[recent.index(place) - len(recent)]
                 calls[place] = _joined(calls[place], result)
             elif result.id:
                 calls.append(Call(result.id, result=result.result, failed=result.failed))
-    return iter(calls)
+    return calls
 
 
 def _answers(result: Call, call: Call) -> bool:
@@ -182,7 +194,7 @@ def _request_for(call: Call, requests: list[_Use]) -> _Use | None:
         same_arguments = asked == call.arguments or lone in ([call.arguments], call.arguments or ())
         return bool(call.id) and use.call.id == call.id, same_arguments
 
-    return max(requests, key=likeness, default=None)
+    return max(requests[:_MOST_AT_ONCE], key=likeness, default=None)
 
 
 def _as_json(use: _Use) -> dict[str, Json]:

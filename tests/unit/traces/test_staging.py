@@ -175,11 +175,13 @@ def test_one_scope_cannot_add_to_anothers_trace(stage):
 
 def test_an_unreadable_trace_is_stored_raw_and_blocks_nothing(stage, monkeypatch):
     assemble = settling.assemble
-    monkeypatch.setattr(
-        settling,
-        "assemble",
-        lambda steps: steps[0].span["trace_id"] == TRACE and 1 / 0 or assemble(steps),
-    )
+
+    def faulty(steps):
+        if steps[0].span["trace_id"] == TRACE:
+            raise KeyError("a fault of ours")
+        return assemble(steps)
+
+    monkeypatch.setattr(settling, "assemble", faulty)
     stage.send(*agent_run(), *agent_run("cd" * 16))
     events = {event["event_id"]: event["agent_result"] for event in stage.wait(QUIET).events}
     assert len(events[TRACE]["raw_output"]["spans"]) == 4

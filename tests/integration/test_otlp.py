@@ -1,0 +1,212 @@
+"""POST /v1/traces through the real app, Redis, worker and database."""
+
+import gzip
+import json
+import sys
+import zlib
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import sqlalchemy as sa
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from agentaudit.api import otlp
+from agentaudit.api.app import create_app
+from agentaudit.shared.queue import keys
+from agentaudit.shared.queue.health import read_health
+from agentaudit.shared.redaction import pseudonym
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.tables import logs
+from agentaudit.worker.chores import Chores
+from agentaudit.worker.dead_letters import dead_letters
+from agentaudit.worker.traces import tables
+from tests.servers import agentaudit, eventually
+from tests.unit.traces.otlp import (
+    ANSWER,
+    QUESTION,
+    TRACE,
+    agent_run,
+    as_protobuf,
+    request,
+    span,
+    tool,
+)
+
+PROTOBUF, JSON = "application/x-protobuf", "application/json"
+OTHER = "cd" * 16
+
+
+@pytest.fixture(autouse=True)
+def short_quiet(monkeypatch, data_dir):
+    monkeypatch.setenv("AUDIT_TRACE_QUIET_SECONDS", "0.05")
+
+
+@pytest.fixture
+def post(engine, redis_server):
+    def post(*spans, data=None, content_type=JSON, **headers):
+        body = json.dumps(request(*spans)) if data is None else data
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        client = create_app().test_client()
+        return client.post("/v1/traces", data=body, content_type=content_type, headers=headers)
+
+    return post
+
+
+def rows(engine, table=logs):
+    with engine.connect() as connection:
+        return connection.execute(sa.select(table)).all()
+
+
+def bearer(*options):
+    made = agentaudit("token", "create", options[-1], *options)
+    assert made.returncode == 0, made.stderr
+    return f"Bearer {made.stdout.strip()}"
+
+
+def status_of(reply):
+    """The code and message of a google.rpc.Status."""
+    if reply.mimetype == JSON:
+        return reply.json["code"], reply.json["message"]
+    fields = {f.field_number: f.data for f in UnknownFieldSet(Empty.FromString(reply.data))}
+    return fields[1], bytes(fields[2]).decode()
+
+
+def test_each_encoding_gives_a_log(both_databases, engine, post, work):
+    binary = as_protobuf(request(*agent_run()))
+    reply = post(data=gzip.compress(binary), content_type=PROTOBUF, Content_Encoding="gzip")
+    assert (reply.status_code, reply.mimetype, reply.data) == (200, PROTOBUF, b"")
+    text = json.dumps(request(*agent_run(OTHER))).encode()
+    reply = post(data=zlib.compress(text), Content_Encoding="deflate")
+    assert (reply.status_code, reply.json) == (200, {})
+    work()
+    assert {(log.event_id, log.user_input, log.final_answer) for log in rows(engine)} == {
+        (TRACE, QUESTION, ANSWER),
+        (OTHER, QUESTION, ANSWER),
+    }
+
+
+def test_an_empty_request_succeeds(post, redis_server):
+    assert post(data=b"", content_type=PROTOBUF).status_code == 200
+    assert post(data="{}").status_code == 200
+    assert read_health(redis_server.client).depth == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "cause"),
+    [
+        ({"data": b"\x0a\x7f", "content_type": PROTOBUF}, 400, "ExportTraceServiceRequest"),
+        ({"data": "{"}, 400, "line 1, column 2"),
+        ({"data": "[]"}, 400, "must be an object"),
+        ({"content_type": "application/grpc"}, 415, PROTOBUF),
+        ({"Content_Encoding": "br"}, 415, "gzip"),
+        ({"data": gzip.compress(b" " * 5000), "Content_Encoding": "gzip"}, 413, "MAX_BODY_BYTES"),
+    ],
+)
+def test_an_error_is_a_status_in_the_requests_encoding(post, monkeypatch, options, status, cause):
+    monkeypatch.setenv("AUDIT_MAX_BODY_BYTES", "4096")
+    reply = post(**options)
+    assert reply.status_code == status
+    assert reply.mimetype == (PROTOBUF if options.get("content_type") == PROTOBUF else JSON)
+    assert cause in status_of(reply)[1]
+
+
+def test_without_the_extra_json_works_and_protobuf_names_it(post, monkeypatch):
+    monkeypatch.delattr(otlp, "protobuf", raising=False)
+    monkeypatch.setitem(sys.modules, "agentaudit.api.otlp.protobuf", None)
+    reply = post(data=b"", content_type=PROTOBUF)
+    assert reply.status_code == 415
+    assert "`otlp` extra" in status_of(reply)[1]
+    assert post(*agent_run()).status_code == 200
+
+
+def test_when_nothing_can_be_kept_the_sender_is_told_to_retry(post, redis_server, monkeypatch):
+    monkeypatch.setenv("AUDIT_MAX_SPOOL_BYTES", "0")
+    redis_server.kill()
+    reply = post(*agent_run())
+    assert (reply.status_code, status_of(reply)[0]) == (503, 14)
+    assert int(reply.headers["Retry-After"]) > 0
+
+
+def test_no_secret_waits_anywhere_and_ids_stay_ids(engine, post, work, redis_server, data_dir):
+    key = "sk-" + "proj-" + "Zx81Qw7Lm3Pv9Rt5Yb2Nc6Hd4Jf0Kg7S"
+    password = "hunter" + "2-Blue!7"
+    *children, root = agent_run(question=f"my key is {key}", **{"user.id": key})
+    post(*children, span(9, 1, tool("log_in", {"password": password}), error=f"bad key {key}"))
+    work()
+    assert rows(engine, tables.spans)
+    post(root)
+    work()
+    [log] = rows(engine)
+    assert log.user_id == pseudonym(key)
+    assert log.user_input.startswith("my key is [REDACTED:")
+    files = [path for top in (data_dir, redis_server.folder) for path in top.rglob("*")]
+    written = b"".join(path.read_bytes() for path in files if path.is_file())
+    assert b"my key is" in written
+    assert key.encode() not in written and password.encode() not in written
+
+
+def test_a_span_id_that_looks_like_a_card_number_survives(engine, post, work, monkeypatch):
+    monkeypatch.setenv("AUDIT_REDACT_PII", "true")
+    post(span(1, 0, tool(), spanId="4" + "1" * 15))
+    work()
+    assert len(rows(engine)) == 1
+
+
+def test_a_trace_without_an_agent_is_counted(engine, post, work, redis_server):
+    post(span(1))
+    work()
+    assert not rows(engine)
+    assert read_health(redis_server.client).counters["skipped_traces"] == 1
+
+
+def test_a_token_sends_only_within_its_scenarios(engine, post, work, redis_server):
+    billing = bearer("--role", "write", "--scenario", "billing")
+    assert status_of(post(*agent_run()))[0] == 16
+    assert post(*agent_run(), Authorization=bearer("--role", "read")).status_code == 403
+
+    outside = agent_run("ef" * 16, **{"agentaudit.scenario_id": "refunds"})
+    inside = agent_run(OTHER, **{"agentaudit.scenario_id": "billing"})
+    assert post(*outside, Authorization=billing).status_code == 403
+    partial = post(*outside, *inside, Authorization=billing).json["partialSuccess"]
+    assert partial["rejectedSpans"] == "4"
+    assert post(*agent_run(), Authorization=billing).status_code == 200  # named by its agent
+    work()
+    assert [log.scenario_id for log in rows(engine)] == ["billing"]
+    [letter] = dead_letters(redis_server.client)
+    assert letter.sender.event_id.startswith(TRACE)
+    assert "'refunds' is outside" in letter.error
+
+
+def test_a_backlog_does_not_cut_a_trace(engine, writer, post, work, redis_server):
+    *children, root = agent_run()
+    post(root, children[0])
+    post(*children[1:])
+    behind = redis_server.client.rpop(keys.QUEUE)
+    with pytest.MonkeyPatch.context() as patch:  # a worker stages the first job, then stops
+        patch.setattr(Chores, "do_due", lambda self: False)
+        patch.setattr(Chores, "awaits_traces", lambda self: False)
+        work()
+    redis_server.client.rpush(keys.QUEUE, behind)
+    quiet_at = datetime.now(UTC) + timedelta(seconds=Settings.load().trace_quiet_seconds)
+    eventually(lambda: datetime.now(UTC) > quiet_at)
+
+    Chores(writer, redis_server.client).do_due()
+    assert not rows(engine)
+    work()
+    [log] = rows(engine)
+    assert log.metadata["otel"]["span_count"] == 4
+
+
+def test_a_killed_worker_leaves_the_same_log(engine, post, spawn):
+    *children, root = agent_run()
+    worker = spawn("worker")
+    post(*children)
+    eventually(lambda: rows(engine, tables.spans))
+    worker.kill()
+    worker.wait()
+    post(root, *children)
+    spawn("worker")
+    [log] = eventually(lambda: rows(engine))
+    assert (log.final_answer, log.usage["total_tokens"]) == (ANSWER, 240)
+    assert log.metadata["otel"]["span_count"] == 4
