@@ -38,7 +38,7 @@ def document(event: Event) -> Document:
 
 def tool_texts(calls: list[ToolCall], deep: bool = False) -> Iterator[str]:
     for call in calls:
-        yield " ".join([call.name, *_leaves(call.arguments), call.error])
+        yield " ".join([call.name, *_leaves([call.arguments, call.error])])
         if deep:
             yield " ".join(_leaves(call.result))
 

@@ -1,0 +1,173 @@
+"""Is reading as quick at a million logs as at ten thousand?
+
+    python -m benchmarks.scale FOLDER [--database sqlite] [--large 1000000]
+
+The large databases are filled once and kept in FOLDER; the small ones are made anew. Each request
+goes through the whole app, without a socket, and to the two sizes in turn, so that both meet the
+same noise. Then all is measured again while a process stores logs in each database.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import random
+import statistics
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from urllib.parse import urlencode
+
+from agentaudit.api.app import create_app
+from agentaudit.api.queries.filters import cursor_at
+from agentaudit.shared.tables import position_of
+from benchmarks.scale_data import (
+    CHINESE,
+    DAY,
+    ENGLISH,
+    TOOLS,
+    Filler,
+    KeptPostgres,
+    keep_ingesting,
+    label_of,
+    settings_for,
+    time_of,
+)
+
+SMALL = 10_000
+TARGET = 3
+
+# Each case gives its filters, from the number of a log picked anywhere in the database.
+CASES = {
+    "list": lambda n: {},
+    "deep page": lambda n: {"cursor": cursor_at(position_of(time_of(n), n), newer=False)},
+    "status": lambda n: {"status": "failed"},
+    "scenario": lambda n: {"scenario_id": f"scenario-{n % 8}"},
+    "scenario, long unused": lambda n: {"scenario_id": "legacy"},
+    "model": lambda n: {"model_name": f"model-{n % 4}"},
+    "tool": lambda n: {"tool": TOOLS[n % len(TOOLS)]},
+    "conversation": lambda n: {"conversation_id": f"conversation-{label_of(n, 5)}"},
+    "user": lambda n: {"user_id": f"user-{label_of(n, 50)}"},
+    "event": lambda n: {"event_id": f"event-{label_of(n)}"},
+    "since and until": lambda n: {"since": time_of(n), "until": time_of(n + 500)},
+    "status and user": lambda n: {"status": "success", "user_id": f"user-{label_of(n, 50)}"},
+    "tool and model": lambda n: {"tool": TOOLS[n % len(TOOLS)], "model_name": "model-1"},
+    "search: in no log": lambda n: {"q": f"absent{n}"},
+    "search: in one log": lambda n: {"q": label_of(n)},
+    "search: 0.1%": lambda n: {"q": "chargeback"},
+    "search: 0.1%, Chinese": lambda n: {"q": "拒付申诉"},
+    "search: 1%": lambda n: {"q": "vouch"},
+    "search: 1%, Chinese": lambda n: {"q": "优惠券"},
+    "search: 33%": lambda n: {"q": "refund"},
+    "search: 33%, Chinese": lambda n: {"q": "退款"},
+    "search: one letter": lambda n: {"q": ENGLISH[n % 100][0]},
+    "search: one character": lambda n: {"q": CHINESE[n % 100][0]},
+    "search: 33% and one log": lambda n: {"q": f"refund {label_of(n - n % DAY % 3)}"},
+    "search: 33%, and user": lambda n: {"q": "refund", "user_id": f"user-{label_of(n, 50)}"},
+    "search: 1%, and status": lambda n: {"q": "voucher", "status": "failed"},
+}
+
+
+def urls(route):
+    """For each case, the URL to ask for, given the size and a source of chance."""
+
+    def listing(path, case):
+        return lambda size, chance: f"{path}?{urlencode(case(chance.randrange(size - 500)))}"
+
+    def detail(path):  # of the first or the last day, whose logs are in the ledger
+        return lambda size, chance: path.format(chance.randrange(-DAY, DAY) % size + 1)
+
+    if route == "json":
+        cases = {name: listing("/api/v1/logs", case) for name, case in CASES.items()}
+        return cases | {"detail": detail("/api/v1/logs/{}")}
+    cases = {name: listing("/audit/", case) for name, case in CASES.items()}
+    return cases | {"detail": detail("/audit/{}/")}
+
+
+def p95s(clients, url_of, repeats):
+    chance = random.Random(0)
+    times = {size: [] for size in clients}
+    for _ in range(repeats + 1):
+        for size, client in clients.items():
+            url, start = url_of(size, chance), time.perf_counter()
+            response = client.get(url)
+            times[size].append(1000 * (time.perf_counter() - start))
+            assert response.status_code == 200, f"{url} gave {response.status}"
+    return [statistics.quantiles(taken[1:], n=20)[-1] for taken in times.values()]
+
+
+@contextmanager
+def ingesting(all_settings, rate):
+    context = multiprocessing.get_context("spawn")
+    stop, processes = context.Event(), []
+    try:
+        for settings in all_settings:
+            ready = context.Event()
+            process = context.Process(target=keep_ingesting, args=(settings, rate, ready, stop))
+            process.start()
+            processes.append(process)
+            assert ready.wait(120), "ingesting did not start"
+        yield
+    finally:
+        stop.set()
+        for process in processes:
+            process.join()
+    assert not any(process.exitcode for process in processes), "ingesting failed"
+
+
+def report(title, clients, options):
+    print(f"\n| {title}: p95, ms | {SMALL:,} | {options.large:,} | Ratio |\n|---|---|---|---|")
+    missed = 0
+    for route in options.route or ("json", "page"):
+        for name, url_of in urls(route).items():
+            if options.only in name:
+                small, large = p95s(clients, url_of, options.repeats)
+                missed += (over := large > TARGET * small)
+                ratio = f"{large / small:.1f}{' (missed)' * over}"
+                print(f"| {route}: {name} | {small:.1f} | {large:.1f} | {ratio} |", flush=True)
+    return missed
+
+
+def measure(database, options):
+    with ExitStack() as stack:
+        postgres = None
+        if database == "postgresql":
+            postgres = KeptPostgres(options.folder / "cluster").start()
+            stack.callback(postgres.stop, "fast")
+        sized = {
+            size: settings_for(options.folder, size, postgres, afresh=size == SMALL)
+            for size in (SMALL, options.large)
+        }
+        for size, settings in sized.items():
+            Filler(settings).fill(size, copying=not options.no_copies)
+        clients = {size: create_app(settings).test_client() for size, settings in sized.items()}
+        missed = report(f"{database}, idle", clients, options)
+        if options.rate:
+            with ingesting(sized.values(), options.rate):
+                missed += report(f"{database}, {options.rate} logs a second", clients, options)
+            counts = (f"{Filler(settings).count:,}" for settings in sized.values())
+            print(f"\nBy the end they held {' and '.join(counts)} logs.")
+        return missed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--database", action="append", choices=("sqlite", "postgresql"))
+    parser.add_argument("--route", action="append", choices=("json", "page"))
+    parser.add_argument("--large", type=int, default=1_000_000)
+    parser.add_argument("--repeats", type=int, default=40)
+    parser.add_argument("--rate", type=int, default=50, help="logs a second; 0 skips that round")
+    parser.add_argument("--only", default="", help="the cases whose name holds this")
+    parser.add_argument("--no-copies", action="store_true", help="fill by the write path alone")
+    options = parser.parse_args()
+    if options.large <= SMALL:
+        parser.error(f"--large must be over {SMALL}")
+    options.folder = options.folder.absolute()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    logging.getLogger("agentaudit.access").disabled = True
+    missed = sum(measure(name, options) for name in options.database or ("sqlite", "postgresql"))
+    print(f"\n{missed} of the ratios are over {TARGET}.")
+
+
+if __name__ == "__main__":
+    main()

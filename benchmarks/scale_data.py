@@ -1,0 +1,192 @@
+"""Databases of made-up logs for `benchmarks.scale`, kept in a folder between runs."""
+
+import functools
+import itertools
+import os
+import random
+import shutil
+import string
+import sys
+import time
+from datetime import UTC, datetime, timedelta
+
+import sqlalchemy as sa
+
+from agentaudit.shared import search
+from agentaudit.shared.database import open_database, writing
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.tables import logs, position_of
+from agentaudit.worker.migrations import migrate
+from agentaudit.worker.writer import Draft, LogWriter
+from tests.servers import PostgresServer, free_port
+
+_random = random.Random(0)
+_HAN = [chr(0x4E00 + 7 * step) for step in range(2500)]
+ENGLISH = [
+    "".join(_random.choices(string.ascii_lowercase, k=_random.randint(3, 9))) for _ in range(20_000)
+]
+CHINESE = ["".join(_random.choices(_HAN, k=_random.choice((2, 2, 2, 3, 4)))) for _ in range(20_000)]
+_ZIPF = list(itertools.accumulate(1 / rank for rank in range(1, 20_001)))
+
+# Words planted in every so many logs, so that a search's share of matches is known.
+PLANTED = {3: "refunded 退款", 101: "voucher 优惠券", 1009: "chargeback 拒付申诉"}
+TOOLS = ("get_order", "search_policy", "get_user", "book_flight", "cancel_order")
+
+
+DAY = 10_000  # logs
+
+
+def time_of(number):
+    day, rest = divmod(number, DAY)
+    return datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=day, seconds=8 * rest)
+
+
+def label_of(number, shared_by=1):
+    """A word that only this log, or this group of logs, has."""
+    day, rest = divmod(number, DAY)
+    return f"d{day:04d}n{rest // shared_by:04d}"
+
+
+def made_up_event(number):
+    """About 1 KB, English or Chinese, with words as unevenly frequent as a language's."""
+    chance = random.Random(number)
+    words, space = (CHINESE, "") if number % 2 else (ENGLISH, " ")
+
+    def text(length):
+        return space.join(chance.choices(words, cum_weights=_ZIPF, k=length))
+
+    scenario = "legacy" if number < 300 else f"scenario-{chance.randrange(8)}"
+    failed = chance.random() < 0.05
+    planted = " ".join(word for every, word in PLANTED.items() if number % every == 0)
+    call = {"name": chance.choice(TOOLS), "arguments": {"id": label_of(number)}, "result": text(8)}
+    return {
+        "event_id": f"event-{label_of(number)}",
+        "scenario_id": scenario,
+        "scenario_name": scenario.title(),
+        "conversation_id": f"conversation-{label_of(number, 5)}",
+        "user_id": f"user-{label_of(number, 50)}",
+        "created_at": time_of(number).isoformat(),
+        "user_input": f"{text(6)} {label_of(number)}?",
+        "metadata": {},
+        "agent_result": {
+            "answer": f"{text(10)}. {text(10)}. {planted}",
+            "references": [{"title": text(2), "source": "handbook.pdf", "content": text(20)}],
+            "tool_calls": [call] if number % 3 == 0 else [],
+            "structured_output": {},
+            "raw_output": "",
+            "model_name": f"model-{chance.randrange(4)}",
+            "latency_ms": round(chance.lognormvariate(7, 0.5)),
+            "status": "failed" if failed else "success",
+            "error": "The model timed out." if failed else "",
+            "usage": {"input_tokens": 300, "output_tokens": 40},
+        },
+    }
+
+
+class Filler:
+    """Adds the next logs through the worker's write path: table, ledger and index."""
+
+    def __init__(self, settings):
+        self.engine = open_database(settings, create=True, lock_wait=60)
+        migrate(self.engine)
+        self._writer = LogWriter(settings, self.engine)
+        with self.engine.connect() as connection:
+            self.count = connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
+
+    def add(self, count):
+        numbers = range(self.count, self.count + count)
+        self._writer.store([Draft.of(made_up_event(number)) for number in numbers])
+        self.count += count
+
+    def fill(self, size, copying):
+        """With `copying`, all days but the first and the last are copies of the first."""
+        if self.count >= size:
+            return
+        while self.count < size:
+            if copying and self.count % DAY == 0 and DAY <= self.count <= size - 2 * DAY:
+                self._copy_first_day()
+            else:
+                self.add(min(DAY // 4, size - self.count))
+            print(f"\r{self.engine.name}: {self.count:,} of {size:,}", end="", file=sys.stderr)
+        print(file=sys.stderr)
+        if self.engine.name == "postgresql":  # as autovacuum would within a minute
+            with self.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
+                db.exec_driver_sql("VACUUM ANALYZE")
+
+    def _copy_first_day(self):
+        """With its own ids, times and labels, and its place in the index, but in no ledger."""
+        day = self.count // DAY
+        old, new = label_of(0)[:6], label_of(self.count)[:6]
+        shift = position_of(time_of(self.count), self.count) - position_of(time_of(0), 0)
+        labelled = ("event_id", "conversation_id", "user_id", "user_input", "tool_calls")
+        columns = dict(logs.c.items()) | {
+            **{name: sa.func.replace(logs.c[name], old, new) for name in labelled},
+            "id": logs.c.id + self.count,
+            "position": logs.c.position + shift,
+            "scenario_id": sa.func.replace(logs.c.scenario_id, "legacy", "scenario-0"),
+            "created_at": logs.c.created_at + timedelta(days=day)
+            if self.engine.name == "postgresql"
+            else sa.func.strftime("%Y-%m-%d %H:%M:%S.000000", logs.c.created_at, f"+{day} days"),
+        }
+        copies = sa.select(*columns.values()).where(logs.c.id <= DAY).order_by(logs.c.id)
+        documents = {
+            position + shift: search.Document(
+                words.replace(old, new), terms.replace(old, new), tools
+            )
+            for position, (words, terms, tools) in _first_documents().items()
+        }
+        with writing(self.engine) as connection:
+            if self.engine.name == "postgresql":
+                connection.exec_driver_sql("SET LOCAL gin_pending_list_limit = '128MB'")
+                connection.exec_driver_sql("SET LOCAL work_mem = '256MB'")
+            connection.execute(logs.insert().from_select(list(columns), copies))
+            search.add(connection, documents)
+        self.count += DAY
+
+
+@functools.cache
+def _first_documents():
+    return {position_of(time_of(n), n + 1): search.document(made_up_event(n)) for n in range(DAY)}
+
+
+def keep_ingesting(settings, rate, ready, stop):
+    """Store `rate` logs a second, in ten transactions."""
+    filler = Filler(settings)
+    ready.set()
+    due = time.monotonic()
+    while not stop.wait(max(0, (due := due + 0.1) - time.monotonic())):
+        filler.add(max(1, rate // 10))
+
+
+class KeptPostgres(PostgresServer):
+    """A cluster with default settings that stays in `folder`."""
+
+    def __init__(self, folder):
+        if not folder.exists():
+            super().__init__(parent=folder.parent)
+            self.folder.rename(folder)
+        self.folder, self.port = folder, free_port()
+        self._user = "nobody" if os.geteuid() == 0 else None
+        self._options = (
+            f"-c listen_addresses=127.0.0.1 -c port={self.port} -c unix_socket_directories="
+        )
+
+    def database(self, name, afresh):
+        import psycopg
+
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            if afresh:
+                connection.execute(f"DROP DATABASE IF EXISTS {name}")
+            if not connection.execute(
+                "SELECT 1 FROM pg_database WHERE datname = %s", [name]
+            ).rowcount:
+                connection.execute(f"CREATE DATABASE {name}")
+        return self._url(name)
+
+
+def settings_for(folder, size, postgres, afresh):
+    data_dir = folder / f"{'postgresql' if postgres else 'sqlite'}-{size}"
+    if afresh:
+        shutil.rmtree(data_dir, ignore_errors=True)
+    url = postgres.database(f"logs_{size}", afresh) if postgres else ""
+    return Settings(data_dir=data_dir, database_url=url)

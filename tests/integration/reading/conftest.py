@@ -1,0 +1,35 @@
+import pytest
+
+from agentaudit.api.queries import Filters, LogReader, searching
+
+
+@pytest.fixture
+def reader_for(both_databases, engine, writer):
+    with engine.connect() as connection:
+        yield lambda scenarios: LogReader(connection, writer.intake, scenarios)
+
+
+@pytest.fixture
+def reader(reader_for):
+    return reader_for(None)
+
+
+@pytest.fixture
+def find(reader):
+    """The event ids on a page, newest first."""
+    return lambda **query: [one.event_id for one in reader.page(Filters.from_query(query)).items]
+
+
+@pytest.fixture
+def find_both_ways(find, monkeypatch):
+    """A search reads the nearest logs and then asks the index. Both must find the same."""
+
+    def find_both_ways(**query):
+        found = find(**query)
+        with monkeypatch.context() as patch:
+            patch.setattr(searching, "_SAMPLE", 1)
+            patch.setattr(searching, "_COMMON", 2)
+            assert find(**query) == found
+        return found
+
+    return find_both_ways

@@ -1,0 +1,48 @@
+import re
+
+from pydantic import TypeAdapter
+
+from agentaudit.api.openapi import OPERATIONS
+from agentaudit.api.queries import Filters
+from tests.events import event
+
+FOR_PEOPLE = ("pages.", "access.")
+
+
+def test_every_route_for_programs_is_described(web):
+    rules = web.application.url_map.iter_rules()
+    endpoints = {
+        rule.endpoint
+        for rule in rules
+        if rule.rule.startswith("/api/") or not rule.endpoint.startswith(FOR_PEOPLE)
+    }
+    assert endpoints == OPERATIONS.keys()
+
+
+def test_the_document_is_whole(web, make_token):
+    make_token()
+    response = web.get("/api/v1/openapi.json", base_url="http://localhost/under/")
+    document = response.json
+    assert document["servers"] == [{"url": "/under"}]
+    named = set(re.findall(r'"\$ref": "#/components/schemas/(.+)"', response.text))
+    assert named == document["components"]["schemas"].keys()
+    operations = [one for path in document["paths"].values() for one in path.values()]
+    assert len(operations) == len(OPERATIONS)
+    assert all(one["summary"] for one in operations)
+    listing = document["paths"]["/api/v1/logs"]["get"]
+    assert [one["name"] for one in listing["parameters"]] == list(Filters.model_fields)
+    assert document["paths"]["/api/v1/events"]["post"]["security"] == [{"token": ["write"]}]
+    assert "required" not in document["components"]["schemas"]["Event"]
+
+
+def test_replies_fit_their_models(store, redis_server, web):
+    store(event(references=["Refunds are allowed within 30 days."]))
+    urls = web.application.url_map.bind("")
+    for rule in web.application.url_map.iter_rules():
+        operation = OPERATIONS.get(rule.endpoint)
+        if operation and "GET" in rule.methods and "application/json" in operation.reply:
+            response = web.get(urls.build(rule.endpoint, dict.fromkeys(rule.arguments, 1)))
+            assert response.status_code == operation.status, rule
+            model = TypeAdapter(operation.reply["application/json"])
+            read = model.validate_json(response.data)
+            assert model.dump_python(read, mode="json") == response.json
