@@ -12,14 +12,16 @@ from agentaudit.shared.redaction.vocabulary import words
 def _decoded(value: str) -> str:
     value = value[:4096].rstrip("=")
     try:
-        return base64.urlsafe_b64decode(value[: len(value) - (len(value) % 4 == 1)] + "==").decode()
+        return base64.urlsafe_b64decode(value[: len(value) - (len(value) % 4 == 1)] + "==").decode(
+            "latin-1"
+        )
     except ValueError:
         return ""
 
 
 def _is_login(value: str) -> bool:
     """Base64 of `user:password`."""
-    return bool(re.fullmatch(r"[^\s:]*:[ -~]*", _decoded(value)))
+    return bool(re.fullmatch(r"[!-9;-~]*:[ -~]*", _decoded(value)))
 
 
 def _is_password(value: str) -> bool:
@@ -28,8 +30,16 @@ def _is_password(value: str) -> bool:
     return not looks.is_placeholder(value) and "[REDACTED" not in value
 
 
+def _is_strong(value: str) -> bool:
+    """For a value that is only near the word "password": it must look like nothing else."""
+    value = value[: looks.SAMPLE]
+    if not looks.is_secret(value, Role.PASSWORD, looks.Setting.PROSE):
+        return False
+    return bool(words("strong_password").fullmatch(value)) or _is_random_key(value)
+
+
 def _is_foreign_token(value: str) -> bool:
-    """A prefix, then a long random body with both cases, which hashes and ULIDs do not have."""
+    """A prefix, then a long random body that is no hash, UUID or ULID."""
     parts = words("token_prefix").match(value)
     if not parts or words("id_prefix").search(parts[0].lower()):
         return False
@@ -37,7 +47,8 @@ def _is_foreign_token(value: str) -> bool:
     if not 28 <= len(body) <= 400 or body.count("-") + body.count("_") > 2 + len(body) // 12:
         return False
     flips = len(re.findall("[a-z][0-9]*[A-Z]", body[: looks.SAMPLE]))
-    return flips >= 3 and looks.is_random(body)
+    base36 = len(body) >= 36 and body.isalnum() and re.search("[g-z]", body) is not None
+    return (flips >= 3 or base36) and _is_random_key(body)
 
 
 def _is_labelled_token(value: str) -> bool:
@@ -45,7 +56,12 @@ def _is_labelled_token(value: str) -> bool:
     label = words("key_prefix").match(value)
     if not label or words("id_prefix").search(label[0].lower()):
         return False
-    return looks.is_key(value) and looks.is_random(value[label.end() :])
+    body = value[label.end() :]
+    return bool(re.match("[A-Za-z0-9]{12}|.*[a-z][A-Z]", body)) and _is_random_key(body)
+
+
+def _is_random_key(value: str) -> bool:
+    return looks.is_key(value) and looks.is_random(value)
 
 
 def _is_person(name: str) -> bool:
@@ -66,7 +82,7 @@ def _is_resident_id(value: str) -> bool:
 CHECKS: dict[str, Callable[[str], bool]] = {
     "any": lambda value: True,
     "key": looks.is_key,
-    "random": lambda value: looks.is_key(value) and looks.is_random(value),
+    "random": _is_random_key,
     "unmasked": lambda value: "XXXXX" not in value,
     "both_cases": lambda value: looks.is_key(value) and value != value.lower(),
     "password": _is_password,
@@ -74,8 +90,9 @@ CHECKS: dict[str, Callable[[str], bool]] = {
     "unlike_prose": lambda value: (
         bool(words("password_mark").search(value)) or looks.is_random(value)
     ),
+    "strong": _is_strong,
     "not_a_port": lambda value: not re.fullmatch(r"[\d.]{1,15}(?::\d{1,5}){1,2}|\d{1,5}", value),
-    "not_an_option": lambda value: not value.startswith(("-", "/")),
+    "not_an_option": lambda value: not re.match("[-/]|(?:LOGIN|PLAIN|TLS|SSL|XOAUTH2)$", value),
     "login": _is_login,
     "encoded_private_key": lambda value: "PRIVATE KEY" in _decoded(value[:80]),
     "foreign_token": _is_foreign_token,

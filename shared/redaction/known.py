@@ -157,8 +157,9 @@ def _forms(value: str) -> Iterator[str]:
                 end = (shift + len(data)) * 4 // 3
                 forms.append(encode(bytes(shift) + data)[skip:end].decode())
     for form in forms:
-        yield from (form[i : i + _PIECE] for i in range(0, len(form) - _PIECE, _PIECE))
-        yield form[-_PIECE:]
+        last = max(0, len(form) // _PIECE - 1) * _PIECE  # it takes the remainder too
+        yield from (form[i : i + _PIECE] for i in range(0, last, _PIECE))
+        yield form[last:]
 
 
 def _listed(folder: Path) -> list[Path]:

@@ -12,7 +12,7 @@ _SEGMENT = re.compile("[A-Za-z0-9]+")
 _WORD = re.compile("[A-Z]?[a-z]{2,}|[A-Z]{3,}(?![a-z])")
 _PIECE = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 _UNSPEAKABLE = re.compile(r"[^aeiouy]{5}|[aeiou]{4}|^[^aeiouy]+$|q[^ul]|(.)\1\1")
-_MASK = re.compile(r"[xX]{4,}|\*{3,}|\.{3,}|0{12,}|[•●…]+")
+_MASK = re.compile(r"[xX]{4,}|\*{3,}|\.{3,}|0{8,}|[•●…]+")
 _UUID = re.compile("[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
@@ -50,16 +50,22 @@ def is_secret(value: str, role: Role, setting: Setting) -> bool:
 
 
 def is_placeholder(value: str) -> bool:
-    if words("template").search(value):
+    if words("template").search(value) and not _is_bracketed_key(value):
         return True
     if _MASK.search(value) and _noise(_MASK.sub(" ", value)) < 14:
         return True
     return bool(words("stand_in").fullmatch(value)) and not is_random(value)
 
 
+def _is_bracketed_key(value: str) -> bool:
+    """People leave a template's brackets around the real thing, and ODBC quotes with braces."""
+    inner = value.strip("<>[]{}()")
+    return inner.isalnum() and (_noise(inner) >= 12 or bool(re.search(r"\d[A-Za-z].{8}", inner)))
+
+
 def is_code(value: str) -> bool:
     code = words("code").match(value)
-    return code is not None and (not re.search("[0-9]", code[0]) or _noise(code[0]) < 6)
+    return code is not None and (not re.fullmatch(r"\w*\d\w*.?", code[0]) or _noise(code[0]) < 7)
 
 
 def is_message(value: str) -> bool:

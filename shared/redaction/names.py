@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from enum import Enum
 from functools import lru_cache
 
+from agentaudit.shared.redaction.markers import MARKER
 from agentaudit.shared.redaction.vocabulary import words
 
 LONGEST_NAME = 200
@@ -45,7 +46,7 @@ class Names:
         return bool(self._harmless) and f"_{normal(name)}".endswith(self._harmless)
 
     def _role(self, name: str) -> Role | None:
-        if self.is_excepted(name):
+        if self.is_excepted(name) or MARKER.search(name):  # a marker's kind names nothing
             return None
         if self._secret and f"_{normal(name)}".endswith(self._secret):
             return Role.ALWAYS
@@ -55,4 +56,5 @@ class Names:
         if words("harmless_name").search(name):
             return None
         roles = (role for role in Role if role is not Role.ALWAYS)
-        return next((role for role in roles if words(f"{role.value}_name").search(name)), None)
+        role = next((role for role in roles if words(f"{role.value}_name").search(name)), None)
+        return Role.VAGUE if role and words("switch_name").search(name) else role

@@ -19,6 +19,7 @@ _SQL_ITEM = re.compile(
     r"\s{0,80}(?:'((?:[^'\\]|\\.|''){0,4096}+)'|(?:\w{0,30}\(\)|[^,()']){1,80}) ?([,)])"
 )
 _SQL_NEXT_ROW = re.compile(r"\s{0,80},\s{0,80}\(")
+_BLOB = re.compile(r"[A-Za-z0-9+/]{64}|[A-Za-z0-9_-]{64}")
 _YAML_ENTRY = re.compile(r"""^ +[\w.-]+: +["']?([^\s"']+)""", re.MULTILINE)
 
 
@@ -32,6 +33,7 @@ class Rule:
     check: str = "any"
     role: Role | None = None
     """For a pattern that has no group `name`."""
+    one_line: bool = False
 
     def spans(self, text: str, names: Names) -> Iterator[Span]:
         return READERS[self.read](self, text, names)
@@ -44,8 +46,18 @@ def _matched(rule: Rule, text: str, names: Names) -> Iterator[Span]:
         start, end = match.span(group)
         end = _start(match, "stop", end)
         secret = text[offset + start : offset + end] if start >= 0 else ""
-        if secret and not _group(match, "unless") and CHECKS[rule.check](secret):
+        if not secret or _group(match, "unless") or _is_in_blob(text, offset + start, offset + end):
+            continue
+        if CHECKS[rule.check](secret):
             yield Span(offset + start, offset + end, rule.kind)
+
+
+def _is_in_blob(text: str, start: int, end: int) -> bool:
+    """Megabytes of base64 spell any short prefix by chance."""
+    before = text[max(0, start - 64) : start]
+    return bool(_BLOB.fullmatch(before) and _BLOB.match(text, start, end + 64)) and is_random(
+        before
+    )
 
 
 def _following(setting: Setting, rule: Rule, text: str, names: Names) -> Iterator[Span]:
@@ -65,9 +77,11 @@ def _following(setting: Setting, rule: Rule, text: str, names: Names) -> Iterato
 def _role(text: str, offset: int, match: Match, names: Names) -> Role | None:
     """The words before a name count too: `API key` and `cache key` are not just `key`."""
     name, start = match["name"], offset + _start(match, "name", 0)
+    if text.endswith("[REDACTED:", 0, start):
+        return None
     before = _WORD_BEFORE.search(text[max(0, start - 30) : start])
     if before and (name.isalpha() or not names.role(name)):
-        name = before[0] + name
+        name = f"the {before[0]}{name}"  # "use the token" is not the switch `use_token`
     return names.role(name)
 
 

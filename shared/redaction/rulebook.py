@@ -59,5 +59,6 @@ def built_in(entry: Mapping[str, Any], extra: Mapping[str, str] | None = None) -
         trigger=expand(entry["trigger"], extra) if "trigger" in entry else source,
         read=entry.get("read", "match"),
         check=entry.get("check", "any"),
+        one_line=entry.get("one_line", False),
         role=Role(entry["role"]) if "role" in entry else None,
     )

@@ -22,9 +22,15 @@ class Scanner:
     def is_quiet(self, text: str) -> bool:
         """True only if no rule could find anything in the text, or in any of its lines."""
         for view in views(text):
-            data = view.text.encode(errors="replace" if text.isascii() else "surrogatepass")
-            if self._rules.triggered(data) or self._known.occur_in(data):
+            try:
+                data = view.text.encode()
+            except UnicodeEncodeError:  # half an emoji, which the careful pass reads past
                 return False
+            if self._known.occur_in(data):
+                return False
+            for rule in self._rules.triggered(data):
+                if not rule.one_line or any(rule.spans(view.text, self.names)):
+                    return False
         return True
 
     def redact(self, text: str, found: Iterable[Span] = ()) -> str:
@@ -52,8 +58,19 @@ class Scanner:
                     if match[0]:
                         span = Span(offset + match.start(), offset + match.end(), "")
                         excepted.append(view.in_original(span)[:2])
-        spans += found
+        spans = [*_without_split_escapes(text, spans), *found]
         if not excepted:
             return spans
         allowed = Cover(excepted)
         return [span for span in spans if span.kind == known.KIND or span not in allowed]
+
+
+def _without_split_escapes(text: str, spans: list[Span]) -> list[Span]:
+    """Undecoded, the `n` of `\\n` joins the next word. The decoded view's span is the true one."""
+    edges = {span[:2] for span in spans}
+    return [
+        span
+        for span in spans
+        if not text.endswith("\\", 0, span.start)
+        or edges.isdisjoint((span.start + skip, span.end) for skip in (1, 3, 5))
+    ]

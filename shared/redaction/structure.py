@@ -20,11 +20,23 @@ from agentaudit.shared.redaction.vocabulary import words
 
 NAME_KEYS = frozenset(
     spelling
-    for key in ("name", "key", "field", "header", "label", "param", "variable", "selector", "名称")
+    for key in (
+        "name",
+        "key",
+        "field",
+        "header",
+        "label",
+        "param",
+        "k",
+        "variable",
+        "selector",
+        "名称",
+    )
     for spelling in (key, key.title())
 ) | {"ParameterKey", "element", "字段"}
-VALUE_KEYS = frozenset(["value", "Value", "values", "val", "ParameterValue", "值"])
+VALUE_KEYS = frozenset(["value", "Value", "values", "val", "v", "ParameterValue", "值"])
 TYPED_KEYS = frozenset(["selector", "element", "field"])  # a browser tool types `text` into these
+HEADER_KEYS = ("columns", "headers", "header", "fields", "cols")
 LONG_NUMBERS = range(10**7, 10**20)  # may be a phone, a card or a known value
 _SECRET_FILE = "/run/secrets/"
 
@@ -67,12 +79,15 @@ class Walk:
     def _dict(self, fields: dict[str, Json], place: Place | None, after_read: bool = False) -> Json:
         original, fields = fields, _without_environment(fields)
         implied = self._implied(fields, after_read)
+        columns = self._columns(next((fields[key] for key in HEADER_KEYS if key in fields), None))
         items = {}
         for key, item in fields.items():
             if (role := self._role(key)) and not (key in NAME_KEYS and implied is not None):
                 inner: Place | None = Place(role)
             else:
                 inner = (implied or {}).get(key) or self._inherited(key, place)
+            if columns and isinstance(item, list) and key.lower() not in HEADER_KEYS:
+                item = self._rows(item, columns)
             items[key] = self.value(item, inner)
         keys = [self._key(key) for key in fields]
         if fields is original and _same(keys, fields) and _same(items.values(), fields.values()):
@@ -112,8 +127,12 @@ class Walk:
             return [marker(environment.KIND)]
         if place and place.role is not Role.ALWAYS:  # it may be a list of names or of messages
             place = Place(place.role, Setting.PROSE)
+        original = items
+        if len(items) > 1 and (columns := self._columns(items[0])):
+            if len(items[0]) == 2:  # a first column of names is a list of pairs, not a table
+                columns.pop(0, None)
+            items = [items[0], *self._rows(items[1:], columns)]
         found = self._argument_spans(items)
-        columns = self._columns(items)
         redacted = []
         for index, item in enumerate(items):
             before = items[index - 1] if index else None
@@ -121,23 +140,31 @@ class Walk:
                 redacted.append(self._text(item, found[index]))
             elif isinstance(before, str) and index % 2 and (role := self._role(before)):
                 redacted.append(self.value(item, Place(role, Setting.PROSE)))
-            elif columns and index and isinstance(item, list):
-                row = [self.value(cell, columns.get(i, place)) for i, cell in enumerate(item)]
-                redacted.append(self.value(item if _same(row, item) else row, place))
             elif self._reads_secret_file and isinstance(item, dict):
                 redacted.append(self._dict(item, place, _names_secret_file(before)))
             else:
                 redacted.append(self.value(item, place))
-        return items if _same(redacted, items) else redacted
+        return original if _same(redacted, original) else redacted
 
-    def _columns(self, rows: list[Json]) -> dict[int, Place]:
-        header = rows[0] if len(rows) > 1 else None
+    def _columns(self, header: Json) -> dict[int, Role]:
         if not isinstance(header, list) or not all(isinstance(cell, str) for cell in header):
             return {}
-        columns = secret_columns(header, self._scanner.names)
-        if len(header) == 2:  # a first column of names is a list of pairs, not a table
-            columns.pop(0, None)
-        return {index: Place(role, Setting.PROSE) for index, role in columns.items()}
+        return secret_columns(header, self._scanner.names)
+
+    def _rows(self, rows: list[Json], columns: dict[int, Role]) -> list[Json]:
+        """Redact the texts in a table's secret columns."""
+
+        def cells(row: list[Json]) -> list[Json]:
+            redacted = [
+                self.value(cell, Place(columns[index], Setting.PROSE))
+                if index in columns and isinstance(cell, str)
+                else cell
+                for index, cell in enumerate(row)
+            ]
+            return row if _same(redacted, row) else redacted
+
+        redacted = [cells(row) if isinstance(row, list) else row for row in rows]
+        return rows if _same(redacted, rows) else redacted
 
     def _argument_spans(self, items: list[Json]) -> dict[int, list[Span]]:
         """Read a list of arguments as the command line that it stands for."""

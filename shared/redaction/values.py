@@ -25,7 +25,10 @@ _BARE = re.compile(
     re.VERBOSE,
 )
 _IN_URL = re.compile(r"[\w.~%+/=:@!*$-]*+", re.ASCII)
-_SCHEME = re.compile(r"(?i:bearer|basic|token|bot|api-?key|key|oauth|ssws|negotiate|ntlm|jwt) +")
+_SCHEME = re.compile(
+    r"(?i:bearer|basic|token|bot|api-?key|key|oauth|ssws|negotiate|ntlm|jwt) +"
+    r"|[A-Z](?:[A-Z]{1,11}|[a-z]{2,11})(?:-[A-Za-z0-9]{2,12}){0,3} (?=[\w+/=.:-]{20})"
+)
 _LIST_START = re.compile(r"""[\[(]\s{0,80}(?=["'])|[ \t]{0,8}\r?\n[ \t]{0,80}- +""")
 _LIST_NEXT = re.compile(r"""["']?(?:,\s{0,80}(?=["'])|\r?\n[ \t]{0,80}- +)""")
 _BLOCK = re.compile(r"[|>][+-]?\r?\n( {1,80})(\S.*(?:\n\1.+)*)")
@@ -90,7 +93,7 @@ def _one(
             plain = setting is Setting.PROSE and not (trust_quotes and role is Role.PASSWORD)
             spans = field_spans(value, role, Setting.PROSE if plain else Setting.LITERAL)
             return Span(at + spans[0].start, end, role.kind) if spans else None
-    if role is not Role.PASSWORD and (scheme := _SCHEME.match(text, at, at + 40)):
+    if role is not Role.PASSWORD and (scheme := _SCHEME.match(text, at, at + 80)):
         at, setting = scheme.end(), Setting.PROSE
     return _bare(text, at, role, setting)
 

@@ -36,6 +36,12 @@ _BACKSLASH: _Layer = (
     re.compile(r"""(\\(?:["'\\/nrt0]|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}))"""),
     _unescape,
 )
+# Letters come before quotes, so that `{"\u5bc6\u7801": "a\"b"}` is once seen whole and named.
+_UNICODE: _Layer = (
+    "\\u",
+    re.compile(r"(\\(?:\\|u(?!00)[0-9a-fA-F]{4}))"),
+    lambda escape: escape if len(escape) == 2 else _unescape(escape),
+)
 _PERCENT: _Layer = (
     "%",
     re.compile(f"(%(?i:[0-7][0-9a-f]|[cd][0-9a-f]{_TAIL}|e[0-9a-f]{_TAIL}{_TAIL}))", re.ASCII),
@@ -48,7 +54,8 @@ _ENTITY: _Layer = (
 )
 _COLOUR: _Layer = ("\x1b", re.compile(r"(\x1b\[[0-9;]{0,20}[mK])"), lambda _: "")
 # A fixed number of layers keeps the time linear.
-_LAYERS = (_BACKSLASH, _PERCENT, _ENTITY) * 2 + (_BACKSLASH, _BACKSLASH, _PERCENT, _COLOUR)
+_STRING = (_UNICODE, _BACKSLASH)
+_LAYERS = (*_STRING * 3, _PERCENT, _PERCENT, _ENTITY, *_STRING, _PERCENT, _COLOUR)
 
 
 class View:

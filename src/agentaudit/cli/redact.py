@@ -1,14 +1,64 @@
 """`agentaudit redact`: standard input without its secrets."""
 
+import codecs
+import json
 import sys
+from pathlib import Path
 
 import click
 
-from agentaudit.shared.redaction import Redactor
+from agentaudit.shared import jsontext
+from agentaudit.shared.redaction import Redactor, count_markers
 from agentaudit.shared.settings import Settings
 
 
 @click.command()
-def redact() -> None:
-    """Copy standard input to standard output without its secrets."""
-    click.echo(Redactor(Settings.load()).text(sys.stdin.read()), nl=False)
+@click.option("--pii/--no-pii", default=None, help="Remove personal data too [AUDIT_REDACT_PII].")
+@click.option(
+    "--rules", type=click.Path(path_type=Path), help="A file of your rules [AUDIT_REDACT_RULES]."
+)
+def redact(pii: bool | None, rules: Path | None) -> None:
+    """Copy standard input to standard output without its secrets.
+
+    JSON and JSON Lines are redacted as values, the way a run is. The markers are counted on
+    standard error.
+    """
+    redactor = Redactor(Settings.load(redact_pii=pii, redact_rules=rules))
+    data = sys.stdin.buffer.read()
+    encoding = _encoding(data)
+    text = data.decode(encoding, "replace" if encoding == "utf-16" else "surrogateescape")
+    lines = text.split("\n")
+    parts = lines if all(_is_json(line) for line in lines if line.strip()) else [text]
+    redacted = "\n".join(_redact(redactor, part) for part in parts)
+    click.echo(redacted.encode(encoding, "surrogateescape"), nl=False)
+    counts = ", ".join(f"{count} {kind}" for kind, count in count_markers(redacted).items())
+    click.echo(f"Removed: {counts or 'nothing'}", err=True)
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    for encoding in "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8", "gb18030":
+        try:
+            data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        return encoding
+    return "utf-8"
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return isinstance(jsontext.load(text.encode()), dict | list)
+    except ValueError:
+        return False
+
+
+def _redact(redactor: Redactor, text: str) -> str:
+    if _is_json(text):
+        value = jsontext.load(text)
+        if (redacted := redactor.redact(value)) is not value:
+            body = text.rstrip()
+            indent = 2 if "\n" in body else None
+            return json.dumps(redacted, ensure_ascii=False, indent=indent) + text[len(body) :]
+    return redactor.text(text)  # JSON too: a repeated key hides a value from the parser

@@ -1,0 +1,130 @@
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from agentaudit.shared.errors import AuditError
+from agentaudit.shared.redaction import MARKER, Redactor, count_markers, pseudonym, scanner
+from agentaudit.shared.redaction.patterns import REACH
+from agentaudit.shared.settings import Settings
+from benchmarks.redaction import own_cases
+from benchmarks.redaction_fakes import fill
+
+KEY = fill("ghp_<a36>").value
+ENVIRONMENT = {"PATH": "/bin", "HOME": "/root", "CRM": "east-7", "SHELL": "/bin/sh"}
+
+
+def test_the_case_set_stays_at_its_level(redactor):
+    secret, harmless = list(own_cases("secret", 1)), list(own_cases("harmless", 1))
+    outputs = [(case, redactor.redact(case.value)) for case in secret]
+    assert len([case.value for case, output in outputs if case.leaks(output)]) <= 2
+    assert [case.value for case, output in outputs if not case.keeps(output)] == []
+    assert len([c.value for c in harmless if redactor.redact(c.value) is not c.value]) <= 1
+
+
+def test_only_what_changed_is_copied(redactor):
+    value = {"usage": {"author": "Li", "max_tokens": 5, "auth_types": ["BASIC"]}, "note": KEY}
+    output = redactor.redact(value)
+    assert output["usage"] is value["usage"]
+    assert (output["note"], value["note"]) == ("[REDACTED:github_token]", KEY)
+
+
+def test_keys_that_redact_alike_keep_their_values(redactor):
+    value = {KEY: "a", fill("ghp_<a36>", 1).value: "b", "[REDACTED:github_token]": "c"}
+    assert redactor.redact(value) == {
+        "[REDACTED:github_token] (2)": "a",
+        "[REDACTED:github_token] (3)": "b",
+        "[REDACTED:github_token]": "c",
+    }
+
+
+def test_a_dump_keeps_its_type_and_its_neighbours(redactor):
+    lines = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
+    flat = {"session.id": "s1"} | {f"env.{name}": value for name, value in ENVIRONMENT.items()}
+    assert redactor.redact({"metadata": ENVIRONMENT, "references": lines, "span": flat}) == {
+        "metadata": {"[REDACTED:environment]": ""},
+        "references": ["[REDACTED:environment]"],
+        "span": {"session.id": "s1", "env.[REDACTED:environment]": ""},
+    }
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ({"密码": 'a"b\\c1', "n": 1}, {"密码": "[REDACTED:password]", "n": 1}),
+        ({"pin": 482913, "n": 1}, {"pin": "[REDACTED:password]", "n": 1}),
+        ({"env": ENVIRONMENT, "n": 1}, {"env": {"[REDACTED:environment]": ""}, "n": 1}),
+        ({"out": "PATH=/bin\nHOME=/\nTERM=x", "n": 1}, {"out": "[REDACTED:environment]", "n": 1}),
+        ({"out": f"a\n{KEY}\nb"}, {"out": "a\n[REDACTED:github_token]\nb"}),
+    ],
+)
+def test_json_in_a_string_stays_json(redactor, value, expected, depth):
+    for _ in range(depth):
+        value, expected = json.dumps(value), json.dumps(expected)
+    assert redactor.text(value) == expected
+
+
+@pytest.mark.parametrize("edge", [REACH, 2 * REACH, 3 * REACH])
+def test_a_secret_is_found_wherever_a_window_ends(redactor, edge):
+    for start in range(edge - 45, edge + 3):
+        before, after = "。" * start, " z" * REACH
+        assert redactor.text(before + KEY + after) == f"{before}[REDACTED:github_token]{after}"
+
+
+@pytest.mark.parametrize("template", ["a sk-<a40000> b", "a password=<a40000> b"])
+def test_a_secret_longer_than_a_window_goes_whole(redactor, template):
+    assert re.fullmatch(r"a (password=)?\[REDACTED:\w+\] b", redactor.text(fill(template).value))
+
+
+def test_a_prefix_spelt_by_chance_in_base64_is_no_key(redactor):
+    image = fill("data:image/png;base64,<b300>/EAA<a90>+AIza<b300>").value
+    assert redactor.text(image) == image
+
+
+def test_personal_data_goes_only_when_asked(redactor):
+    value = {"text": "ann@example.com 打13800138000", "contact": 13800138000, "at": 1767000000123}
+    assert redactor.redact(value) is value
+    assert Redactor(Settings(redact_pii=True)).redact(value) == {
+        "text": "[REDACTED:email] 打[REDACTED:phone]",
+        "contact": "[REDACTED:phone]",
+        "at": 1767000000123,
+    }
+
+
+def test_ids_stay_distinct_and_stable(redactor):
+    ids = [KEY, fill("ghp_<a36>", 1).value, "x" * 257, "x" * 258]
+    names = [redactor.identifier(text) for text in ids]
+    assert names == [pseudonym(text) for text in ids]
+    assert len(set(names)) == 4
+    assert [redactor.identifier(pseudonym(name)) for name in names] == names
+    assert redactor.redact({"password": names[0]}) == {"password": names[0]}
+    assert redactor.identifier("会话 c-1") == "会话 c-1"
+
+
+def test_a_pseudonym_never_changes_between_releases():
+    assert pseudonym("c-1") == "redacted-id-05a4855fa359b4a1a1b040dc99cccf10bdbdc5d9"
+
+
+def test_markers_are_counted_by_kind(redactor):
+    text = redactor.text(f"{KEY} {KEY} {pseudonym('a')} [REDACTED] [REDACTED:No]")
+    assert count_markers(text) == {"github_token": 2, "id": 1}
+    assert MARKER.match(text)[1] == "github_token"
+
+
+def test_a_failure_raises_and_quotes_nothing(redactor, monkeypatch):
+    def fail(text, spans):
+        raise ValueError(text)
+
+    monkeypatch.setattr(scanner, "cut", fail)
+    with pytest.raises(AuditError) as raised:
+        redactor.redact([KEY])
+    assert KEY not in str(raised.value)
+    assert raised.value.__context__ is None
+
+
+def test_threads_share_a_redactor(redactor):
+    with ThreadPoolExecutor(8) as pool:
+        outputs = list(pool.map(redactor.redact, ({"n": n, "k": KEY} for n in range(200))))
+    assert outputs == [{"n": n, "k": "[REDACTED:github_token]"} for n in range(200)]

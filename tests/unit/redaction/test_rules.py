@@ -1,0 +1,37 @@
+"""Each built-in rule meets the two cases that it carries."""
+
+import pytest
+
+from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.redaction.names import Names
+from agentaudit.shared.redaction.patterns import Pattern
+from agentaudit.shared.redaction.rulebook import built_in
+from agentaudit.shared.redaction.spans import cut
+from agentaudit.shared.redaction.vocabulary import rule_file
+from agentaudit.shared.settings import Settings
+from benchmarks.redaction_fakes import fill
+
+RULES = [
+    pytest.param(entry, id=f"{name}-{number}-{entry.get('kind', entry.get('read', 'secret'))}")
+    for name in ("keys", "contexts", "environment", "personal")
+    for number, entry in enumerate(rule_file(name)["rule"], 1)
+]
+
+
+@pytest.mark.parametrize("entry", RULES)
+def test_a_rule_catches_its_case_with_no_help_from_others(entry):
+    rule = built_in(entry)
+    for seed in range(5):
+        case = fill(entry["catches"], seed)
+        redacted = cut(case.value, list(rule.spans(case.value, Names())))
+        assert redacted != case.value
+        assert not case.leaks(redacted)
+        assert Pattern(rule.trigger).occurs_in(case.value.encode())
+
+
+@pytest.mark.parametrize("entry", RULES)
+def test_no_rule_touches_the_case_that_one_leaves(entry):
+    redactor = Redactor(Settings(redact_pii=entry in rule_file("personal")["rule"]))
+    for seed in range(5):
+        text = fill(entry["leaves"], seed).value
+        assert redactor.text(text) == text
