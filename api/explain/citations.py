@@ -1,35 +1,59 @@
-"""The agent's own citation marks, and the references that they mean."""
+"""Checks whether a cited reference supports the words that lead up to its mark."""
 
-import re
-from collections.abc import Iterator
+from collections import defaultdict
+from itertools import islice
 
-_NUMBERS = r"\d{1,3}(?: ?[-–,，、] ?\d{1,3}){0,9}"
-_LABEL = r"(?i:(?:ID|doc|document|ref|source|citation|chunk|来源|文档|资料)[ :：_]{0,2}|\^)"
-MARK = (
-    rf"\[\[{_NUMBERS}\]\]|\[{_LABEL}?{_NUMBERS}\](?:\([^()\s]{{1,500}}\))?"
-    rf"|【{_LABEL}?{_NUMBERS}】|##\d{{1,3}}\$\$"
-)
-_MARK = re.compile(rf"`[^`\n]{{1,200}}`|({MARK})")  # `items[1]` is code
-_RANGE = re.compile(r"(\d+)(?: ?[-–] ?(\d+))?")
-_FROM_ZERO = re.compile(r"(?i:.ID)|##")  # RAGFlow's marks
+from agentaudit.api.explain.claims import Claim
+from agentaudit.api.explain.evidence import Evidence
+from agentaudit.api.explain.marks import Mark, counts_from_zero, find_marks
+from agentaudit.api.explain.matching import Context
+from agentaudit.api.explain.passages import Passage
+from agentaudit.api.explain.verdicts import Finding, judge
 
-
-def counts_from_zero(answer: str) -> bool:
-    return any(number == 0 for _, _, number in _numbers(answer))
+_MOST_MARKS = 30  # of one sentence
+_MOST_TERMS = 8_000  # that are judged again, against one reference alone
+_LEAST_SHARE = 1 / 3  # that one of several sources must bring
 
 
-def find_citations(
-    text: str, references: int, from_zero: bool
-) -> Iterator[tuple[int, int, int | None]]:
-    """The span of each mark, once for each reference that it names."""
-    for start, end, number in _numbers(text):
-        index = number if from_zero or _FROM_ZERO.match(text, start) else number - 1
-        yield start, end, index if 0 <= index < references else None
+class Checker:
+    def __init__(self, answer: str, evidence: Evidence, references: int) -> None:
+        self._from_zero = counts_from_zero(answer)
+        self._references = references
+        self._passages: defaultdict[int | None, list[Passage]] = defaultdict(list)
+        for passage in evidence.passages:
+            self._passages[passage.reference].append(passage)
+        self._alone: dict[int, Evidence] = {}
+        self._room = _MOST_TERMS
+
+    def marks(self, sentence: str) -> list[Mark]:
+        return list(islice(find_marks(sentence, self._references, self._from_zero), _MOST_MARKS))
+
+    def supports(self, mark: Mark, marks: list[Mark], finding: Finding | None) -> bool:
+        """Where nothing is claimed, any mark that leads to a reference is right."""
+        if mark.index is None or finding is None:
+            return mark.index is not None
+        match, claim = finding.match, finding.match.claim
+        places = _cited_terms(claim, mark, marks)
+        if not places and claim.stance == "labels":
+            return True
+        places = places or list(range(len(claim.terms)))
+        rows = [row for passage, row in match.chosen.items() if passage.reference == mark.index]
+        share = max((match.weigh(places, row) for row in rows), default=0) / match.weigh(places)
+        if not finding.reason and share >= _LEAST_SHARE:
+            return True
+        terms = [claim.terms[place] for place in places]
+        self._room -= len(terms)
+        if self._room < 0:
+            return False
+        if mark.index not in self._alone:
+            self._alone[mark.index] = Evidence(self._passages[mark.index])
+        part = Claim(claim.text[terms[0].start : terms[-1].end], terms, "asserts")
+        return judge(part, self._alone[mark.index], Context()).reason is None
 
 
-def _numbers(text: str) -> Iterator[tuple[int, int, int]]:
-    for mark in _MARK.finditer(text):
-        for first, last in _RANGE.findall((mark[1] or "").partition("(")[0]):
-            low, high = int(first), int(last or first)
-            for number in range(low, high + 1) if 0 <= high - low < 10 else (low, high):
-                yield mark.start(), mark.end(), number
+def _cited_terms(claim: Claim, mark: Mark, marks: list[Mark]) -> list[int]:
+    """The terms since the last mark. Marks that stand together share them."""
+    before = [place for place, term in enumerate(claim.terms) if term.start < mark.start]
+    last = claim.terms[before[-1]].start if before else 0
+    since = max((other.start for other in marks if other.start < last), default=0)
+    return [place for place in before if claim.terms[place].start >= since]

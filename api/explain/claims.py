@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from agentaudit.api.explain.citations import MARK
+from agentaudit.api.explain.marks import MARK
 from agentaudit.api.explain.sentences import Role
 from agentaudit.api.explain.terms import Term, read_terms
 

@@ -10,7 +10,7 @@ from agentaudit.api.explain.passages import Passage, keys_of
 from agentaudit.api.explain.terms import Term
 
 _MOST_SOURCES = 12
-_HINT = 0.4  # for a word's beginning, or a character without its neighbours
+_HINT = 0.2  # for a word's beginning, or a character without its neighbours
 _ASKED = 0.5  # for a word that the user only asked about
 _ECHOED = 0.65  # of a claim, for the user's words to be its source
 _LEAST_GAIN = 1.0
@@ -51,6 +51,13 @@ class Match:
             clauses[term.clause].append(place)
         return list(clauses.values())
 
+    def share_of_words(self, credits: Credits) -> float:
+        """Figures are left out: they are checked one by one."""
+        words = [i for i, term in enumerate(self.claim.terms) if term.kind != "figure"]
+        if all(self.claim.terms[i].kind == "light" for i in words):
+            return max(credits)
+        return self.weigh(words, credits) / self.weigh(words)
+
     def weigh(self, places: list[int], credits: Credits | None = None) -> float:
         terms = self.claim.terms
         return sum(terms[i].weight * (1 if credits is None else credits[i]) for i in places)
@@ -90,13 +97,13 @@ def find_match(claim: Claim, evidence: Evidence, context: Context) -> Match:
 
 def _credits(terms: list[Term], passage: Passage) -> Credits:
     keys = passage.keys
-    asked = passage.is_users and passage.asks
-    return [
-        (_ASKED if asked and term.kind not in ("figure", "name") else 1.0)
-        if not keys.isdisjoint(term.needs)
-        else _HINT * (term.hint in keys)
-        for term in terms
-    ]
+    row = [_HINT * (term.hint in keys) if keys.isdisjoint(term.needs) else 1.0 for term in terms]
+    if passage.is_users and passage.asks:
+        for place, term in enumerate(terms):
+            names_an_id = any(after.sort == "id" for after in terms[place + 1 : place + 3])
+            if term.kind not in ("figure", "name") and not names_an_id:
+                row[place] = min(row[place], _ASKED)
+    return row
 
 
 def _is_relevant(claim: Claim, passage: Passage, row: Credits, anchors: frozenset[str]) -> bool:
@@ -136,6 +143,6 @@ def _leaning(passage: Passage, anchors: frozenset[str], context: Context) -> flo
         leaning *= 0.7
     elif place.part == "arguments":
         leaning *= 0.2
-    elif place.kind == "reference" and place.turn is None and place.index in context.cited:
+    elif passage.reference is not None and passage.reference in context.cited:
         leaning *= 1.2
     return leaning * (1 + 0.2 * min(passage.nearness(anchors), 5))

@@ -11,6 +11,7 @@ from agentaudit.api.explain.sentences import shortened, split_prose
 from agentaudit.api.explain.terms import Term, read_terms
 
 _MOST_LEVELS = 6
+_MOST_FIELDS = 100  # of one record, that are compared with each other
 _LONGEST = 400
 _LONGEST_VALUE = 60
 _OPENS_JSON = re.compile(r"""\s*(?:\[\s*)*(?:\{\s*["']|\[\s*["'\d-]|[\[{]\s*[\]}]\s*$)""")
@@ -75,6 +76,12 @@ class Passage:
     @property
     def is_users(self) -> bool:
         return self.document.place.kind == "user_input"
+
+    @property
+    def reference(self) -> int | None:
+        """The index that a citation would give it."""
+        place = self.document.place
+        return place.index if place.kind == "reference" and place.turn is None else None
 
     @property
     def is_bare(self) -> bool:
@@ -163,5 +170,6 @@ def _field(
     record.values |= values
     flag = _FLAGS.get(value.lower())
     passage = Passage(document, *span, terms, values | label | topic, record, label, flag)
-    record.fields.append(passage)
+    if len(record.fields) < _MOST_FIELDS:
+        record.fields.append(passage)
     return passage

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from agentaudit.api.explain.citations import MARK
+from agentaudit.api.explain.marks import MARK
 
 Role = Literal["text", "heading", "code"]
 

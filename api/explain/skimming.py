@@ -3,18 +3,19 @@ rarest wording occurs. A plain substring search covers all of the text; only tho
 cut into terms.
 """
 
+import math
 from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate, chain, islice, zip_longest
+from itertools import accumulate, chain, islice, repeat, zip_longest
 
 from agentaudit.api.explain.claims import Claim
 from agentaudit.api.explain.passages import Document
 
-MOST_CHARACTERS = 100_000
+_MOST_CHARACTERS = 80_000
 _BLOCK = 1_000
 _DOCUMENT_COST = 30
-_SEARCHED_CHARACTERS = 300_000_000  # the text's length times the number of searches
+_SEARCHED_CHARACTERS = 200_000_000  # the text's length times the number of searches
 _MOST_PROBES = 400
 _MOST_HITS = 30
 
@@ -22,7 +23,7 @@ Excerpt = tuple[Document, int, int]
 
 
 def fits(documents: list[Document]) -> bool:
-    return sum(len(document.text) + _DOCUMENT_COST for document in documents) <= MOST_CHARACTERS
+    return sum(len(document.text) + _DOCUMENT_COST for document in documents) <= _MOST_CHARACTERS
 
 
 def excerpts(documents: list[Document], claims: list[Claim]) -> list[Excerpt]:
@@ -30,12 +31,10 @@ def excerpts(documents: list[Document], claims: list[Claim]) -> list[Excerpt]:
         return [(document, 0, len(document.text)) for document in documents]
     hits = (block for block, _ in _blocks_with_wording(documents, claims).most_common())
     # What room is left goes to the beginning of each text, then to its next block, and so on.
-    blocks = (
-        [(d, b) for b in range(min(-(-len(document.text) // _BLOCK), 100))]
-        for d, document in enumerate(documents)
-    )
+    sizes = (min(len(document.text), _MOST_CHARACTERS) for document in documents)
+    blocks = (zip(repeat(n), range(math.ceil(size / _BLOCK))) for n, size in enumerate(sizes))
     chosen: set[tuple[int, int]] = set()
-    room = MOST_CHARACTERS
+    room = _MOST_CHARACTERS
     for number, block in chain(hits, filter(None, chain.from_iterable(zip_longest(*blocks)))):
         if room <= 0:
             break

@@ -16,6 +16,7 @@ _TOKEN = re.compile(
 _CLAUSE_BREAK = re.compile(r"[，；。！？;|]|,(?!\d)|(?<!\d),| (?:but|and|while|whereas|although) ")
 _NOT_ONLY = re.compile(r" (?:only|just|(?:more|less|later|fewer) than)\b|\. ?\d")
 _YEAR = re.compile(r"#(?:19|20)\d\d")
+_OPENING = re.compile(r"[*_| ]*(?:[A-Za-z -]{1,30}\**:|\w)")
 _PREFIX = 5
 
 _WEIGHTS = {"light": 0.3, "word": 1.0, "character": 0.6, "name": 1.5, "figure": 2.0}
@@ -85,8 +86,11 @@ def read_terms(text: str) -> list[Term]:
 def _word(match: re.Match[str], word: str) -> Term:
     key = lexicon.key_of(word)
     kind: TermKind = "light" if key in lexicon.LIGHT else "word"
-    if kind == "word" and match[0][0].isupper() and (match.start() or match[0].isupper()):
-        kind = "name"
+    # A capital says nothing at the start of a sentence, or in a label such as "**Cabin Class:**".
+    if kind == "word" and match[0][0].isupper():
+        opening = _OPENING.match(match.string)
+        if match[0].isupper() or not opening or match.start() >= opening.end():
+            kind = "name"
     hint = word[:_PREFIX] + "*"
     return Term(match.start(), match.end(), kind, (key,), (key, hint), hint)
 

@@ -1,15 +1,17 @@
 """Gives one claim its verdict."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
+from agentaudit.api.explain import values, wording
 from agentaudit.api.explain.claims import Claim
-from agentaudit.api.explain.conflicts import find_conflict
+from agentaudit.api.explain.denials import find_denials
 from agentaudit.api.explain.evidence import Evidence
 from agentaudit.api.explain.matching import Context, Match, find_match
 from agentaudit.api.explain.passages import Passage
 from agentaudit.api.explain.results import Reason, Source
+from agentaudit.api.explain.rivals import find_rivals
 from agentaudit.api.explain.terms import Term
-from agentaudit.api.explain.wording import is_enough, is_prose
 
 # Shares of a claim's wording.
 _NEAR = 0.12  # for an unsupported claim to list its nearest sources
@@ -31,9 +33,13 @@ def judge(claim: Claim, evidence: Evidence, context: Context) -> Finding:
     # A year is often understood, so it decides only where the sources name other years.
     if any(term.sort != "year" or evidence.has_years for term in unsourced):
         return Finding(match, "figure", unsourced, _nearest(match, passages))
-    comparable = match.share >= _COMPARABLE or not is_prose(match)
-    if comparable and (conflict := find_conflict(match, evidence, context)):
-        return Finding(match, "conflict", unsourced, [conflict])
+    on_values = values.rests_on_values(match)
+    if on_values or match.share >= _COMPARABLE:
+        for conflict in chain(find_denials(match), find_rivals(match, evidence, context)):
+            # What the user wished for, or the model asked for, is no fact to contradict.
+            if not conflict.is_users and not _is_arguments(conflict):
+                return Finding(match, "conflict", unsourced, [conflict])
+    is_enough = values.is_enough if on_values else wording.is_enough
     if all(map(_is_arguments, passages)) or not is_enough(match):
         return Finding(match, "wording", unsourced, _nearest(match, passages))
     return Finding(match, None, unsourced, passages)

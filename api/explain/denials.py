@@ -1,12 +1,10 @@
-"""Finds a passage that has a claim's wording and says something else."""
+"""Finds passages that deny what a claim states, or state what it denies."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain
 
-from agentaudit.api.explain.evidence import Evidence
 from agentaudit.api.explain.lexicon import OPPOSITES
-from agentaudit.api.explain.matching import Context, Match
+from agentaudit.api.explain.matching import Match
 from agentaudit.api.explain.passages import Passage, keys_of
 from agentaudit.api.explain.terms import Term
 
@@ -15,19 +13,14 @@ _SAME_WORDING = 0.7
 _SAME_TOPIC = 0.5
 
 
-def find_conflict(match: Match, evidence: Evidence, context: Context) -> Passage | None:
-    if passage := _negation_slipped_in(match):
-        return passage
+def find_denials(match: Match) -> Iterator[Passage]:
+    yield from _negation_slipped_in(match)
     for clause in match.clauses:
-        others = _other_figures(match, clause, evidence, context)
-        for passage in chain(_flipped(match, clause), _opposed(match, clause), others):
-            # What the user wished for, or the model asked for, is no fact to contradict.
-            if not passage.is_users and passage.document.place.part != "arguments":
-                return passage
-    return None
+        yield from _flipped(match, clause)
+        yield from _opposed(match, clause)
 
 
-def _negation_slipped_in(match: Match) -> Passage | None:
+def _negation_slipped_in(match: Match) -> Iterator[Passage]:
     """The same three terms in a row, and only one side has a negation before the second."""
     stated: dict[tuple[str, ...], dict[bool, Passage]] = defaultdict(dict)
     for passage in match.chosen:
@@ -36,8 +29,7 @@ def _negation_slipped_in(match: Match) -> Passage | None:
                 stated[run].setdefault(negated, passage)
     for run, negated in _runs(match.claim.terms):
         if stated[run].keys() == {not negated}:
-            return stated[run][not negated]
-    return None
+            yield stated[run][not negated]
 
 
 def _runs(terms: list[Term]) -> Iterator[tuple[tuple[str, ...], bool]]:
@@ -123,69 +115,6 @@ def _opposed(match: Match, clause: list[int]) -> Iterator[Passage]:
         for passage, row in match.chosen.items():
             if not passage.record and match.weigh(rest, row) < _SAME_WORDING * match.weigh(rest):
                 continue
-            for near in passage.record.fields[:100] if passage.record else [passage]:
+            for near in passage.record.fields if passage.record else [passage]:
                 if any(others.intersection(t.offers) and not t.negated for t in near.terms):
                     yield near
-
-
-def _other_figures(
-    match: Match, clause: list[int], evidence: Evidence, context: Context
-) -> Iterator[Passage]:
-    """The figure is in a source, but as something else: the clause's words go with another."""
-    terms = match.claim.terms
-    words = [i for i in clause if terms[i].kind != "figure"]
-    subject = match.claim.ids or context.subject
-    for place in clause:
-        term = terms[place]
-        holders = [p for p, row in match.candidates.items() if row[place] == 1]
-        if term.sort in ("", "id") or not holders:
-            continue
-        if all(holder.record for holder in holders):
-            yield from _rival_fields(match, term, holders, evidence, subject)
-        best = max(match.weigh(words, match.candidates[holder]) for holder in holders)
-        for passage, row in match.chosen.items():
-            fit = match.weigh(words, row)
-            close = fit >= max(best + 1, _SAME_WORDING * match.weigh(words))
-            if close and not passage.record and _has_rival(passage, terms, place):
-                yield passage
-
-
-def _has_rival(passage: Passage, terms: list[Term], place: int) -> bool:
-    """Another figure of its sort stands before the same unit, or after the same word."""
-    claimed = {key for term in terms for key in term.needs}
-    step = 1 if place + 1 < len(terms) and terms[place + 1].clause == terms[place].clause else -1
-    if place + step < 0:
-        return False
-    beside = {*terms[place + step].needs, terms[place + step].hint}
-    return any(
-        other.sort == terms[place].sort
-        and claimed.isdisjoint(other.offers)
-        and 0 <= i + step < len(passage.terms)
-        and beside.intersection(passage.terms[i + step].offers)
-        for i, other in enumerate(passage.terms)
-    )
-
-
-def _rival_fields(
-    match: Match, figure: Term, holders: list[Passage], evidence: Evidence, subject: frozenset[str]
-) -> Iterator[Passage]:
-    terms = match.claim.terms
-    claimed = {key for term in terms for key in term.needs}
-    said = {key for term in terms if term.kind != "figure" for key in term.needs}
-    best = max(holders, key=lambda holder: len(holder.label & said))
-    if len(match.claim.figures) > 3 or not best.record:
-        return
-
-    def is_rival(field: Passage) -> bool:
-        figures = [term for term in field.terms if term.sort == figure.sort]
-        return bool(figures) and all(claimed.isdisjoint(term.offers) for term in figures)
-
-    # The business fare, given as the economy fare.
-    for field in best.record.fields[:100]:
-        if field.label & said > best.label & said and best.label & said and is_rival(field):
-            yield field
-    # One flight's fare, given as another's.
-    if subject and not any(holder.nearness(subject) for holder in holders):
-        for field in evidence.labelled(best.label):
-            if field.document is best.document and field.nearness(subject) and is_rival(field):
-                yield field
