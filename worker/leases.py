@@ -36,10 +36,10 @@ local function unlease(id)
   return redis.call('ZREM', LEASES, id) == 1
 end
 
-local function put_back(id)
+local function put_back(id, push)
   if unlease(id) and redis.call('EXISTS', JOB .. id) == 1 then
     redis.call('HSET', JOB .. id, 'status', 'queued')
-    redis.call('LPUSH', QUEUE, id)
+    redis.call(push, QUEUE, id)
   end
 end
 
@@ -61,14 +61,14 @@ local function tell(event, scenario, conversation, error, will_retry, seconds)
 end
 """
 
-# A job that has seen a crash is taken alone, so the next crash names the guilty one.
+# A job that has seen a crash is taken alone, so the next crash names the guilty one. That one
+# goes to the tail, so that the others need not wait for it.
 _CLAIM = Script(f"""{_STEPS}
 local expired = redis.call('ZRANGEBYSCORE', LEASES, '-inf', now)
 for _, id in ipairs(expired) do
-  if redis.call('EXISTS', JOB .. id) == 1 then
-    redis.call('HINCRBY', JOB .. id, 'audit_crashes', 1)
-  end
-  put_back(id)
+  local again = redis.call('EXISTS', JOB .. id) == 1
+    and redis.call('HINCRBY', JOB .. id, 'audit_crashes', 1) > 1
+  put_back(id, again and 'RPUSH' or 'LPUSH')
 end
 
 local claims, bytes = {{}}, 0
@@ -99,7 +99,7 @@ for _, id in ipairs(ARGV) do redis.call('ZADD', LEASES, 'XX', until_then, id) en
 """)
 
 _RELEASE = Script(f"""{_STEPS}
-for i = #ARGV, 1, -1 do put_back(ARGV[i]) end
+for i = #ARGV, 1, -1 do put_back(ARGV[i], 'LPUSH') end
 """)
 
 _ACKNOWLEDGE = Script(f"""{_STEPS}
