@@ -1,0 +1,1 @@
+"""Throughput, latency, memory and footprint, beside the peers. See docs/performance.md."""
