@@ -124,7 +124,7 @@ class Filler:
             "id": logs.c.id + self.count,
             "position": logs.c.position + shift,
             "scenario_id": sa.func.replace(logs.c.scenario_id, "legacy", "scenario-0"),
-            "created_at": logs.c.created_at + timedelta(days=day)
+            "created_at": logs.c.created_at + sa.literal(timedelta(days=day))
             if self.engine.name == "postgresql"
             else sa.func.strftime("%Y-%m-%d %H:%M:%S.000000", logs.c.created_at, f"+{day} days"),
         }

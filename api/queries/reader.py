@@ -121,13 +121,13 @@ class LogReader:
         Logs stored after the start are left out. No transaction is open while the caller has a
         log in hand, so a slow download holds up neither the worker nor an erasure.
         """
-        last_id = self._connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
-        start = None
+        last_id, start = self._last_id(), None
         while True:
             found, stopped_at = self._find(filters, _EXPORT_STEP, start, newer=True)
             for batch in read_batches(self._connection, LOG_COLUMNS, found):
                 self._connection.rollback()
-                yield from (AgentAuditLog(*row[:-1]) for row in batch if row.id <= last_id)
+                read = (AgentAuditLog(*row[:-1]) for row in batch)
+                yield from (log for log in read if log.id <= last_id)
             if stopped_at is None and len(found) < _EXPORT_STEP:
                 return
             start = found[-1] if stopped_at is None else stopped_at
@@ -151,10 +151,12 @@ class LogReader:
     ) -> list[int]:
         return self._find(filters, limit, _position(log), newer).positions
 
+    def _last_id(self) -> int:
+        return self._connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
+
     def _arrivals(self, filters: Filters) -> sa.Select[int]:
         """The ids of the last logs stored that meet the filters, last first."""
-        last_id = self._connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
-        recent = logs.c.id > last_id - _LAST_ARRIVALS
+        recent = logs.c.id > self._last_id() - _LAST_ARRIVALS
         query = sa.select(logs.c.id).where(recent, *self._select(filters).conditions())
         return query.order_by(logs.c.id.desc())
 

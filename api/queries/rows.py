@@ -30,7 +30,7 @@ def among(
 
 def read_rows(
     connection: sa.Connection, columns: Iterable[sa.ColumnElement[Any]], positions: Sequence[int]
-) -> list[sa.Row[Any]]:
+) -> list[Sequence[Any]]:
     """In the order given, each with its position last. One erased meanwhile is left out."""
     query = sa.select(*columns, logs.c.position).where(
         among(connection, logs.c.position, positions)
@@ -41,7 +41,7 @@ def read_rows(
 
 def read_sizes(
     connection: sa.Connection, columns: Iterable[sa.ColumnElement[Any]], positions: Sequence[int]
-) -> list[sa.Row[Any]]:
+) -> list[Sequence[Any]]:
     """The bytes of text in those columns, and the position."""
     texts = [c for c in columns if isinstance(getattr(c.type, "impl", c.type), sa.Text)]
     if connection.dialect.name == "sqlite":
@@ -53,7 +53,7 @@ def read_sizes(
 
 def read_batches(
     connection: sa.Connection, columns: Sequence[sa.ColumnElement[Any]], positions: Sequence[int]
-) -> Iterator[list[sa.Row[Any]]]:
+) -> Iterator[list[Sequence[Any]]]:
     """`read_rows`, a few megabytes at a time."""
     batch: list[int] = []
     held = 0

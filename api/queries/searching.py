@@ -82,6 +82,7 @@ def _ask_index(
     selection: Selection, wanted: Wanted, words: list[str], stretch: Stretch, limit: int
 ) -> list[int]:
     connection = selection.connection
+    position: sa.ColumnElement[int]
     if connection.dialect.name == "sqlite":
         position = log_terms.c.rowid
         query = sa.select(position).where(

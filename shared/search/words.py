@@ -36,7 +36,8 @@ def fold(text: str) -> str:
         return text.lower()
     for wide, plain in _WIDE_PUNCTUATION:  # so that most Chinese skips the slow normalisation
         text = text.replace(wide, plain)
-    return unicodedata.normalize("NFKC", text).casefold().replace("i\u0307", "i")
+    folded = unicodedata.normalize("NFKC", text).casefold().replace("i\u0307", "i")
+    return unicodedata.normalize("NFKC", folded)  # folding the case may leave a mark loose
 
 
 def words_of(texts: Iterable[str]) -> list[str]:

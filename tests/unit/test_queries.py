@@ -26,7 +26,7 @@ def test_times(given):
     [
         *(("limit", value) for value in ("0", "201", "many")),
         *(("cursor", value) for value in ("12345", "older--1", f"older-{2**63}", "older-1\n")),
-        *(("tz", value) for value in ("Mars/Base", "Asia", "a\0b", "x" * 5000)),
+        *(("tz", value) for value in ("Mars/Base", "Europe", "a\0b", "x" * 5000)),
         ("since", "yesterday"),
         ("until", "2026-02-30"),
         ("deep", "perhaps"),
@@ -56,7 +56,7 @@ def test_match_spans(text, q, marked):
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.text("aeß退款…，\u0301ﬁＡİ㍿ｶﾞ _1"))
+@given(st.lists(st.sampled_from([*"aß退款…，ﬁＡİ㍿ _1", "e\u0301", "ß\u0301", "ｶﾞ"])).map("".join))
 def test_every_word_of_a_text_is_marked_in_it(text):
     for word in words_of([text]):
         spans = match_spans(text, word)

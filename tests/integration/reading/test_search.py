@@ -37,8 +37,8 @@ def test_each_searched_field_is_found(store, find_both_ways):
 
 def test_words_are_found_as_people_type_them(store, find_both_ways):
     long_word = "pneumono" * 6
-    text = f"订单A1001可以退款吗？Refunds: Straße ＧＰＴ ПРИВЕТ cafe\u0301 हिन्दी 환불정책 😀 {long_word}"
-    store(said("it", text), said("pieces", "可以，以退，退款 funds"), NEWEST)
+    text = "订单A1001可以退款吗？Refunds: Straße ＧＰＴ ПРИВЕТ cafe\u0301 हिन्दी 환불정책 😀 "
+    store(said("it", text + long_word), said("pieces", "可以，以退，退款 funds"), NEWEST)
     found = ("订", "吗", "订单", "可以退款", "a10", "单A1001可", "REF", "strasse", "gpt", "прив")
     for q in (*found, "café", "हिन्दी", "정책", "😀", "退款 refund", long_word, "“订单”"):
         assert find_both_ways(q=q) == ["it"], q

@@ -64,6 +64,11 @@ def _search() -> None:
             "CREATE VIRTUAL TABLE log_search_index USING fts5"
             "(terms, content='', detail=none, columnsize=0, tokenize=ascii)"
         )
+        # Wider merges rewrite each term less often.
+        op.execute(
+            "INSERT INTO log_search_index (log_search_index, rank)"
+            " VALUES ('automerge', 16), ('crisismerge', 32)"
+        )
         return
     op.execute("CREATE TABLE log_search_index (position bigint NOT NULL, terms tsvector NOT NULL)")
     op.execute("CREATE INDEX ix_log_search_index_terms ON log_search_index USING gin (terms)")
