@@ -1,1 +1,1 @@
-"""A small support agent and its chat page, written as a user of agentaudit would."""
+"""A support agent and its chat page, written as a user would. `desk.py` holds the auditing."""

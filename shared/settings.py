@@ -23,6 +23,7 @@ class Settings(BaseModel):
     database_url: str = Field("", repr=False)
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=1, le=65535)
+    demo_port: int | None = Field(None, ge=1, le=65535)
     url_prefix: str = Field("", pattern=r"^/?([A-Za-z0-9_~-][A-Za-z0-9_.~-]*(/|$))*$")
     proxy_count: int = Field(0, ge=0)
 

@@ -12,6 +12,7 @@ from agentaudit.shared.errors import AuditError
 # Command: the module here that defines it, in the order of the help.
 COMMANDS = {
     "up": "up",
+    "demo": "demo",
     "worker": "worker",
     "serve": "serve",
     "migrate": "worker",

@@ -1,0 +1,72 @@
+"""The support agent: retrieve, call tools, then word an answer."""
+
+import re
+from collections.abc import Iterator
+
+from agentaudit import AgentResult, redact
+from agentaudit.demo.languages import WORDING
+from agentaudit.demo.model import Model, ModelError
+from agentaudit.demo.retrieval import Chunk, Library
+from agentaudit.demo.tools import Fields, Shop, call
+
+ORDER_NUMBER = re.compile(r"\bA\d{4}\b", re.ASCII | re.IGNORECASE)
+CHUNKS_QUOTED = 2
+
+
+class Agent:
+    def __init__(self, language: str, model: Model | None = None) -> None:
+        self._library = Library(language)
+        self._shop = Shop(language)
+        self._model = model
+        self._refund_words = WORDING[language]["search"]["refund_words"]
+        self._templates: dict[str, str] = WORDING[language]["answers"]
+
+    def __call__(self, question: str) -> AgentResult:
+        chunks = self._library.search(question)
+        calls = list(self._use_tools(question))
+        result = AgentResult(
+            references=chunks,
+            tool_calls=calls,
+            structured_output={"order_id": calls[0]["arguments"]["order_id"]} if calls else {},
+            error=next((step["error"] for step in calls if step["error"]), ""),
+            model_name=self._model.name if self._model else "templates",
+        )
+        if not self._model:
+            result.answer = self._templates["joiner"].join(self._word(question, chunks, calls))
+            return result
+        try:
+            sources = {"documents": chunks, "tool_calls": calls}
+            result.answer, result.raw_output = self._model.complete(redact(question), sources)
+            result.usage = result.raw_output.get("usage") or {}
+        except ModelError as error:
+            result.answer, result.error = self._templates["model_failed"], str(error)
+        return result
+
+    def _use_tools(self, question: str) -> Iterator[Fields]:
+        if number := ORDER_NUMBER.search(question):
+            order = call(self._shop.look_up_order, order_id=number[0].upper())
+            yield order
+            if order["result"] and any(word in question.lower() for word in self._refund_words):
+                yield call(self._shop.quote_refund, **order["arguments"])
+
+    def _word(self, question: str, chunks: list[Chunk], calls: list[Fields]) -> list[str]:
+        facts = {k: v for c in calls for k, v in (c["arguments"] | (c["result"] or {})).items()}
+
+        def say(template: str) -> str:
+            return self._templates[template].format_map(facts)
+
+        if any(step["error"] for step in calls):
+            return [say("tool_failed")]
+        quotes = [
+            self._library.best_sentence(question, chunk)
+            for chunk in chunks[:CHUNKS_QUOTED]
+            if chunk["score"] >= chunks[0]["score"] / 2
+        ]
+        if not calls:
+            return quotes or [say("nothing_found")]
+        order = say("delivered" if "delivered_on" in facts else "in_transit")
+        if "refund" in facts:
+            return [order, *quotes, say("refund"), say("closing")]
+        if "eligible" in facts:
+            return [order, say("too_late" if "delivered_on" in facts else "not_delivered"), *quotes]
+        return [order, *quotes]

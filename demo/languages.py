@@ -1,0 +1,20 @@
+"""All that the agent and the page say, from one file for each language."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+CHINESE = "\u4e00-\u9fff"
+
+WORDING: dict[str, dict[str, Any]] = {
+    path.stem: tomllib.loads(path.read_text(encoding="utf-8"))
+    for path in sorted((Path(__file__).parent / "wording").glob("*.toml"))
+}
+
+
+def language_of(question: str, default: str = "en") -> str:
+    """`default` is for a question with no words, such as a bare order number."""
+    if re.search(f"[{CHINESE}]", question):
+        return "zh"
+    return "en" if re.search("[A-Za-z]{2}", question) else default
