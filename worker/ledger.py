@@ -16,7 +16,7 @@ from agentaudit.worker.signing import Signer
 log = logging.getLogger("agentaudit.worker")
 
 # Each figure comes from two tables, so that rows edited behind our back cannot stop the writing.
-_HEAD = sa.select(
+_HEAD: sa.Executable = sa.select(
     *(
         sa.select(
             sa.cast(sa.func.coalesce(sa.func.max(column), 0), sa.BigInteger)

@@ -1,0 +1,258 @@
+"""Every edit is found, and nothing honest is taken for one. On both databases."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import datetime, timedelta, timezone
+
+import pytest
+import sqlalchemy as sa
+from hypothesis import HealthCheck, assume, example, given, settings
+from hypothesis import strategies as st
+
+from agentaudit.api.integrity import check_log
+from agentaudit.shared.database import open_database, writing
+from agentaudit.shared.ledger.stored import any_text, last_checkpoint
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.tables import checkpoints, leaves, logs
+from agentaudit.worker.removal.rows import remove_some
+from agentaudit.worker.removal.selection import Selection
+from agentaudit.worker.writer import Draft, LogWriter
+from tests.events import event
+from tests.trails import findings, findings_on
+
+pytestmark = pytest.mark.usefixtures("both_databases")
+
+TABLES = (logs, leaves, checkpoints)
+ERASED = {2, 7, 12, 17}
+KEPT = set(range(1, 23)) - ERASED
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+@pytest.fixture
+def history(trail, store, writer, engine):
+    """Four batches, an erasure, and a batch after it. Gives the last checkpoint."""
+    with writing(engine) as connection:
+        remove_some(connection, writer, Selection.of_owner("user", "u-2", writer.intake))
+    store(event("e-21"), event("e-22", latency_ms=0))
+    assert findings(engine) == []
+    with engine.connect() as connection:
+        return last_checkpoint(connection)
+
+
+def key_of(table):
+    return table.primary_key.columns[0].name
+
+
+def values_for(column, database):
+    """SQL for what an editor might write. SQLite takes any type in any column."""
+    name = f'"{column.name}"'
+    numbers = ["0", "-1", "3", "20", "9223372036854775807", f"{name} + 1", f"{name} - 1"]
+    texts = ["''", "'x'", "'{}'", f"{name} || ' '", f"upper({name})", f"substr({name}, 2)"]
+    others = [f"(SELECT {name} FROM {column.table.name} ORDER BY 1 DESC LIMIT 1)", "NULL"]
+    if database == "sqlite":
+        odd = ["CAST(x'ff80' AS TEXT)", f"CAST({name} AS BLOB)", f"{name} || char(0)", "1.5"]
+        odd += ["9e999", "'2026-13-45 99:00:00'", f"{name} || '+00:00'", "zeroblob(32)"]
+        return numbers + texts + odd + others
+    kind = str(column.type.compile(sa.dialects.postgresql.dialect()))
+    by_kind = {
+        "BIGINT": numbers,
+        "TEXT": texts,
+        "DOUBLE PRECISION": [*numbers, "'NaN'", "'Infinity'", "'-0'", f"{name} * (1 + 3e-16)"],
+        "BYTEA": ["''", f"{name} || 'x'", f"substr({name}, 1, 32)", f"set_bit({name}, 9, 1)"],
+        "TIMESTAMP WITH TIME ZONE": [
+            *("'infinity'", "'-infinity'", "'12000-01-01'", f"{name} + interval '1 microsecond'"),
+            f"(to_char({name}, 'YYYY-MM-DD HH24:MI:SS.US') || ' BC')::timestamptz",
+        ],
+    }
+    return by_kind[kind] + others
+
+
+def contents(connection):
+    """Everything, to tell an edit from a statement that changed nothing."""
+    row = "*" if connection.dialect.name == "sqlite" else "t::text"
+    with any_text(connection):
+        queries = (f"SELECT {row} FROM {t.name} t ORDER BY {key_of(t)}" for t in TABLES)
+        return repr([connection.exec_driver_sql(query).all() for query in queries])
+
+
+@contextmanager
+def edited(engine, statements):
+    """A connection that sees the edits, or None if they changed nothing. They are then undone."""
+    with writing(engine) as connection:
+        before = contents(connection)
+        try:
+            for statement in statements:
+                connection.exec_driver_sql(statement)
+        except sa.exc.DBAPIError:  # the database itself refused
+            yield None
+        else:
+            yield connection if contents(connection) != before else None
+        connection.rollback()
+
+
+def states(connection):
+    return {n: check_log(connection, Settings.load(), n).state for n in KEPT}
+
+
+def test_each_value_in_each_column_of_a_log_blames_that_log_alone(history, engine):
+    for column in logs.c:
+        made = 0
+        for value in values_for(column, engine.name):
+            statement = f'UPDATE agent_audit_log SET "{column.name}" = {value} WHERE id = 10'
+            with edited(engine, [statement]) as connection:
+                if connection:
+                    made += 1
+                    named = {found.log_id for found in findings_on(connection)}
+                    assert named & (KEPT | ERASED) == {10}, statement
+                    page = [check_log(connection, Settings.load(), n).state for n in (9, 10)]
+                    assert page == ["intact", "changed"], statement
+        assert made >= 3, column.name
+
+
+@pytest.mark.parametrize(
+    ("table", "row"),
+    [(leaves, 9), (leaves, 11), (leaves, 20), (checkpoints, 12), (checkpoints, 23)],
+    ids=["leaf", "erased leaf", "entry", "checkpoint", "last checkpoint"],
+)
+def test_each_value_in_each_column_of_the_ledger_is_found(history, engine, table, row):
+    for column in table.c:
+        made = 0
+        for value in values_for(column, engine.name):
+            statement = (
+                f"UPDATE {table.name} SET {column.name} = {value} WHERE {key_of(table)} = {row}"
+            )
+            with edited(engine, [statement]) as connection:
+                if connection:
+                    made += 1
+                    assert findings_on(connection), statement
+        assert made, column.name
+
+
+@st.composite
+def edits(draw, database):
+    """A statement, and its table."""
+    table = draw(st.sampled_from(TABLES))
+    key = key_of(table)
+    rows = {logs: sorted(KEPT), leaves: range(23), checkpoints: [8, 12, 13, 20, 21, 23]}[table]
+    where = f"WHERE {key} = {draw(st.sampled_from(rows))}"
+    column = draw(st.sampled_from(list(table.c)))
+    kind = draw(st.sampled_from(["update", "update", "update", "delete", "insert"]))
+    if kind == "delete":
+        return f"DELETE FROM {table.name} {where}", table
+    if kind == "update":
+        value = draw(st.sampled_from(values_for(column, database)))
+        return f'UPDATE {table.name} SET "{column.name}" = {value} {where}', table
+    fresh = {key: str(draw(st.integers(-2, 30))), "event_id": "'forged'", "log_id": "NULL"}
+    copied = ", ".join(fresh.get(c.name, f'"{c.name}"') for c in table.c)
+    return f"INSERT INTO {table.name} SELECT {copied} FROM {table.name} {where}", table
+
+
+def check_random_edits(engine, saved, examples):
+    @seeded(examples)
+    @given(st.lists(edits(engine.name), min_size=1, max_size=4))
+    def check(drawn):
+        with edited(engine, [statement for statement, _ in drawn]) as connection:
+            assume(connection)
+            found = findings_on(connection, saved)
+            assert found
+            assert all(map(str, found))
+            on_pages = states(connection)
+            if all(table is logs for _, table in drawn):
+                named = {each.log_id for each in found} & KEPT
+                assert named == {n for n in KEPT if on_pages[n] != "intact"}
+                assert named <= {int(statement.rpartition(" ")[2]) for statement, _ in drawn}
+
+    check()
+
+
+def test_random_edits_are_found(history, engine):
+    check_random_edits(engine, history, 40)
+
+
+@pytest.mark.slow
+def test_many_random_edits_are_found(history, engine):
+    check_random_edits(engine, history, 1000)
+
+
+TEXT = st.text(st.characters(exclude_categories=()), max_size=12) | st.sampled_from(
+    ["\0", "a\0b", "\ud83d", "007", "1e5", " 你好 ", "\r\n", "\\x00", "null"]
+)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+    max_leaves=5,
+)
+ZONES = st.sampled_from([timezone(timedelta(hours=hours)) for hours in (8, 0, -12)])
+
+
+def test_odd_but_honest_values_raise_no_alarm(writer, engine):
+    @seeded(80)
+    @given(TEXT, JSON, st.none() | st.floats() | st.integers(), st.datetimes(timezones=ZONES))
+    @example("", -0.0, -0.0, datetime.fromisoformat("1900-01-02T00:00:00+08:05:43"))
+    @example("", 2**70, 0.1 + 0.2, datetime.fromisoformat("1988-06-01T00:00:00+09:00"))
+    @example("", 1e22, 1e18, datetime.fromisoformat("9998-12-31T23:59:59.999999Z"))
+    @example("", 5e-324, 5e-324, datetime.fromisoformat("0001-01-01T00:00:00Z"))
+    def check(text, value, latency, time):
+        fields = dict.fromkeys(("user_input", "user_id", "answer", "status", "model_name"), text)
+        sent = event(None, **fields, raw_output=value, latency_ms=latency, created_at=time)
+        [outcome] = writer.store([Draft.of(writer.intake.from_agent(sent))])
+        with engine.connect() as connection:
+            assert check_log(connection, writer.settings, outcome.log_id).state == "intact"
+
+    check()
+    assert findings(engine) == []
+
+
+@pytest.mark.parametrize("time", ["0001-01-01T00:00:00Z", "9999-12-31T23:59:59.999999Z"])
+def test_the_first_and_last_years_raise_no_alarm(writer, engine, time):
+    """Intake takes neither, and the ledger must not depend on that."""
+    writer.store([Draft.of(writer.intake.from_outside(event()) | {"created_at": time})])
+    assert findings(engine) == []
+
+
+def test_a_server_that_rounds_floats_raises_no_alarm(store, engine, sql):
+    if engine.name == "postgresql":
+        sql(f"ALTER DATABASE {engine.url.database} SET extra_float_digits = 0")
+        engine.dispose()
+    store(event(latency_ms=0.1 + 0.2))
+    assert findings(engine) == []
+
+
+def test_no_alarm_while_others_write_and_erase(engine, writer):
+    shared = open_database(Settings.load(), lock_wait=60)
+    done = threading.Event()
+
+    def write(name):
+        own = LogWriter(Settings.load(), shared)
+        for batch in range(15):
+            sent = [event(f"{name}-{batch}-{n}", user_id=f"u-{n}") for n in range(batch % 4 + 1)]
+            own.store([Draft.of(own.intake.from_outside(each)) for each in sent])
+            with writing(shared) as connection:
+                remove_some(connection, own, Selection.of_owner("user", "u-2", own.intake))
+
+    def verify():
+        found = findings(engine)
+        while not done.is_set():
+            found += findings(engine)
+        return found + findings(engine)
+
+    with ThreadPoolExecutor(4) as pool:
+        verifier = pool.submit(verify)
+        try:
+            list(pool.map(write, "abc"))
+        finally:
+            done.set()
+    shared.dispose()
+    assert verifier.result() == []
+    with engine.connect() as connection:
+        assert connection.scalar(sa.select(sa.func.max(leaves.c.log_id))) == 3 * 36
