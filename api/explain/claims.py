@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from agentaudit.api.explain.lexicon import COURTESY, REQUEST
 from agentaudit.api.explain.marks import MARK
 from agentaudit.api.explain.sentences import Role
 from agentaudit.api.explain.terms import Term, read_terms
@@ -15,7 +16,8 @@ _NOT_WORDING = re.compile(
     rf"{MARK}|{REDACTION}|(?<=\])\([^()\s]{{1,2000}}\)|</?[a-z]{{1,10}} ?/?>"
     r"|data:[\w/+.-]{1,60};base64,[\w+/=]*"
     r"|(?i:\b(?:option|step|passenger|flight|leg|segment|reservation) #?\d\b(?![.,]\d))"
-    r"|(?:^|(?<=[:;：；]))[(（]?\d[)）]|(?:方案|步骤|选项) ?\d(?!\d)"
+    r"|(?:^|(?<=[:;：；]))[(（]?\d[)）]|(?<=[A-Za-z] )\d(?=\**:\D)"
+    r"|(?:方案|步骤|选项) ?\d(?!\d)"
 )
 _BIBLIOGRAPHY = re.compile(rf"(?:{MARK})[^.。]*$|(?i:sources?|references?|来源|参考资料)[:：]")
 _QUESTION = re.compile(r"[?？][\s*_)）]*$")
@@ -24,40 +26,9 @@ _LIST_WANTED = re.compile(
     r"(?:provide|need|know|tell|share|提供|告诉|告知)[^:：]{0,150}[:：?？][\s*_]*$"
 )
 _NARRATION = re.compile(
-    r"(?:I|We)(?:'ve| have)? (?:\w+ly )?(?:found|located|retrieved|checked) your"
+    r"(?:I|We)(?:'ve| have)? (?:\w+ly )?(?:found|located|retrieved|checked) (?:your|the details)"
 )
 _CLAUSE = re.compile(r"(?:[^,，;；—:：]|(?<=\d)[,:](?=\d))+")
-# From here to the end of the sentence, the agent asks or offers.
-_REQUEST = re.compile(
-    r"(?:(?:please|kindly|just) )+(?:let|provide|confirm|tell|share|specify|give|send me|choose"
-    r"|select|hold|wait|reach|review|verify|clarify|feel|don't hesitate)\b|let(?: me| us|'s)\b"
-    r"|(?:if|once) you (?:can |could )?(?:provide|confirm|share|give me|tell me)|please check"
-    r"|feel free|(?:do not|don't) hesitate|(?:could|can|would|do) you\b"
-    r"|i(?:'ll| will)? (?:\w+ )?need (?:you|to|the|a|some)|i(?:'m| am|'ll be) (?:here|happy|glad) to"
-    r"|i(?:'d| would| will|'ll) be (?:happy|glad)"
-    r"|(?:i|we)(?: can|'ll| will| could) (?:\w+ )?(?:help|assist|check|look|proceed|search|transfer)"
-    r"|请(?:您)?(?:问|提供|告诉|告知|确认|稍|随时|选择)|(?:欢迎|可以)?随时(?:联系|告诉|咨询|向我|提问|问)"
-    r"|欢迎(?:继续|再次)|麻烦您|我(?:可以|来|会|将)(?:帮|为)[您你]|让我来",
-    re.IGNORECASE,
-)
-# This clause is politeness, though the next may be a claim.
-_COURTESY = re.compile(
-    r"(?:hi|hello|hey|dear|welcome|good (?:morning|afternoon|evening|luck)|goodbye|bye)\b.{0,25}$"
-    r"|(?:sure|certainly|of course|absolutely|okay|ok|alright|great|perfect|got it|understood"
-    r"|no problem|yes|no|unfortunately|take care|best regards|one moment|great question)\W*$"
-    r"|thanks?(?: you)?(?: so much| very much| again)?(?:\W*$| for\b)|you(?:'re| are) (?:\w+ )?welcome"
-    r"|(?:(?:i|we)(?:'m| am|'re| are) (?:\w+ )?)?sorry\b|(?:my |our )?apologies"
-    r"|(?:i|we) (?:\w+ )?(?:apologi[sz]e|understand|appreciate|hope)\b|hope (?:this|that|you)"
-    r"|(?:i'm |i am )?(?:glad|happy) (?:to|i)\b|have a (?:\w+ ){1,3}(?:day|trip|flight|journey|one)"
-    r"|you(?:'re| are) (?:\w+ )?(?:right|correct)|(?:that )?sounds (?:good|great)|no problem at all"
-    r"|(?:i )?look(?:ing)? forward|take your time|i(?:'m| am) (?:unable|not able) to (?:access|help)"
-    r"|safe travels|enjoy your|i (?:don't|do not) know"
-    r"|if (?:you (?:have|need) (?:any|more|further|additional)|there(?:'s| is) anything)"
-    r"|(?:您好|你好|好的|当然|没问题|是的|可以|明白了?|收到|再见|不客气|不用谢|亲)\W*$"
-    r"|(?:非常|十分|很|真的|实在)?(?:抱歉|对不起|不好意思|谢谢|感谢[您你])|很高兴[为能]|祝[您你]|给您带来"
-    r"|希望.{0,15}(?:帮助|帮到|有用)|如[果有]?.{0,6}(?:其他|任何|更多)(?:问题|疑问|需要|帮助)|我不知道",
-    re.IGNORECASE,
-)
 _TURN = re.compile(r"\b(?:but|that|however)\b|但|不过")
 _OPENING = re.compile(r"[\W_]*(?:(?:and|but|so|then|also|now|or|otherwise|however) )?", re.I)
 _PREAMBLE = re.compile(
@@ -77,6 +48,10 @@ class Claim:
     @property
     def asks_for_list(self) -> bool:
         return self.stance == "chats" and bool(_LIST_WANTED.search(self.text))
+
+    @cached_property
+    def denies(self) -> bool:
+        return any(term.negated for term in self.terms)
 
     @cached_property
     def ids(self) -> frozenset[str]:
@@ -118,11 +93,11 @@ def _polite_spans(text: str, figures: list[int]) -> list[tuple[int, int]]:
     for clause in _CLAUSE.finditer(text):
         opening = _OPENING.match(text, *clause.span())
         start, end = opening.end() if opening else clause.start(), clause.end()
-        if _REQUEST.match(text, start):
+        if REQUEST.match(text, start):
             if text[:start].rstrip(" *").endswith((":", "：")):  # "Name: please give it"
                 preamble = 0
             return [*spans, (start if preamble is None else preamble, len(text))]
-        if courtesy := _COURTESY.match(text, start, end):
+        if courtesy := COURTESY.match(text, start, end):
             turn = _TURN.search(text, courtesy.end(), end)
             end = turn.start() if turn else end
             if not any(start <= figure < end for figure in figures):

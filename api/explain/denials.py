@@ -74,10 +74,8 @@ def _field_differs(field: Passage, terms: list[Term], denies: bool) -> bool:
     ]
     if field.flag:
         return any(term.negated for term in named)
-    says_zero = any("#0" in term.needs for term in terms)
-    return (
-        bool(named) and not denies and not says_zero and not any(t.sort == "number" for t in terms)
-    )
+    counts = any(term.sort == "number" for term in (*terms, *field.terms))
+    return bool(named) and not denies and not counts
 
 
 def _prose_differs(passage: Passage, terms: list[Term], denies: bool) -> bool:

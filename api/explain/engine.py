@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from agentaudit.api.explain import skimming
@@ -17,6 +18,7 @@ from agentaudit.api.explain.terms import Term
 from agentaudit.api.explain.verdicts import judge, sources_of
 
 _MOST_CHARACTERS = 50_000
+_MOST_PASSAGES = 8_000
 _MOST_TERMS = 4_000
 _SENTENCE_COST = 4  # in terms
 _LONGEST_SENTENCE = 800
@@ -43,11 +45,11 @@ def explain(
         found = gather(references, tool_calls, user_input, earlier)
         excerpts = skimming.excerpts(found.documents, list(claims.values()))
         passages = (passage for excerpt in excerpts for passage in read_passages(*excerpt))
-        evidence = Evidence(filter(is_evidence, passages))
+        evidence = Evidence(filter(is_evidence, islice(passages, _MOST_PASSAGES)))
         checker = Checker(answer[:unread], evidence, found.references)
         for piece, context in _contexts(claims):
             sentences.append(_trace(answer, piece, claims[piece], context, evidence, checker))
-        if not (found.complete and skimming.fits(found.documents)):
+        if next(passages, None) or not (found.complete and skimming.fits(found.documents)):
             sentences = list(map(_in_doubt, sentences))
     if answer[unread:].strip():
         sentences.append(Sentence(unread, len(answer), "no_claim", complete=False))

@@ -177,7 +177,8 @@ _RULES: dict[str, tuple[str, Callable[[Match], Iterator[Figure]]]] = {
     "chinese_date": (rf"(?P<zm>{_ZH_SMALL}) ?月(?: ?(?P<zd>{_ZH_SMALL}) ?[日号])?", _chinese_date),
     "chinese_year": ("[一二][〇零一二三四五六七八九]{3}(?=年)", _chinese_year),
     "time": (
-        rf"(?:{_ZH_HALF_DAY} ?)?[012]?\d:[0-5]\d(?::[0-5]\d(?:\.\d{{1,9}})?)?(?!\d)(?: ?{_HALF_DAY})?"
+        rf"(?:{_ZH_HALF_DAY} ?)?[012]?\d:[0-5]\d(?::[0-5]\d(?:\.\d{{1,9}})?)?(?!\d)"
+        rf"(?: ?{_HALF_DAY})?"
         rf"|[01]?\d ?{_HALF_DAY}|{_ZH_HALF_DAY} ?{_ZH_SMALL} ?[点时](?:半| ?{_ZH_SMALL} ?分)?",
         _time,
     ),
@@ -194,7 +195,7 @@ _RULES: dict[str, tuple[str, Callable[[Match], Iterator[Figure]]]] = {
         rf"|(?P<ordinal>{_TH}\b|(?=[日号])))?",
         _number,
     ),
-    "spelled": (rf"{_START}(?i:{numerals.ENGLISH})|(?:百分之)?{numerals.CHINESE}", _spelled),
+    "spelled": (rf"{_START}(?ai:{numerals.ENGLISH})|(?:百分之)?{numerals.CHINESE}", _spelled),
 }
 _FIGURE = re.compile(
     rf"(?=\d|{_START}[A-Za-z]|[〇零一二两三四五六七八九十百上早凌中下傍晚])(?:"

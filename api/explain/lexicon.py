@@ -55,3 +55,5 @@ CHINESE_MEANING = re.compile(any_of(word for word in _MEANINGS if not word.isasc
 CHINESE_NEGATOR = re.compile(
     f"{any_of(_DATA['false_negators'].split())}|({any_of(_DATA['chinese_negators'].split())})"
 )
+REQUEST = re.compile("|".join(_DATA["requests"]), re.IGNORECASE)
+COURTESY = re.compile("|".join(_DATA["courtesies"]), re.IGNORECASE)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 _NUMBERS = r"\d{1,3}(?: ?[-–,，、] ?\d{1,3}){0,9}"
 _LABEL = r"(?i:(?:ID|doc|document|ref|source|citation|chunk|来源|文档|资料)[ :：_]{0,2}|\^)"
@@ -15,7 +15,8 @@ _RANGE = re.compile(r"(\d+)(?: ?[-–] ?(\d+))?")
 _FROM_ZERO = re.compile(r"(?i:.ID)|##")  # RAGFlow's marks
 
 
-class Mark(NamedTuple):
+@dataclass(frozen=True)
+class Mark:
     start: int
     end: int
     index: int | None

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from agentaudit.api.explain.claims import Claim
 from agentaudit.api.explain.evidence import Evidence
@@ -76,6 +77,8 @@ def find_match(claim: Claim, evidence: Evidence, context: Context) -> Match:
             hits[passage] = [(i, credit) for i, credit in enumerate(row) if credit]
             shared = sum(worth[i] * credit for i, credit in hits[passage]) / whole
             leaning[passage] = (1 + 0.3 * shared) * _leaning(passage, anchors, context)
+            if claim.denies and passage.flag is False:
+                leaning[passage] *= 1.5
 
     covered = [0.0] * len(terms)
     chosen: dict[Passage, Credits] = {}
@@ -113,12 +116,22 @@ def _is_relevant(claim: Claim, passage: Passage, row: Credits, anchors: frozense
     matched = [term for term, credit in zip(claim.terms, row, strict=True) if credit > _HINT]
     if passage.record:
         values = keys_of(passage.terms)
-        if passage.flag is not None and any(
-            term.kind != "light" and passage.label.intersection(term.needs) for term in matched
+        # A count of 0 answers "none left", and is no source for other talk of its name.
+        if (
+            passage.flag is not None
+            and (claim.denies or "#0" not in values)
+            and any(
+                term.kind != "light" and passage.label.intersection(term.needs) for term in matched
+            )
         ):
             return True
-        sorts = {term.sort for term in matched if values.intersection(term.needs)}
-        if not sorts or (sorts == {"year"} and any(t.sort == "date" for t in claim.terms)):
+        held = [term for term in matched if values.intersection(term.needs)]
+        if all(term.kind == "word" and _is_small_number(term) for term in held):
+            # "One" and "three" must count the thing that the field counts.
+            counted = (b for a, b in pairwise(claim.terms) if a in held)
+            return any(passage.label.intersection(term.needs) for term in counted)
+        sorts = {term.sort for term in held}
+        if sorts == {"year"} and any(term.sort == "date" for term in claim.terms):
             return False
         if claim.is_chinese or passage.is_bare:
             return True  # its name is in another language, or it has none

@@ -21,10 +21,14 @@ _ABBREVIATED = {"k": 10**3, "bn": 10**9}
 _CHINESE_DIGITS = _counted("零 一 二 三 四 五 六 七 八 九", 0) | {"〇": 0, "两": 2}
 _CHINESE_LARGE = {"十": 10, "百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
 
-_BELOW_100 = rf"(?:(?:{any_of(_TENS)})(?:[- ](?:{any_of(_SMALL)})\b)?|{any_of(_SMALL)})\b"
-ENGLISH = rf"{_BELOW_100}(?: (?:{any_of(_LARGE)})\b(?: (?:and )?{_BELOW_100})?){{0,4}}"
+_END = "(?![a-z])"
+_BELOW_100 = rf"(?:(?:{any_of(_TENS)})(?:[- ](?:{any_of(_SMALL)}){_END})?|{any_of(_SMALL)}){_END}"
+ENGLISH = rf"{_BELOW_100}(?: (?:{any_of(_LARGE)}){_END}(?: (?:and )?{_BELOW_100})?){{0,4}}"
 CHINESE = "[一二两三四五六七八九十][零一二两三四五六七八九十百千万亿]{0,15}"
-SCALE = rf"(?:{any_of(_LARGE | _ABBREVIATED)})(?![A-Za-z])|[多余]?(?:[百千]?万亿?|[百千]?亿|千(?![克米瓦卡]))"
+SCALE = (
+    rf"(?:{any_of(_LARGE | _ABBREVIATED)})(?![A-Za-z])"
+    "|[多余]?(?:[百千]?万亿?|[百千]?亿|千(?![克米瓦卡]))"
+)
 # After one of these, a spelled number is a measurement and not a turn of phrase.
 UNIT = re.compile(r"[天元岁]|小时|分钟|个月|个工作日|[ -](?:day|hour|minute|week|dollar|percent)")
 

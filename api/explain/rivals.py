@@ -8,6 +8,7 @@ from agentaudit.api.explain.passages import Passage
 from agentaudit.api.explain.terms import Term
 
 _SAME_WORDING = 0.7  # of a clause
+_SHORT = 8  # terms: in a longer claim, a word may not belong to the figure
 
 
 def find_rivals(match: Match, evidence: Evidence, context: Context) -> Iterator[Passage]:
@@ -81,7 +82,7 @@ def _rival_fields(
     terms = match.claim.terms
     said = {key for term in terms if term.kind != "figure" for key in term.needs}
     best = max(holders, key=lambda holder: len(holder.label & said))
-    if len(match.claim.figures) > 3 or not best.record:
+    if len(terms) > _SHORT or not best.record:
         return
 
     # The business fare, given as the economy fare.

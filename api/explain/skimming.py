@@ -53,7 +53,8 @@ def _blocks_with_wording(
     most = min(_MOST_PROBES, _SEARCHED_CHARACTERS // len(text) + 1)
     scores: Counter[tuple[int, int]] = Counter()
     for probe in islice(dict.fromkeys(filter(None, in_turn)), most):
-        found, position = [], text.find(probe)
+        found: list[tuple[int, int]] = []
+        position = text.find(probe)
         while position >= 0 and len(found) < _MOST_HITS:
             number = bisect(starts, position) - 1
             block = (position - starts[number]) // _BLOCK

@@ -4,6 +4,8 @@ An answer names such values in words of its own, so the model for documents does
 There is no labelled data for this case: the rule is set by reasoning.
 """
 
+import re
+
 from agentaudit.api.explain.claims import Claim
 from agentaudit.api.explain.matching import Credits, Match
 from agentaudit.api.explain.passages import Passage, keys_of
@@ -14,6 +16,8 @@ _LEAST_SHARE_OF_CLAUSE = 0.5
 _SHORT_CLAUSE = 3  # in weight: such a clause counts only as part of the whole
 _TERSE = 200  # characters of a tool's result that is a message, not a document
 _LIGHT_CREDIT = 0.7
+_GLOSS = re.compile(r"(?:[A-Z][\w.]{0,20}[ -]){1,6}\([A-Z]{2,5}\)")  # Houston (IAH)
+_LABEL = re.compile(r"[^:：\d]{1,30}[:：](?=.*\w)")  # Trip type: one-way
 
 
 def rests_on_values(match: Match) -> bool:
@@ -58,6 +62,15 @@ def _with_names_of_values(match: Match) -> Credits:
             credits[place] = 1
         elif term.kind == "light":
             credits[place] = max(credits[place], _LIGHT_CREDIT)
+    for gloss in _GLOSS.finditer(match.claim.text):
+        inside = [i for i, term in enumerate(terms) if gloss.start() <= term.start < gloss.end()]
+        if inside and credits[inside[-1]] == 1:
+            for place in inside:
+                credits[place] = 1
+    if label := _LABEL.match(match.claim.text):
+        count = sum(term.start < label.end() for term in terms)
+        if all(credit == 1 for credit in match.covered[count:]):
+            credits[:count] = [max(credit, _LIGHT_CREDIT) for credit in credits[:count]]
     for passage in match.chosen:
         if passage.record or passage.document.place.kind == "tool_call":
             _excuse(match, passage, credits)

@@ -24,8 +24,8 @@ class Measures(NamedTuple):
     names: float  # names that no chosen passage has
 
 
-CHINESE = Measures(bias=1.3, coverage=5.7, gap=0, ending=-0.75, reworded=-1.43, names=0)
-ENGLISH = Measures(bias=0.65, coverage=1.77, gap=-0.23, ending=0, reworded=0, names=-0.98)
+CHINESE = Measures(bias=1.27, coverage=5.79, gap=0, ending=-0.61, reworded=-1.36, names=0)
+ENGLISH = Measures(bias=0.65, coverage=1.67, gap=-0.17, ending=0, reworded=0, names=-1.0)
 
 
 def is_enough(match: Match) -> bool:

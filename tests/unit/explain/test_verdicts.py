@@ -218,3 +218,24 @@ def test_a_year_that_no_source_gives_is_shown_and_decides_only_against_another()
     (sentence,) = explain(answer, ["The harbour bridge opened to traffic on May 20."])
     assert (sentence.verdict, len(sentence.unsourced)) == ("supported", 1)
     assert outcome(answer, ["The harbour bridge opened to traffic on May 20, 2023."]) == "figure"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "**Destination:** Houston (IAH)",
+        "**Trip Type:** One-way",
+        "**Cabin:** Basic Economy",
+        "Gift Card 2: $67",
+        "There are no economy seats.",
+    ],
+)
+def test_an_answer_may_name_values_in_its_own_way(answer):
+    result = {
+        "destination": "IAH",
+        "kind": "one_way",
+        "cabin": "basic_economy",
+        "seats": {"basic_economy": 0},
+        "gift_card": {"amount": 67},
+    }
+    assert outcome(answer, (), tool(result)) == "supported"
