@@ -2,7 +2,7 @@
 
 from flask import Flask
 
-from agentaudit.api import health, ingest, logs, openapi, pages
+from agentaudit.api import health, ingest, logs, openapi, otlp, pages
 from agentaudit.api.access import routes as access
 from agentaudit.api.access.guard import Guard
 from agentaudit.api.access.trail import note_view
@@ -43,5 +43,6 @@ def create_app(settings: Settings | None = None) -> Flask:
     app.register_blueprint(integrity)
     app.register_blueprint(logs.blueprint)
     app.register_blueprint(openapi.blueprint)
+    app.register_blueprint(otlp.blueprint)
     pages.init_app(app)
     return app
