@@ -47,7 +47,7 @@ def _is_foreign_token(value: str) -> bool:
     if not 28 <= len(body) <= 400 or body.count("-") + body.count("_") > 2 + len(body) // 12:
         return False
     flips = len(re.findall("[a-z][0-9]*[A-Z]", body[: looks.SAMPLE]))
-    base36 = len(body) >= 36 and body.isalnum() and re.search("[g-z]", body) is not None
+    base36 = len(body) >= 32 and body.isalnum() and re.search("[g-zG-Z]", body) is not None
     return (flips >= 3 or base36) and _is_random_key(body)
 
 

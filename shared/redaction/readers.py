@@ -20,6 +20,7 @@ _SQL_ITEM = re.compile(
 )
 _SQL_NEXT_ROW = re.compile(r"\s{0,80},\s{0,80}\(")
 _BLOB = re.compile(r"[A-Za-z0-9+/]{64}|[A-Za-z0-9_-]{64}")
+_LABEL = re.compile(r"[\w .#/*`\"'-]{1,40}(?:[(（][\w %]{1,10}[)）])?")
 _YAML_ENTRY = re.compile(r"""^ +[\w.-]+: +["']?([^\s"']+)""", re.MULTILINE)
 
 
@@ -106,7 +107,8 @@ def _table(rule: Rule, text: str, names: Names) -> Iterator[Span]:
 
 
 def secret_columns(header: list[str], names: Names) -> dict[int, Role]:
-    if any(len(cell.strip()) > 40 or is_random(cell) for cell in header):
+    labels = [label for cell in header if (label := cell.strip())]
+    if len(labels) < 2 or not all(_LABEL.fullmatch(s) and not is_random(s) for s in labels):
         return {}
     return {i: role for i, cell in enumerate(header) if (role := names.role(cell.strip()))}
 

@@ -1,6 +1,6 @@
 """The redactor: the rules and the known values of one set of settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from agentaudit.shared.redaction.user_rules import UserRules, load_user_rules
 from agentaudit.shared.settings import Settings
 
 LONGEST_ID = 256
+_SURVEYED_LEVELS = 3
 _T = TypeVar("_T")
 
 
@@ -64,13 +65,31 @@ class _Engine:
         reads_secret_file = may_read_secret_file(text)
         if not shape_matters and not reads_secret_file and scanner.is_quiet(text):
             return value
+
+        def is_clean(part: Json) -> bool:
+            text, shape_matters = self._survey(part)
+            return not shape_matters and scanner.is_quiet(text)
+
         walk = Walk(scanner, reads_secret_file)
+        if not reads_secret_file:
+            walk.skip(_clean_parts(value, is_clean, _SURVEYED_LEVELS))
         for _ in range(MOST_PASSES):  # a redacted key or name may read differently
             redacted = walk.value(value)
             if redacted is value:
                 return value
             value = redacted
         raise RecursionError
+
+
+def _clean_parts(value: Json, is_clean: Callable[[Json], bool], levels: int) -> Iterator[Json]:
+    """The lists and dicts near the top that hold nothing to remove: a secret is mostly in one."""
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    for part in parts:
+        if isinstance(part, dict | list):
+            if is_clean(part):
+                yield part
+            elif levels > 1:
+                yield from _clean_parts(part, is_clean, levels - 1)
 
 
 _shared_engine = lru_cache(maxsize=16)(_Engine)

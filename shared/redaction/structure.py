@@ -52,8 +52,15 @@ class Walk:
         self._role = scanner.names.role
         self._reads_secret_file = reads_secret_file
         self._plain: set[str] = set()  # texts that came through unchanged; keys repeat a lot
+        self._clean: dict[int, Json] = {}  # holds each object, so that its id is not reused
+
+    def skip(self, parts: Iterable[Json]) -> None:
+        """These parts are clean in themselves. Their place may still give them away."""
+        self._clean |= {id(part): part for part in parts}
 
     def value(self, value: Json, place: Place | None = None) -> Json:
+        if place is None and id(value) in self._clean:
+            return value
         if isinstance(value, str):
             return self._text(value, field_spans(value, *place) if place else ())
         if isinstance(value, dict):

@@ -25,7 +25,7 @@ class Survey:
         texts: list[str] = []
         keys: set[str] = set()
         names: set[str] = set()  # strings that could name the value beside them
-        nodes = [{"": value}]
+        nodes: list[Json] = [{"": value}]
         for node in nodes:
             if isinstance(node, dict):
                 keys.update(node)

@@ -92,7 +92,14 @@ def views(text: str) -> Iterator[View]:
     """The text itself, then each decoding that changes it."""
     view = View(text)
     yield view
+    idle: set[str] = set()  # the layers that have nothing to undo in this view
     for sign, escapes, decode in _LAYERS:
-        if sign in view.text and len(parts := escapes.split(view.text)) > 1:
+        if sign in idle:
+            continue
+        # A search for one character is many times as quick as one for two.
+        if sign[0] in view.text and sign in view.text and (parts := escapes.split(view.text))[1:]:
             view = _Decoded(view, parts, decode)
+            idle.clear()
             yield view
+        else:
+            idle.add(sign)

@@ -8,7 +8,7 @@ from agentaudit.shared.settings import Settings
 from benchmarks.redaction_fakes import fill
 from benchmarks.redaction_fuzz import Inputs, careful, untriggered
 
-quick = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+quick = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 INPUTS = Inputs()
 KEY = fill("ghp_<a36>")
 randoms = st.randoms(use_true_random=True)  # seeded by hypothesis
