@@ -1,0 +1,184 @@
+"""`serve` as a process, and the examples in the docs."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection, HTTPResponse
+from pathlib import Path
+
+import psutil
+import pytest
+
+from agentaudit.api.app import create_app
+from agentaudit.api.health import METRICS
+from agentaudit.api.server import LARGE_BODIES
+from agentaudit.shared.settings import MIB, Settings
+from tests.events import event, fake_key
+from tests.servers import agentaudit, eventually, free_port
+
+HTTP_DOC = (Path(__file__).parents[2] / "docs/http.md").read_text(encoding="utf-8")
+JSON = {"Content-Type": "application/json"}
+LIMIT = 4 * MIB
+
+
+@pytest.fixture
+def serve(spawn, monkeypatch):
+    def serve():
+        monkeypatch.setenv("AUDIT_MAX_BODY_BYTES", str(LIMIT))
+        process = spawn("serve")
+        eventually(lambda: "Serving" in process.output() or process.poll() is not None)
+        assert process.poll() is None, process.output()
+        return process
+
+    return serve
+
+
+def call(method, path, body=None, headers=JSON):
+    with closing(HTTPConnection("127.0.0.1", Settings.load().port, timeout=60)) as connection:
+        connection.request(method, path, body, headers)
+        reply = connection.getresponse()
+        reply.body = reply.read()
+        return reply
+
+
+def begin_post(length, extra=""):
+    """A connection that has sent only the head of a request."""
+    connection = socket.create_connection(("127.0.0.1", Settings.load().port), timeout=60)
+    head = "POST /api/v1/events HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    connection.sendall(f"{head}Content-Length: {length}\r\n{extra}\r\n".encode())
+    return connection
+
+
+def answer_to(connection):
+    reply = HTTPResponse(connection)
+    reply.begin()
+    return reply.status, json.load(reply)
+
+
+def test_a_body_past_the_limit_gets_our_413_however_it_is_sent(engine, serve):
+    process = serve()
+    for extra in ("", "Expect: 100-continue\r\n"):
+        with begin_post(LIMIT + 1, extra) as connection:  # the body is never sent
+            assert connection.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 413"
+            assert answer_to(connection)[1]["reason"] == "too_large"
+    # These clients read only after sending everything, with a length and in chunks.
+    for body in (bytes(10 * LIMIT), (bytes(MIB) for _ in range(40))):
+        reply = call("POST", "/api/v1/events", body)
+        assert (reply.status, reply.headers["Content-Type"]) == (413, "application/problem+json")
+    reply = call("POST", "/v1/traces", bytes(LIMIT + 1))
+    assert (reply.status, json.loads(reply.body)["code"]) == (413, 8)
+    for body in (b"{}".ljust(LIMIT), iter([b"{}", b" " * (LIMIT - 2)])):
+        assert call("POST", "/api/v1/events", body).status == 202
+    assert "Traceback" not in process.output()
+
+
+def test_a_large_body_never_goes_to_a_temporary_file(engine, serve, tmp_path, monkeypatch):
+    folder = tmp_path / "temporary"
+    folder.mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    descriptors = Path(f"/proc/{serve().pid}/fd")  # such a file has no name in its folder
+    if not descriptors.exists():
+        pytest.skip("needs /proc")
+    with begin_post(LIMIT) as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)
+        connection.sendall(json.dumps(event(answer=fake_key())).encode().ljust(LIMIT - 1))
+        for _ in range(100):  # each turn of the server's loop reads more of the body
+            call("GET", "/healthz")
+        for descriptor in descriptors.iterdir():
+            with suppress(FileNotFoundError):
+                assert not descriptor.readlink().is_relative_to(folder)
+        connection.sendall(b" ")
+        assert answer_to(connection)[0] == 202
+
+
+def test_large_bodies_share_a_bounded_memory_and_small_ones_still_pass(engine, serve):
+    serve()
+    large = b"{}".ljust(MIB)
+    with ExitStack() as connections:
+        for _ in range(LARGE_BODIES):
+            connections.enter_context(begin_post(LIMIT)).sendall(bytes(LIMIT - 1))
+        eventually(lambda: call("POST", "/api/v1/events", large).status == 503)
+        assert call("POST", "/api/v1/events", b"{}").status == 202
+    eventually(lambda: call("POST", "/api/v1/events", large).status == 202)
+
+
+def test_sigterm_finishes_the_request_that_has_begun(engine, serve):
+    process = serve()
+    with begin_post(2, "Expect: 100-continue\r\n") as connection:
+        assert connection.recv(25) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        process.terminate()
+        server = psutil.Process(process.pid)
+        eventually(lambda: all(found.status != "LISTEN" for found in server.net_connections()))
+        connection.sendall(b"{}")
+        assert answer_to(connection)[0] == 202
+    assert process.wait(30) == 0
+    assert "Traceback" not in process.output()
+
+
+def test_it_starts_before_the_database_and_without_redis_and_sees_proxies(serve):
+    process = serve()
+    assert "agentaudit migrate" in process.output() and "Redis" in process.output()
+    assert call("GET", "/readyz").status == 503
+    agentaudit("migrate", check=True)
+    eventually(lambda: call("GET", "/audit/").status == 200)
+    for name in ("X-Forwarded-For", "X-Forwarded-Proto", "Forwarded", "Host"):
+        assert call("GET", "/audit/", headers={name: "192.0.2.1"}).status == 403
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cure"),
+    [
+        ("AUDIT_HOST", "0.0.0.0", "agentaudit token create"),
+        ("AUDIT_REDIS_URL", "localhost:6379", "AUDIT_REDIS_URL"),
+        ("AUDIT_DATABASE_URL", "audit.db", "AUDIT_DATABASE_URL"),
+        ("AUDIT_DATABASE_URL", "postgresql://li:{key}@127.0.0.1:{port}/a", "AUDIT_DATABASE_URL"),
+    ],
+)
+def test_a_wrong_setting_gets_one_line(monkeypatch, name, value, cure):
+    monkeypatch.setenv(name, value.format(key=fake_key(), port=free_port()))
+    done = agentaudit("serve")
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and cure in line and fake_key() not in line
+
+
+def example(language, holding):
+    blocks = re.findall(rf"```{language}\n(.*?)```", HTTP_DOC, re.DOTALL)
+    return next(block for block in blocks if holding in block)
+
+
+@pytest.mark.parametrize("program", ["curl", "node"])
+def test_the_docs_examples_store_a_run(serve, work, program):
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+    serve()
+    token = agentaudit("token", "create", "bot", "--role", "write").stdout.strip()
+    command = {
+        "curl": ["sh", "-c", example("sh", "curl")],
+        "node": ["node", "--input-type=module", "-e", example("js", "fetch")],
+    }[program]
+    url = f"http://127.0.0.1:{Settings.load().port}"
+    variables = {"PATH": os.environ["PATH"], "AUDIT_URL": url, "AUDIT_TOKEN": token}
+    printed = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+    work()
+    reader = agentaudit("token", "create", "li", "--role", "read").stdout.strip()
+    log = json.loads(
+        call("GET", "/api/v1/logs/1", headers={"Authorization": f"Bearer {reader}"}).body
+    )
+    assert "30" in log["final_answer"] and log["retrieved_chunks"]
+    shown = example("json", "event_ids") if program == "curl" else f"{log['event_id']} queued"
+    assert printed.stdout.strip() == shown.strip()
+
+
+def test_the_docs_list_every_route_for_programs_and_every_metric():
+    routes = {
+        f"{method} {re.sub(r'<[a-z]+:', '<', rule.rule)}"
+        for rule in create_app().url_map.iter_rules()
+        for method in rule.methods - {"HEAD", "OPTIONS"}
+        if not rule.endpoint.startswith(("pages.", "access."))
+    }
+    assert routes == set(re.findall(r"^\| `((?:GET|POST) .*?)`", HTTP_DOC, re.MULTILINE))
+    assert [name for name in METRICS if f"`{name}`" not in HTTP_DOC] == []

@@ -1,0 +1,224 @@
+"""Each walk takes its routes from the app, so a new route is tested without being named here."""
+
+import logging
+import re
+
+import pytest
+
+from agentaudit.api.access import public
+from tests.events import event, fake_key
+
+PUBLIC = {
+    "/healthz",
+    "/readyz",
+    "/sign-in",
+    "/sign-out",
+    "/api/v1/openapi.json",
+    "/audit/static/<path:filename>",
+}
+SENDING = {"/api/v1/events", "/v1/traces"}
+ASKING = {"/api/v1/events/<text:event_id>", "/api/v1/failures"}
+
+
+def walk(web, number=1, text="e-1"):
+    """(rule, method, path) for every route that is not meant to be public."""
+    for rule in web.application.url_map.iter_rules():
+        path = re.sub(r"<any\(\W*(\w+)[^>]*>", r"\1", rule.rule)
+        path = re.sub(r"<[^>]*>", text, re.sub(r"<(int|id)[^>]*>", str(number), path))
+        if rule.rule not in PUBLIC:
+            yield from ((rule.rule, method, path) for method in sorted(rule.methods))
+
+
+def unguarded(web, headers=None):
+    def refuses(reply):
+        return reply.status_code == 401 or (reply.location or "").startswith("/sign-in?")
+
+    return {
+        rule
+        for rule, method, path in walk(web)
+        if not refuses(web.open(path, method=method, headers=headers))
+    }
+
+
+def test_every_route_is_guarded(web, store, bearer, revoke):
+    store(event())
+    old = bearer("old")
+    revoke("old")
+    assert {"/audit/", "/metrics", *SENDING, *ASKING} <= {rule for rule, *_ in walk(web)}
+    for headers in (None, old, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer"}):
+        assert unguarded(web, headers) == set()
+
+
+def test_the_walk_finds_an_open_route_and_a_new_route_is_closed(web, make_token):
+    make_token()
+    web.application.add_url_rule("/new", "new", lambda: "logs")
+    web.application.add_url_rule("/open", "open", public(lambda: "logs"))
+    assert unguarded(web) == {"/open"}
+
+
+@pytest.mark.parametrize("role", ["read", "write"])
+def test_each_role_opens_only_its_routes(web, store, bearer, role):
+    store(event())
+    headers = bearer("li", role)
+    for rule, method, path in walk(web):
+        allowed = rule in ASKING or (rule in SENDING) == (role == "write")
+        with web.open(path, method=method, headers=headers) as reply:
+            assert (reply.status_code not in (401, 403)) == allowed, (method, rule)
+
+
+def test_a_scope_holds_on_every_route(both_databases, redis_server, web, store, bearer):
+    def run(name, scenario):
+        return event(
+            f"{name}-event",
+            scenario_id=scenario,
+            scenario_name=f"{name} scenario",
+            user_input=f"{name} question 退款",
+            answer=f"{name} answer",
+            model_name=f"{name}-model",
+            conversation_id="c-1",
+            user_id=f"{name}-user",
+            tool_calls=[{"name": f"{name}_tool", "arguments": {}}],
+        )
+
+    before, own, after = store(run("hidden", "hr"), run("own", "refunds"), run("hidden2", "hr"))
+    queries = ["", "?q=退款", "?conversation_id=c-1", "?scenario_id=hr", "?format=csv", "?limit=1"]
+    paths = {
+        path + query
+        for number in (before, own, after)
+        for _, method, path in walk(web, number, "own-event")
+        for query in queries
+        if method == "GET"
+    }
+    secret = re.compile(rf"hidden|/(audit|logs)/({before}|{after})\b")
+
+    def showing(headers):
+        texts = {path: web.get(path, headers=headers, buffered=True) for path in paths}
+        return {
+            p
+            for p, reply in texts.items()
+            if reply.status_code == 200 and secret.search(reply.text)
+        }
+
+    held = bearer("held", "read", "refunds")
+    assert {"/audit/", "/api/v1/logs"} <= showing(bearer("all"))
+    assert showing(held) == set()
+    # Another scenario's log is answered just as one that never was.
+    for (_, method, taken), (*_, free) in zip(walk(web, before), walk(web, 999), strict=True):
+        if taken != free and method == "GET":
+            assert [web.get(path, headers=held).status_code for path in (taken, free)] == [404, 404]
+
+
+def test_a_scope_holds_on_the_count_of_new_runs(web, store, bearer):
+    def notices():
+        return [web.get("/audit/arrivals?after=0", headers=one).text for one in (held, whole)]
+
+    held, whole = bearer("held", "read", "refunds"), bearer("all")
+    store(event())
+    before = notices()
+    store(event("e-2", scenario_id="hr"))
+    after = notices()
+    assert before[0] == before[1] == after[0] != after[1]
+
+
+def test_revoking_works_at_once_and_the_last_token_does_not_reopen(
+    both_databases, web, bearer, revoke
+):
+    assert web.get("/metrics").status_code == 200
+    headers = bearer()
+    assert web.get("/metrics").status_code == 401
+    assert web.get("/metrics", headers=headers).status_code == 200
+    revoke("li")
+    refusal = web.get("/metrics", headers=headers)
+    assert refusal.headers["WWW-Authenticate"] == 'Bearer error="invalid_token"'
+    assert web.get("/metrics").status_code == 401
+
+
+def test_a_damaged_scope_opens_nothing(web, engine, store, bearer):
+    store(event())
+    headers = bearer("li", "read", "refunds")
+    with engine.begin() as connection:
+        connection.exec_driver_sql("UPDATE access_token SET scenarios = 'refunds'")
+    assert web.get("/api/v1/logs", headers=headers).json["items"] == []
+
+
+STRANGERS = [
+    {"headers": {"Host": "audit.example"}},
+    {"headers": {"Host": "localhost.example:8000"}},
+    {"headers": {"Host": "127.0.0.1.example"}},
+    {"headers": {"Host": "[broken"}},
+    {"headers": {"Host": "audit.example", "X-Forwarded-Host": "localhost"}},
+    {"headers": {"X-Forwarded-For": "127.0.0.1"}},
+    {"headers": {"X-Forwarded-Proto": "https"}},
+    {"headers": {"Forwarded": "for=192.0.2.1"}},
+    {"headers": {"X-Real-IP": "192.0.2.1"}},
+    {"headers": {"CF-Connecting-IP": "192.0.2.1"}},
+    {"headers": {"Via": "1.1 proxy"}},
+    {"environ_base": {"REMOTE_ADDR": "192.0.2.1"}},
+]
+
+
+@pytest.mark.parametrize("stranger", STRANGERS, ids=str)
+def test_without_a_token_only_this_machine_is_served(web, stranger):
+    for _, method, path in [*walk(web), ("", "GET", "/sign-in")]:
+        reply = web.open(path, method=method, **stranger)
+        assert reply.status_code == 403, path
+        assert method == "HEAD" or "agentaudit token create" in reply.text
+
+
+@pytest.mark.parametrize("host", ["localhost", "LOCALHOST:8000", "127.0.0.1:8000", "[::1]:8000"])
+def test_this_machine_has_several_names(web, host):
+    assert web.get("/audit/", headers={"Host": host}).status_code == 200
+
+
+def test_with_a_token_any_machine_is_served(web, bearer):
+    headers = {**bearer(), "Host": "audit.example", "X-Forwarded-For": "192.0.2.1"}
+    reply = web.get("/audit/", headers=headers, environ_base={"REMOTE_ADDR": "192.0.2.9"})
+    assert reply.status_code == 200
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Sec-Fetch-Site": "same-site", "Origin": "http://localhost:3000"},
+        {"Origin": "http://localhost:3000"},
+        {"Origin": "https://other.example"},
+        {"Origin": "null"},
+    ],
+    ids=str,
+)
+def test_other_sites_cannot_post(web, headers):
+    for path in (*SENDING, "/sign-in", "/sign-out"):
+        assert web.post(path, json={}, headers=headers).status_code == 403
+    assert web.get("/audit/", headers=headers).status_code == 200  # they may link to us
+    assert (
+        "Access-Control-Allow-Origin" not in web.options("/api/v1/events", headers=headers).headers
+    )
+
+
+def test_a_form_without_an_origin_cannot_post_an_event(web):
+    assert web.post("/api/v1/events", data="{}", content_type="text/plain").status_code == 415
+    assert (
+        web.post("/api/v1/events", json={}, headers={"Origin": "http://localhost"}).status_code
+        == 202
+    )
+
+
+def test_each_view_is_logged_by_name_and_without_the_requests_text(web, store, bearer, caplog):
+    store(event())
+    headers = bearer("张三")
+    caplog.set_level(logging.INFO, "agentaudit")
+    for rule, method, path in walk(web):
+        if method == "GET" and rule not in {*ASKING, "/metrics", "/audit/arrivals"}:
+            caplog.clear()
+            query = {"q": f"{fake_key()}\nforged", fake_key(1): "1"}
+            status = web.get(path, query_string=query, headers=headers, buffered=True).status_code
+            (line,) = [r.getMessage() for r in caplog.records if r.name == "agentaudit.access"]
+            assert re.fullmatch(rf'GET \S+\?q {status} token="张三" from=127\.0\.0\.1', line)
+            assert "sk-" not in caplog.text
+    web.get("/audit/1/", headers=headers)
+    web.get(f"/api/v1/events/{fake_key()}")
+    assert caplog.messages[-2:] == [
+        'GET /audit/1/ 200 token="张三" from=127.0.0.1',
+        "GET /api/v1/events/<event_id> 401 token=null from=127.0.0.1",
+    ]
