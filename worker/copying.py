@@ -19,7 +19,7 @@ from agentaudit.worker.traces import tables as staging
 ROWS_AT_ONCE = 1000
 LOGS_AT_ONCE = 32  # few, since a log may have 16 MiB
 
-_VERSION = sa.text("SELECT version_num FROM alembic_version")
+_VERSION = sa.text("SELECT version_num FROM agentaudit_version")
 
 
 def copy_database(source: sa.Engine, target: sa.Engine, on_logs: Callable[[int], None]) -> None:

@@ -38,7 +38,7 @@ def remove_some(connection: sa.Connection, writer: LogWriter, selection: Selecti
             if row["leaf_index"] is not None:
                 entry.logs[row["id"]] = row["leaf_index"]
             # Or whoever can edit a date could have retention sign a log's removal.
-            if seals.check_log(row).state == "changed":
+            if seals.check_log(row).state != "intact":
                 entry.altered.append(row["id"])
             size += sum(len(value) for value in row.values() if isinstance(value, str))
             if size > MOST_CHARACTERS:

@@ -11,6 +11,7 @@ from agentaudit.shared.database import open_database, writing
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.tables import schema
 from agentaudit.worker import traces
+from agentaudit.worker.traces.staging import waiting_spans
 from agentaudit.worker.writer import Draft, LogWriter
 from tests.events import event
 from tests.servers import postgres_programs
@@ -49,8 +50,7 @@ def assert_all_is_there(trail, store, run, engine, tmp_path):
         assert [outcome.log_id for outcome in writer.store(drafts)] == [None, 1, 23]
         with writing(writer.engine) as connection:
             traces.stage(connection, [span(1, 1, "root")], None, datetime.now(UTC))
-            later = datetime.now(UTC).replace(year=9000, day=1)
-            assert "waiting" in str(traces.settle(connection, writer.settings, later).events)
+            assert len(waiting_spans(connection, [f"{1:032x}"])[f"{1:032x}"]) == 2
         writer.engine.dispose()
         assert run("verify", "--checkpoint", tmp_path / "saved").exit_code == 0
 
@@ -114,7 +114,7 @@ def test_a_move_to_the_other_database(
 
 def test_a_copy_knows_every_table(engine):
     names = {name for name in sa.inspect(engine).get_table_names() if "log_search" not in name}
-    assert names == {*schema.tables, "alembic_version"}
+    assert names == {*schema.tables, "agentaudit_version"}
 
 
 def test_a_failed_copy_leaves_nothing(trail, sql, run, tmp_path, monkeypatch):

@@ -178,6 +178,22 @@ def test_pruning_does_not_hide_a_backdated_log(trail, sql, engine, run):
     assert blamed(engine) == {(4, "CHANGED_THEN_REMOVED")}
 
 
+def test_nor_does_it_while_the_log_is_made_to_look_unverifiable(trail, sql, engine, run):
+    sql(
+        "CREATE TABLE kept AS SELECT * FROM ledger_leaf",
+        "UPDATE agent_audit_log SET position = 1, created_at = '2001-01-01' WHERE id = 13",
+        "UPDATE ledger_checkpoint SET public_key = 'x' || public_key WHERE size = 13",
+    )
+    rehash(engine, range(1, 21), nodes_too=False)
+    run("prune", "--older-than", 30, "--yes")
+    sql(
+        "UPDATE ledger_leaf SET hashes = (SELECT hashes FROM kept WHERE log_id = 13)"
+        " WHERE log_id = 13",
+        "UPDATE ledger_checkpoint SET public_key = substr(public_key, 2) WHERE size = 13",
+    )
+    assert blamed(engine) == {(13, "CHANGED_THEN_REMOVED")}
+
+
 @both
 def test_only_a_saved_checkpoint_shows_a_cut_tail(trail, sql, run, store, tmp_path):
     saved = tmp_path / "saved"
