@@ -1,7 +1,8 @@
 """An OpenTelemetry span as it travels on the queue, and how it is redacted."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypedDict, cast
 
 from agentaudit.shared.errors import InvalidEventError
@@ -37,8 +38,6 @@ _FORMS = {
     "span_id": re.compile("[0-9a-f]{16}"),
     "parent_id": re.compile("([0-9a-f]{16})?"),
 }
-_IDS = ("scenario_id", "conversation_id", "user_id")
-_CONTENT = ("name", "library", "service", "status_message", "attributes", "events")
 _TYPES = {name: getattr(kind, "__origin__", kind) for name, kind in Span.__annotations__.items()}
 
 
@@ -47,10 +46,23 @@ def redact_spans(spans: Sequence[Json], redactor: Redactor) -> list[Span]:
 
     Raises InvalidEventError for what is not a span, since anyone may enqueue.
     """
-    return [_redacted(dict(span), redactor) for span in check_spans(spans)]
+    # Names and ids repeat from span to span.
+    text, identifier = cache(redactor.text), cache(redactor.identifier)
+    passes: dict[str, Callable[[Any], Json]] = {
+        **dict.fromkeys(("scenario_id", "conversation_id", "user_id"), identifier),
+        **dict.fromkeys(("name", "library", "service", "status_message"), text),
+        **dict.fromkeys(("attributes", "events"), redactor.redact),
+    }
+    checked = check_spans(spans)
+    for span in cast(list[dict[str, Any]], checked):
+        for name, redact in passes.items():
+            if span[name]:
+                span[name] = redact(span[name])
+    return checked
 
 
 def check_spans(spans: Sequence[Json]) -> list[Span]:
+    """Copies of the spans, without any field that a span does not have."""
     if not isinstance(spans, list | tuple):
         raise InvalidEventError("must be an array", "spans")
     return [cast(Span, _checked(span, index)) for index, span in enumerate(spans)]
@@ -76,14 +88,3 @@ def _checked(span: Json, index: int) -> dict[str, Any]:
         if type(value) is not kind or (name in _FORMS and not _FORMS[name].fullmatch(value)):
             raise InvalidEventError("missing or malformed", f"spans[{index}].{name}")
     return {name: span[name] for name in _TYPES}
-
-
-def _redacted(span: dict[str, Any], redactor: Redactor) -> Span:
-    # Field by field: as a list, a name and its neighbour could be taken for a label and a secret.
-    for name in _CONTENT:
-        if span[name]:
-            span[name] = redactor.redact(span[name])
-    for name in _IDS:
-        if span[name]:
-            span[name] = redactor.identifier(span[name])
-    return cast(Span, span)

@@ -198,6 +198,18 @@ def test_a_backlog_does_not_cut_a_trace(engine, writer, post, work, redis_server
     assert log.metadata["otel"]["span_count"] == 4
 
 
+def test_erasure_reaches_spans_that_wait_and_those_still_to_come(engine, post, work):
+    first, *rest = agent_run()
+    post(first, span(9, 1, {"user.id": "u-7"}))
+    work()
+    assert rows(engine, tables.spans)
+    assert agentaudit("erase", "--user", "u-7", "--yes").returncode == 0
+    assert not rows(engine, tables.spans)
+    post(*rest)
+    work()
+    assert not rows(engine) and not rows(engine, tables.spans)
+
+
 def test_a_killed_worker_leaves_the_same_log(engine, post, spawn):
     *children, root = agent_run()
     worker = spawn("worker")

@@ -38,7 +38,7 @@ def assemble(steps: list[Step]) -> dict[str, Any]:
     if root and root.failed:
         ending.failure = root
     calls = _without_answer_tools(calls, ending)
-    candidates = [*reversed(work), *(s for s in outermost if s.kind in ("model", "agent"))]
+    candidates = (s for s in (*reversed(work), *outermost) if s.kind in ("model", "agent"))
     model = next((step for step in candidates if _model(step)), None)
     start_ns = min((step.start_ns for step in steps if step.start_ns), default=0)
     scenario_id = _first(step.span["scenario_id"] for step in outermost) or _name(outermost)

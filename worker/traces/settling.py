@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -85,7 +85,7 @@ def settle(connection: sa.Connection, settings: Settings, now: datetime) -> Sett
 def forget(connection: sa.Connection, matches: Callable[[dict[str, Any]], bool]) -> int:
     """Remove each waiting trace whose event would match, and drop what still comes of it.
 
-    Late spans go too if their first log is gone, so remove the logs first.
+    Late spans whose first log is gone are removed too.
     """
     rows = connection.execute(sa.select(traces).where(traces.c.phase != Phase.DONE.value)).all()
     count = 0
@@ -93,7 +93,7 @@ def forget(connection: sa.Connection, matches: Callable[[dict[str, Any]], bool])
         spans = waiting_spans(connection, [trace.key])[trace.key]
         event = _named(connection, trace, spans, _read(spans)[0])
         if event is None or matches(event):
-            trace.finish(event["scenario_id"] if event else "", datetime.now().astimezone())
+            trace.finish(event["scenario_id"] if event else "", datetime.now(UTC))
             remove_spans(connection, [trace.key])
             save(connection, [trace], replacing=[trace.key])
             count += 1
@@ -167,6 +167,8 @@ def _named(
     connection: sa.Connection, trace: Trace, spans: list[Span], event: dict[str, Any]
 ) -> dict[str, Any] | None:
     """The event as the trace's first log or as an addition. None if the first was removed."""
+    if not event.get("created_at"):
+        event = event | {"created_at": datetime.fromtimestamp(trace.waiting_since, UTC).isoformat()}
     if trace.logged_in is None:
         return event | {"event_id": trace.key}
     first = connection.execute(_FIRST_LOG, {"key": trace.key, "scenario": trace.logged_in}).first()

@@ -120,7 +120,7 @@ class Step:
             end -= 1
         return messages[:end], messages[end:]
 
-    @property
+    @cached_property
     def failed(self) -> bool:
         return self.span["failed"] or self.first("error_type") is not None
 

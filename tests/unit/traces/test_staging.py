@@ -205,6 +205,13 @@ def test_forgetting_a_person_drops_the_rest_of_their_trace_too(both_databases, s
     assert not stage.rows(tables.spans)
 
 
+def test_a_trace_without_times_is_dated_by_its_arrival(stage):
+    arrival = stage.now
+    stage.send(span(1, 0, tool(), startTimeUnixNano="0", endTimeUnixNano="0"))
+    [event] = stage.wait(QUIET).events
+    assert event["created_at"] == arrival.isoformat()
+
+
 def test_late_spans_of_a_removed_log_are_dropped(stage):
     stage.send(*agent_run())
     stage.wait(QUIET)
