@@ -19,6 +19,7 @@ from agentaudit.shared.search.index import log_words
 from agentaudit.shared.tables import AgentAuditLog, logs, position_of
 
 STATS_WINDOW = 1000  # the newest matches that the figures cover
+SEARCH_STATS_WINDOW = 200  # a search pays far more for each
 
 _TURNS_AROUND = 25
 _EARLIER_TURNS = 20
@@ -88,10 +89,11 @@ class LogReader:
         return [AgentAuditLog(*row[:-1]) for row in rows]
 
     def stats(self, filters: Filters) -> Stats:
-        """Of the newest `STATS_WINDOW` matches, whichever page the cursor is on."""
-        found, stopped_at = self._find(filters, STATS_WINDOW + 1)
-        complete = len(found) <= STATS_WINDOW and stopped_at is None
-        return read_stats(self._connection, found[:STATS_WINDOW], complete, filters.zone)
+        """Of the newest matches, whichever page the cursor is on."""
+        window = SEARCH_STATS_WINDOW if filters.q.strip() else STATS_WINDOW
+        found, stopped_at = self._find(filters, window + 1)
+        complete = len(found) <= window and stopped_at is None
+        return read_stats(self._connection, found[:window], complete, filters.zone)
 
     def choices(self) -> Choices:
         if self._scenarios is None:

@@ -19,7 +19,8 @@ from agentaudit.shared.search.words import LONGEST_TERM, is_unspaced
 from agentaudit.shared.tables import logs
 
 _SAMPLE = 500  # logs whose words are read before the index is asked
-_COMMON = 0.1  # the share of logs from which reading them beats the index
+_MOST_READ = 4000  # if those promise a full page within so many
+_COMMON = 0.1  # the share of logs from which a word is not worth asking the index for
 _MOST_WORDS = 8  # of those given to the index; all are checked against the stored words
 _MOST_TERMS = 24
 
@@ -28,22 +29,31 @@ def search(selection: Selection, wanted: Wanted, stretch: Stretch, limit: int) -
     """The first positions of the stretch that meet the filters and hold every word."""
     connection = selection.connection
     found: list[int] = []
+    read: list[int] = []
     size = _SAMPLE
-    while True:
+    while len(read) + size <= _MOST_READ:
         nearest = selection.positions(stretch, size)
         matching = sa.select(log_words.c.position).where(
             among(connection, log_words.c.position, nearest), holds_words(connection, wanted)
         )
-        hits = sorted(connection.scalars(matching).all(), reverse=not stretch.ascending)
-        found += hits
+        found += sorted(connection.scalars(matching).all(), reverse=not stretch.ascending)
         if len(found) >= limit or len(nearest) < size:
             return found[:limit]
-        stretch = stretch.beyond(nearest[-1])
-        if len(hits) < size * _COMMON:
+        read += nearest
+        stretch = stretch.beyond(read[-1])
+        if not found:
             break
-        size = max(_SAMPLE, (limit - len(found)) * size // len(hits))
-    words = _telling_words(connection, wanted, nearest[-_SAMPLE:])
-    return found + _ask_index(selection, wanted, words, stretch, limit - len(found))
+        size = max(_SAMPLE, (limit - len(found)) * len(read) // len(found))
+
+    words = _telling_words(connection, wanted, read[-_SAMPLE:])
+    if found and connection.dialect.name == "postgresql":
+        # GIN gives matches in no order, so ask first for twice as far as they are likely to reach.
+        reach = read[-1] + 2 * (read[-1] - read[0]) * limit // len(found)
+        found += _ask_index(selection, wanted, words, stretch.up_to(reach), limit - len(found))
+        stretch = stretch.beyond(reach)
+    if stretch and len(found) < limit:
+        found += _ask_index(selection, wanted, words, stretch, limit - len(found))
+    return found
 
 
 def holds_words(connection: sa.Connection, wanted: Wanted) -> Condition:
@@ -94,11 +104,11 @@ def _ask_index(
         asked = sa.literal(f"{' & '.join(terms)} | '{PART}' & {terms[0]}").cast(TSQUERY)
         candidates = (
             sa.select(log_terms.c.position)
-            .where(log_terms.c.terms.bool_op("@@")(asked))
+            .where(log_terms.c.terms.bool_op("@@")(asked), stretch.holds(log_terms.c.position))
             .cte()
             .prefix_with("MATERIALIZED")  # or the planner walks all positions, hoping for a match
         )
-        ordered = sa.select(candidates).where(stretch.holds(candidates.c.position)).distinct()
+        ordered = sa.select(candidates).distinct()
         position = ordered.order_by(stretch.order(candidates.c.position)).subquery().c.position
         query = sa.select(position)
     # As subqueries of one value, which both planners run for each candidate in turn.

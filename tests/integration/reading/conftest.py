@@ -28,7 +28,7 @@ def find_both_ways(find, monkeypatch):
         found = find(**query)
         with monkeypatch.context() as patch:
             patch.setattr(searching, "_SAMPLE", 1)
-            patch.setattr(searching, "_COMMON", 2)
+            patch.setattr(searching, "_MOST_READ", 1)
             assert find(**query) == found
         return found
 

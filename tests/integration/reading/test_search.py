@@ -81,6 +81,7 @@ def test_search_agrees_with_a_plain_reading(store, reader, monkeypatch):
     ]
     store(*(said(str(n), " ".join(words), status=s) for n, (words, s) in enumerate(runs)))
     monkeypatch.setattr(searching, "_SAMPLE", 8)
+    monkeypatch.setattr(searching, "_MOST_READ", 30)
     piece = st.text("abc", min_size=1, max_size=4) | st.text("甲乙丙", min_size=1, max_size=4)
 
     @settings(derandomize=True, deadline=None, database=None, max_examples=40)
