@@ -1,5 +1,6 @@
 """The tables that the worker writes and the web app reads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -27,6 +28,18 @@ class UtcDateTime(sa.TypeDecorator[datetime]):
 
     def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+    def result_processor(self, dialect: sa.Dialect, coltype: Any) -> Callable[[Any], Any]:
+        """SQLite lets an edit leave anything here. That reads as year 1, so pages still open."""
+        read: Any = super().result_processor(dialect, coltype)
+
+        def read_any(value: Any) -> Any:
+            try:
+                return read(value)
+            except (ValueError, TypeError, OverflowError):
+                return datetime.min.replace(tzinfo=UTC)
+
+        return read_any
 
 
 class JsonText(sa.TypeDecorator[Json]):
