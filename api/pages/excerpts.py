@@ -12,10 +12,11 @@ from agentaudit.api.pages.marking import Marks, plain
 CONTEXT = 160  # characters that stay in sight on each side of a passage
 OPENING = 260  # and at the start of a text with no passage
 SHORTEST_FOLD = 300
-LONGEST_FOLD = 20_000
+BRIEF = 64  # a value this short is marked as a whole row
 DEEPEST = 6
 
 _ROW = re.compile(r'( *)(?:"([^"\\]*+(?:\\.[^"\\]*+)*+)": )?(.*?),?$', re.MULTILINE)
+_OUTER_BRACKETS = re.compile(r"(?: *[\[{]\n)+")
 _ESCAPE = re.compile(r'\\(["\\nrt])')
 _ESCAPED = {"n": "\n", "r": "", "t": "\t"}
 _PAUSE = re.compile(r"\n|[。！？；]|[.!?] ")
@@ -32,6 +33,13 @@ class Passage:
     anchor: str
 
 
+class Room(NamedTuple):
+    """In characters. A longer fold is cut, and the opening is in sight wherever passages lie."""
+
+    longest_fold: int
+    opening: int = 0
+
+
 class Block(NamedTuple):
     kind: Literal["shown", "folded", "cut"]
     length: int
@@ -42,28 +50,29 @@ class Excerpt:
     """With `fields`, the text is indented JSON, and is drawn as rows of names and values."""
 
     def __init__(
-        self, text: str, passages: list[Passage], name: str, fields: bool, opening: int = OPENING
+        self, text: str, passages: list[Passage], name: str, fields: bool, room: Room
     ) -> None:
         self.fields = fields
         self._text = text
         self._name = name
         self._marks = Marks((passage.start, passage.end, passage) for passage in passages)
         self._placed: set[Passage] = set()
-        self.blocks = list(self._blocks(passages, opening))
+        self._room = room
+        self.blocks = list(self._blocks(passages))
 
-    def _blocks(self, passages: list[Passage], opening: int) -> Iterator[Block]:
+    def _blocks(self, passages: list[Passage]) -> Iterator[Block]:
         done = 0
-        for start, end in self._windows(passages, opening):
+        for start, end in self._windows(passages):
             yield from self._fold(done, start)
             yield Block("shown", end - start, self._html(start, end))
             done = end
         yield from self._fold(done, len(self._text))
 
-    def _windows(self, passages: list[Passage], opening: int) -> list[list[int]]:
+    def _windows(self, passages: list[Passage]) -> list[list[int]]:
         context = CONTEXT // 2 if self.fields else CONTEXT
         wanted = sorted((p.start - context, p.end + context) for p in passages)
-        if opening > OPENING or not passages:
-            wanted.insert(0, (0, opening))
+        if self._room.opening or not passages:
+            wanted.insert(0, (0, self._room.opening or OPENING))
         windows: list[list[int]] = []
         for start, end in wanted:
             start = 0 if start < SHORTEST_FOLD else self._pause_before(start)
@@ -87,7 +96,7 @@ class Excerpt:
         return [end for end in ends if not self.fields or self._text[end - 1] == "\n"]
 
     def _fold(self, start: int, end: int) -> Iterator[Block]:
-        if end - start > LONGEST_FOLD:
+        if end - start > self._room.longest_fold:
             yield Block("cut", end - start, Markup())
         elif end > start:
             yield Block("folded", end - start, self._html(start, end))
@@ -96,24 +105,28 @@ class Excerpt:
         return Markup().join(self._rows(start, end)) if self.fields else self._marked(start, end)
 
     def _rows(self, start: int, end: int) -> Iterator[Markup]:
+        brackets = _OUTER_BRACKETS.match(self._text)
+        outermost = brackets[0].count("\n") if brackets else 0
         opens_item = False
         for row in _ROW.finditer(self._text, start, end):
-            key, value = row[2], row[3]
+            indent, key, value = row.groups()
             if key is None and value in ("", "{", "[", "}", "]"):
-                opens_item = opens_item or (value in ("{", "[") and bool(row[1]))
+                opens_item = opens_item or value in ("{", "[")
                 continue
-            first, last = row.span(3)
-            if len(value) > 1 and value[0] == value[-1] == '"':
-                first, last = first + 1, last - 1
-            yield Markup('<div class="row depth-{}{}">{} {}</div>').format(
-                min(max(len(row[1]) // 2 - 1, 0), DEEPEST),
-                " item" if opens_item else "",
-                Markup('<span class="key">{}</span>').format(self._shown(key)) if key else "",
-                ""
-                if value in ("{", "[")
-                else Markup("<span>{}</span>").format(self._marked(first, last)),
-            )
+            depth = min(max(len(indent) // 2 - outermost, 0), DEEPEST)
+            classes = f"depth-{depth}" + " item" * opens_item + " brief" * (len(value) <= BRIEF)
+            cells = Markup().join(self._cells(row))
+            yield Markup('<div class="row {}">{}</div>').format(classes, cells)
             opens_item = False
+
+    def _cells(self, row: re.Match[str]) -> Iterator[Markup]:
+        _, key, value = row.groups()
+        if key is not None:
+            yield Markup('<span class="key">{}</span> ').format(self._shown(key))
+        if value not in ("{", "["):
+            quoted = len(value) > 2 and value[0] == value[-1] == '"'
+            html = self._marked(row.start(3) + quoted, row.end(3) - quoted)
+            yield Markup("<span>{}</span>").format(html)
 
     def _marked(self, start: int, end: int) -> Markup:
         return Markup().join(self._piece(*piece) for piece in self._marks.pieces(start, end))

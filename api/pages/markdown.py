@@ -7,6 +7,7 @@ it parses. Raw HTML stays text, and an image is named but never loaded.
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
@@ -17,6 +18,7 @@ from markupsafe import Markup
 from agentaudit.api.pages.attachments import STAND_IN
 from agentaudit.api.pages.marking import plain
 
+_MOST_CELLS = 20_000
 _LINE_END = re.compile(r"\r\n?|\n")
 _DESTINATION = re.compile(r"[^\]]{0,8}\]\((?:[^()]|\([^()]*+\))*+\)")
 _OPENS_ELSEWHERE = re.compile(r"https?://|mailto:", re.IGNORECASE)
@@ -56,9 +58,18 @@ class _Parser(MarkdownIt):
         return link
 
 
-# A definition such as `[1]: https://…` would vanish, and indented prose would turn into code.
-_PARSER = _Parser("js-default").disable(["reference", "code", "text_join"])
-_PARSER.inline.ruler.before("emphasis", "emphasis_beside_chinese", _emphasis_beside_chinese)
+@cache
+def _parser(tables: bool) -> MarkdownIt:
+    parser = _Parser("js-default", {"maxNesting": 20})  # time grows with the depth allowed
+    parser.inline.ruler.before("emphasis", "emphasis_beside_chinese", _emphasis_beside_chinese)
+    # A definition such as `[1]: https://…` would vanish, and indented prose would turn into code.
+    return parser.disable(["reference", "code", "text_join", *([] if tables else ["table"])])
+
+
+def _tables_fit(source: str) -> bool:
+    """Short rows are padded to the header's width, so little text can ask for millions of cells."""
+    lines = _LINE_END.split(source)
+    return len(lines) * max(line.count("|") for line in lines) <= _MOST_CELLS
 
 
 def render(source: str) -> Iterator[Markup | Text]:
@@ -73,7 +84,7 @@ class _Renderer:
         self._limit = len(source)
 
     def blocks(self) -> Iterator[Markup | Text]:
-        for token in _PARSER.parse(self._source):
+        for token in _parser(_tables_fit(self._source)).parse(self._source):
             if token.map:
                 first = token.map[0] + (token.type == "fence")
                 self._place = max(self._place, self._lines[first])

@@ -69,13 +69,14 @@ def detail(log_id: int) -> ResponseReturnValue:
         if erased_at is None:
             raise Problem(404, "not_found", "There is no such log.")
         return render_template("erased.html", log_id=log_id, erased_at=erased_at), 410
+    story = tell(log, reader)
     return render_template(
         "detail.html",
-        story=tell(log, reader.earlier(log)),
+        story=story,
         integrity=check_log(database(), services().settings, log_id),
-        neighbours=reader.neighbours(log),
-        turns=reader.conversation(log),
-        trace=trace_of(log, reader, database()),
+        neighbours=reader.neighbours(story.log),
+        turns=reader.conversation(story.log),
+        trace=trace_of(story.log, reader, database()),
     )
 
 

@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from agentaudit.api.explain import Sentence, Source
-from agentaudit.api.pages.excerpts import OPENING, Excerpt, Passage
+from agentaudit.api.pages.excerpts import Excerpt, Passage, Room
 from agentaudit.shared.shapes import Chunk, ToolCall, read_chunks, read_tool_calls
 from agentaudit.shared.tables import AgentAuditLog
 
 MOST_CARDS = 100  # of each kind; one that the answer points to is always shown
-WHOLE_QUESTION = 1200
+QUESTION_ROOM = Room(longest_fold=20_000, opening=1200)
+FOLDED_IN_ALL = 150_000  # characters, which the cards share evenly
 
 
 @dataclass(eq=False)
@@ -40,18 +42,21 @@ class Card:
         """The sentences that it supports."""
         return {p.sentence for part in self.passages.values() for p in part if p.supports}
 
-    def draw(self) -> None:
-        item, opening = self.item, OPENING if self.number else WHOLE_QUESTION
+    def draw(self, room: Room) -> None:
+        item = self.item
         if isinstance(item, ToolCall):
             texts = {
-                "arguments": (item.arguments_text, _has_fields(item.arguments)),
+                "arguments": (
+                    "" if item.arguments == {} else item.arguments_text,
+                    _has_fields(item.arguments),
+                ),
                 "result": (item.result_text, item.known and _has_fields(item.result)),
                 "error": (item.error, False),
             }
         else:
             texts = {"text": (item if isinstance(item, str) else item.text, False)}
         self.parts = {
-            part: Excerpt(text, self.passages[part], f"{self.anchor}-{part}", fields, opening)
+            part: Excerpt(text, self.passages[part], f"{self.anchor}-{part}", fields, room)
             for part, (text, fields) in texts.items()
             if text
         }
@@ -80,6 +85,8 @@ class Sources:
         chunks, steps = read_chunks(log.retrieved_chunks), read_tool_calls(log.tool_calls)
         self._log = log
         self._turns = earlier
+        self._chunks_of = cache(lambda turn: read_chunks(earlier[turn].retrieved_chunks))
+        self._steps_of = cache(lambda turn: read_tool_calls(earlier[turn].tool_calls))
         self._earlier: dict[tuple[int, str, int], Card] = {}
         self.question = Card(None, log.user_input)
         self.all_chunks = [Card(number, chunk) for number, chunk in enumerate(chunks, 1)]
@@ -87,8 +94,10 @@ class Sources:
         self.links = [self._link(number, sentence) for number, sentence in enumerate(sentences)]
         self.chunks, self.steps = _shown(self.all_chunks), _shown(self.all_steps)
         self.earlier = list(self._earlier.values())
-        for card in (self.question, *self.chunks, *self.steps, *self.earlier):
-            card.draw()
+        self.question.draw(QUESTION_ROOM)
+        cards = [*self.chunks, *self.steps, *self.earlier]
+        for card in cards:
+            card.draw(Room(FOLDED_IN_ALL // max(len(cards), 5)))
 
     def timeline(self) -> tuple[list[Bar], float]:
         """The steps whose start is known, and the milliseconds that the whole width stands for."""
@@ -140,9 +149,9 @@ class Sources:
             turn = self._turns[source.turn]
             item: Chunk | ToolCall | str = turn.user_input
             if source.kind == "reference":
-                item = read_chunks(turn.retrieved_chunks)[place]
+                item = self._chunks_of(source.turn)[place]
             elif source.kind == "tool_call":
-                item = read_tool_calls(turn.tool_calls)[place]
+                item = self._steps_of(source.turn)[place]
             number = len(self.all_chunks) + len(self.all_steps) + len(self._earlier) + 1
             self._earlier[key] = Card(number, item, turn.id)
         return self._earlier[key]

@@ -10,6 +10,7 @@ from agentaudit.api.explain import Sentence, explain
 from agentaudit.api.pages.answer import draw_answer
 from agentaudit.api.pages.attachments import STAND_IN, without_attachments
 from agentaudit.api.pages.sources import Sources
+from agentaudit.api.queries import LogReader
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.shapes.values import Field, decoded, display
 from agentaudit.shared.tables import AgentAuditLog
@@ -84,12 +85,11 @@ class Story:
         return sum(sum(counts.values()) for counts in self.redactions.values())
 
 
-def tell(log: AgentAuditLog, earlier: list[AgentAuditLog]) -> Story:
-    """`earlier` holds the conversation's earlier turns, oldest first."""
+def tell(log: AgentAuditLog, reader: LogReader) -> Story:
     light = _lightened(log)
     repairs = _repairs(light)
     shown = replace(light, **repairs)
-    earlier = [replace(turn, **_repairs(turn)) for turn in map(_lightened, earlier)]
+    earlier = [replace(turn, **_repairs(turn)) for turn in map(_lightened, reader.earlier(shown))]
     answer = shown.final_answer[:LONGEST_ANSWER]
     claims = STAND_IN.sub(lambda found: " " * len(found[0]), answer)  # its size is not a figure
     sentences = explain(

@@ -10,7 +10,7 @@ let shown = null;
 
 // The sentences that an element stands for, and the passage that matters most to it.
 function pairOf(element) {
-  const passage = element.closest(".passage");
+  const passage = element.closest(".passage") ?? element.closest(".brief")?.querySelector(".passage");
   if (passage) return { sentences: passage.dataset.sentences.split(" "), passage, fromSource: true };
   const number = element.closest("[data-sentence]")?.dataset.sentence;
   if (!number) return null;
