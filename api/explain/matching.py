@@ -90,7 +90,7 @@ def find_match(claim: Claim, evidence: Evidence, context: Context) -> Match:
 
     while hits and len(chosen) < _MOST_SOURCES and merit(best := max(hits, key=merit)):
         gain = sum(terms[i].weight for i, c in hits.pop(best) if c == 1 > covered[i])
-        if gain >= _LEAST_GAIN or not chosen:
+        if gain >= _LEAST_GAIN / (2 if best.record else 1) or not chosen:
             chosen[best] = rows[best]
             covered = list(map(max, covered, rows[best]))
         elif not best.record:

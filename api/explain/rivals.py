@@ -1,4 +1,4 @@
-"""Finds passages that give another figure where a claim has borrowed one from elsewhere."""
+"""Finds passages that give another figure or name in the place of a claim's."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,19 @@ _SHORT = 8  # terms: in a longer claim, a word may not belong to the figure
 def find_rivals(match: Match, evidence: Evidence, context: Context) -> Iterator[Passage]:
     for clause in match.clauses:
         yield from _other_figures(match, clause, evidence, context)
+    yield from _other_name(match)
+
+
+def _other_name(match: Match) -> Iterator[Passage]:
+    """A short claim is one passage's words, but for a name where that passage has another."""
+    terms = match.claim.terms
+    claimed = {key for term in terms for key in term.needs}
+    for passage, row in match.chosen.items():
+        missing = [term.kind for term, credit in zip(terms, row, strict=True) if credit < 1]
+        if missing == ["name"] and 2 < len(terms) <= _SHORT and match.share < 1:
+            names = (term for term in passage.terms if term.kind == "name")
+            if any(claimed.isdisjoint(name.needs) for name in names):
+                yield passage
 
 
 def _other_figures(

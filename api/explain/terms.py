@@ -11,7 +11,7 @@ from agentaudit.api.explain.figures import find_figures
 _HAN = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff"  # with kana and hangul
 _TOKEN = re.compile(
     rf"(?P<han>[{_HAN}]+)|(?P<word>[A-Z]?[a-z]{{2,40}}(?=[A-Z][a-z])"
-    rf"|[^\W\d_{_HAN}]{{1,40}}(?:(?<=n)['’]t\b)?)|(?P<money>[$€£¥￥])"
+    rf"|[^\W\d_{_HAN}]{{1,40}}(?:(?<=n)['’]t\b)?)|(?P<sign>[$€£¥￥℃]|°[CF]?)"
 )
 _CLAUSE_BREAK = re.compile(r"[，；。！？;|]|,(?!\d)|(?<!\d),| (?:but|and|while|whereas|although) ")
 _NOT_ONLY = re.compile(r" (?:only|just|(?:more|less|later|fewer) than)\b|\. ?\d")
@@ -64,8 +64,9 @@ def read_terms(text: str) -> list[Term]:
     for match in _TOKEN.finditer(rest):
         if match.lastgroup == "han":
             terms += _characters(match[0], match.start(), negations)
-        elif match.lastgroup == "money":
-            terms.append(Term(*match.span(), "light", (lexicon.MONEY,), (lexicon.MONEY,)))
+        elif match.lastgroup == "sign":
+            keys = (lexicon.DEGREES if match[0][0] in "°℃" else lexicon.MONEY,)
+            terms.append(Term(*match.span(), "light", keys, keys))
         elif (word := match[0].lower()) in lexicon.NEGATORS or word.endswith(("n't", "n’t")):
             if not _NOT_ONLY.match(text, match.end()):
                 negations.append(match.start())

@@ -239,3 +239,15 @@ def test_an_answer_may_name_values_in_its_own_way(answer):
         "gift_card": {"amount": 67},
     }
     assert outcome(answer, (), tool(result)) == "supported"
+
+
+def test_a_swapped_name_is_a_conflict():
+    source = ["Paris is the capital of France."]
+    assert outcome("The capital of France is Paris.", source) == "supported"
+    assert outcome("Paris is the capital of Germany.", source) == "conflict"
+
+
+@pytest.mark.parametrize("answer", ["It is 25°C and sunny in 北京.", "北京今天晴，气温 25 度。"])
+def test_a_unit_names_its_field(answer):
+    calls = tool({"city": "北京", "temp": 25, "condition": "sunny"})
+    assert outcome(answer, (), calls) == "supported"
