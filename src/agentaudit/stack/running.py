@@ -20,6 +20,7 @@ def running_stack(settings: Settings) -> Iterator[Supervisor]:
     """Redis, a worker and the web app: ready inside the block, and ended after it."""
     listen(settings.host, settings.port).close()
     redis = open_redis(settings)
+    is_ready = False
     try:
         with _alone(settings), Supervisor() as supervisor:
             if not settings.redis_url:
@@ -39,9 +40,12 @@ def running_stack(settings: Settings) -> Iterator[Supervisor]:
                         lambda: is_listening(settings.host, settings.port),
                     ),
                 )
+            is_ready = True
             yield supervisor
     except PartFailedError:
         raise SystemExit(1) from None
+    if not is_ready:  # the supervisor took a Ctrl-C while the parts were starting
+        raise SystemExit
 
 
 @contextmanager
