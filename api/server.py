@@ -104,7 +104,7 @@ class _Request(HTTPRequestParser):
         else:
             return used
         self.close()
-        self.body_rcv = None
+        self.body_rcv, self.body_bytes_received = None, 0
         self.headers["CONNECTION"] = "close"
         self.expect_continue = False
         self.completed = self.cut_short = True
@@ -112,7 +112,8 @@ class _Request(HTTPRequestParser):
 
     def _held(self) -> int:
         channels = [found for found in self._sockets.values() if isinstance(found, _Channel)]
-        return sum(request.body_bytes_received for c in channels for request in _requests_of(c))
+        sizes = (request.body_bytes_received for c in channels for request in _requests_of(c))
+        return sum(size for size in sizes if size > SMALL_BODY)
 
 
 class _Channel(HTTPChannel):

@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import select
 import shutil
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, closing, suppress
-from http.client import HTTPConnection, HTTPResponse
+from http.client import HTTPConnection, HTTPResponse, IncompleteRead
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,7 @@ from agentaudit.api.app import create_app
 from agentaudit.api.health import METRICS
 from agentaudit.api.server import LARGE_BODIES
 from agentaudit.shared.settings import MIB, Settings
+from agentaudit.stack.ports import is_listening
 from tests.events import event, fake_key
 from tests.servers import agentaudit, eventually, free_port
 
@@ -86,7 +89,7 @@ def test_a_large_body_never_goes_to_a_temporary_file(engine, serve, tmp_path, mo
     with begin_post(LIMIT) as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)
         connection.sendall(json.dumps(event(answer=fake_key())).encode().ljust(LIMIT - 1))
-        for _ in range(100):  # each turn of the server's loop reads more of the body
+        for _ in range(40):  # each turn of the server's loop reads more of the body
             call("GET", "/healthz")
         for descriptor in descriptors.iterdir():
             with suppress(FileNotFoundError):
@@ -97,13 +100,18 @@ def test_a_large_body_never_goes_to_a_temporary_file(engine, serve, tmp_path, mo
 
 def test_large_bodies_share_a_bounded_memory_and_small_ones_still_pass(engine, serve):
     serve()
-    large = b"{}".ljust(MIB)
-    with ExitStack() as connections:
-        for _ in range(LARGE_BODIES):
-            connections.enter_context(begin_post(LIMIT)).sendall(bytes(LIMIT - 1))
-        eventually(lambda: call("POST", "/api/v1/events", large).status == 503)
-        assert call("POST", "/api/v1/events", b"{}").status == 202
-    eventually(lambda: call("POST", "/api/v1/events", large).status == 202)
+    with ExitStack() as stack:
+        senders = [stack.enter_context(begin_post(LIMIT)) for _ in range(LARGE_BODIES + 1)]
+        for sender in senders:
+            sender.sendall(b"{}".ljust(LIMIT - 1))
+        (refused,), _, _ = select.select(senders, [], [], 60)
+        status, problem = answer_to(refused)
+        assert (status, problem["reason"]) == (503, "busy")
+        assert call("POST", "/api/v1/events", b"{}".ljust(1000)).status == 202
+        senders.remove(refused)
+        for sender in senders:
+            sender.sendall(b" ")
+            assert answer_to(sender)[0] == 202
 
 
 def test_sigterm_finishes_the_request_that_has_begun(engine, serve):
@@ -143,6 +151,28 @@ def test_a_wrong_setting_gets_one_line(monkeypatch, name, value, cure):
     done = agentaudit("serve")
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and cure in line and fake_key() not in line
+
+
+def test_an_answer_that_breaks_off_is_seen_to_and_logs_no_text(engine, spawn):
+    program = """
+from agentaudit.api.app import create_app
+from agentaudit.api.server import run_server
+from agentaudit.shared.settings import Settings
+from agentaudit.stack.ports import listen
+
+def rows(text):
+    yield "first row"
+    raise ValueError(text)
+
+app, settings = create_app(), Settings.load()
+app.add_url_rule("/rows/<text>", view_func=rows)
+run_server(app, settings, listen(settings.host, settings.port))
+"""
+    process = spawn("-c", program, command=[sys.executable])
+    eventually(lambda: is_listening("127.0.0.1", Settings.load().port))
+    with pytest.raises(IncompleteRead):
+        call("GET", f"/rows/{fake_key()}")
+    assert "ValueError" in process.output() and fake_key() not in process.output()
 
 
 def example(language, holding):

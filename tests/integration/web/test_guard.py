@@ -80,7 +80,7 @@ def test_a_scope_holds_on_every_route(both_databases, redis_server, web, store, 
             tool_calls=[{"name": f"{name}_tool", "arguments": {}}],
         )
 
-    before, own, after = store(run("hidden", "hr"), run("own", "refunds"), run("hidden2", "hr"))
+    before, own, after = store(run("payroll", "hr"), run("own", "refunds"), run("payroll2", "hr"))
     queries = ["", "?q=退款", "?conversation_id=c-1", "?scenario_id=hr", "?format=csv", "?limit=1"]
     paths = {
         path + query
@@ -89,7 +89,7 @@ def test_a_scope_holds_on_every_route(both_databases, redis_server, web, store, 
         for query in queries
         if method == "GET"
     }
-    secret = re.compile(rf"hidden|/(audit|logs)/({before}|{after})\b")
+    secret = re.compile(rf"payroll|/(audit|logs)/({before}|{after})\b")
 
     def showing(headers):
         texts = {path: web.get(path, headers=headers, buffered=True) for path in paths}
