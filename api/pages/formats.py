@@ -1,11 +1,14 @@
 """Times, durations, sizes, counts and previews, as a page writes them."""
 
 import re
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from markupsafe import Markup
 
 from agentaudit.api.pages.preferences import zone
+from agentaudit.api.queries import Bucket, Stats
+
+FEWEST_BARS = 24
 
 _MARKDOWN = re.compile(r"\*\*|`{3}|^#{1,6} |\|?(?: ?:?-{3,}:? ?\|)+", re.MULTILINE)
 
@@ -49,4 +52,11 @@ def unmarked(markdown: object) -> str:
     return _MARKDOWN.sub("", str(markdown))
 
 
-FILTERS = {function.__name__: function for function in (moment, duration, size, number, unmarked)}
+def bars(stats: Stats) -> list[Bucket]:
+    """A young list's few buckets, after the empty time that led up to them."""
+    missing = FEWEST_BARS - len(stats.buckets) if stats.complete else 0
+    first, width = stats.buckets[0].start, timedelta(seconds=stats.bucket_seconds)
+    return [Bucket(first - n * width, 0, 0) for n in range(missing, 0, -1)] + stats.buckets
+
+
+FILTERS = {f.__name__: f for f in (moment, duration, number, unmarked, bars)}

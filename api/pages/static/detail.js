@@ -47,11 +47,7 @@ function reveal({ passage, fromSource, sentences }, clicked) {
     const box = passage.getBoundingClientRect();
     const [top, bottom] = visibleRange();
     if (box.top > top + 40 && box.bottom < bottom - 24) return;
-    const wanted = top + Math.max((bottom - top - box.height) / 2, 40);
-    const short = box.top - wanted - (pane.scrollHeight - pane.clientHeight - pane.scrollTop);
-    if (short > 0 && pane.scrollHeight > pane.clientHeight) pane.classList.add("roomy");
-    pane.scrollBy({ top: box.top - wanted, behavior });
-    if (clicked && short > 0 && !pane.classList.contains("roomy")) passage.scrollIntoView({ behavior, block: "nearest" });
+    pane.scrollBy({ top: box.top - top - Math.max((bottom - top - box.height) / 2, 40), behavior });
   } else if (clicked) {
     passage?.scrollIntoView({ behavior, block: sideBySide() ? "nearest" : "center" });
   }
@@ -60,6 +56,12 @@ function reveal({ passage, fromSource, sentences }, clicked) {
 function visibleRange() {
   const box = pane.getBoundingClientRect();
   return [Math.max(box.top, 0), Math.min(box.bottom, innerHeight)];
+}
+
+// The pane ends where the window does, so that any passage can be brought into sight.
+function fitPane() {
+  pane.style.setProperty("--above", `${Math.min(visibleRange()[0], innerHeight / 2)}px`);
+  drawLine();
 }
 
 function drawLine() {
@@ -102,8 +104,10 @@ document.addEventListener("click", (event) => {
   reveal(held, true);
 });
 document.addEventListener("keydown", ({ key }) => key === "Escape" && show((held = null)));
-document.addEventListener("scroll", drawLine, { capture: true, passive: true });
-addEventListener("resize", drawLine);
+pane.addEventListener("scroll", drawLine);
+addEventListener("scroll", fitPane);
+addEventListener("resize", fitPane);
+fitPane();
 
 const turns = document.querySelector(".turns");
 const current = turns?.querySelector("[aria-current]");

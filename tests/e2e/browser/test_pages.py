@@ -69,6 +69,15 @@ def test_pointing_at_either_side_lights_up_the_other(site, page):
     expect(sentence).to_have_text(REFUNDS)
 
 
+def test_a_passage_just_below_the_window_is_brought_into_sight(site, page, store):
+    others = ["Nothing of note."] * 7
+    [log_id] = store(event("e-3", answer=RETURNS, references=[*others, RETURNS]))
+    page.goto(f"{site}/audit/{log_id}/")
+    expect(page.locator(".passage")).not_to_be_in_viewport()
+    page.locator(".sentence").hover()
+    expect(page.locator(".passage")).to_be_in_viewport(ratio=1)
+
+
 def test_the_keyboard_reaches_each_source_and_enter_holds_it(site, page):
     page.goto(f"{site}/audit/1/")
     passage = page.locator(".passage.active")
