@@ -162,6 +162,8 @@ def _open_postgres(url: sa.URL, readonly: bool, lock_wait: int) -> sa.Engine:
         connection.execute("SET extra_float_digits = 3")  # every digit, as the ledger hashed it
         if readonly:
             connection.execute("SET default_transaction_read_only = on")
+            # A search's best plan depends on its words, and no query runs long enough for JIT.
+            connection.execute("SET plan_cache_mode = force_custom_plan; SET jit = off")
         connection.commit()
 
     return engine
