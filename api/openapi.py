@@ -44,6 +44,7 @@ _FILTERS: dict[str, Json] = Filters.model_json_schema()["properties"] | {
 class Operation:
     reply: Content
     status: int = 200
+    summary: str = ""  # or else the first line of the view's docstring
     query: dict[str, Json] = field(default_factory=dict)
     body: Content = field(default_factory=dict)
     error: Content = field(default_factory=lambda: {problems.MEDIA_TYPE: problems.ProblemDetails})
@@ -71,7 +72,9 @@ OPERATIONS = {
             "cursor": {"type": "string", "description": "The next_cursor of an earlier answer."},
         },
     ),
-    "otlp.export_traces": Operation(_OTLP, body=_OTLP, error=_OTLP),
+    "otlp.export_traces": Operation(
+        _OTLP, summary="Take spans over OTLP/HTTP.", body=_OTLP, error=_OTLP
+    ),
     "health.healthz": Operation({_JSON: dict[str, str]}),
     "health.readyz": Operation({_JSON: Readiness}, error={_JSON: Readiness}),
     "health.metrics": Operation({"text/plain": None}),
@@ -108,6 +111,7 @@ def _paths(app: Flask) -> dict[str, Json]:
 
 def _operation(app: Flask, rule: Rule) -> dict[str, Json]:
     operation, access = OPERATIONS[rule.endpoint], access_to(app, rule.endpoint)
+    docstring = app.view_functions[rule.endpoint].__doc__ or ""
     in_path = [
         {"name": name, "in": "path", "required": True}
         | {"schema": {"type": "integer" if converter == "int" else "string"}}
@@ -119,7 +123,7 @@ def _operation(app: Flask, rule: Rule) -> dict[str, Json]:
     ]
     described = {
         "operationId": rule.endpoint.replace(".", "_"),
-        "summary": (app.view_functions[rule.endpoint].__doc__ or "").partition("\n")[0],
+        "summary": operation.summary or docstring.partition("\n")[0],
         "security": [{"token": [role]} for role in access.roles] if access else [],
         "parameters": in_path + in_query,
         "responses": {

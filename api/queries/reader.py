@@ -10,7 +10,7 @@ from agentaudit.api.queries.results import Choices, Page, Stats, Summary
 from agentaudit.api.queries.rows import LOG_COLUMNS, read_batches, read_rows, read_sizes
 from agentaudit.api.queries.scanning import Found, scan
 from agentaudit.api.queries.searching import holds_words, search
-from agentaudit.api.queries.selection import Selection
+from agentaudit.api.queries.selection import Selection, has_row
 from agentaudit.api.queries.stats import read_stats
 from agentaudit.api.queries.summaries import add_snippets, read_summaries
 from agentaudit.api.queries.wanted import Wanted
@@ -112,9 +112,8 @@ class LogReader:
             return 0
         query = self._arrivals(filters).where(logs.c.id > log_id)
         if wanted.words:
-            matching = sa.select(holds_words(self._connection, wanted))
-            own = matching.where(log_words.c.position == logs.c.position)
-            query = query.where(own.scalar_subquery())
+            matching = holds_words(self._connection, wanted)
+            query = query.where(has_row(log_words, logs.c.position, matching))
         return len(self._connection.scalars(query).all())
 
     def stream(self, filters: Filters) -> Iterator[AgentAuditLog]:

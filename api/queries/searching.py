@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import TSQUERY
 
 from agentaudit.api.queries.rows import among
-from agentaudit.api.queries.selection import Condition, Selection, Stretch
+from agentaudit.api.queries.selection import Condition, Selection, Stretch, has_row
 from agentaudit.api.queries.wanted import Wanted
 from agentaudit.shared.search.index import PART, log_terms, log_words
 from agentaudit.shared.search.words import LONGEST_TERM, is_unspaced
@@ -111,13 +111,9 @@ def _ask_index(
         ordered = sa.select(candidates).distinct()
         position = ordered.order_by(stretch.order(candidates.c.position)).subquery().c.position
         query = sa.select(position)
-    # As subqueries of one value, which both planners run for each candidate in turn.
-    checks = [(log_words, [holds_words(connection, wanted)])]
     if not selection.is_everything:
-        checks.insert(0, (logs, selection.conditions()))
-    for table, conditions in checks:
-        passing = sa.select(table.c.position).where(table.c.position == position, *conditions)
-        query = query.where(passing.limit(1).scalar_subquery().is_not(None))
+        query = query.where(has_row(logs, position, *selection.conditions()))
+    query = query.where(has_row(log_words, position, holds_words(connection, wanted)))
     return list(connection.scalars(query.order_by(stretch.order(position)).limit(limit)))
 
 

@@ -83,10 +83,7 @@ class Selection:
             if name == without:
                 continue
             if name == "tool":
-                called = sa.select(log_tools.c.name).where(
-                    log_tools.c.position == logs.c.position, log_tools.c.name == values[0]
-                )
-                found.append(called.scalar_subquery().is_not(None))
+                found.append(has_row(log_tools, logs.c.position, log_tools.c.name == values[0]))
             else:
                 found.append(logs.c[name].concat("").in_(values))
         if since := self._filters.since:
@@ -115,12 +112,12 @@ class Selection:
         self, leader: str | None, conditions: list[Condition], stretch: Stretch, limit: int
     ) -> list[int]:
         position = (log_tools if leader == "tool" else logs).c.position
+        if leader == "tool" and conditions:
+            conditions = [has_row(logs, position, *conditions)]
         query = sa.select(position).where(stretch.holds(position), *conditions)
         query = query.order_by(stretch.order(position)).limit(limit)
         if leader is None:
             return list(self.connection.scalars(query))
-        if leader == "tool" and conditions:
-            query = query.join_from(log_tools, logs, logs.c.position == position)
         column: sa.ColumnElement[Any] = log_tools.c.name if leader == "tool" else logs.c[leader]
         # One walk for each value: given `IN`, PostgreSQL would read all their logs and sort them.
         found = [
@@ -129,6 +126,14 @@ class Selection:
             for position in self.connection.scalars(query.where(column == value)).all()
         ]
         return sorted(found, reverse=not stretch.ascending)[:limit]
+
+
+def has_row(
+    table: sa.TableClause, position: sa.ColumnElement[int], *conditions: Condition
+) -> Condition:
+    """One look-up for each row in turn. Given a join or EXISTS, a planner may read the table."""
+    found = sa.select(table.c.position).where(table.c.position == position, *conditions)
+    return found.limit(1).scalar_subquery().is_not(None)
 
 
 def _values_of(
