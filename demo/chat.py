@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from typing import Any
+from urllib.parse import urlencode
 
 from flask import Flask, Response, redirect, render_template, request
 from flask.typing import ResponseReturnValue
@@ -57,6 +58,9 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
     @app.get("/log/<event_id>")
     def log(event_id: str) -> ResponseReturnValue:
         """A reply never waits for its log. The link does, if it must."""
+        if audit.status(event_id).state == "unknown":  # Redis forgets, so let the list look
+            query = urlencode({"event_id": event_id, "lang": _language()})
+            return redirect(f"{pages_url}/audit/?{query}")
         status = audit.wait(event_id, timeout=LOG_PATIENCE_SECONDS)
         if status.state == "stored":
             return redirect(f"{pages_url}/audit/{status.log_id}/?lang={_language()}")

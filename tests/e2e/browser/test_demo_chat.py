@@ -1,0 +1,106 @@
+"""From a question in the demo chat to its highlighted source, with every part real."""
+
+import re
+
+import pytest
+from axe_playwright_python.sync_playwright import Axe
+from playwright.sync_api import expect
+
+from tests.e2e.visits import start_demo
+from tests.servers import agentaudit
+
+PATIENCE = {"timeout": 30_000}
+
+
+@pytest.fixture
+def demo(spawn, monkeypatch):
+    return start_demo(spawn, monkeypatch)
+
+
+def follow(link):
+    with link.page.expect_popup() as popup:
+        link.click()
+    popup.value.wait_for_url(re.compile(r"/audit/\d+/"))
+    return popup.value
+
+
+def serious_faults(page):
+    found = Axe().run(page).response["violations"]
+    return [fault for fault in found if fault["impact"] in ("serious", "critical")]
+
+
+@pytest.mark.parametrize(
+    ("locale", "question", "link", "claim", "title", "failed"),
+    [
+        (
+            "en-US",
+            "Can I still return the unused tent from order A1042?",
+            "See where this answer came from",
+            "within 30 days",
+            "Return window",
+            "Audit failed.",
+        ),
+        (
+            "zh-CN",
+            "订单A1042的帐篷能退货吗？",
+            "查看这条回答的出处",
+            "30 天内",
+            "退货期限",
+            "审计失败。",
+        ),
+    ],
+    ids=["en", "zh"],
+)
+def test_a_question_leads_to_its_source_and_a_failure_to_a_notice(
+    demo, new_page, locale, question, link, claim, title, failed
+):
+    chat, bystander = new_page(locale=locale), new_page(locale=locale)
+    chat.goto(demo.chat_url)
+    chat.get_by_role("textbox").fill(question)
+    chat.keyboard.press("Enter")
+
+    log = follow(chat.get_by_role("link", name=link))
+    assert log.get_attribute("html", "lang")[:2] == locale[:2]
+    expect(log.locator("#question")).to_contain_text(question)
+    passage = log.locator(".card", has_text=title).locator(".passage", has_text=claim)
+
+    def colour():
+        return passage.evaluate("passage => getComputedStyle(passage).backgroundColor")
+
+    at_rest = colour()
+    log.locator(".answer [data-sentence]", has_text=claim).hover()
+    expect(log.locator(".passage.active")).to_contain_text([claim], **PATIENCE)
+    expect(passage).not_to_have_css("background-color", at_rest, **PATIENCE)
+    expect(passage).to_be_in_viewport()
+
+    bystander.goto(demo.chat_url)
+    bystander.click("[name=refund]")
+    chat.click("[name=audit_failure]")
+    notice = chat.locator(".notice:not(.delayed)")
+    expect(notice).to_contain_text(f"{failed} This event_id is stored already", **PATIENCE)
+    expect(chat.get_by_role("link", name=link)).to_have_count(1)
+    assert "stored already" in agentaudit("failures", "list").stdout
+    with bystander.expect_response(re.compile("/failures")) as polled:
+        pass
+    assert polled.value.json() == [] and not bystander.locator(".notice").count()
+
+    for scheme in ("light", "dark"):
+        chat.emulate_media(color_scheme=scheme)
+        assert serious_faults(chat) == []
+
+
+def test_markup_stays_text_and_a_pasted_key_is_not_logged(demo, page):
+    markup = '<img src="x" onerror="document.title = 1"> <b>warranty</b>'
+    page.goto(demo.chat_url)
+    page.get_by_role("textbox").fill(markup)
+    page.keyboard.press("Enter")
+    expect(page.locator(".you p")).to_have_text(markup)
+    assert not page.locator("#thread :is(img, b)").count()
+
+    page.click("[name=pasted_key]")
+    link = page.locator(".audit a").nth(1)
+    link.wait_for()
+    [key] = re.findall(r"sk-\w+", page.inner_text("#thread"))
+    log = follow(link)
+    expect(log.locator("#question .redacted")).to_be_visible()
+    assert key not in log.content()
