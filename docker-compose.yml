@@ -156,7 +156,9 @@ services:
       - public-key:/keys/public:ro
     healthcheck:
       <<: *often
-      test: python -c "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/readyz')"
+      test: >-
+        no_proxy=127.0.0.1
+        python -c "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/readyz')"
     depends_on:
       sign-in: {condition: service_completed_successfully}
       redis: {condition: service_healthy}
@@ -180,7 +182,9 @@ services:
       - redis-password:/secrets/redis:ro
     healthcheck:
       <<: *often
-      test: python -c "import urllib.request as web; web.urlopen('http://127.0.0.1:8001/')"
+      test: >-
+        no_proxy=127.0.0.1
+        python -c "import urllib.request as web; web.urlopen('http://127.0.0.1:8001/')"
     depends_on:
       worker: {condition: service_healthy}
     restart: unless-stopped
