@@ -12,6 +12,7 @@ from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import clean
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.queue.jobs import NOBODY, Job, Sender, pack
+from agentaudit.shared.spans import MOST_SPAN_LEVELS, redact_spans
 from agentaudit.worker import traces
 from agentaudit.worker.leases import Claim, Leases
 from agentaudit.worker.payloads import read_payload, redacted_remains, unpack
@@ -55,7 +56,7 @@ class BatchHandler:
             payload = read_payload(unpack(claim.data, writer.settings))
             if "event" in payload:
                 return _Work(claim, Draft.of(writer.intake.from_outside(payload["event"])))
-            spans = writer.redactor.redact(clean(payload["spans"], writer.settings.max_depth))
+            spans = redact_spans(clean(payload["spans"], MOST_SPAN_LEVELS), writer.redactor)
             return _Work(claim, spans=spans, scenarios=payload.get("scenarios"))
         except Exception as error:
             self.bury(claim, self._cause(error))

@@ -29,6 +29,8 @@ from agentaudit.worker.batch import BatchHandler
 from agentaudit.worker.chores import Chores
 from agentaudit.worker.leases import LEASE_SECONDS, Claim, Leases
 from agentaudit.worker.migrations import migrate
+from agentaudit.worker.removal.retention import Retention
+from agentaudit.worker.traces.storing import TraceStorer
 from agentaudit.worker.writer import LogWriter
 
 log = logging.getLogger("agentaudit.worker")
@@ -48,7 +50,8 @@ class BatchWorker(SimpleWorker):
         self._writer = writer
         self._leases = Leases(writer.settings, redis)
         self._handler = BatchHandler(writer, self._leases)
-        self._chores = Chores(writer, redis)
+        self._traces = TraceStorer(writer, redis)
+        self._chores = Chores({self._traces.store_settled: 0.4, Retention(writer, redis).apply: 5})
         self._held: Sequence[Claim] = ()
         self._migrated = False
         self._stopping = False
@@ -105,7 +108,7 @@ class BatchWorker(SimpleWorker):
             self._outage, self._pause = "", FIRST_PAUSE_SECONDS
         if claims or more_chores:
             return
-        if burst and not self.connection.zcard(keys.LEASES):
+        if burst and not self.connection.zcard(keys.LEASES) and not self._traces.is_expecting():
             self._stopping = True
         else:  # moving the head onto itself waits for a job without taking it
             self.connection.blmove(keys.QUEUE, keys.QUEUE, IDLE_SECONDS, "LEFT", "LEFT")  # type: ignore[arg-type]

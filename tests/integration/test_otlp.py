@@ -18,9 +18,9 @@ from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.redaction import pseudonym
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.tables import logs
-from agentaudit.worker.chores import Chores
 from agentaudit.worker.dead_letters import dead_letters
 from agentaudit.worker.traces import tables
+from agentaudit.worker.traces.storing import TraceStorer
 from tests.servers import agentaudit, eventually
 from tests.unit.traces.otlp import (
     ANSWER,
@@ -184,14 +184,14 @@ def test_a_backlog_does_not_cut_a_trace(engine, writer, post, work, redis_server
     post(*children[1:])
     behind = redis_server.client.rpop(keys.QUEUE)
     with pytest.MonkeyPatch.context() as patch:  # a worker stages the first job, then stops
-        patch.setattr(Chores, "do_due", lambda self: False)
-        patch.setattr(Chores, "awaits_traces", lambda self: False)
+        patch.setattr(TraceStorer, "store_settled", lambda self: False)
+        patch.setattr(TraceStorer, "is_expecting", lambda self: False)
         work()
     redis_server.client.rpush(keys.QUEUE, behind)
     quiet_at = datetime.now(UTC) + timedelta(seconds=Settings.load().trace_quiet_seconds)
     eventually(lambda: datetime.now(UTC) > quiet_at)
 
-    Chores(writer, redis_server.client).do_due()
+    TraceStorer(writer, redis_server.client).store_settled()
     assert not rows(engine)
     work()
     [log] = rows(engine)
