@@ -44,6 +44,8 @@ def running_stack(settings: Settings) -> Iterator[Supervisor]:
             yield supervisor
     except PartFailedError:
         raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        raise SystemExit(0) from None
     if not is_ready:  # the supervisor took a Ctrl-C while the parts were starting
         raise SystemExit
 

@@ -57,7 +57,7 @@ class Supervisor:
             signal.signal(number, signal.default_int_handler)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+    def __exit__(self, *_: object) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         for child in reversed(self._children):
@@ -67,7 +67,6 @@ class Supervisor:
             except subprocess.TimeoutExpired:
                 child.process.kill()
                 child.process.wait()
-        return kind is KeyboardInterrupt
 
     def start(self, *parts: Part) -> None:
         """Start the parts side by side, and return when all are ready."""
