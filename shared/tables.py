@@ -101,8 +101,8 @@ def position_of(created_at: datetime, log_id: int) -> int:
     The list, every filter and the search index share it, so each gives "newest first" straight
     from an index, and a range of dates is a range of positions.
     """
-    second = min(max(int(created_at.timestamp()), 0), 2 ** (63 - ID_BITS) - 1)
-    return second << ID_BITS | log_id % 2**ID_BITS
+    second = min(max(int(created_at.timestamp()), 0), (1 << 63 - ID_BITS) - 1)
+    return second << ID_BITS | log_id % (1 << ID_BITS)
 
 
 @dataclass

@@ -5,6 +5,7 @@ see docs/reliability.md.
 """
 
 from functools import cache
+from typing import Any
 
 import sqlalchemy as sa
 from rq import get_current_job
@@ -27,7 +28,7 @@ def store(payload: Json) -> None:
     if job is None:
         raise AuditWriteError("Only an RQ worker calls this. Use create_audit_log instead.")
     writer = _writer(Settings.load())
-    fields = job.connection.hmget(job.key, SENDER_FIELDS)
+    fields: Any = job.connection.hmget(job.key, SENDER_FIELDS)
     claim = Claim(job.id.encode(), job.data, Sender.read(fields), crashes=0)
     handler = BatchHandler(writer, Leases(writer.settings, job.connection))
     try:

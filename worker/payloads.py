@@ -55,9 +55,9 @@ def redacted_remains(data: bytes, settings: Settings, redactor: Redactor) -> tup
     sender = NOBODY
     with suppress(LookupError, TypeError, AttributeError):
         event = parsed[2][0]["event"]
-        ids = (str(event.get(name) or "") for name in ("event_id", "scenario_id"))
-        conversation = event.get("conversation_id")
-        sender = Sender(
-            *map(redactor.identifier, ids), id_key(conversation) if conversation else ""
+        event_id, scenario_id = (
+            redactor.identifier(str(event.get(name) or "")) for name in ("event_id", "scenario_id")
         )
+        conversation = event.get("conversation_id")
+        sender = Sender(event_id, scenario_id, id_key(conversation) if conversation else "")
     return pack(jsontext.dump_bytes(redactor.redact(parsed))), sender
