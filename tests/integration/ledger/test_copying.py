@@ -118,11 +118,18 @@ def test_a_copy_knows_every_table(engine):
 
 
 def test_a_failed_copy_leaves_nothing(trail, sql, run, tmp_path, monkeypatch):
-    sql("UPDATE agent_audit_log SET stored_at = 'never' WHERE id = 19")
+    sql("UPDATE agent_audit_log SET tool_calls = 'torn' WHERE id = 19")
     assert "Nothing was copied" in run("copy", f"sqlite:///{tmp_path}/new.db").stderr
     assert "the URL cannot be used" in run("copy", "").stderr
     monkeypatch.setenv("AUDIT_DATABASE_URL", f"sqlite:///{tmp_path}/new.db")
     assert run("verify").stdout.startswith("Intact. Logs: 0.")
+
+
+def test_a_copy_does_not_hide_an_edit(trail, sql, run, tmp_path, monkeypatch):
+    sql("UPDATE agent_audit_log SET stored_at = 'never' WHERE id = 19")
+    assert run("copy", f"sqlite:///{tmp_path}/new.db").exit_code == 0
+    monkeypatch.setenv("AUDIT_DATABASE_URL", f"sqlite:///{tmp_path}/new.db")
+    assert run("verify").stdout == "log 19: changed\n"
 
 
 @pytest.mark.parametrize("both_databases", ["postgresql"], indirect=True)
