@@ -90,10 +90,11 @@ def provide_redis() -> None:
     say("No Redis server of version 6.2 or later is installed. Getting one; no service is set up.")
     for get in (redis_from_conda, redis_from_apt, redis_from_homebrew, redis_from_extra):
         try:
-            if not (command := get()):
-                continue
+            command = get()
         except (subprocess.CalledProcessError, OSError) as error:
             say(f"That failed: {error}")
+            continue
+        if not command:
             continue
         OUR_REDIS.unlink(missing_ok=True)
         OUR_REDIS.write_text(f'#!/bin/sh\n{command} "$@"\n')
