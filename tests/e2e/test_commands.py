@@ -123,3 +123,11 @@ def test_send_with_no_stack_spools_and_says_so():
     assert "agentaudit up" in done.stderr and "The events are kept" in done.stderr
     status = agentaudit("status")
     assert status.returncode == 1 and "1 events" in status.stdout
+
+
+def test_send_takes_several_files_and_names_the_bad_one(redis_server, tmp_path):
+    (tmp_path / "a.jsonl").write_text(lines(event("a")), encoding="utf-8")
+    (tmp_path / "b.jsonl").write_text(lines(event("b"), 7), encoding="utf-16")
+    done = agentaudit("send", "a.jsonl", "b.jsonl", cwd=tmp_path)
+    assert done.stdout == "Events: 1 refused, 2 queued.\n"
+    assert done.stderr.startswith("b.jsonl, line 2:")

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, BinaryIO, TypeVar
 
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 @click.command()
-@click.argument("file", type=click.File("rb"))
+@click.argument("files", type=click.File("rb"), nargs=-1, required=True)
 @click.option("--wait", is_flag=True, help="Wait until each event is stored or has failed.")
 @click.option(
     "--timeout",
@@ -38,20 +38,20 @@ T = TypeVar("T")
     show_default=True,
     help="Stop waiting after so many seconds in which nothing moved.",
 )
-def send(file: BinaryIO, wait: bool, timeout: float) -> None:
-    """Queue the events of FILE (- is standard input). Exits with 0 only if all were taken."""
+def send(files: Sequence[BinaryIO], wait: bool, timeout: float) -> None:
+    """Queue the events of FILES (- is standard input). Exits with 0 only if all were taken."""
     settings = Settings.load()
     outbox = Outbox(settings, patience=5)
     tally: Counter[str] = Counter()
-    with tempfile.TemporaryFile() as taken:  # line numbers and redacted ids, for --wait
+    with tempfile.TemporaryFile() as taken:  # places and redacted ids, for --wait
         try:
-            for batch in in_batches(_read(file, settings, tally)):
+            for batch in in_batches(_read(files, settings, tally)):
                 _keep_pace(outbox, settings)
                 try:
                     tally[outbox.send([job for _, job in batch])] += len(batch)
                 except AuditWriteError as error:
-                    raise AuditError(f"Stopped at line {batch[0][0]}. {error}") from None
-                sent = [(line, job.sender.event_id) for line, job in batch]
+                    raise AuditError(f"Stopped at {batch[0][0]}. {error}") from None
+                sent = [(place, job.sender.event_id) for place, job in batch]
                 taken.write(jsontext.dump_bytes(sent) + b"\n")
             if wait:
                 _wait(outbox, taken, tally, timeout)
@@ -61,16 +61,20 @@ def send(file: BinaryIO, wait: bool, timeout: float) -> None:
     raise SystemExit(1 if tally["refused"] or tally["failed"] else 0)
 
 
-def _read(file: BinaryIO, settings: Settings, tally: Counter[str]) -> Iterator[tuple[int, Job]]:
+def _read(
+    files: Sequence[BinaryIO], settings: Settings, tally: Counter[str]
+) -> Iterator[tuple[str, Job]]:
     intake = Intake(settings, Redactor(settings))
-    for line, value in _with_progress(read_events(file, settings.max_event_bytes), file):
-        try:
-            if isinstance(value, InvalidEventError):
-                raise value
-            yield line, Job.for_event(intake.from_outside(value))
-        except InvalidEventError as error:
-            tally["refused"] += 1
-            click.echo(f"line {line}: {error}", err=True)
+    for file in files:
+        prefix = f"{click.format_filename(file.name)}, " if len(files) > 1 else ""
+        for line, value in _with_progress(read_events(file, settings.max_event_bytes), file):
+            try:
+                if isinstance(value, InvalidEventError):
+                    raise value
+                yield f"{prefix}line {line}", Job.for_event(intake.from_outside(value))
+            except InvalidEventError as error:
+                tally["refused"] += 1
+                click.echo(f"{prefix}line {line}: {error}", err=True)
 
 
 def _with_progress(items: Iterable[T], file: BinaryIO) -> Iterator[T]:
@@ -119,19 +123,19 @@ def _wait(outbox: Outbox, taken: IO[bytes], tally: Counter[str], timeout: float)
 
 
 def _still_waiting(
-    outbox: Outbox, batch: list[tuple[int, str]], tally: Counter[str]
-) -> list[tuple[int, str]]:
+    outbox: Outbox, batch: list[tuple[str, str]], tally: Counter[str]
+) -> list[tuple[str, str]]:
     waiting = []
     statuses = outbox.statuses([event_id for _, event_id in batch])
-    for (line, event_id), status in zip(batch, statuses, strict=True):
+    for (place, event_id), status in zip(batch, statuses, strict=True):
         if status.error == ERASED:
             tally["erased"] += 1
         elif status.state in ("stored", "failed"):
             tally[status.state] += 1
             if status.error:
-                click.echo(f"line {line}: {status.error}", err=True)
+                click.echo(f"{place}: {status.error}", err=True)
         else:
-            waiting.append((line, event_id))
+            waiting.append((place, event_id))
     return waiting
 
 
