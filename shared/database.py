@@ -4,6 +4,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +132,9 @@ def _open_sqlite(url: sa.URL, readonly: bool, create: bool, lock_wait: int) -> s
             isolation_level=None,  # `writing` and `snapshot` begin the transactions
             check_same_thread=False,
         )
-        if not readonly:
+        if readonly:  # an edit may leave text that is not UTF-8, and its page must open to say so
+            connection.text_factory = partial(str, encoding="utf-8", errors="replace")
+        else:
             connection.executescript(
                 """
                 PRAGMA journal_mode = WAL;
