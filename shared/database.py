@@ -140,6 +140,8 @@ def _open_sqlite(url: sa.URL, readonly: bool, create: bool, lock_wait: int) -> s
                 PRAGMA journal_mode = WAL;
                 PRAGMA synchronous = FULL;  -- a commit is on the disk before it is acknowledged
                 PRAGMA secure_delete = ON;  -- erased text must not stay in free pages
+                PRAGMA cache_size = -8000;  -- KiB: a whole batch and the indexes' upper pages
+                PRAGMA wal_autocheckpoint = 8000;  -- pages: an index page is copied back less often
                 """
             )
         return connection

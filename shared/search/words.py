@@ -6,8 +6,8 @@ of Python: SQLite can only remove a log from its index by being told those terms
 
 import re
 import unicodedata
+from array import array
 from collections.abc import Iterable
-from operator import add
 
 # Scripts in which a word may begin anywhere: Thai, Lao, Burmese, Khmer, Japanese, Chinese, Korean
 # and emoji. A run of them is kept whole, and any part of it can be found.
@@ -24,6 +24,7 @@ LETTER = (
 LONGEST_TERM = 32  # characters; the rest of a longer word is checked against the stored words
 
 _WORD = re.compile(f"[{_UNSPACED}]+|{LETTER}+")
+_PAIR_ACROSS_RUNS = re.compile("   .")
 _ASCII_WORDS = bytes(byte if bytes([byte]).isalnum() else 32 for byte in range(256))
 _WIDE_PUNCTUATION = [(wide, unicodedata.normalize("NFKC", wide)) for wide in "，：；！？（）…"]
 
@@ -53,11 +54,18 @@ def words_of(texts: Iterable[str]) -> list[str]:
 
 def terms_of(words: Iterable[str]) -> str:
     """A word is its own term. An unspaced run `abc` gives `ab bc c`: one at each character."""
-    terms: list[str] = []
+    terms, runs = [], []
     for word in words:
         if word.isascii() or not is_unspaced(word):
             terms.append(word[:LONGEST_TERM])
         else:
-            terms += map(add, word, word[1:])
-            terms.append(word[-1])
-    return " ".join(terms)
+            runs.append(word)
+    return " ".join([*terms, _pairs(runs)] if runs else terms)
+
+
+def _pairs(runs: list[str]) -> str:
+    """Made by copying with strides, since a Python string for each pair is slow."""
+    text = array("I", (" ".join(runs) + " ").encode("utf-32-le"))
+    spaced = text[-1:] * (3 * len(text) - 3)
+    spaced[0::3], spaced[1::3] = text[:-1], text[1:]
+    return _PAIR_ACROSS_RUNS.sub("", spaced.tobytes().decode("utf-32-le")).rstrip()

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from functools import lru_cache
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.jsontext import Json
@@ -18,31 +18,41 @@ class Field:
     """The names that one field goes by, best first. A dot steps into a nested object."""
 
     def __init__(self, names: str) -> None:
-        self._paths = [(name, *name.split(".")) for name in names.split()]
-        self.keys = frozenset(key for path in self._paths for key in path[:2])
+        paths = [(name, *name.split(".")) for name in names.split()]
+        self.keys = frozenset(key for path in paths for key in path[:2])
+        # The worker reads every event's chunks and calls, and senders repeat a few shapes.
+        self._paths_among = lru_cache(maxsize=256)(
+            lambda keys: [path for path in paths if not keys.isdisjoint(path[:2])]
+        )
 
-    def values(self, item: dict[str, Json]) -> Iterator[Json]:
-        for path in self._paths:
+    def values(self, item: dict[str, Json]) -> list[Json]:
+        found = []
+        for path in self._paths_among(self.keys.intersection(item)):
             if path[0] in item:  # OpenInference keeps the dots in its keys
                 value = item[path[0]]
-            elif path[1] in item:
+            else:
                 value = item
                 for key in path[1:]:
                     value = value.get(key) if isinstance(value, dict) else None
-            else:
-                continue
             if value is not None:
-                yield value
+                found.append(value)
+        return found
 
     def first(self, item: dict[str, Json]) -> Json:
-        return next(self.values(item), None)
+        found = self.values(item)
+        return found[0] if found else None
 
     def label(self, item: dict[str, Json]) -> str:
-        labels = (str(value) for value in self.values(item) if type(value) in (str, int))
-        return next(filter(None, labels), "")
+        for value in self.values(item):
+            if type(value) in (str, int) and value != "":
+                return str(value)
+        return ""
 
     def number(self, item: dict[str, Json]) -> float | None:
-        return next((n for n in map(as_number, self.values(item)) if n is not None), None)
+        for value in self.values(item):
+            if (number := as_number(value)) is not None:
+                return number
+        return None
 
 
 def as_number(value: Json) -> float | None:
