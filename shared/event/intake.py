@@ -77,13 +77,12 @@ class Intake:
         raise AuditWriteError("A redaction rule keeps growing the event. Check the added rules.")
 
     def _redact_ids(self, event: dict[str, Any]) -> bool:
-        changed = False
-        for name in _IDS:
-            if given := event[name]:
-                too_long = name == "event_id" and len(given) > LONGEST_EVENT_ID
-                event[name] = pseudonym(given) if too_long else self._redactor.identifier(given)
-                changed |= event[name] != given
-        return changed
+        given = [event[name] for name in _IDS]
+        if len(event["event_id"]) > LONGEST_EVENT_ID:
+            event["event_id"] = pseudonym(event["event_id"])
+        stored = self._redactor.identifiers([event[name] for name in _IDS])
+        event.update(zip(_IDS, stored, strict=True))
+        return stored != given
 
     def _redact_content(self, event: dict[str, Any]) -> bool:
         content = {name: event[name] for name in _CONTENT}

@@ -17,7 +17,7 @@ from agentaudit.shared.settings import MIB
 
 FUNCTION = "agentaudit.worker.jobs.store"
 FORMAT = 1
-BATCH_JOBS = 100
+BATCH_JOBS = 200
 BATCH_BYTES = 4 * MIB
 
 Label = TypeVar("Label")

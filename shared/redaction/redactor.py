@@ -45,6 +45,13 @@ class Redactor:
             return text
         return pseudonym(text)
 
+    def identifiers(self, texts: list[str]) -> list[str]:
+        """`identifier` of each, in one pass where that shows that all are fine."""
+        short = max(map(len, texts)) <= LONGEST_ID
+        if short and _guarded(lambda: self._engine.scanner().is_quiet("\n".join(texts))):
+            return texts
+        return [self.identifier(text) for text in texts]
+
     @cached_property
     def _engine(self) -> "_Engine":
         return _shared_engine(self._pii, self._user, self._urls)

@@ -1,5 +1,6 @@
 """`worker` and `migrate`."""
 
+import gc
 import signal
 
 import click
@@ -29,6 +30,8 @@ def worker(burst: bool) -> None:
     outbox = Outbox(settings)  # its thread drains the spool for as long as it lives
     if burst:
         outbox.drain()
+    gc.freeze()  # a batch sets off collections, which need not walk what the imports made
+    gc.set_threshold(50_000)
     batch_worker.work(burst=burst)
     writer.engine.dispose()
 

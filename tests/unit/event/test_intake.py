@@ -201,8 +201,8 @@ def test_ids_stay_apart_and_can_be_found(intake, key):
 
 def test_types_hold_when_redaction_replaces_whole_values():
     class Blunt:
-        def identifier(self, text):
-            return text
+        def identifiers(self, texts):
+            return texts
 
         def redact(self, content):
             gone = dict.fromkeys(["usage", "references", "latency_ms"], "[gone]")
@@ -273,8 +273,8 @@ def test_no_cut_leaves_part_of_a_secret(make_intake, key):
 
 def test_an_event_that_markers_grow_past_the_limit_is_cut_not_refused():
     class Growing:
-        def identifier(self, text):
-            return text
+        def identifiers(self, texts):
+            return texts
 
         def redact(self, content):
             return json.loads(json.dumps(content).replace("#", "[REDACTED:x]"))
