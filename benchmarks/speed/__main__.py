@@ -131,7 +131,7 @@ MEASURES = {
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("measures", nargs="*")
-    parser.add_argument("--runs", type=int, default=20_000, help="each measure takes a share")
+    parser.add_argument("--runs", type=int, default=10_000, help="each measure takes a share")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--phoenix", type=Path)
     parser.add_argument("--mlflow", type=Path)

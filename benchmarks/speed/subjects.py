@@ -31,9 +31,9 @@ class Subject:
             return int(connection.execute(f"SELECT count(*) FROM {self.table}").fetchone()[0])
 
     def memory_mb(self) -> float:
-        """Resident memory of all its processes."""
+        """Of all its processes, with each page that they share counted once (PSS; Linux only)."""
         family = [self.process, *self.process.children(recursive=True)]
-        return sum(process.memory_info().rss for process in family) / 1e6
+        return sum(process.memory_full_info().pss for process in family) / 1e6
 
 
 @contextmanager
