@@ -1,0 +1,81 @@
+"""The docs name everything that exists, link to nothing that does not, and their code runs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+
+import agentaudit
+from agentaudit.api.app import create_app
+from agentaudit.cli import main
+from agentaudit.shared.settings import Settings, variable_name
+
+ROOT = Path(__file__).parents[2]
+PAGES = [*ROOT.glob("README*.md"), *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def text_of(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def commands(group=main, words=()):
+    context = click.Context(group)
+    for name in group.list_commands(context):
+        command = group.get_command(context, name)
+        if isinstance(command, click.Group):
+            yield from commands(command, (*words, name))
+        else:
+            yield " ".join((*words, name)), command
+
+
+def test_the_reference_has_exactly_our_settings():
+    listed = re.findall(r"^\| `(AUDIT_\w+)`", text_of("docs/reference.md"), re.MULTILINE)
+    assert sorted(listed) == sorted(map(variable_name, Settings.model_fields))
+
+
+@pytest.mark.parametrize(("name", "command"), commands(), ids=[name for name, _ in commands()])
+def test_the_reference_has_each_command_and_option(name, command):
+    [row] = re.findall(rf"^\| `{name}[ `].*", text_of("docs/reference.md"), re.MULTILINE)
+    options = [p.opts for p in command.params if isinstance(p, click.Option)]
+    assert [names for names in options if not any(name in row for name in names)] == []
+
+
+def test_every_route_is_in_the_docs():
+    def shape(text):
+        return re.sub(r"<[^<>\n]*>", "<>", text)
+
+    text = shape(text_of("docs/reference.md") + text_of("docs/http.md"))
+    rules = [shape(rule.rule) for rule in create_app().url_map.iter_rules()]
+    assert [rule for rule in rules if not re.search(rf"[ `]{re.escape(rule)}`", text)] == []
+
+
+def test_every_public_name_is_in_the_docs():
+    assert [name for name in agentaudit.__all__ if name not in text_of("docs/client.md")] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("name", ["README.md", "README.zh-CN.md"])
+def test_the_readme_lists_every_page(name):
+    assert [
+        p.name for p in PAGES if p.parent != ROOT and f"docs/{p.name}" not in text_of(name)
+    ] == []
+
+
+def test_the_python_examples_run(stack, tmp_path):
+    for number, name in enumerate(["README.md", "README.zh-CN.md", "docs/client.md"], start=1):
+        program = "\n".join(re.findall(r"```python\n(.*?)```", text_of(name), re.DOTALL))
+        printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+        assert printed.strip().rstrip("/").rpartition("/")[2] == str(number), "its log's id"
