@@ -36,7 +36,7 @@ def test_the_reference_has_exactly_our_settings():
     assert sorted(listed) == sorted(map(variable_name, Settings.model_fields))
 
 
-@pytest.mark.parametrize(("name", "command"), commands(), ids=[name for name, _ in commands()])
+@pytest.mark.parametrize(("name", "command"), [*commands()], ids=[name for name, _ in commands()])
 def test_the_reference_has_each_command_and_option(name, command):
     [row] = re.findall(rf"^\| `{name}[ `].*", text_of("docs/reference.md"), re.MULTILINE)
     options = [p.opts for p in command.params if isinstance(p, click.Option)]
