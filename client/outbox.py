@@ -20,7 +20,6 @@ from agentaudit.shared.settings import Settings
 
 log = logging.getLogger("agentaudit.client")
 
-PATIENCE_SECONDS = 0.2
 DRAIN_EVERY_SECONDS = 0.5
 
 
@@ -31,9 +30,9 @@ class Outbox:
     back, and drains the spool, whoever wrote to it.
     """
 
-    def __init__(self, settings: Settings, patience: float = PATIENCE_SECONDS) -> None:
+    def __init__(self, settings: Settings, patience: float = 0) -> None:
         self._settings = settings
-        self._patience = patience
+        self._patience = max(patience, settings.redis_timeout_seconds)
         self._outage = ""
         self._warned = False
         self.spool = Spool(settings)

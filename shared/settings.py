@@ -35,6 +35,7 @@ class Settings(BaseModel):
     max_body_bytes: int = Field(32 * MIB, gt=0)
     max_spool_bytes: int = Field(1024 * MIB, ge=0)
 
+    redis_timeout_seconds: float = Field(0.2, gt=0)
     overdue_seconds: float = Field(15, gt=0)
     notice_seconds: int = Field(24 * 3600, gt=0)
     retention_days: float | None = Field(None, gt=0)

@@ -35,6 +35,7 @@ def data_dir(tmp_path_factory, monkeypatch):
 def redis_server(tmp_path, monkeypatch):
     server = RedisServer(tmp_path / "redis").start()
     monkeypatch.setenv("AUDIT_REDIS_URL", server.url)
+    monkeypatch.setenv("AUDIT_REDIS_TIMEOUT_SECONDS", "2")  # a busy machine is no outage
     yield server
     server.kill()
 
