@@ -93,6 +93,8 @@ def _goes_on(text: str, stop: re.Match[str]) -> bool:
         "》", max(dot - 30, 0), dot
     ):
         return True
+    if text.startswith(("，", "、", "；"), stop.end()):  # the stop ended a quotation
+        return True
     if _LOWER_CASE.match(text, stop.end()) and text[dot].isascii():
         return True
     return stop[0] == "." and bool(

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from itertools import accumulate
 from typing import Any
+from unicodedata import east_asian_width
 
 import sqlalchemy as sa
 
@@ -13,7 +15,7 @@ from agentaudit.api.queries.wanted import Wanted, first_match
 from agentaudit.shared.tables import logs
 
 _LENGTH = 200  # characters of a long text that a summary holds
-_VISIBLE = 60  # of those, how many any list has room for
+_VISIBLE = 54  # of those, how many any list has room for; a Chinese one takes the room of two
 _BEFORE_MATCH = 24
 _SNIPPET_REACH = 200_000  # characters of each field in which a snippet is looked for
 _SNIPPETS_AT_ONCE = 25
@@ -44,7 +46,7 @@ def add_snippets(
     unseen = {
         position: pieces
         for position, one in summaries.items()
-        if (pieces := wanted.missing(f"{one.user_input[:_VISIBLE]}\n{one.final_answer[:_VISIBLE]}"))
+        if (pieces := wanted.missing(f"{_opening(one.user_input)}\n{_opening(one.final_answer)}"))
     }
     positions = list(unseen)
     for start in range(0, len(positions), _SNIPPETS_AT_ONCE):
@@ -52,6 +54,11 @@ def add_snippets(
         for *stored, position in read_rows(connection, _SEARCHED, some):
             snippet = _snippet(stored, unseen[position], deep)
             summaries[position] = replace(summaries[position], snippet=snippet)
+
+
+def _opening(text: str) -> str:
+    widths = accumulate(1 + (east_asian_width(letter) in "WF") for letter in text[:_VISIBLE])
+    return text[: sum(width <= _VISIBLE for width in widths)]
 
 
 def _snippet(stored: list[str], pieces: list[str], deep: bool) -> Snippet | None:

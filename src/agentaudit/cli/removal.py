@@ -65,6 +65,8 @@ def _remove(writer: LogWriter, selection: Selection, yes: bool, rewrite: bool) -
     with writer.engine.connect() as connection:
         count = selection.count(connection)
     click.echo(f"Logs to remove for good: {count}.")
+    if not count and selection.owner:
+        click.echo("No log has this id. Runs with it that are still on their way will be dropped.")
     if not yes and (count or selection.owner):
         click.confirm("Go on?", abort=True)
     with Purge(writer, selection) as purge:

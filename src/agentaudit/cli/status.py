@@ -59,7 +59,7 @@ def _queue_lines(health: QueueHealth) -> dict[str, str]:
         "Queue depth": str(health.depth),
         "Lag": f"{health.oldest_seconds:.1f} s",
         "Workers": str(health.workers),
-        "Stored": str(health.counters["stored"]),
+        "Ever stored": str(health.counters["stored"]),
         "Dead letters": str(health.dead_letters),
     }
 

@@ -145,6 +145,12 @@ def test_a_snippet_shows_a_match_that_the_summary_does_not(store, reader):
     assert tool == Snippet("tool_calls", "look for needle")
 
 
+def test_chinese_fills_a_summary_twice_as_fast(store, reader):
+    store(said("late", "草" * 40 + "北京"))
+    [one] = reader.page(Filters(q="北京")).items
+    assert one.snippet.text.endswith("北京")
+
+
 def erase(engine, *log_ids):
     with writing(engine) as connection:
         gone = logs.delete().where(logs.c.id.in_(log_ids)).returning(logs.c.position)

@@ -162,3 +162,8 @@ def test_any_text_gives_ordered_spans_inside_their_texts(answer, other):
             assert sentence.start <= span.start < span.end <= sentence.end
         for source in sentence.sources:
             assert 0 <= source.start < source.end <= len(references[source.index])
+
+
+def test_a_quoted_question_does_not_end_its_sentence():
+    answer = "他先问“几点发货？”，然后取消了订单。"
+    assert [(item.start, item.end) for item in explain(answer)] == [(0, len(answer))]
