@@ -3,10 +3,12 @@
 Each function returns the very object that it was given when nothing in it changed.
 """
 
+import json
 from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
+from agentaudit.shared import jsontext
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.redaction import environment
 from agentaudit.shared.redaction.looks import Setting
@@ -38,12 +40,23 @@ VALUE_KEYS = frozenset(["value", "Value", "values", "val", "v", "ParameterValue"
 TYPED_KEYS = frozenset(["selector", "element", "field"])  # a browser tool types `text` into these
 HEADER_KEYS = ("columns", "headers", "header", "fields", "cols")
 LONG_NUMBERS = range(10**7, 10**20)  # may be a phone, a card or a known value
+MOST_EMBEDDINGS = 3  # JSON in a string in JSON in a string…
 _SECRET_FILE = "/run/secrets/"
 
 
 class Place(NamedTuple):
     role: Role
     setting: Setting = Setting.LITERAL
+
+
+def embedded(text: str) -> Json:
+    """The object or array that a text is the JSON of, or None."""
+    if text[:20].lstrip().startswith(("{", "[")):
+        try:
+            return jsontext.load(text)
+        except (ValueError, TypeError):
+            pass
+    return None
 
 
 class Walk:
@@ -53,6 +66,7 @@ class Walk:
         self._reads_secret_file = reads_secret_file
         self._plain: set[str] = set()  # texts that came through unchanged; keys repeat a lot
         self._clean: dict[int, Json] = {}  # holds each object, so that its id is not reused
+        self._embeddings = 0
 
     def skip(self, parts: Iterable[Json]) -> None:
         """These parts are clean in themselves. Their place may still give them away."""
@@ -62,7 +76,7 @@ class Walk:
         if place is None and id(value) in self._clean:
             return value
         if isinstance(value, str):
-            return self._text(value, field_spans(value, *place) if place else ())
+            return self._inside(self._text(value, field_spans(value, *place) if place else ()))
         if isinstance(value, dict):
             return self._dict(value, place)
         if isinstance(value, list):
@@ -82,6 +96,19 @@ class Walk:
         if redacted is text:
             self._plain.add(text)
         return redacted
+
+    def _inside(self, text: str) -> str:
+        """What only the structure gives away, such as a table's column. Else the layout stays."""
+        if self._embeddings == MOST_EMBEDDINGS or (held := embedded(text)) is None:
+            return text
+        self._embeddings += 1
+        try:
+            redacted = self.value(held)
+            return text if redacted is held else json.dumps(redacted, ensure_ascii=False)
+        except RecursionError:  # the rules for text have had their pass
+            return text
+        finally:
+            self._embeddings -= 1
 
     def _dict(self, fields: dict[str, Json], place: Place | None, after_read: bool = False) -> Json:
         original, fields = fields, _without_environment(fields)

@@ -5,9 +5,11 @@ from agentaudit.shared.redaction.environment import is_system_variable
 from agentaudit.shared.redaction.names import LONGEST_NAME, Names
 from agentaudit.shared.redaction.structure import (
     LONG_NUMBERS,
+    MOST_EMBEDDINGS,
     NAME_KEYS,
     TYPED_KEYS,
     VALUE_KEYS,
+    embedded,
     is_flag,
 )
 
@@ -25,8 +27,8 @@ class Survey:
         texts: list[str] = []
         keys: set[str] = set()
         names: set[str] = set()  # strings that could name the value beside them
-        nodes: list[Json] = [{"": value}]
-        for node in nodes:
+        nodes: list[tuple[Json, int]] = [({"": value}, 0)]
+        for node, embeddings in nodes:
             if isinstance(node, dict):
                 keys.update(node)
                 if not _PAIR_KEYS.isdisjoint(node):
@@ -38,8 +40,10 @@ class Survey:
             for item in items:
                 if isinstance(item, str):
                     texts.append(item)
+                    if embeddings < MOST_EMBEDDINGS and (held := embedded(item)):
+                        nodes.append((held, embeddings + 1))
                 elif isinstance(item, (dict, list)):
-                    nodes.append(item)
+                    nodes.append((item, embeddings))
                 elif type(item) is int and item in LONG_NUMBERS:
                     texts.append(str(item))
         text = "\n".join([*texts, *keys])

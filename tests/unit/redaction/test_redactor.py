@@ -128,3 +128,22 @@ def test_threads_share_a_redactor(redactor):
     with ThreadPoolExecutor(8) as pool:
         outputs = list(pool.map(redactor.redact, ({"n": n, "k": KEY} for n in range(200))))
     assert outputs == [{"n": n, "k": "[REDACTED:github_token]"} for n in range(200)]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"password": {"new": "@"}},
+        {"columns": ["user", "password"], "rows": [["李", "@"]]},
+        [["user", "password", "role"], ["li", "@", "admin"]],
+        {"kind": "Secret", "data": {"conn": "@"}},
+    ],
+)
+def test_json_in_a_string_is_redacted_as_its_structure_is(redactor, shape):
+    secret = fill("<a14>").value
+    text = json.dumps(shape).replace("@", secret)
+    redacted = redactor.redact({"result": text})
+    assert secret not in redacted["result"]
+    assert json.loads(redacted["result"]) == redactor.redact(json.loads(text))
+    assert redactor.redact(redacted) is redacted
+    assert secret not in redactor.redact(json.dumps({"body": text}))
