@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from hashlib import sha256
 
 import sqlalchemy as sa
 
@@ -55,6 +56,9 @@ class BatchHandler:
         try:
             payload = read_payload(unpack(claim.data, writer.settings))
             if "event" in payload:
+                # Not a random id, which would differ when the job is taken again.
+                if payload["event"].get("event_id") in (None, ""):
+                    payload["event"]["event_id"] = sha256(claim.id).hexdigest()[:32]
                 return _Work(claim, Draft.of(writer.intake.from_outside(payload["event"])))
             spans = redact_spans(clean(payload["spans"], MOST_SPAN_LEVELS), writer.redactor)
             return _Work(claim, spans=spans, scenarios=payload.get("scenarios"))

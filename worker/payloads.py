@@ -6,10 +6,14 @@ from contextlib import suppress
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError, InvalidEventError
 from agentaudit.shared.event import clean, id_key, parse_json
+from agentaudit.shared.event.intake import IDS
+from agentaudit.shared.event.reading import read_id
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.queue.jobs import FORMAT, FUNCTION, NOBODY, Sender, pack
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
+
+DEEPEST_JOB = 190  # levels; above any limit that may be set before a replay
 
 
 def unpack(data: bytes, settings: Settings) -> bytes:
@@ -48,16 +52,16 @@ def redacted_remains(data: bytes, settings: Settings, redactor: Redactor) -> tup
     """What may be kept of a job that could not be read as an event, and the sender it names."""
     call = unpack(data, settings)
     try:
-        parsed = clean(parse_json(call), settings.max_depth + 10)
+        parsed = clean(parse_json(call), DEEPEST_JOB)
     except AuditError:
         # One stand-in a byte: an escape such as \x94 would glue itself to a key and hide it.
         return pack(redactor.text(call.decode(errors="replace")).encode()), NOBODY
     sender = NOBODY
     with suppress(LookupError, TypeError, AttributeError):
         event = parsed[2][0]["event"]
-        event_id, scenario_id = (
-            redactor.identifier(str(event.get(name) or "")) for name in ("event_id", "scenario_id")
-        )
-        conversation = event.get("conversation_id")
-        sender = Sender(event_id, scenario_id, id_key(conversation) if conversation else "")
+        # Pseudonyms, not markers, so that two people are still two after a replay.
+        ids = {name: redactor.identifier(read_id(event.get(name))) for name in IDS}
+        event.update({name: text for name, text in ids.items() if text})
+        conversation = ids["conversation_id"]
+        sender = Sender(ids["event_id"], ids["scenario_id"], conversation and id_key(conversation))
     return pack(jsontext.dump_bytes(redactor.redact(parsed))), sender

@@ -15,7 +15,7 @@ from agentaudit.shared.settings import Settings
 LONGEST_LABEL = 256
 
 _MOST_ATTEMPTS = 12  # by then nothing but markers is left
-_IDS = ("event_id", "scenario_id", "conversation_id", "user_id")
+IDS = ("event_id", "scenario_id", "conversation_id", "user_id")
 _CONTENT = ("scenario_name", "user_input", "agent_result", "metadata")
 _RUN_FIELDS = frozenset({"event_id", "scenario_id", "user_input", "agent_result"})
 _LABELS = ("model_name", "status")  # these are indexed
@@ -77,11 +77,11 @@ class Intake:
         raise AuditWriteError("A redaction rule keeps growing the event. Check the added rules.")
 
     def _redact_ids(self, event: dict[str, Any]) -> bool:
-        given = [event[name] for name in _IDS]
+        given = [event[name] for name in IDS]
         if len(event["event_id"]) > LONGEST_EVENT_ID:
             event["event_id"] = pseudonym(event["event_id"])
-        stored = self._redactor.identifiers([event[name] for name in _IDS])
-        event.update(zip(_IDS, stored, strict=True))
+        stored = self._redactor.identifiers([event[name] for name in IDS])
+        event.update(zip(IDS, stored, strict=True))
         return stored != given
 
     def _redact_content(self, event: dict[str, Any]) -> bool:
@@ -134,7 +134,7 @@ def _keep(event: dict[str, Any], name: str, value: Json) -> None:
 
 
 def _cut_content(event: dict[str, Any], size: int) -> None:
-    for name in _IDS:
+    for name in IDS:
         if size_of(event[name]) > max(size // 8, LONGEST_LABEL):  # only under a very low limit
             event[name] = pseudonym(event[name])
     places = _places(event)
@@ -150,6 +150,6 @@ def _places(event: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
 
 
 def _largest_field(event: dict[str, Any]) -> str:
-    places = _places(event) + [(event, name) for name in _IDS]
+    places = _places(event) + [(event, name) for name in IDS]
     holder, name = max(places, key=lambda place: size_of(place[0][place[1]]))
     return name if holder is event else f"agent_result.{name}"

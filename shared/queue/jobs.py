@@ -42,6 +42,7 @@ class Sender(NamedTuple):
 
 SENDER_FIELDS = ("audit_event", "audit_scenario", "audit_conversation")
 NOBODY = Sender("", "", "")
+OUR_SPANS = Sender("", "otlp", "")  # nobody to tell, but known to be redacted
 
 
 def rq_now() -> str:
@@ -63,7 +64,7 @@ class Job:
 
     @classmethod
     def for_spans(cls, spans: Sequence[Json], scenarios: Sequence[str] | None) -> Self:
-        return cls(_call({"spans": spans, "scenarios": scenarios}))
+        return cls(_call({"spans": spans, "scenarios": scenarios}), OUR_SPANS)
 
 
 def _call(content: dict[str, Json]) -> bytes:

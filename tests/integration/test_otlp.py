@@ -222,3 +222,12 @@ def test_a_killed_worker_leaves_the_same_log(engine, post, spawn):
     [log] = eventually(lambda: rows(engine))
     assert (log.final_answer, log.usage["total_tokens"]) == (ANSWER, 240)
     assert log.metadata["otel"]["span_count"] == 4
+
+
+def test_a_trace_that_cannot_be_drafted_is_a_dead_letter(post, work, redis_server, monkeypatch):
+    post(*agent_run())
+    monkeypatch.setattr("agentaudit.shared.search.document", lambda event: 1 / 0)
+    work()
+    work()
+    [letter] = dead_letters(redis_server.client)
+    assert "ZeroDivisionError" in letter.error

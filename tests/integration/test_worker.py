@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 
 from agentaudit import AgentAuditLog, AgentResult, AuditClient, SetupError, register_secret
 from agentaudit.shared.database import writing
+from agentaudit.shared.event import id_key
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.jobs import FUNCTION, Job, Sender, enqueue
@@ -285,3 +286,35 @@ def test_a_discarded_dead_letter_is_gone(audit, redis, work, engine):
     assert dead_letters.discard(redis, *dead_letters.dead_letters(redis))
     assert b"harmless-marker" not in everything_in(redis)
     assert audit.status("bad").state == "unknown"
+
+
+def test_a_strangers_event_with_no_id_is_stored_once_when_taken_twice(redis, work, logs):
+    job = Job(json.dumps(call(event=event(None))).encode())
+    for _ in range(2):
+        enqueue(redis, [job])
+        work()
+    assert len(logs()) == 1
+
+
+def test_a_replayed_dead_letter_keeps_its_people_apart_and_its_depth(
+    audit, redis, work, logs, monkeypatch
+):
+    deep = json.loads("[" * 40 + "]" * 40)
+    for name in ("li", "wang"):
+        audit.record(**event(name, user_id=f"{name}@corp.cn", structured_output=deep))
+    monkeypatch.setenv("AUDIT_REDACT_PII", "1")
+    with monkeypatch.context() as strict:
+        strict.setenv("AUDIT_MAX_DEPTH", "20")
+        work()
+    assert [dead_letters.replay(redis, x) for x in dead_letters.dead_letters(redis)] == [True] * 2
+    work()
+    assert {log.user_id for log in logs()} == {id_key("li@corp.cn"), id_key("wang@corp.cn")}
+    assert logs()[0].structured_output == deep
+
+
+def test_spans_that_kill_workers_are_kept(redis, work):
+    job = Job.for_spans([{"name": "harmless-marker"}], None)
+    enqueue(redis, [job])
+    redis.hset(keys.JOB + job.id, "audit_crashes", 9)
+    work()
+    assert b"harmless-marker" in dead_letters.content(redis, *dead_letters.dead_letters(redis))

@@ -1,6 +1,7 @@
 """The worker's chore that turns settled traces into logs."""
 
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import sqlalchemy as sa
 from redis import Redis
@@ -34,7 +35,7 @@ class TraceStorer:
         # Redis is told of refusals before the commit, so that a crash loses none.
         with writing(writer.engine) as connection:
             settled = settle(connection, writer.settings, now)
-            drafts = [Draft.of(writer.intake.from_agent(event)) for event in settled.events]
+            drafts = [draft for event in settled.events if (draft := self._draft(event))]
             stored = self._write(connection, drafts)
             for refusal in settled.refused:
                 self._bury(refusal)
@@ -45,6 +46,13 @@ class TraceStorer:
     def _is_due(self, now: datetime) -> bool:
         with self._writer.engine.connect() as connection:
             return is_due(connection, self._writer.settings, now)
+
+    def _draft(self, event: Any) -> Draft | None:
+        try:
+            return Draft.of(self._writer.intake.from_agent(event))
+        except Exception:  # its spans were redacted, so it may go where one bad event harms none
+            enqueue(self._redis, [Job.for_event(event)])
+            return None
 
     def _write(self, connection: sa.Connection, drafts: list[Draft]) -> int:
         try:
