@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 from flask import current_app, g
 
+from agentaudit.api.queries import LogReader
 from agentaudit.client.outbox import Outbox
 from agentaudit.shared.event import Intake
 from agentaudit.shared.redaction import Redactor
@@ -47,6 +48,11 @@ def database() -> sa.Connection:
         g.connection = services().engine.connect()
     found: sa.Connection = g.connection
     return found
+
+
+def log_reader() -> LogReader:
+    """The logs that the caller may see."""
+    return LogReader(database(), services().intake, caller().scenarios)
 
 
 def close_database(_: BaseException | None) -> None:

@@ -3,12 +3,12 @@
 from flask import Blueprint, Response, request
 from pydantic import BaseModel, Field
 
-from agentaudit.api.context import caller, database, services
+from agentaudit.api.context import caller, database, log_reader
 from agentaudit.api.explain import Sentence, explain
 from agentaudit.api.export import download
 from agentaudit.api.integrity import erasure_of
 from agentaudit.api.problems import Problem
-from agentaudit.api.queries import FilterError, Filters, LogReader
+from agentaudit.api.queries import FilterError, Filters
 from agentaudit.api.queries.exporting import log_json
 from agentaudit.shared import jsontext
 from agentaudit.shared.tables import AgentAuditLog
@@ -26,7 +26,7 @@ class Explanation(BaseModel):
 @blueprint.get("/logs")
 def list_logs() -> Response:
     """List the logs that meet the filters, newest first."""
-    return _reply(jsontext.dump_bytes(_reader().page(_filters())))
+    return _reply(jsontext.dump_bytes(log_reader().page(_filters())))
 
 
 @blueprint.get("/logs/<int:log_id>")
@@ -39,7 +39,7 @@ def get_log(log_id: int) -> Response:
 def explain_log(log_id: int) -> Response:
     """Trace each sentence of a log's answer to its sources, earlier turns included."""
     log = _log(log_id)
-    earlier = _reader().earlier(log)
+    earlier = log_reader().earlier(log)
     sentences = explain(
         log.final_answer, log.retrieved_chunks, log.tool_calls, log.user_input, earlier=earlier
     )
@@ -53,10 +53,6 @@ def export() -> Response:
     return download(request.args.get("format") or "jsonl", _filters())
 
 
-def _reader() -> LogReader:
-    return LogReader(database(), services().intake, caller().scenarios)
-
-
 def _filters() -> Filters:
     try:
         return Filters.from_query(request.args)
@@ -65,7 +61,7 @@ def _filters() -> Filters:
 
 
 def _log(log_id: int) -> AgentAuditLog:
-    if log := _reader().get(log_id):
+    if log := log_reader().get(log_id):
         return log
     # An erased log has no scenario left, so a token held to some is told nothing of it.
     if caller().scenarios is None and (erased_at := erasure_of(database(), log_id)):

@@ -25,6 +25,8 @@ def database_url(settings: Settings) -> sa.URL:
         url = sa.make_url(settings.database_url)
     except (sa.exc.ArgumentError, ValueError):
         url = sa.URL.create("unreadable")
+    if "@" in (url.host or ""):  # then the password's end would be shown as the host
+        raise SetupError("AUDIT_DATABASE_URL cannot be used. Write an @ in its password as %40.")
     if url.get_backend_name() in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
@@ -165,6 +167,8 @@ def _open_postgres(url: sa.URL, readonly: bool, lock_wait: int) -> sa.Engine:
     def set_up_session(connection: Any, _: object) -> None:
         connection.execute(f"SET TIME ZONE 'UTC'; SET lock_timeout = '{lock_wait}s'")
         connection.execute("SET extra_float_digits = 3")  # every digit, as the ledger hashed it
+        # Or a worker whose host vanished would hold the write lock for hours.
+        connection.execute("SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 1")
         if readonly:
             connection.execute("SET default_transaction_read_only = on")
             # A search's best plan depends on its words, and no query runs long enough for JIT.

@@ -9,6 +9,7 @@ from agentaudit.shared.database import check_ready, open_database, reaching, wri
 from agentaudit.shared.errors import AuditError, AuditWriteError
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.tables import AgentAuditLog
+from agentaudit.worker.signing import require_ledger_key
 from agentaudit.worker.writer import Draft, LogWriter
 
 LOCK_WAIT_SECONDS = 10  # no queue stands behind this call, so it outwaits a busy worker
@@ -38,6 +39,7 @@ def create_audit_log(
 
 def _store(settings: Settings, engine: sa.Engine, fields: dict[str, Any]) -> AgentAuditLog:
     check_ready(engine)
+    require_ledger_key(engine, settings)
     writer = LogWriter(settings, engine)
     draft = Draft.of(writer.intake.from_agent(fields))
     with reaching(engine), writing(engine) as connection, Session(connection) as session:

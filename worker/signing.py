@@ -4,6 +4,7 @@ import hmac
 from dataclasses import replace
 from datetime import UTC, datetime
 
+import sqlalchemy as sa
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -11,6 +12,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from agentaudit.shared.disk import create_once
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.ledger.checkpoint import Checkpoint
+from agentaudit.shared.ledger.stored import last_checkpoint
+from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.settings import Settings
 
 
@@ -39,6 +42,20 @@ class Signer:
     def keyed_hash(self, text: str) -> str:
         """A hash that someone with only the database cannot check a guess against."""
         return hmac.digest(self._hash_key, text.encode(), "sha256")[:16].hex()
+
+
+def require_ledger_key(engine: sa.Engine, settings: Settings) -> None:
+    """Under a key of its own, what a command writes would look forged, and match no tombstone."""
+    with engine.connect() as connection:
+        last = last_checkpoint(connection)
+    if last and not (
+        settings.signing_key_path.exists()
+        and last.public_key in TrustedKeys.read(settings.public_key_path)
+    ):
+        raise SetupError(
+            f"The key that signs this ledger is not at {settings.signing_key_path}."
+            " Run this where the worker runs, or check AUDIT_PRIVATE_KEY_DIR."
+        )
 
 
 def _private_key(settings: Settings) -> Ed25519PrivateKey:

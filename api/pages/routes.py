@@ -4,14 +4,14 @@ from flask import Blueprint, abort, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from agentaudit.api.access.marks import monitors
-from agentaudit.api.context import caller, database, services
+from agentaudit.api.context import caller, database, log_reader, services
 from agentaudit.api.integrity import check_log, erasure_of
 from agentaudit.api.pages import preferences
 from agentaudit.api.pages.health import queue_trouble
 from agentaudit.api.pages.story import tell
 from agentaudit.api.pages.traces import trace_of
 from agentaudit.api.problems import Problem
-from agentaudit.api.queries import FilterError, Filters, LogReader
+from agentaudit.api.queries import FilterError, Filters
 
 blueprint = Blueprint(
     "pages",
@@ -31,7 +31,7 @@ def home() -> ResponseReturnValue:
 
 @blueprint.get("/audit/")
 def index() -> ResponseReturnValue:
-    reader, query = _reader(), _query()
+    reader, query = log_reader(), _query()
     frame = {
         "query": query,
         "narrowed": any(name not in _NOT_NARROWING for name in query),
@@ -55,13 +55,13 @@ def arrivals() -> ResponseReturnValue:
         filters = Filters.from_query(_query())
     except FilterError as error:
         abort(400, str(error))
-    count = _reader().count_newer(request.args.get("after", 0, type=int), filters)
+    count = log_reader().count_newer(request.args.get("after", 0, type=int), filters)
     return render_template("arrivals.html", count=count)
 
 
 @blueprint.get("/audit/<int:log_id>/")
 def detail(log_id: int) -> ResponseReturnValue:
-    reader = _reader()
+    reader = log_reader()
     log = reader.get(log_id)
     if log is None:
         # Its scenario went with it, so a scoped token cannot be told that it ever was.
@@ -78,10 +78,6 @@ def detail(log_id: int) -> ResponseReturnValue:
         turns=reader.conversation(story.log),
         trace=trace_of(story.log, reader, database()),
     )
-
-
-def _reader() -> LogReader:
-    return LogReader(database(), services().intake, caller().scenarios)
 
 
 def _query() -> dict[str, str]:

@@ -72,7 +72,7 @@ class Filters(BaseModel):
     def _known_zone(cls, name: str) -> str:
         try:
             _zone(name)
-        except (KeyError, ValueError, OSError):
+        except (KeyError, ValueError, OSError, TypeError):
             raise ValueError("should be a time zone such as Asia/Shanghai") from None
         return name
 

@@ -19,18 +19,28 @@ from agentaudit.shared.settings import Settings
 def open_redis(settings: Settings, timeout: float = 5) -> Redis:
     """A client that has not connected yet, and that tries each command once."""
     try:
-        return Redis.from_url(
+        redis = Redis.from_url(
             settings.effective_redis_url,
             socket_timeout=timeout,
             socket_connect_timeout=timeout,
             retry=Retry(NoBackoff(), 0),
             protocol=2,
         )
-    except ValueError:
+        pool = redis.connection_pool
+        pool.connection_class(**pool.connection_kwargs)  # refuses an option that does not suit it
+    except (ValueError, TypeError):
         raise SetupError(
             "AUDIT_REDIS_URL cannot be used. Write it as redis://:PASSWORD@HOST:6379/0,"
             " rediss://… or unix:///path/to/redis.sock."
         ) from None
+    return redis
+
+
+def check_version(redis: Redis) -> None:
+    info: Any = redis.info("server")
+    version = str(info["redis_version"])
+    if tuple(map(int, version.split(".")[:2])) < (6, 2):
+        raise SetupError(f"Redis {version} is too old. Use 6.2 or later, or Valkey.")
 
 
 def describe_outage(settings: Settings, error: Exception) -> str:

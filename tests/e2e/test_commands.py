@@ -1,6 +1,7 @@
 """`up`, `send`, `status` and `failures`, as an operator runs them."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from agentaudit import AuditClient
 from agentaudit.shared.settings import Settings
 from tests.events import event, fake_key
-from tests.servers import agentaudit, eventually, free_port
+from tests.servers import AGENTAUDIT, agentaudit, eventually, free_port
 
 
 def lines(*events):
@@ -114,7 +115,8 @@ def test_send_reports_bad_lines_by_number_and_takes_the_rest(stack, tmp_path):
     assert "another answer" in letter
     assert '"other"' in agentaudit("failures", "show", "a").stdout
     assert agentaudit("failures", "discard", "nothing", "--yes").returncode == 1
-    assert agentaudit("failures", "discard", "--yes").stdout == "Discarded: 1.\n"
+    assert agentaudit("failures", "discard", "--yes").returncode == 2
+    assert agentaudit("failures", "discard", "--all", "--yes").stdout == "Discarded: 1.\n"
 
 
 def test_send_with_no_stack_spools_and_says_so():
@@ -131,3 +133,11 @@ def test_send_takes_several_files_and_names_the_bad_one(redis_server, tmp_path):
     done = agentaudit("send", "a.jsonl", "b.jsonl", cwd=tmp_path)
     assert done.stdout == "Events: 1 refused, 2 queued.\n"
     assert done.stderr.startswith("b.jsonl, line 2:")
+
+
+def test_up_under_nohup_outlives_its_terminal(spawn):
+    process = spawn("up", command=["nohup", *AGENTAUDIT])
+    eventually(lambda: "Ready." in process.output())
+    process.send_signal(signal.SIGHUP)
+    assert agentaudit("send", "-", "--wait", input=lines(event())).returncode == 0
+    assert process.poll() is None

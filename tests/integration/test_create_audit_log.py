@@ -38,3 +38,10 @@ def test_its_error_holds_no_password(monkeypatch):
         create_audit_log("s", "S", "q", AgentResult())
     assert fake_key() not in str(caught.value)
     assert caught.value.__context__ is None
+
+
+def test_it_does_not_sign_with_a_key_of_its_own(engine, monkeypatch, tmp_path):
+    create_audit_log("s", "S", "q", AgentResult())
+    monkeypatch.setenv("AUDIT_PRIVATE_KEY_DIR", str(tmp_path))
+    with pytest.raises(AuditWriteError, match="AUDIT_PRIVATE_KEY_DIR"):
+        create_audit_log("s", "S", "q", AgentResult())

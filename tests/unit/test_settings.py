@@ -1,7 +1,10 @@
+from unittest.mock import Mock
+
 import pytest
 
 from agentaudit import AuditClient, SetupError
 from agentaudit.shared.database import database_url
+from agentaudit.shared.queue.connection import check_version
 from agentaudit.shared.settings import Settings
 from tests.events import fake_key
 
@@ -53,3 +56,19 @@ def test_a_deep_data_folder_gets_a_short_socket_of_its_own(tmp_path):
     sockets = {Settings.load(data_dir=tmp_path / (c * 120)).redis_socket for c in "ab"}
     assert len(sockets) == 2
     assert all("a" * 120 not in str(path) for path in sockets)
+
+
+def test_an_unescaped_at_sign_shows_nothing_of_the_password():
+    with pytest.raises(SetupError, match="%40") as caught:
+        database_url(Settings.load(database_url=f"postgresql://me:a@{fake_key()}@db/audit"))
+    assert fake_key() not in str(caught.value)
+
+
+def test_a_redis_option_that_does_not_suit_the_url_is_refused_at_once():
+    with pytest.raises(SetupError, match="AUDIT_REDIS_URL"):
+        AuditClient(redis_url="redis://127.0.0.1:1/0?ssl_cert_reqs=none")
+
+
+def test_a_redis_that_is_too_old_is_named():
+    with pytest.raises(SetupError, match=r"6\.0\.16 is too old"):
+        check_version(Mock(info=lambda _: {"redis_version": "6.0.16"}))

@@ -57,7 +57,6 @@ def show(redis: Redis, ids: tuple[str, ...]) -> None:
 
 @failures.command()
 @click.argument("ids", nargs=-1)
-@click.option("--all", is_flag=True, expose_value=False, help="The same as giving no IDS.")
 @click.pass_obj
 def replay(redis: Redis, ids: tuple[str, ...]) -> None:
     """Queue the dead letters with these job or event IDS again, or all of them."""
@@ -67,10 +66,13 @@ def replay(redis: Redis, ids: tuple[str, ...]) -> None:
 
 @failures.command()
 @click.argument("ids", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Every dead letter, in place of IDS.")
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 @click.pass_obj
-def discard(redis: Redis, ids: tuple[str, ...], yes: bool) -> None:
-    """Delete the dead letters with these job or event IDS for good, or all of them."""
+def discard(redis: Redis, ids: tuple[str, ...], everything: bool, yes: bool) -> None:
+    """Delete the dead letters with these job or event IDS for good."""
+    if everything == bool(ids):
+        raise click.UsageError("Give either IDS or --all.")
     letters = _chosen(redis, ids)
     if letters and not yes:
         click.confirm(f"Dead letters to delete for good: {len(letters)}. Go on?", abort=True)

@@ -8,12 +8,11 @@ from contextlib import contextmanager
 import click
 
 from agentaudit.shared.database import check_ready, open_database, reaching
-from agentaudit.shared.errors import AuditError, SetupError
-from agentaudit.shared.ledger.stored import last_checkpoint
-from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.errors import AuditError
 from agentaudit.shared.settings import Settings
 from agentaudit.stack.purge import Purge
 from agentaudit.worker.removal.selection import Selection
+from agentaudit.worker.signing import require_ledger_key
 from agentaudit.worker.writer import LogWriter
 
 LOCK_WAIT_SECONDS = 60
@@ -94,17 +93,7 @@ def _writer() -> Iterator[LogWriter]:
     try:
         check_ready(engine)
         with reaching(engine):
-            with engine.connect() as connection:
-                last = last_checkpoint(connection)
-            # With a key of its own, the entry would look forged and the tombstones match nothing.
-            if last and not (
-                settings.signing_key_path.exists()
-                and last.public_key in TrustedKeys.read(settings.public_key_path)
-            ):
-                raise SetupError(
-                    f"The key that signs this ledger is not at {settings.signing_key_path}."
-                    " Run this where the worker runs, or check AUDIT_PRIVATE_KEY_DIR."
-                )
+            require_ledger_key(engine, settings)
             yield LogWriter(settings, engine)
     finally:
         engine.dispose()

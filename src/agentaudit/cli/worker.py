@@ -7,7 +7,7 @@ import click
 
 from agentaudit.client.outbox import Outbox
 from agentaudit.shared.database import describe, open_database, reaching
-from agentaudit.shared.queue.connection import open_redis, reaching_redis
+from agentaudit.shared.queue.connection import check_version, open_redis, reaching_redis
 from agentaudit.shared.settings import Settings
 from agentaudit.worker import migrations
 from agentaudit.worker.signing import Signer
@@ -22,7 +22,7 @@ def worker(burst: bool) -> None:
     settings = Settings.load()
     with reaching_redis(settings):
         redis = open_redis(settings)
-        redis.ping()
+        check_version(redis)
         writer = LogWriter(settings, open_database(settings, create=True))
         batch_worker = BatchWorker(writer, redis)
     for number in (signal.SIGTERM, signal.SIGINT):

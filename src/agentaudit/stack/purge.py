@@ -114,7 +114,7 @@ class Purge:
             if not files.empty_wal(self._engine, READER_PATIENCE_SECONDS):
                 self.left.append(
                     "The text is still in the database's files, since something keeps reading an"
-                    " earlier state, such as an export or `verify`. Let it end."
+                    " earlier state, such as `verify` or `backup`. Let it end."
                 )
         except sa.exc.OperationalError as error:
             self.left.append(
