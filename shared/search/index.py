@@ -26,7 +26,7 @@ PART = "_"
 """The term that marks a row as holding only some of its log's terms. No word gives it."""
 
 _PART_LENGTH = 100_000  # characters; a tsvector holds 1 MB
-_REMOVED_AT_ONCE = 200
+_LOGS_AT_ONCE = 200
 
 
 def add(connection: sa.Connection, documents: Mapping[int, Document]) -> None:
@@ -46,8 +46,8 @@ def add(connection: sa.Connection, documents: Mapping[int, Document]) -> None:
 def remove(connection: sa.Connection, positions: Sequence[int]) -> None:
     """Stop these logs being found. Their terms stay in the index's files until `scrub`."""
     ordered = sorted(positions)
-    for start in range(0, len(ordered), _REMOVED_AT_ONCE):
-        some = ordered[start : start + _REMOVED_AT_ONCE]
+    for start in range(0, len(ordered), _LOGS_AT_ONCE):
+        some = ordered[start : start + _LOGS_AT_ONCE]
         if connection.dialect.name == "sqlite":
             stored = sa.select(log_words).where(log_words.c.position.in_(some))
             for position, words in connection.execute(stored.order_by(log_words.c.position)):
@@ -63,14 +63,20 @@ def remove(connection: sa.Connection, positions: Sequence[int]) -> None:
 
 
 def scrub(connection: sa.Connection) -> None:
-    """Rewrite SQLite's index without the removed terms. It takes time, so call it once, last.
+    """Build SQLite's index anew, without the removed terms. It takes time, so call it once, last.
 
+    FTS5's own `optimize` is quicker, but may keep a removed term as a marker of its removal.
     On PostgreSQL this is the work of `VACUUM FULL`, which is left to the operator.
     """
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql(
-            "INSERT INTO log_search_index (log_search_index) VALUES ('optimize')"
-        )
+    if connection.dialect.name != "sqlite":
+        return
+    connection.exec_driver_sql(
+        "INSERT INTO log_search_index (log_search_index) VALUES ('delete-all')"
+    )
+    stored = connection.execute(sa.select(log_words).order_by(log_words.c.position))
+    for some in stored.partitions(_LOGS_AT_ONCE):
+        terms = [(position, terms_of(words.split())) for position, words in some]
+        _insert(connection, "log_search_index (rowid, terms)", terms)
 
 
 def _insert(
