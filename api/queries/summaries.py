@@ -34,7 +34,8 @@ def read_summaries(connection: sa.Connection, positions: Sequence[int]) -> dict[
     summaries = {}
     for *values, position in read_rows(connection, _COLUMNS, positions):
         named: dict[str, Any] = dict(zip(_NAMES, values, strict=True))
-        named.update((name, _cut(named[name])) for name in _CUT)
+        # `str`, since an edit behind our back may have left bytes.
+        named.update((name, _cut(str(named[name]))) for name in _CUT)
         summaries[position] = Summary(**named)
     return summaries
 

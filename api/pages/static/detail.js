@@ -7,6 +7,7 @@ const all = (selector) => [...document.querySelectorAll(selector)];
 const sideBySide = () => getComputedStyle(pane).position === "sticky";
 let held = null;
 let shown = null;
+let underPointer = null;
 
 // The sentences that an element stands for, and the passage that matters most to it.
 function pairOf(element) {
@@ -93,7 +94,11 @@ function point({ target }) {
   if (pair) reveal(pair, false);
 }
 
-document.addEventListener("mouseover", point);
+// Not mouseover, which a resting pointer also fires and which would undo the keyboard's choice.
+document.addEventListener("mousemove", (event) => {
+  if (event.target !== underPointer) point(event);
+  underPointer = event.target;
+});
 document.addEventListener("focusin", point);
 document.addEventListener("click", (event) => {
   if (event.ctrlKey || event.metaKey || !getSelection().isCollapsed) return;
