@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks.speed import latency, memory, subjects, throughput
+from benchmarks.speed import latency, memory, stages, subjects, throughput
 from benchmarks.speed.subjects import Subject
 from tests.servers import PostgresServer
 
@@ -68,6 +68,7 @@ def ingest(options: argparse.Namespace) -> Figures:
 def drain(options: argparse.Namespace) -> Figures:
     yield "our worker", repeated(options, throughput.drain, options.runs // 4, False)
     yield "SimpleWorker", repeated(options, throughput.drain, options.runs // 20, True)
+    yield "µs an event", stages.stages(options.runs // 2)
 
 
 def latencies(options: argparse.Namespace) -> Figures:

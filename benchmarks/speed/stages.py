@@ -1,0 +1,46 @@
+"""Where the worker's time goes, in µs an event. Plain timers, since a profiler would triple it."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from unittest.mock import patch
+
+from agentaudit.shared import search
+from agentaudit.shared.database import open_database
+from agentaudit.shared.event import Intake
+from agentaudit.shared.queue.connection import open_redis
+from agentaudit.worker.batch import BatchHandler
+from agentaudit.worker.leases import Leases
+from agentaudit.worker.worker import BatchWorker
+from agentaudit.worker.writer import LogWriter
+from benchmarks.speed.throughput import queued
+
+STAGES = {
+    "claim and acknowledge": [(Leases, "claim"), (Leases, "acknowledge")],
+    "check and redact": [(Intake, "from_outside")],
+    "search words": [(search, "document")],
+    "transaction": [(BatchHandler, "_commit")],
+}
+
+
+def stages(count: int) -> dict[str, int]:
+    spent: Counter[str] = Counter()
+
+    def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            start = time.perf_counter_ns()
+            result = function(*arguments, **keywords)
+            spent[stage] += time.perf_counter_ns() - start
+            return result
+
+        return wrapper
+
+    with queued(count) as settings, ExitStack() as patches:
+        for stage, places in STAGES.items():
+            for owner, name in places:
+                patches.enter_context(patch.object(owner, name, timed(stage, getattr(owner, name))))
+        worker = BatchWorker(LogWriter(settings, open_database(settings)), open_redis(settings))
+        timed("all", worker.work)(burst=True)
+    return {stage: nanoseconds // 1000 // count for stage, nanoseconds in spent.items()}
