@@ -68,6 +68,11 @@ def check_spans(spans: Sequence[Json]) -> list[Span]:
     return [cast(Span, _checked(span, index)) for index, span in enumerate(spans)]
 
 
+def addition_prefix(event_id: str) -> str:
+    """How the event id begins of each log made from this trace's late spans."""
+    return f"{event_id}-late-"
+
+
 def in_scope(scenario_id: str, scenarios: Sequence[str] | None) -> bool:
     return scenarios is None or scenario_id in scenarios or scenario_id in map(pseudonym, scenarios)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from agentaudit.api.queries import Filters, LogReader
+from agentaudit.shared.spans import addition_prefix
 from agentaudit.shared.tables import AgentAuditLog, logs
 
 MOST_ADDITIONS = 10
@@ -38,7 +39,7 @@ def trace_of(log: AgentAuditLog, reader: LogReader, connection: sa.Connection) -
 
 def _additions(log: AgentAuditLog, connection: sa.Connection) -> tuple[int, ...]:
     """Their event ids begin with this log's. They share its scenario, and so its readers."""
-    prefix = f"{log.event_id}-late-"
+    prefix = addition_prefix(log.event_id)
     query = sa.select(logs.c.id).where(
         logs.c.event_id.between(prefix, f"{prefix}z"),  # lets either database use the index
         logs.c.event_id.startswith(prefix, autoescape=True),

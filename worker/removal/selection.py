@@ -12,6 +12,7 @@ from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import Intake, id_key
 from agentaudit.shared.ledger.entry import Kind
 from agentaudit.shared.ledger.stored import any_text, is_index
+from agentaudit.shared.spans import addition_prefix
 from agentaudit.shared.tables import ID_BITS, leaves, logs, position_of
 
 _TRACE_KEY = re.compile("[0-9a-f]{32}(-[0-9a-f]{16})?")
@@ -42,7 +43,9 @@ class Selection:
         where = logs.c.id == log_id
         if isinstance(key, str) and _TRACE_KEY.fullmatch(key):
             near = logs.c.event_id.between(key, key + "z")  # which the index can answer
-            late = sa.select(logs.c.id).where(near, logs.c.event_id.startswith(f"{key}-late-"))
+            late = sa.select(logs.c.id).where(
+                near, logs.c.event_id.startswith(addition_prefix(key))
+            )
             where = logs.c.id.in_([log_id, *connection.scalars(late)])
         return cls("log", where)
 

@@ -18,7 +18,7 @@ from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import check_spans
 from agentaudit.worker.leases import Leases
 from agentaudit.worker.payloads import unpack
-from agentaudit.worker.traces.staging import digest
+from agentaudit.worker.traces.staging import key_suffix
 from agentaudit.worker.writer import Outcome
 
 Run = dict[str, Any]
@@ -138,8 +138,7 @@ def drop_notices(redis: Redis, are_erased: AreErased) -> None:
 
 
 def _traces(payload: Mapping[str, Any]) -> Iterator[Run]:
-    scope = payload.get("scenarios")
-    suffix = "" if scope is None else "-" + digest(set(scope))  # as `traces.stage` keys them
+    suffix = key_suffix(payload.get("scenarios"))
     for span in check_spans(payload["spans"]):
         yield {
             **span,

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from agentaudit.shared.event import id_key
 from agentaudit.shared.queue.jobs import Job, Sender
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.spans import Span, in_scope, out_of_scope
+from agentaudit.shared.spans import Span, addition_prefix, in_scope, out_of_scope
 from agentaudit.shared.tables import logs
 from agentaudit.worker.traces.assembly import assemble, unread, work_in
 from agentaudit.worker.traces.staging import (
@@ -180,7 +180,7 @@ def _named(
     # Whole, since late spans may hold nothing that a log has a field for.
     raw = {"spans": sorted(spans, key=lambda span: (span["start_ns"], span["span_id"]))}
     return event | {
-        "event_id": f"{trace.key}-late-{digest(span['span_id'] for span in spans)}",
+        "event_id": addition_prefix(trace.key) + digest(span["span_id"] for span in spans),
         "scenario_id": trace.logged_in,
         "scenario_name": first.scenario_name,
         "user_input": first.user_input or event["user_input"],

@@ -109,8 +109,7 @@ def stage(
 ) -> None:
     """Keep the spans that are new. `scenarios` is their sender's scope, or None for any."""
     scope = _checked_scope(scenarios)
-    # Each scope has traces of its own, so that none can add to another's by using its id.
-    suffix = "" if scope is None else "-" + digest(scope)
+    suffix = key_suffix(scope)
     by_key: defaultdict[str, list[Span]] = defaultdict(list)
     for span in check_spans(spans):
         by_key[span["trace_id"] + suffix].append(span)
@@ -150,6 +149,11 @@ def waiting_spans(connection: sa.Connection, keys: Sequence[str]) -> dict[str, l
 def remove_spans(connection: sa.Connection, keys: Sequence[str]) -> None:
     if keys:
         connection.execute(_DELETE_SPANS, {"keys": keys})
+
+
+def key_suffix(scope: Iterable[str] | None) -> str:
+    """Each scope has traces of its own, so that none can add to another's by using its id."""
+    return "" if scope is None else "-" + digest(set(scope))
 
 
 def digest(texts: Iterable[str]) -> str:
