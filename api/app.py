@@ -4,18 +4,18 @@ from flask import Flask
 
 from agentaudit.api import health, ingest, logs, openapi, otlp, pages
 from agentaudit.api.access import routes as access
+from agentaudit.api.access.access_log import note_view
 from agentaudit.api.access.guard import Guard
-from agentaudit.api.access.trail import note_view
 from agentaudit.api.context import Services, close_database
 from agentaudit.api.headers import add_headers
 from agentaudit.api.integrity import integrity
 from agentaudit.api.problems import answer_errors
 from agentaudit.api.proxies import BehindProxy
-from agentaudit.client.outbox import Outbox
-from agentaudit.shared.database import open_database
 from agentaudit.shared.event import Intake
+from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import open_database
 
 
 def create_app(settings: Settings | None = None) -> Flask:
@@ -27,7 +27,7 @@ def create_app(settings: Settings | None = None) -> Flask:
         engine=open_database(settings, readonly=True),
         redactor=redactor,
         intake=Intake(settings, redactor),
-        outbox=Outbox(settings, patience=2),
+        outbox=Outbox(settings, min_timeout=2),
     )
     app.teardown_appcontext(close_database)
     app.wsgi_app = BehindProxy(app, settings)  # type: ignore[method-assign]

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 from flask import current_app, g
 
-from agentaudit.api.queries import LogReader
-from agentaudit.client.outbox import Outbox
 from agentaudit.shared.event import Intake
+from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.queries import LogReader
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from flask import Response
 
 from agentaudit.api.context import Services, caller, services
 from agentaudit.api.problems import Problem
-from agentaudit.api.queries import Filters, LogReader
-from agentaudit.api.queries.exporting import FORMATS, Format
+from agentaudit.shared.store.queries import Filters, LogReader
+from agentaudit.shared.store.queries.exporting import FORMATS, Format
 
 _PIECE_BYTES = 64 * 1024
 

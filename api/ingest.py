@@ -15,13 +15,14 @@ from agentaudit.api.problems import Problem
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import Event, id_key, parse_json
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.lookup import find_stored
+from agentaudit.shared.outcomes import EventStatus, State
 from agentaudit.shared.queue.jobs import Job
-from agentaudit.shared.queue.outcomes import FIRST_CURSOR, EventStatus, State
+from agentaudit.shared.queue.status import FIRST_CURSOR
+from agentaudit.shared.store.lookup import find_stored
 
 blueprint = Blueprint("ingest", __name__, url_prefix="/api/v1")
 
-MOST_EVENTS = 10_000  # an event takes far more memory than its shortest spelling, `{}`
+MAX_EVENTS = 10_000  # an event takes far more memory than its shortest spelling, `{}`
 
 _CURSOR = re.compile(r"[0-9]{1,19}-[0-9]{1,19}")
 
@@ -111,8 +112,8 @@ def failures() -> Response:
 def _read_events(body: Json) -> list[Event]:
     if not isinstance(body, list):
         return [_read_event(body, "")]
-    if len(body) > MOST_EVENTS:
-        detail = f"The array holds {len(body)} events. Send at most {MOST_EVENTS} at a time."
+    if len(body) > MAX_EVENTS:
+        detail = f"The array holds {len(body)} events. Send at most {MAX_EVENTS} at a time."
         raise Problem(413, "too_large", detail)
     return [_read_event(item, f"[{index}]") for index, item in enumerate(body)]
 

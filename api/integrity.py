@@ -9,12 +9,12 @@ from agentaudit.api.context import caller, database, services
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.ledger.leaf import SEALED_FIELDS, canonical_text
 from agentaudit.shared.ledger.proof import Proof
-from agentaudit.shared.ledger.seals import Integrity, Seals
-from agentaudit.shared.ledger.stored import LEAVES, Leaf, any_text, is_index, stored_log
-from agentaudit.shared.ledger.tree import inclusion_path
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import leaves
+from agentaudit.shared.store.integrity.checker import Integrity, IntegrityChecker
+from agentaudit.shared.store.integrity.stored import LEAVES, Leaf, any_text, is_index, stored_log
+from agentaudit.shared.store.integrity.tree import inclusion_path
+from agentaudit.shared.store.tables import leaves
 
 __all__ = ["Integrity", "Proof", "check_log", "erasure_of", "integrity"]
 
@@ -27,7 +27,7 @@ def check_log(connection: sa.Connection, settings: Settings, log_id: int) -> Int
     with any_text(connection):
         if (row := stored_log(connection, log_id)) is None:
             return Integrity("changed", "missing")
-        found = Seals(connection, keys or TrustedKeys()).check_log(row)
+        found = IntegrityChecker(connection, keys or TrustedKeys()).check_log(row)
     return (
         Integrity("unverifiable", "no_key") if found.reason == "unknown_key" and not keys else found
     )
@@ -40,7 +40,7 @@ def erasure_of(connection: sa.Connection, log_id: int) -> datetime | None:
         return None
     with any_text(connection):
         row = connection.execute(LEAVES.where(leaves.c.log_id == log_id)).first()
-        removal = Seals(connection, keys).removal_of(Leaf(*row)) if row else None
+        removal = IntegrityChecker(connection, keys).removal_of(Leaf(*row)) if row else None
     return removal.removed_at if removal else None
 
 
@@ -53,8 +53,10 @@ def proof(log_id: int) -> Response:
         row = stored_log(connection, log_id)
         if row is None or (scenarios is not None and row["scenario_id"] not in scenarios):
             abort(404, "There is no such log.")
-        seals, index = Seals(connection, keys), row["leaf_index"]
-        checkpoint = seals.checkpoint_of(index) if seals.check_log(row).state == "intact" else None
+        checker, index = IntegrityChecker(connection, keys), row["leaf_index"]
+        checkpoint = (
+            checker.checkpoint_of(index) if checker.check_log(row).state == "intact" else None
+        )
     found = checkpoint and Proof(
         log={name: canonical_text(row[name]) for name in SEALED_FIELDS},
         leaf_index=index,

@@ -4,14 +4,14 @@ from flask import Blueprint, Response, request
 from pydantic import BaseModel, Field
 
 from agentaudit.api.context import caller, database, log_reader
-from agentaudit.api.explain import Sentence, explain
 from agentaudit.api.export import download
 from agentaudit.api.integrity import erasure_of
 from agentaudit.api.problems import Problem
-from agentaudit.api.queries import FilterError, Filters
-from agentaudit.api.queries.exporting import log_json
 from agentaudit.shared import jsontext
-from agentaudit.shared.tables import AgentAuditLog
+from agentaudit.shared.explain import Sentence, explain
+from agentaudit.shared.store.queries import FilterError, Filters
+from agentaudit.shared.store.queries.exporting import log_json
+from agentaudit.shared.store.tables import AgentAuditLog
 
 blueprint = Blueprint("logs", __name__, url_prefix="/api/v1")
 

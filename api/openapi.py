@@ -13,18 +13,18 @@ from werkzeug.routing import Rule
 
 from agentaudit.api import problems
 from agentaudit.api.access import public
-from agentaudit.api.access.marks import access_to
+from agentaudit.api.access.decorators import access_to
 from agentaudit.api.health import Readiness
 from agentaudit.api.ingest import Accepted, FailuresReply, StatusReply
 from agentaudit.api.integrity import Proof
 from agentaudit.api.logs import Explanation
 from agentaudit.api.otlp import replies
-from agentaudit.api.queries import Filters, Page
-from agentaudit.api.queries.exporting import FORMATS
 from agentaudit.shared import jsontext
 from agentaudit.shared.event import Event
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.tables import AgentAuditLog
+from agentaudit.shared.store.queries import Filters, Page
+from agentaudit.shared.store.queries.exporting import FORMATS
+from agentaudit.shared.store.tables import AgentAuditLog
 
 blueprint = Blueprint("openapi", __name__)
 

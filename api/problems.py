@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field
 from werkzeug.exceptions import HTTPException
 
 from agentaudit.api.context import services
-from agentaudit.shared.database import cause_of
 from agentaudit.shared.errors import AuditWriteError, EventTooLargeError, InvalidEventError
+from agentaudit.shared.store.database import cause_of
 
 log = logging.getLogger("agentaudit.api")
 

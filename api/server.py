@@ -25,7 +25,7 @@ from agentaudit.api.problems import MEDIA_TYPE, RETRY_SECONDS, ProblemDetails, t
 from agentaudit.shared.settings import MIB, Settings
 
 THREADS = 8
-MOST_CONNECTIONS = 500
+MAX_CONNECTIONS = 500
 LARGE_BODIES = 8  # memory for this many of the largest size
 SMALL_BODY = MIB // 4  # taken even then, so that large ones cannot starve the rest
 LINGER_SECONDS = 20
@@ -43,7 +43,7 @@ def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
         sockets=[listener],
         ident="agentaudit",
         threads=THREADS,
-        connection_limit=MOST_CONNECTIONS,
+        connection_limit=MAX_CONNECTIONS,
         recv_bytes=64 * 1024,
         max_request_body_size=2 * settings.max_body_bytes + MIB,  # with the chunks' framing
         inbuf_overflow=sys.maxsize,

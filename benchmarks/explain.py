@@ -4,7 +4,7 @@
 
 The folder holds support-zh.jsonl and support-en.jsonl, one {statement, references, supported}
 a line, and runs-airline.jsonl, one event a line. The weights that a fit on all cases gives are
-printed too: they are the ones that belong in api/explain/wording.py.
+printed too: they are the ones that belong in shared/explain/wording.py.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from unittest import mock
 
-from agentaudit.api.explain import explain, wording
+from agentaudit.shared.explain import explain, wording
 
 FOLDS, REPEATS = 5, 3
 RIDGE = 0.3

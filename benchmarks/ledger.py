@@ -12,10 +12,11 @@ from contextlib import ExitStack
 
 import psutil
 
-from agentaudit.shared.database import open_database
 from agentaudit.shared.settings import MIB, Settings
+from agentaudit.shared.store.database import open_database
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.migrations import migrate
-from agentaudit.worker.writer import Draft, LogWriter
+from agentaudit.worker.writer import Draft, store_logs
 from tests.events import event
 from tests.servers import AGENTAUDIT, PostgresServer
 
@@ -23,13 +24,13 @@ BATCH = 100
 USERS = 50
 
 
-def fill(writer: LogWriter, start: int, end: int) -> None:
+def fill(context: WorkerContext, start: int, end: int) -> None:
     """Logs of about 6 KB. They are redacted once, since that is not what is measured."""
-    sample = writer.intake.from_outside(event(references=[{"text": "Refund policy. " * 400}]))
+    sample = context.intake.from_outside(event(references=[{"text": "Refund policy. " * 400}]))
     for first in range(start, end, BATCH):
         numbers = range(first, min(first + BATCH, end))
         ids = ({"event_id": f"e-{n}", "user_id": f"u-{n % USERS}"} for n in numbers)
-        writer.store([Draft.of(sample | each) for each in ids])
+        store_logs(context, [Draft.of(sample | each) for each in ids])
 
 
 def measure(*arguments: str) -> None:
@@ -61,9 +62,9 @@ def main() -> None:
         engine = open_database(Settings.load(), create=True)
         stack.callback(engine.dispose)
         migrate(engine)
-        writer = LogWriter(Settings.load(), engine)
+        context = WorkerContext(Settings.load(), engine)
         for start, end in [(0, options.logs // 10), (options.logs // 10, options.logs)]:
-            fill(writer, start, end)
+            fill(context, start, end)
             measure("verify")
         measure("erase", "--user", "u-1", "--yes")
         measure("verify")

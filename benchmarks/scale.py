@@ -18,8 +18,8 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 from agentaudit.api.app import create_app
-from agentaudit.api.queries.filters import cursor_at
-from agentaudit.shared.tables import position_of
+from agentaudit.shared.store.queries.filters import cursor_at
+from agentaudit.shared.store.tables import position_of
 from benchmarks.scale_data import (
     CHINESE,
     DAY,

@@ -12,12 +12,13 @@ from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 
-from agentaudit.shared import search
-from agentaudit.shared.database import open_database, writing
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import logs, position_of
+from agentaudit.shared.store import search
+from agentaudit.shared.store.database import open_database, write_transaction
+from agentaudit.shared.store.tables import logs, position_of
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.migrations import migrate
-from agentaudit.worker.writer import Draft, LogWriter
+from agentaudit.worker.writer import Draft, store_logs
 from tests.servers import PostgresServer, free_port
 
 _random = random.Random(0)
@@ -89,13 +90,13 @@ class Filler:
     def __init__(self, settings):
         self.engine = open_database(settings, create=True, lock_wait=60)
         migrate(self.engine)
-        self._writer = LogWriter(settings, self.engine)
+        self._context = WorkerContext(settings, self.engine)
         with self.engine.connect() as connection:
             self.count = connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
 
     def add(self, count):
         numbers = range(self.count, self.count + count)
-        self._writer.store([Draft.of(made_up_event(number)) for number in numbers])
+        store_logs(self._context, [Draft.of(made_up_event(number)) for number in numbers])
         self.count += count
 
     def fill(self, size, copying):
@@ -135,7 +136,7 @@ class Filler:
             )
             for position, (words, terms, tools) in _first_documents().items()
         }
-        with writing(self.engine) as connection:
+        with write_transaction(self.engine) as connection:
             if self.engine.name == "postgresql":
                 connection.exec_driver_sql("SET LOCAL gin_pending_list_limit = '128MB'")
                 connection.exec_driver_sql("SET LOCAL work_mem = '256MB'")

@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from agentaudit.client.notices import Notices
-from agentaudit.client.outbox import Outbox
 from agentaudit.client.run import Run, off_the_loop
 from agentaudit.shared.errors import AuditError, AuditWriteError
 from agentaudit.shared.event import Event, Intake
+from agentaudit.shared.outcomes import EventStatus, Failure
 from agentaudit.shared.queue.jobs import Job
-from agentaudit.shared.queue.outcomes import EventStatus, Failure
+from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
 
@@ -147,7 +147,7 @@ class AuditClient:
         """Redis forgets a stored event after a while. The database, if within reach, does not."""
         if not (self._settings.database_url or self._settings.sqlite_path.exists()):
             return unknown
-        from agentaudit.shared.lookup import stored_status  # SQLAlchemy is slow to import
+        from agentaudit.shared.store.lookup import stored_status  # SQLAlchemy is slow to import
 
         spellings = self._intake.lookup_ids(str(unknown.event_id))
         return stored_status(self._settings, unknown.event_id, spellings) or unknown

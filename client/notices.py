@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from agentaudit.client.outbox import Outbox
 from agentaudit.shared.event import id_key
+from agentaudit.shared.outcomes import Failure
 from agentaudit.shared.queue.jobs import Sender
-from agentaudit.shared.queue.outcomes import FIRST_CURSOR, Failure
+from agentaudit.shared.queue.outbox import Outbox
+from agentaudit.shared.queue.status import FIRST_CURSOR
 
 # An app that never polls must not grow without end.
 REMEMBERED = 20_000

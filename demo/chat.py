@@ -12,7 +12,7 @@ from agentaudit.demo.desk import AUDIT_FAILURE, Desk, new_conversation, suggesti
 from agentaudit.demo.languages import WORDING, language_of
 from agentaudit.demo.model import Model
 
-LONGEST_QUESTION = 2000
+MAX_QUESTION_LENGTH = 2000
 LOG_PATIENCE_SECONDS = 10
 POLICY = "default-src 'self'; base-uri 'none'; frame-ancestors 'none'"
 
@@ -32,7 +32,7 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
             wording=WORDING,
             suggestions=suggestions(language),
             conversation_id=new_conversation(),
-            longest=LONGEST_QUESTION,
+            longest=MAX_QUESTION_LENGTH,
             model=model,
             pages_url=pages_url,
         )
@@ -41,8 +41,8 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
     def ask() -> ResponseReturnValue:
         sent = request.get_json()  # JSON only, which another site's form cannot send
         question = sent.get("question") if isinstance(sent, dict) else None
-        if not isinstance(question, str) or not 0 < len(question.strip()) <= LONGEST_QUESTION:
-            return {"error": _says("too_long", limit=LONGEST_QUESTION)}, 400
+        if not isinstance(question, str) or not 0 < len(question.strip()) <= MAX_QUESTION_LENGTH:
+            return {"error": _says("too_long", limit=MAX_QUESTION_LENGTH)}, 400
         reply = desk.ask(
             question.strip(),
             language_of(question, _language()),

@@ -9,7 +9,7 @@ from urllib.request import Request, urlopen
 
 from agentaudit import SetupError
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 INSTRUCTIONS = (
     "You are the support agent of an outdoor shop. Answer in a few plain sentences, in the"
     " language of the question, and only from these documents and tool calls:\n"
@@ -54,7 +54,7 @@ class Model:
         if self.key:
             request.add_unredirected_header("Authorization", f"Bearer {self.key}")
         try:
-            with urlopen(request, timeout=PATIENCE_SECONDS) as response:
+            with urlopen(request, timeout=TIMEOUT_SECONDS) as response:
                 reply = json.load(response)
             return reply["choices"][0]["message"]["content"].strip(), reply
         except (OSError, HTTPException) as error:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from agentaudit.shared.errors import SetupError
 
 MIB = 1024 * 1024
-LONGEST_SOCKET_PATH = 100  # bytes; Linux allows 107 and macOS 103
+MAX_SOCKET_PATH_LENGTH = 100  # bytes; Linux allows 107 and macOS 103
 
 
 class Settings(BaseModel):
@@ -85,7 +85,7 @@ class Settings(BaseModel):
     def redis_socket(self) -> Path:
         """Where the private Redis listens: in the data folder, unless that path is too long."""
         path = self.data_dir.resolve() / "redis.sock"
-        if len(bytes(path)) <= LONGEST_SOCKET_PATH:
+        if len(bytes(path)) <= MAX_SOCKET_PATH_LENGTH:
             return path
         name = hashlib.sha256(bytes(path)).hexdigest()[:16]
         return platformdirs.user_cache_path("agentaudit", False) / f"{name}.sock"

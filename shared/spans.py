@@ -31,7 +31,7 @@ class Span(TypedDict):
     events: list[dict[str, Json]]  # each has "name" and "attributes"
 
 
-MOST_SPAN_LEVELS = 110  # in a list of spans; the decoders allow fewer
+MAX_SPAN_LEVELS = 110  # in a list of spans; the decoders allow fewer
 
 _FORMS = {
     "trace_id": re.compile("[0-9a-f]{32}"),

@@ -3,12 +3,13 @@ import subprocess
 
 import pytest
 
-from agentaudit.shared.database import open_database
 from agentaudit.shared.queue.connection import open_redis
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import open_database
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.migrations import migrate
 from agentaudit.worker.worker import BatchWorker
-from agentaudit.worker.writer import Draft, LogWriter
+from agentaudit.worker.writer import Draft, store_logs
 from tests.servers import (
     AGENTAUDIT,
     PostgresServer,
@@ -68,17 +69,17 @@ def engine(request):
 
 
 @pytest.fixture
-def writer(engine):
-    return LogWriter(Settings.load(), engine)
+def context(engine):
+    return WorkerContext(Settings.load(), engine)
 
 
 @pytest.fixture
-def store(writer):
+def store(context):
     """Store events through the write path, with no queue. Gives their log ids."""
 
     def store(*events):
-        drafts = [Draft.of(writer.intake.from_outside(event)) for event in events]
-        return [outcome.log_id for outcome in writer.store(drafts)]
+        drafts = [Draft.of(context.intake.from_outside(event)) for event in events]
+        return [outcome.log_id for outcome in store_logs(context, drafts)]
 
     return store
 
@@ -89,7 +90,7 @@ def work(engine, redis_server):
 
     def work():
         settings = Settings.load()
-        BatchWorker(LogWriter(settings, engine), open_redis(settings)).work(burst=True)
+        BatchWorker(WorkerContext(settings, engine), open_redis(settings)).work(burst=True)
 
     return work
 

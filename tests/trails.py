@@ -1,14 +1,14 @@
 """Looking at a stored trail as `verify`, or someone with the disk, would."""
 
-from agentaudit.shared.database import snapshot
 from agentaudit.shared.ledger.trust import TrustedKeys
-from agentaudit.shared.ledger.verify import Verification
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import snapshot
+from agentaudit.shared.store.integrity.verify import Verification
 
 
 def findings_on(connection, saved=None):
     keys = TrustedKeys.read(Settings.load().public_key_path)
-    return list(Verification(connection, keys, saved).findings())
+    return list(Verification(connection, keys, saved).violations())
 
 
 def findings(engine, saved=None):

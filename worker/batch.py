@@ -8,16 +8,18 @@ from hashlib import sha256
 
 import sqlalchemy as sa
 
-from agentaudit.shared.database import cause_of, writing
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import clean
 from agentaudit.shared.jsontext import Json
+from agentaudit.shared.outcomes import Outcome
 from agentaudit.shared.queue.jobs import NOBODY, Job, Sender, pack
-from agentaudit.shared.spans import MOST_SPAN_LEVELS, redact_spans
+from agentaudit.shared.queue.leases import Claim, Leases
+from agentaudit.shared.queue.payloads import read_payload, redacted_remains, unpack
+from agentaudit.shared.spans import MAX_SPAN_LEVELS, redact_spans
+from agentaudit.shared.store.database import cause_of, write_transaction
 from agentaudit.worker import traces
-from agentaudit.worker.leases import Claim, Leases
-from agentaudit.worker.payloads import read_payload, redacted_remains, unpack
-from agentaudit.worker.writer import Draft, LogWriter, Outcome, is_outage
+from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.writer import Draft, is_outage, write_logs
 
 log = logging.getLogger("agentaudit.worker")
 
@@ -39,8 +41,8 @@ class _Work:
 
 
 class BatchHandler:
-    def __init__(self, writer: LogWriter, leases: Leases) -> None:
-        self._writer = writer
+    def __init__(self, context: WorkerContext, leases: Leases) -> None:
+        self._context = context
         self._leases = leases
 
     def handle(self, claims: Sequence[Claim]) -> None:
@@ -50,20 +52,20 @@ class BatchHandler:
 
     def _read(self, claim: Claim) -> _Work | None:
         if claim.crashes >= FATAL_CRASHES:
-            self.bury(claim, f"A worker died {claim.crashes} times while it held this job.")
+            self.dead_letter(claim, f"A worker died {claim.crashes} times while it held this job.")
             return None
-        writer = self._writer
+        context = self._context
         try:
-            payload = read_payload(unpack(claim.data, writer.settings))
+            payload = read_payload(unpack(claim.data, context.settings))
             if "event" in payload:
                 # Not a random id, which would differ when the job is taken again.
                 if payload["event"].get("event_id") in (None, ""):
                     payload["event"]["event_id"] = sha256(claim.id).hexdigest()[:32]
-                return _Work(claim, Draft.of(writer.intake.from_outside(payload["event"])))
-            spans = redact_spans(clean(payload["spans"], MOST_SPAN_LEVELS), writer.redactor)
+                return _Work(claim, Draft.of(context.intake.from_outside(payload["event"])))
+            spans = redact_spans(clean(payload["spans"], MAX_SPAN_LEVELS), context.redactor)
             return _Work(claim, spans=spans, scenarios=payload.get("scenarios"))
         except Exception as error:
-            self.bury(claim, self._cause(error))
+            self.dead_letter(claim, self._cause(error))
             return None
 
     def _store(self, works: Sequence[_Work]) -> None:
@@ -84,17 +86,19 @@ class BatchHandler:
         )
         for work, outcome in ended:
             if outcome.kind == "failed":
-                self.bury(work.claim, outcome.error, work.draft)
+                self.dead_letter(work.claim, outcome.error, work.draft)
 
     def _commit(self, works: Sequence[_Work]) -> list[Outcome]:
-        with writing(self._writer.engine) as connection:
-            stored = iter(self._writer.write(connection, [w.draft for w in works if w.draft]))
+        with write_transaction(self._context.engine) as connection:
+            stored = iter(
+                write_logs(connection, self._context, [w.draft for w in works if w.draft])
+            )
             for work in works:
                 if not work.draft:
                     traces.stage(connection, work.spans, work.scenarios, datetime.now(UTC))
         return [next(stored) if work.draft else Outcome("stored") for work in works]
 
-    def bury(self, claim: Claim, error: str, draft: Draft | None = None) -> None:
+    def dead_letter(self, claim: Claim, error: str, draft: Draft | None = None) -> None:
         if draft:
             job = Job.for_event(draft.event)
             data, sender = pack(job.call), job.sender
@@ -102,7 +106,7 @@ class BatchHandler:
             data, sender = self._remains(claim)
         if not data:
             error += " Its content could not be redacted, so it was not kept."
-        self._leases.bury(claim.id, sender, data, error)
+        self._leases.dead_letter(claim.id, sender, data, error)
         log.error("A job became a dead letter. See `agentaudit failures list`.")
 
     def _remains(self, claim: Claim) -> tuple[bytes, Sender]:
@@ -110,7 +114,7 @@ class BatchHandler:
         if claim.crashes <= FATAL_CRASHES:  # past that, redacting it is what kills the worker
             try:
                 data, named = redacted_remains(
-                    claim.data, self._writer.settings, self._writer.redactor
+                    claim.data, self._context.settings, self._context.redactor
                 )
                 return data, claim.sender if ours else named
             except Exception as error:
@@ -122,5 +126,5 @@ class BatchHandler:
         if isinstance(error, AuditError):
             return str(error)
         if isinstance(error, sa.exc.DBAPIError):
-            return self._writer.redactor.text(f"The database refused it: {cause_of(error)}")
+            return self._context.redactor.text(f"The database refused it: {cause_of(error)}")
         return f"The worker could not handle it ({type(error).__name__})."  # the text may quote it

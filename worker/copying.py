@@ -7,12 +7,19 @@ from typing import Any, cast
 
 import sqlalchemy as sa
 
-from agentaudit.shared import jsontext, search
-from agentaudit.shared.database import cause_of, describe, reaching, snapshot, writing
+from agentaudit.shared import jsontext
 from agentaudit.shared.disk import sync_folder
 from agentaudit.shared.errors import AuditError, SetupError
 from agentaudit.shared.event import Event
-from agentaudit.shared.tables import JsonText, logs, schema
+from agentaudit.shared.store import search
+from agentaudit.shared.store.database import (
+    cause_of,
+    describe,
+    snapshot,
+    translate_db_errors,
+    write_transaction,
+)
+from agentaudit.shared.store.tables import JsonText, logs, schema
 from agentaudit.worker.migrations import migrate
 from agentaudit.worker.traces import tables as staging
 
@@ -24,11 +31,11 @@ _VERSION = sa.text("SELECT version_num FROM agentaudit_version")
 
 def copy_database(source: sa.Engine, target: sa.Engine, on_logs: Callable[[int], None]) -> None:
     """One snapshot of the source goes into one transaction of the target: all of it or nothing."""
-    with reaching(target):
+    with translate_db_errors(target):
         migrate(target)
-    with reaching(source), snapshot(source) as old:
+    with translate_db_errors(source), snapshot(source) as old:
         version = old.scalar(_VERSION)
-        with reaching(target), writing(target) as new:
+        with translate_db_errors(target), write_transaction(target) as new:
             if version != new.scalar(_VERSION):
                 raise SetupError("The database is of another version. Run `agentaudit migrate`.")
             if any(new.scalar(sa.select(sa.exists().select_from(t))) for t in schema.sorted_tables):

@@ -5,12 +5,18 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from agentaudit.shared.database import check_ready, open_database, reaching, writing
 from agentaudit.shared.errors import AuditError, AuditWriteError
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import AgentAuditLog
+from agentaudit.shared.store.database import (
+    check_ready,
+    open_database,
+    translate_db_errors,
+    write_transaction,
+)
+from agentaudit.shared.store.tables import AgentAuditLog
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.signing import require_ledger_key
-from agentaudit.worker.writer import Draft, LogWriter
+from agentaudit.worker.writer import Draft, write_logs
 
 LOCK_WAIT_SECONDS = 10  # no queue stands behind this call, so it outwaits a busy worker
 
@@ -40,8 +46,12 @@ def create_audit_log(
 def _store(settings: Settings, engine: sa.Engine, fields: dict[str, Any]) -> AgentAuditLog:
     check_ready(engine)
     require_ledger_key(engine, settings)
-    writer = LogWriter(settings, engine)
-    draft = Draft.of(writer.intake.from_agent(fields))
-    with reaching(engine), writing(engine) as connection, Session(connection) as session:
-        [outcome] = writer.write(connection, [draft])
+    context = WorkerContext(settings, engine)
+    draft = Draft.of(context.intake.from_agent(fields))
+    with (
+        translate_db_errors(engine),
+        write_transaction(engine) as connection,
+        Session(connection) as session,
+    ):
+        [outcome] = write_logs(connection, context, [draft])
         return session.get_one(AgentAuditLog, outcome.log_id)

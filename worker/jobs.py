@@ -12,14 +12,14 @@ from rq import get_current_job
 from rq.job import JobStatus
 from rq.utils import as_text
 
-from agentaudit.shared.database import cause_of, open_database
 from agentaudit.shared.errors import AuditWriteError
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.queue.jobs import SENDER_FIELDS, Sender
+from agentaudit.shared.queue.leases import Claim, Leases
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import cause_of, open_database
 from agentaudit.worker.batch import BatchHandler
-from agentaudit.worker.leases import Claim, Leases
-from agentaudit.worker.writer import LogWriter
+from agentaudit.worker.context import WorkerContext
 
 
 def store(payload: Json) -> None:
@@ -27,20 +27,20 @@ def store(payload: Json) -> None:
     job = get_current_job()
     if job is None:
         raise AuditWriteError("Only an RQ worker calls this. Use create_audit_log instead.")
-    writer = _writer(Settings.load())
+    context = _context(Settings.load())
     fields: Any = job.connection.hmget(job.key, SENDER_FIELDS)
     claim = Claim(job.id.encode(), job.data, Sender.read(fields), crashes=0)
-    handler = BatchHandler(writer, Leases(writer.settings, job.connection))
+    handler = BatchHandler(context, Leases(context.settings, job.connection))
     try:
         handler.handle([claim])
     except sa.exc.SQLAlchemyError as error:
-        cause = writer.redactor.text(cause_of(error, brief=True))
-        handler.bury(claim, f"The audit database cannot be written ({cause}).")
+        cause = context.redactor.text(cause_of(error, brief=True))
+        handler.dead_letter(claim, f"The audit database cannot be written ({cause}).")
     if refusal := job.connection.hget(job.key, "audit_error"):
         raise AuditWriteError(as_text(refusal))
     job.set_status(JobStatus.STARTED)  # we have deleted the job, and RQ expects to do that itself
 
 
 @cache
-def _writer(settings: Settings) -> LogWriter:
-    return LogWriter(settings, open_database(settings))
+def _context(settings: Settings) -> WorkerContext:
+    return WorkerContext(settings, open_database(settings))

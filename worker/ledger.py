@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from agentaudit.shared.ledger.checkpoint import batch_hash
 from agentaudit.shared.ledger.leaf import entry_hash, log_hash
 from agentaudit.shared.ledger.merkle import HASH_BYTES, Frontier, subtrees
-from agentaudit.shared.ledger.tree import subtree_hashes
-from agentaudit.shared.tables import checkpoints, leaves, logs
+from agentaudit.shared.store.integrity.tree import subtree_hashes
+from agentaudit.shared.store.tables import checkpoints, leaves, logs
 from agentaudit.worker.signing import Signer
 
 log = logging.getLogger("agentaudit.worker")

@@ -8,12 +8,12 @@ import sqlalchemy as sa
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.event.reading import read_id
+from agentaudit.shared.event.normalize import read_id
 from agentaudit.shared.redaction import Redactor
-from agentaudit.shared.tables import tokens
-from agentaudit.shared.tokens import PREFIX, Role, digest_of, read_tokens
+from agentaudit.shared.store.tables import tokens
+from agentaudit.shared.store.tokens import PREFIX, Role, digest_of, read_tokens
 
-LONGEST_NAME = 64
+MAX_NAME_LENGTH = 64
 
 
 def create_token(
@@ -24,9 +24,9 @@ def create_token(
     scenarios: Sequence[str] = (),
 ) -> str:
     """Give a new token, which cannot be seen again. Call it under the write lock."""
-    if not (0 < len(name) <= LONGEST_NAME and name.isprintable() and name == name.strip()):
+    if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
         raise AuditError(
-            f"A name is 1 to {LONGEST_NAME} printable characters, with no space at either end."
+            f"A name is 1 to {MAX_NAME_LENGTH} printable characters, with no space at either end."
         )
     if redactor.text(name) != name:
         raise AuditError("Names go into the log, and redaction would hide this one. Pick another.")

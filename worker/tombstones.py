@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.event import id_key
-from agentaudit.shared.tables import tombstones
+from agentaudit.shared.store.tables import tombstones
 from agentaudit.worker.signing import Signer
 
 _AT_ONCE = 3000  # both databases limit a statement's parameters

@@ -21,37 +21,39 @@ from redis import Redis, RedisError
 from rq import SimpleWorker, worker_registration
 from rq.serializers import JSONSerializer
 
-from agentaudit.shared.database import cause_of, outage_of
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import describe_outage
+from agentaudit.shared.queue.leases import LEASE_SECONDS, Claim, Leases
+from agentaudit.shared.store.database import cause_of, outage_of
 from agentaudit.worker.batch import BatchHandler
-from agentaudit.worker.chores import Chores
-from agentaudit.worker.leases import LEASE_SECONDS, Claim, Leases
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.migrations import migrate
+from agentaudit.worker.periodic import PeriodicTasks
 from agentaudit.worker.removal.retention import Retention
 from agentaudit.worker.traces.storing import TraceStorer
-from agentaudit.worker.writer import LogWriter
 
 log = logging.getLogger("agentaudit.worker")
 
 HEARTBEAT_SECONDS = 1
 IDLE_SECONDS = 0.5
 FIRST_PAUSE_SECONDS = 0.1
-LONGEST_PAUSE_SECONDS = 2
+MAX_PAUSE_SECONDS = 2
 
 
 class BatchWorker(SimpleWorker):
-    def __init__(self, writer: LogWriter, redis: Redis) -> None:
+    def __init__(self, context: WorkerContext, redis: Redis) -> None:
         super().__init__(
             [keys.QUEUE_NAME], connection=redis, serializer=JSONSerializer, worker_ttl=LEASE_SECONDS
         )
         self.birth_date = datetime.now(UTC)
-        self._writer = writer
-        self._leases = Leases(writer.settings, redis)
-        self._handler = BatchHandler(writer, self._leases)
-        self._traces = TraceStorer(writer, redis)
-        self._chores = Chores({self._traces.store_settled: 0.4, Retention(writer, redis).apply: 5})
+        self._context = context
+        self._leases = Leases(context.settings, redis)
+        self._handler = BatchHandler(context, self._leases)
+        self._traces = TraceStorer(context, redis)
+        self._periodic = PeriodicTasks(
+            {self._traces.store_settled: 0.4, Retention(context, redis).apply: 5}
+        )
         self._held: Sequence[Claim] = ()
         self._migrated = False
         self._stopping = False
@@ -85,35 +87,35 @@ class BatchWorker(SimpleWorker):
                 self._take_batch(burst)
             except sa.exc.SQLAlchemyError as error:
                 # Chat is told the kind of trouble, and only the operator where the database is.
-                cause = self._writer.redactor.text(cause_of(error, brief=True))
+                cause = self._context.redactor.text(cause_of(error, brief=True))
                 self._leases.release(self._held)
                 self._leases.tell_delay(f"The audit database cannot be written ({cause}).")
-                self._sit_out(outage_of(self._writer.engine, error), burst)
+                self._back_off(outage_of(self._context.engine, error), burst)
         except RedisError as error:
-            self._sit_out(describe_outage(self._writer.settings, error), burst)
+            self._back_off(describe_outage(self._context.settings, error), burst)
         finally:
             self._held = ()
 
     def _take_batch(self, burst: bool) -> None:
         if not self._migrated:
-            migrate(self._writer.engine)
+            migrate(self._context.engine)
             self._migrated = True
         self._held = claims = self._leases.claim()
         self._handler.handle(claims)
         self._held = ()
         self.successful_job_count += len(claims)
-        more_chores = self._chores.do_due()
+        more_tasks = self._periodic.run_due()
         if self._outage:
             log.info("Storing again.")
             self._outage, self._pause = "", FIRST_PAUSE_SECONDS
-        if claims or more_chores:
+        if claims or more_tasks:
             return
         if burst and not self.connection.zcard(keys.LEASES) and not self._traces.is_expecting():
             self._stopping = True
         else:  # moving the head onto itself waits for a job without taking it
             self.connection.blmove(keys.QUEUE, keys.QUEUE, IDLE_SECONDS, "LEFT", "LEFT")  # type: ignore[arg-type]
 
-    def _sit_out(self, outage: str, burst: bool) -> None:
+    def _back_off(self, outage: str, burst: bool) -> None:
         self._held = ()
         if burst:
             raise SetupError(outage) from None
@@ -121,7 +123,7 @@ class BatchWorker(SimpleWorker):
             log.error("%s Events wait, and the worker keeps trying.", outage)
         self._outage = outage
         time.sleep(self._pause)
-        self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
+        self._pause = min(2 * self._pause, MAX_PAUSE_SECONDS)
 
     def _keep_beating(self, ended: threading.Event) -> None:
         while not ended.is_set():

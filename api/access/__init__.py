@@ -1,5 +1,5 @@
 """Who may do what. A route needs a `read` token, unless one of these marks says otherwise."""
 
-from agentaudit.api.access.marks import any_role, monitors, public, writes
+from agentaudit.api.access.decorators import any_role, monitors, public, writes
 
 __all__ = ["any_role", "monitors", "public", "writes"]

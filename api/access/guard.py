@@ -5,14 +5,14 @@ from urllib.parse import quote
 from flask import Flask, current_app, g, redirect, request, url_for
 from werkzeug import Response
 
-from agentaudit.api.access.attempts import Attempts
 from agentaudit.api.access.cookies import Cookies
-from agentaudit.api.access.keyring import Keyring
-from agentaudit.api.access.marks import Access, access_to
+from agentaudit.api.access.decorators import Access, access_to
 from agentaudit.api.access.origins import FIRST_TOKEN, is_cross_site, why_not_local
+from agentaudit.api.access.rate_limit import Attempts
+from agentaudit.api.access.token_cache import Keyring
 from agentaudit.api.context import Caller, Services
 from agentaudit.api.problems import Problem, is_for_programs
-from agentaudit.shared.tokens import digest_of
+from agentaudit.shared.store.tokens import digest_of
 
 NOBODY = Caller(None, ())
 THIS_MACHINE = Caller(None, None)

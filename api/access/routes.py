@@ -6,14 +6,14 @@ from urllib.parse import quote
 from flask import Blueprint, Response, current_app, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
+from agentaudit.api.access.access_log import note
+from agentaudit.api.access.decorators import public
 from agentaudit.api.access.guard import guard_of, refuse_strangers
-from agentaudit.api.access.marks import public
-from agentaudit.api.access.trail import note
-from agentaudit.shared.tokens import digest_of
+from agentaudit.shared.store.tokens import digest_of
 
 blueprint = Blueprint("access", __name__)
 
-LARGEST_FORM = 64 * 1024
+MAX_FORM_BYTES = 64 * 1024
 
 # Browsers read `//host` as another site, and take a backslash for a slash.
 _OWN_PATH = re.compile(r"/(?!/)[!-\[\]-~]*")
@@ -22,7 +22,7 @@ _OWN_PATH = re.compile(r"/(?!/)[!-\[\]-~]*")
 @blueprint.route("/sign-in", methods=["GET", "POST"])
 @public
 def sign_in() -> ResponseReturnValue:
-    request.max_content_length = LARGEST_FORM
+    request.max_content_length = MAX_FORM_BYTES
     guard = guard_of(current_app)
     tokens = guard.keyring.current()
     if not tokens:

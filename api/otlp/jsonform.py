@@ -12,7 +12,7 @@ from agentaudit.shared.event import clean, parse_json
 from agentaudit.shared.event.text import clean_text
 from agentaudit.shared.jsontext import Json
 
-MOST_LEVELS = 32  # about where protobuf's parser stops
+MAX_LEVELS = 32  # about where protobuf's parser stops
 
 _HEX = re.compile("[0-9a-fA-F]*")
 _WHOLE_NUMBER = re.compile(r"-?\d{1,30}(\.\d{0,30})?([eE]\+?\d\d?)?", re.ASCII)
@@ -122,8 +122,8 @@ def _attributes(holder: _Message, name: str = "attributes", level: int = 0) -> d
 
 
 def _value(value: _Message, level: int) -> Json:
-    if level > MOST_LEVELS:
-        raise EventTooLargeError(f"an attribute is nested deeper than {MOST_LEVELS} levels")
+    if level > MAX_LEVELS:
+        raise EventTooLargeError(f"an attribute is nested deeper than {MAX_LEVELS} levels")
     if value.raw("stringValue") is not None:
         return value.text("stringValue")
     if value.raw("intValue") is not None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from flask import Blueprint, Response, request
 
-from agentaudit.api.access.marks import writes
+from agentaudit.api.access.decorators import writes
 from agentaudit.api.bodies import read_body
 from agentaudit.api.context import caller, services
 from agentaudit.api.otlp import jsonform, replies

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from agentaudit.shared.errors import EventTooLargeError
-from agentaudit.shared.event.reading import read_id
+from agentaudit.shared.event.normalize import read_id
+from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.shapes.values import decoded
 from agentaudit.shared.spans import Span
 
 # Ids are lifted out before redaction, which could turn two of them into the same marker.
@@ -30,8 +30,8 @@ _ID_PATHS = {
     for name, paths in ID_ATTRIBUTES.items()
 }
 
-MOST_SPANS = 100_000
-_LONGEST_SHARED_TEXT = 1024  # a resource's text is copied to each of its spans
+MAX_SPANS = 100_000
+_MAX_SHARED_TEXT_LENGTH = 1024  # a resource's text is copied to each of its spans
 _SERVER, _CONSUMER = 2, 5
 _KNOWS_IF_REMOTE, _REMOTE = 0x100, 0x200
 STATUS_ERROR = 2
@@ -72,8 +72,8 @@ class Export:
     cause: str = ""
 
     def add(self, fields: Fields, origin: Origin, place: str) -> None:
-        if len(self.spans) + self.rejected >= MOST_SPANS:
-            raise EventTooLargeError(f"a request may hold at most {MOST_SPANS} spans")
+        if len(self.spans) + self.rejected >= MAX_SPANS:
+            raise EventTooLargeError(f"a request may hold at most {MAX_SPANS} spans")
         parent_id = fields.parent_span_id if fields.parent_span_id.strip("0") else ""
         if len(fields.trace_id) != 32 or not fields.trace_id.strip("0"):
             self.reject(1, f"{place}: the trace id must be 16 bytes, not all zero")
@@ -131,4 +131,4 @@ def _ids(attributes: dict[str, Json]) -> dict[str, str]:
 
 
 def _short(value: Json) -> str:
-    return value if isinstance(value, str) and len(value) <= _LONGEST_SHARED_TEXT else ""
+    return value if isinstance(value, str) and len(value) <= _MAX_SHARED_TEXT_LENGTH else ""

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from flask import get_template_attribute
 from markupsafe import Markup
 
-from agentaudit.api.explain import Citation, Sentence, Span
 from agentaudit.api.pages import markdown
 from agentaudit.api.pages.marking import Marks, plain
 from agentaudit.api.pages.sources import Sources
+from agentaudit.shared.explain import Citation, Sentence, Span
 
 _Mark = int | Span | Citation  # a sentence's number, a figure with no source, the agent's mark
 

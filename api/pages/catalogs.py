@@ -18,9 +18,12 @@ def translate_plural(language: str, one: str, many: str, count: int) -> str:
     return _catalog(language).get(one, one if count == 1 else many)
 
 
+def entries_of(language: str) -> list[polib.POEntry]:
+    """Return the language's translations, which are kept in a file for each page."""
+    paths = sorted((FOLDER / language).glob("*.po"))
+    return [entry for path in paths for entry in polib.pofile(str(path)).translated_entries()]
+
+
 @cache
 def _catalog(language: str) -> dict[str, str]:
-    if language == "en":
-        return {}
-    entries = polib.pofile(str(FOLDER / f"{language}.po")).translated_entries()
-    return {entry.msgid: entry.msgstr or entry.msgstr_plural[0] for entry in entries}
+    return {entry.msgid: entry.msgstr or entry.msgstr_plural[0] for entry in entries_of(language)}

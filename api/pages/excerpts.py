@@ -11,7 +11,7 @@ from agentaudit.api.pages.marking import Marks, plain
 
 CONTEXT = 160  # characters that stay in sight on each side of a passage
 OPENING = 260  # and at the start of a text with no passage
-SHORTEST_FOLD = 300
+MIN_FOLD_LENGTH = 300
 BRIEF = 64  # a value this short is marked as a whole row
 DEEPEST = 6
 
@@ -75,21 +75,23 @@ class Excerpt:
             wanted.insert(0, (0, self._room.opening or OPENING))
         windows: list[list[int]] = []
         for start, end in wanted:
-            start = 0 if start < SHORTEST_FOLD else self._pause_before(start)
+            start = 0 if start < MIN_FOLD_LENGTH else self._pause_before(start)
             end = (
-                len(self._text) if len(self._text) - end < SHORTEST_FOLD else self._pause_after(end)
+                len(self._text)
+                if len(self._text) - end < MIN_FOLD_LENGTH
+                else self._pause_after(end)
             )
-            if windows and start - windows[-1][1] < SHORTEST_FOLD:
+            if windows and start - windows[-1][1] < MIN_FOLD_LENGTH:
                 windows[-1][1] = max(windows[-1][1], end)
             else:
                 windows.append([start, end])
         return windows
 
     def _pause_before(self, place: int) -> int:
-        return max(self._pauses(place - SHORTEST_FOLD, place), default=place)
+        return max(self._pauses(place - MIN_FOLD_LENGTH, place), default=place)
 
     def _pause_after(self, place: int) -> int:
-        return min(self._pauses(place, place + SHORTEST_FOLD), default=place)
+        return min(self._pauses(place, place + MIN_FOLD_LENGTH), default=place)
 
     def _pauses(self, start: int, end: int) -> list[int]:
         ends = [pause.end() for pause in _PAUSE.finditer(self._text, start, end)]

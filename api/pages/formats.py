@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 from markupsafe import Markup
 
 from agentaudit.api.pages.preferences import zone
-from agentaudit.api.queries import Bucket, Stats
+from agentaudit.shared.store.queries import Bucket, Stats
 
-FEWEST_BARS = 24
+MIN_BARS = 24
 
 _MARKDOWN = re.compile(r"\*\*|`{3}|^#{1,6} |\|?(?: ?:?-{3,}:? ?\|)+", re.MULTILINE)
 
@@ -54,7 +54,7 @@ def unmarked(markdown: object) -> str:
 
 def bars(stats: Stats) -> list[Bucket]:
     """A young list's few buckets, after the empty time that led up to them."""
-    missing = FEWEST_BARS - len(stats.buckets) if stats.complete else 0
+    missing = MIN_BARS - len(stats.buckets) if stats.complete else 0
     first, width = stats.buckets[0].start, timedelta(seconds=stats.bucket_seconds)
     return [Bucket(first - n * width, 0, 0) for n in range(missing, 0, -1)] + stats.buckets
 

@@ -11,7 +11,7 @@ from redis import RedisError
 from agentaudit.api.context import Services, services
 from agentaudit.shared.queue.health import read_health
 
-PATIENCE_SECONDS = 0.4
+TIMEOUT_SECONDS = 0.4
 
 
 class Trouble(NamedTuple):
@@ -32,7 +32,7 @@ class QueueWatch:
         with self._lock:
             if self._answer is None or self._answer.done():
                 self._answer = self._thread.submit(_ask, services())
-                self._due = time.monotonic() + PATIENCE_SECONDS
+                self._due = time.monotonic() + TIMEOUT_SECONDS
             answer, due = self._answer, self._due
         try:
             return answer.result(max(due - time.monotonic(), 0))

@@ -18,7 +18,7 @@ from markupsafe import Markup
 from agentaudit.api.pages.attachments import STAND_IN
 from agentaudit.api.pages.marking import plain
 
-_MOST_CELLS = 20_000
+_MAX_CELLS = 20_000
 _LINE_END = re.compile(r"\r\n?|\n")
 _DESTINATION = re.compile(r"[^\]]{0,8}\]\((?:[^()]|\([^()]*+\))*+\)")
 _OPENS_ELSEWHERE = re.compile(r"https?://|mailto:", re.IGNORECASE)
@@ -69,7 +69,7 @@ def _parser(tables: bool) -> MarkdownIt:
 def _tables_fit(source: str) -> bool:
     """Short rows are padded to the header's width, so little text can ask for millions of cells."""
     lines = _LINE_END.split(source)
-    return len(lines) * max(line.count("|") for line in lines) <= _MOST_CELLS
+    return len(lines) * max(line.count("|") for line in lines) <= _MAX_CELLS
 
 
 def render(source: str) -> Iterator[Markup | Text]:

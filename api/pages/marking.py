@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 from markupsafe import Markup
 
 from agentaudit.api.pages.attachments import STAND_IN
-from agentaudit.api.queries import match_spans
 from agentaudit.shared.redaction import MARKER
+from agentaudit.shared.store.queries import match_spans
 
 _Mark = TypeVar("_Mark")
 _STANDS_IN = re.compile(f"{STAND_IN.pattern}|{MARKER.pattern}")

@@ -3,15 +3,15 @@
 from flask import Blueprint, abort, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from agentaudit.api.access.marks import monitors
+from agentaudit.api.access.decorators import monitors
 from agentaudit.api.context import caller, database, log_reader, services
 from agentaudit.api.integrity import check_log, erasure_of
 from agentaudit.api.pages import preferences
+from agentaudit.api.pages.detail import build_detail_view
 from agentaudit.api.pages.health import queue_trouble
-from agentaudit.api.pages.story import tell
 from agentaudit.api.pages.traces import trace_of
 from agentaudit.api.problems import Problem
-from agentaudit.api.queries import FilterError, Filters
+from agentaudit.shared.store.queries import FilterError, Filters
 
 blueprint = Blueprint(
     "pages",
@@ -69,14 +69,14 @@ def detail(log_id: int) -> ResponseReturnValue:
         if erased_at is None:
             raise Problem(404, "not_found", "There is no such log.")
         return render_template("erased.html", log_id=log_id, erased_at=erased_at), 410
-    story = tell(log, reader)
+    view = build_detail_view(log, reader)
     return render_template(
         "detail.html",
-        story=story,
+        view=view,
         integrity=check_log(database(), services().settings, log_id),
-        neighbours=reader.neighbours(story.log),
-        turns=reader.conversation(story.log),
-        trace=trace_of(story.log, reader, database()),
+        neighbours=reader.neighbours(view.log),
+        turns=reader.conversation(view.log),
+        trace=trace_of(view.log, reader, database()),
     )
 
 

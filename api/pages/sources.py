@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from agentaudit.api.explain import Sentence, Source
 from agentaudit.api.pages.excerpts import Excerpt, Passage, Room
-from agentaudit.shared.shapes import Chunk, ToolCall, read_chunks, read_tool_calls
-from agentaudit.shared.tables import AgentAuditLog
+from agentaudit.shared.explain import Sentence, Source
+from agentaudit.shared.formats import Chunk, ToolCall, read_chunks, read_tool_calls
+from agentaudit.shared.store.tables import AgentAuditLog
 
-MOST_CARDS = 100  # of each kind; one that the answer points to is always shown
+MAX_CARDS = 100  # of each kind; one that the answer points to is always shown
 QUESTION_ROOM = Room(longest_fold=20_000, opening=1200)
 FOLDED_IN_ALL = 150_000  # characters, which the cards share evenly
 
@@ -158,7 +158,7 @@ class Sources:
 
 
 def _shown(cards: list[Card]) -> list[Card]:
-    return [c for place, c in enumerate(cards) if place < MOST_CARDS or c.passages or c.cited]
+    return [c for place, c in enumerate(cards) if place < MAX_CARDS or c.passages or c.cited]
 
 
 def _has_fields(value: object) -> bool:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from agentaudit.api.queries import Filters, LogReader
 from agentaudit.shared.spans import addition_prefix
-from agentaudit.shared.tables import AgentAuditLog, logs
+from agentaudit.shared.store.queries import Filters, LogReader
+from agentaudit.shared.store.tables import AgentAuditLog, logs
 
-MOST_ADDITIONS = 10
+MAX_ADDITIONS = 10
 
 
 class Trace(NamedTuple):
@@ -45,7 +45,7 @@ def _additions(log: AgentAuditLog, connection: sa.Connection) -> tuple[int, ...]
         logs.c.event_id.startswith(prefix, autoescape=True),
         sa.func.substr(logs.c.scenario_id, 1) == log.scenario_id,  # and keeps it off this one's
     )
-    return tuple(sorted(connection.scalars(query.limit(MOST_ADDITIONS))))
+    return tuple(sorted(connection.scalars(query.limit(MAX_ADDITIONS))))
 
 
 def _text(value: object) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from agentaudit.shared.tables import logs
+from agentaudit.shared.store.tables import logs
 from benchmarks.faults.agent import answer_to
 from benchmarks.faults.rig import Rig
 from tests.servers import eventually

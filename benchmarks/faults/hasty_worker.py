@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentaudit.cli import main
+from agentaudit.shared.outcomes import Outcome
 from agentaudit.worker.batch import BatchHandler
-from agentaudit.worker.writer import Outcome
 
 commit = BatchHandler._commit
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from agentaudit.shared.database import open_database, writing
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import open_database, write_transaction
 from tests.servers import AGENTAUDIT, PostgresServer, RedisServer, free_port, stop
 
 ROOT = Path(__file__).parents[2]
@@ -115,7 +115,7 @@ class Rig:
         self._redis.resume()
 
     def _lock_database(self) -> None:
-        with suppress(sa.exc.DBAPIError), writing(self.engine):
+        with suppress(sa.exc.DBAPIError), write_transaction(self.engine):
             time.sleep(3)  # longer than a worker waits
 
     def _fill_disk(self) -> None:

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
-from agentaudit.shared import search
-from agentaudit.shared.database import open_database
 from agentaudit.shared.event import Intake
 from agentaudit.shared.queue.connection import open_redis
+from agentaudit.shared.queue.leases import Leases
+from agentaudit.shared.store import search
+from agentaudit.shared.store.database import open_database
 from agentaudit.worker.batch import BatchHandler
-from agentaudit.worker.leases import Leases
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.worker import BatchWorker
-from agentaudit.worker.writer import LogWriter
 from benchmarks.speed.throughput import queued
 
 STAGES = {
@@ -41,6 +41,6 @@ def stages(count: int) -> dict[str, int]:
         for stage, places in STAGES.items():
             for owner, name in places:
                 patches.enter_context(patch.object(owner, name, timed(stage, getattr(owner, name))))
-        worker = BatchWorker(LogWriter(settings, open_database(settings)), open_redis(settings))
+        worker = BatchWorker(WorkerContext(settings, open_database(settings)), open_redis(settings))
         timed("all", worker.work)(burst=True)
     return {stage: nanoseconds // 1000 // count for stage, nanoseconds in spent.items()}

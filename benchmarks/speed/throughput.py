@@ -20,13 +20,13 @@ from rq import SimpleWorker
 from rq.serializers import JSONSerializer
 
 from agentaudit import AuditClient
-from agentaudit.shared.database import open_database
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import open_redis
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import logs
+from agentaudit.shared.store.database import open_database
+from agentaudit.shared.store.tables import logs
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.worker import BatchWorker
-from agentaudit.worker.writer import LogWriter
 from benchmarks.speed.runs import otlp_bodies, runs
 from benchmarks.speed.subjects import Subject, own_folder
 from tests.servers import AGENTAUDIT, PostgresServer, RedisServer, agentaudit, eventually, stop
@@ -158,7 +158,7 @@ def drain(count: int, stock: bool) -> float:
             worker = SimpleWorker([keys.QUEUE_NAME], connection=redis, serializer=JSONSerializer)
             work = partial(worker.work, burst=True, logging_level="WARNING")
         else:
-            work = partial(BatchWorker(LogWriter(settings, engine), redis).work, burst=True)
+            work = partial(BatchWorker(WorkerContext(settings, engine), redis).work, burst=True)
         start = time.monotonic()
         work()
         seconds = time.monotonic() - start

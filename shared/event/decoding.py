@@ -20,8 +20,8 @@ _WIDE_BY_NULS: dict[tuple[bool, ...], str] = {
     (True, False, True, False): "utf-16-be",
 }
 _MAY_BE_INSIDE_A_CHARACTER = bytes(range(0x30, 0x100))
-_LONGEST_PIECE = 4096  # bytes judged at a time, where a line is longer
-_PIECE = re.compile(rb"[^\r\n]{0,%d}[\x30-\xff]*[\x00-\x2f]?" % _LONGEST_PIECE)
+_MAX_PIECE_LENGTH = 4096  # bytes judged at a time, where a line is longer
+_PIECE = re.compile(rb"[^\r\n]{0,%d}[\x30-\xff]*[\x00-\x2f]?" % _MAX_PIECE_LENGTH)
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _LONG_UTF8 = re.compile("[\u0800-\ud7ff\ue000-\U0010ffff]")
 _OTHER_COMMON = re.compile("[\u00a0-\u27ff\uac00-\ud7a3\ufe0f\U0001f000-\U0001faff]")
@@ -43,7 +43,7 @@ def bytes_as_text(data: bytes) -> str:
     """The text that the bytes hold, else their size. Never base64, which would hide a secret."""
     encoding = wide_encoding(data) or ("gb18030" if _evidence(data) < 0 else "utf-8")
     text = data.decode(encoding, "replace").removeprefix("\ufeff")
-    sample = text[:_LONGEST_PIECE]
+    sample = text[:_MAX_PIECE_LENGTH]
     unreadable = sum(c == "\ufffd" or (c < " " and c not in "\t\n\r\x1b") for c in sample)
     if unreadable > 4 and unreadable * 5 > len(sample):
         return f"[binary: {len(data)} bytes]"
@@ -112,7 +112,7 @@ def _evidence(data: bytes) -> int:
 
 def _is_chinese(text: str) -> bool:
     """Nearly any bytes are valid GB18030, but other encodings come out as rare characters."""
-    characters = _NOT_ASCII.findall(text)[:_LONGEST_PIECE]
+    characters = _NOT_ASCII.findall(text)[:_MAX_PIECE_LENGTH]
     rare = sum(not _is_common(character) for character in characters)
     if rare > len(characters) // 6:
         return False

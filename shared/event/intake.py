@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from agentaudit.shared.errors import AuditWriteError, EventTooLargeError, InvalidEventError
-from agentaudit.shared.event.cutting import MARKER_ROOM, cut, cut_text, fair_share, size_of
 from agentaudit.shared.event.model import EVENT_FIELDS, Event
-from agentaudit.shared.event.reading import LONGEST_EVENT_ID, Reader, read_id
+from agentaudit.shared.event.normalize import MAX_EVENT_ID_LENGTH, Reader, read_id
 from agentaudit.shared.event.text import free_name
+from agentaudit.shared.event.truncate import MARKER_ROOM, cut, cut_text, fair_share, size_of
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.redaction import Redactor, pseudonym
 from agentaudit.shared.settings import Settings
 
-LONGEST_LABEL = 256
+MAX_LABEL_LENGTH = 256
 
-_MOST_ATTEMPTS = 12  # by then nothing but markers is left
+_MAX_ATTEMPTS = 12  # by then nothing but markers is left
 IDS = ("event_id", "scenario_id", "conversation_id", "user_id")
 _CONTENT = ("scenario_name", "user_input", "agent_result", "metadata")
 _RUN_FIELDS = frozenset({"event_id", "scenario_id", "user_input", "agent_result"})
@@ -66,8 +66,8 @@ class Intake:
         # A cut may leave text that redaction would change, and a marker may be longer than the
         # secret. So the two alternate until both agree, with less kept each time.
         limit = self._settings.max_event_bytes
-        for attempt in range(_MOST_ATTEMPTS):
-            shortened = _shorten_labels(event, LONGEST_LABEL >> attempt)
+        for attempt in range(_MAX_ATTEMPTS):
+            shortened = _shorten_labels(event, MAX_LABEL_LENGTH >> attempt)
             if (size or size_of(event)) > limit:
                 _cut_content(event, limit - (limit >> 8 << attempt))
             elif not shortened:
@@ -78,7 +78,7 @@ class Intake:
 
     def _redact_ids(self, event: dict[str, Any]) -> bool:
         given = [event[name] for name in IDS]
-        if len(event["event_id"]) > LONGEST_EVENT_ID:
+        if len(event["event_id"]) > MAX_EVENT_ID_LENGTH:
             event["event_id"] = pseudonym(event["event_id"])
         stored = self._redactor.identifiers([event[name] for name in IDS])
         event.update(zip(IDS, stored, strict=True))
@@ -122,7 +122,7 @@ def _restore_types(event: dict[str, Any]) -> None:
 
 def _shorten_labels(event: dict[str, Any], length: int) -> bool:
     result = event["agent_result"]
-    too_long = [name for name in _LABELS if len(result[name]) > LONGEST_LABEL]
+    too_long = [name for name in _LABELS if len(result[name]) > MAX_LABEL_LENGTH]
     for name in too_long:
         _keep(event, name, result[name])
         result[name] = cut_text(result[name], max(0, length - MARKER_ROOM))
@@ -135,7 +135,7 @@ def _keep(event: dict[str, Any], name: str, value: Json) -> None:
 
 def _cut_content(event: dict[str, Any], size: int) -> None:
     for name in IDS:
-        if size_of(event[name]) > max(size // 8, LONGEST_LABEL):  # only under a very low limit
+        if size_of(event[name]) > max(size // 8, MAX_LABEL_LENGTH):  # only under a very low limit
             event[name] = pseudonym(event[name])
     places = _places(event)
     sizes = [size_of(holder[name]) for holder, name in places]

@@ -18,9 +18,9 @@ from pydantic import BaseModel, RootModel
 
 from agentaudit.shared.event.decoding import bytes_as_text
 
-MOST_ITEMS = 2**20  # read from a collection that may be computed, and so endless
-MOST_DIGITS = 4000  # JSON readers refuse an integer of more than 4,300
-_MOST_DECIMAL_BITS = 400_000  # writing an integer in decimal takes quadratic time
+MAX_ITEMS = 2**20  # read from a collection that may be computed, and so endless
+MAX_DIGITS = 4000  # JSON readers refuse an integer of more than 4,300
+_MAX_DECIMAL_BITS = 400_000  # writing an integer in decimal takes quadratic time
 
 
 def unwrap(value: Any) -> Any:
@@ -113,12 +113,12 @@ def type_name(value: Any) -> str:
 
 
 def long_integer_as_text(number: int) -> str:
-    return hex(number) if number.bit_length() > _MOST_DECIMAL_BITS else str(Decimal(number))
+    return hex(number) if number.bit_length() > _MAX_DECIMAL_BITS else str(Decimal(number))
 
 
 def _decimal(number: Decimal) -> int | float | str:
     """A JSON number where one has the same value, else every digit as text."""
-    if not number.is_finite() or abs(number.adjusted()) >= MOST_DIGITS:
+    if not number.is_finite() or abs(number.adjusted()) >= MAX_DIGITS:
         return str(number)
     if int(number.as_tuple().exponent) >= 0:
         return int(number)
@@ -139,19 +139,19 @@ def _exception(error: BaseException) -> Any:
 
 
 def mapping_items(mapping: Any) -> dict[Any, Any]:
-    held = dict(islice(mapping.items(), MOST_ITEMS))
-    if len(held) == MOST_ITEMS and len(mapping) > MOST_ITEMS:
-        held["…"] = f"[cut: {len(mapping) - MOST_ITEMS} more keys]"
+    held = dict(islice(mapping.items(), MAX_ITEMS))
+    if len(held) == MAX_ITEMS and len(mapping) > MAX_ITEMS:
+        held["…"] = f"[cut: {len(mapping) - MAX_ITEMS} more keys]"
     return held
 
 
 def _items(collection: Any) -> list[Any]:
-    items = list(islice(collection, MOST_ITEMS + 1))
-    if len(items) > MOST_ITEMS:
+    items = list(islice(collection, MAX_ITEMS + 1))
+    if len(items) > MAX_ITEMS:
         try:
-            items[MOST_ITEMS] = f"[cut: {len(collection) - MOST_ITEMS} more items]"
+            items[MAX_ITEMS] = f"[cut: {len(collection) - MAX_ITEMS} more items]"
         except OverflowError:
-            items[MOST_ITEMS] = f"[cut: over {sys.maxsize} more items]"
+            items[MAX_ITEMS] = f"[cut: over {sys.maxsize} more items]"
     return items
 
 
@@ -165,7 +165,7 @@ def _in_order(items: list[Any]) -> list[Any]:
 def _array(value: Any) -> Any:
     """numpy's arrays and scalars, and what copies their interface."""
     shape = tuple(getattr(value, "shape", ()))
-    if math.prod(max(length, 1) for length in shape) > MOST_ITEMS:
+    if math.prod(max(length, 1) for length in shape) > MAX_ITEMS:
         return f"[cut: {type_name(value)} of shape {shape}]"
     if getattr(getattr(value, "dtype", None), "kind", "") in ("M", "m") and hasattr(value, "flat"):
         return value.astype(str).tolist()  # else nanosecond times come out as bare integers

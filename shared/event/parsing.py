@@ -5,7 +5,7 @@ import math
 
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.event.decoding import wide_encoding
-from agentaudit.shared.event.objects import MOST_DIGITS
+from agentaudit.shared.event.objects import MAX_DIGITS
 from agentaudit.shared.jsontext import Json
 
 
@@ -37,7 +37,7 @@ def too_deep_error() -> InvalidEventError:
 
 
 def _integer(digits: str) -> int | str:
-    return int(digits) if len(digits.lstrip("-")) <= MOST_DIGITS else digits
+    return int(digits) if len(digits.lstrip("-")) <= MAX_DIGITS else digits
 
 
 def _fraction(digits: str) -> float | str:

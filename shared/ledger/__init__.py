@@ -1,1 +1,1 @@
-"""What the worker, which writes the ledger, and its readers agree on. See docs/ledger.md."""
+"""The ledger's formats: leaves, entries, checkpoints and proofs. See docs/ledger.md."""

@@ -55,7 +55,7 @@ def describe_outage(settings: Settings, error: Exception) -> str:
 
 
 @contextmanager
-def reaching_redis(settings: Settings) -> Iterator[None]:
+def translate_redis_errors(settings: Settings) -> Iterator[None]:
     try:
         yield
     except RedisError as error:

@@ -4,7 +4,7 @@ import base64
 import re
 from collections.abc import Callable
 
-from agentaudit.shared.redaction import looks
+from agentaudit.shared.redaction import heuristics
 from agentaudit.shared.redaction.names import Role
 from agentaudit.shared.redaction.vocabulary import words
 
@@ -26,14 +26,14 @@ def _is_login(value: str) -> bool:
 
 def _is_password(value: str) -> bool:
     """For a place where nothing but a password stands, so that even a plain word is one."""
-    value = value[: looks.SAMPLE]
-    return not looks.is_placeholder(value) and "[REDACTED" not in value
+    value = value[: heuristics.SAMPLE]
+    return not heuristics.is_placeholder(value) and "[REDACTED" not in value
 
 
 def _is_strong(value: str) -> bool:
     """For a value that is only near the word "password": it must look like nothing else."""
-    value = value[: looks.SAMPLE]
-    if not looks.is_secret(value, Role.PASSWORD, looks.Setting.PROSE):
+    value = value[: heuristics.SAMPLE]
+    if not heuristics.is_secret(value, Role.PASSWORD, heuristics.Setting.PROSE):
         return False
     return bool(words("strong_password").fullmatch(value)) or _is_random_key(value)
 
@@ -46,7 +46,7 @@ def _is_foreign_token(value: str) -> bool:
     body = value[parts.end() :]
     if not 28 <= len(body) <= 400 or body.count("-") + body.count("_") > 2 + len(body) // 12:
         return False
-    flips = len(re.findall("[a-z][0-9]*[A-Z]", body[: looks.SAMPLE]))
+    flips = len(re.findall("[a-z][0-9]*[A-Z]", body[: heuristics.SAMPLE]))
     base36 = len(body) >= 32 and body.isalnum() and re.search("[g-zG-Z]", body) is not None
     return (flips >= 3 or base36) and _is_random_key(body)
 
@@ -61,11 +61,11 @@ def _is_labelled_token(value: str) -> bool:
 
 
 def _is_random_key(value: str) -> bool:
-    return looks.is_key(value) and looks.is_random(value)
+    return heuristics.is_key(value) and heuristics.is_random(value)
 
 
 def _is_person(name: str) -> bool:
-    return not words("nobody").fullmatch(name[: looks.SAMPLE])
+    return not words("nobody").fullmatch(name[: heuristics.SAMPLE])
 
 
 def _passes_luhn(value: str) -> bool:
@@ -81,14 +81,16 @@ def _is_resident_id(value: str) -> bool:
 
 CHECKS: dict[str, Callable[[str], bool]] = {
     "any": lambda value: True,
-    "key": looks.is_key,
+    "key": heuristics.is_key,
     "random": _is_random_key,
     "unmasked": lambda value: "XXXXX" not in value,
-    "both_cases": lambda value: looks.is_key(value) and value != value.lower(),
+    "both_cases": lambda value: heuristics.is_key(value) and value != value.lower(),
     "password": _is_password,
-    "unlike_a_word": lambda value: looks.is_secret(value, Role.PASSWORD, looks.Setting.PROSE),
+    "unlike_a_word": lambda value: heuristics.is_secret(
+        value, Role.PASSWORD, heuristics.Setting.PROSE
+    ),
     "unlike_prose": lambda value: (
-        bool(words("password_mark").search(value)) or looks.is_random(value)
+        bool(words("password_mark").search(value)) or heuristics.is_random(value)
     ),
     "strong": _is_strong,
     "not_a_port": lambda value: not re.fullmatch(r"[\d.]{1,15}(?::\d{1,5}){1,2}|\d{1,5}", value),
@@ -98,7 +100,7 @@ CHECKS: dict[str, Callable[[str], bool]] = {
     "foreign_token": _is_foreign_token,
     "labelled_token": _is_labelled_token,
     "person": _is_person,
-    "email": lambda value: not words("not_an_address").search(value[-looks.SAMPLE :]),
+    "email": lambda value: not words("not_an_address").search(value[-heuristics.SAMPLE :]),
     "phone": lambda value: 8 <= sum(map(str.isdigit, value)) <= 15,
     "luhn": _passes_luhn,
     "resident_id": _is_resident_id,

@@ -8,7 +8,7 @@ from agentaudit.shared.redaction.spans import Span
 from agentaudit.shared.redaction.vocabulary import expand, rule_file, words
 
 KIND = "environment"
-_LONGEST_GAP = 8192
+_MAX_GAP_LENGTH = 8192
 
 
 def is_dump(variables: Iterable[tuple[str, object]]) -> bool:
@@ -63,7 +63,7 @@ def _runs(text: str, entry: re.Pattern[str], gap: re.Pattern[str]) -> Iterator[l
     for match in entry.finditer(text):
         if run:
             start, end = run[-1].end(), match.start()
-            if end - start > _LONGEST_GAP or not gap.fullmatch(text, start, end):
+            if end - start > _MAX_GAP_LENGTH or not gap.fullmatch(text, start, end):
                 yield run
                 run = []
         run.append(match)

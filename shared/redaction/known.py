@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from urllib.parse import quote_plus, unquote
 
-from agentaudit.shared.redaction import looks
+from agentaudit.shared.redaction import heuristics
 from agentaudit.shared.redaction.names import Names, Role
 from agentaudit.shared.redaction.patterns import Pattern, literal
 from agentaudit.shared.redaction.spans import Span
@@ -21,7 +21,7 @@ from agentaudit.shared.redaction.vocabulary import words
 KIND = "known_secret"
 SECRET_FOLDERS = (Path("/run/secrets"), Path("C:/ProgramData/Docker/secrets"))
 REREAD_SECONDS = 5.0
-_LARGEST_FILE = 64 * 1024
+_MAX_FILE_BYTES = 64 * 1024
 _PIECE = 1024  # a longer value is sought in pieces, which keeps each within a pattern's reach
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:(\S+)@|(?i:[?&; ](?:password|pwd)=)([^&;\s]+)")
 
@@ -65,7 +65,7 @@ class _Reading:
     values: KnownValues
 
 
-class Knowledge:
+class ProcessSecrets:
     """Follows the process: its environment, secret files and registered values."""
 
     def __init__(self, names: Names, urls: tuple[str, ...]) -> None:
@@ -105,7 +105,7 @@ class Knowledge:
         if name == "LLM_API_KEY" or (role and _may_be_secret(value, role)):
             yield value
             yield value.strip("\"'").removeprefix("Bearer ")
-            yield from filter(looks.is_random, value.split(","))
+            yield from filter(heuristics.is_random, value.split(","))
 
     def _secrets_in_file(self, content: str) -> Iterator[str]:
         if "PUBLIC KEY-" in content or ("CERTIFICATE-" in content and "PRIVATE" not in content):
@@ -118,7 +118,7 @@ class Knowledge:
             )
             yield from _passwords_in(line)
             yield from self._secrets_of(name, value)
-            if not value and len(name) >= 16 and looks.is_random(name):
+            if not value and len(name) >= 16 and heuristics.is_random(name):
                 yield name
 
 
@@ -129,8 +129,8 @@ def _compiled(values: frozenset[str]) -> KnownValues:
 
 def _may_be_secret(value: str, role: Role) -> bool:
     if role in (Role.VAGUE, Role.FAINT, Role.COOKIE):
-        return looks.is_secret(value, role, looks.Setting.LITERAL)
-    return not (words("reference").fullmatch(value[: looks.SAMPLE]) or value.startswith("${"))
+        return heuristics.is_secret(value, role, heuristics.Setting.LITERAL)
+    return not (words("reference").fullmatch(value[: heuristics.SAMPLE]) or value.startswith("${"))
 
 
 def _is_distinctive(value: str) -> bool:
@@ -171,6 +171,6 @@ def _listed(folder: Path) -> list[Path]:
 
 def _read(path: Path) -> str:
     with suppress(OSError, ValueError):  # what cannot be read as text cannot be in a text
-        if path.is_file() and path.stat().st_size <= _LARGEST_FILE:
+        if path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES:
             return path.read_text("utf-8-sig").strip()
     return ""

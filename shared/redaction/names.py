@@ -8,7 +8,7 @@ from functools import lru_cache
 from agentaudit.shared.redaction.markers import MARKER
 from agentaudit.shared.redaction.vocabulary import words
 
-LONGEST_NAME = 200
+MAX_NAME_LENGTH = 200
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[\W_]+")
 
 
@@ -40,7 +40,7 @@ class Names:
         self._cached = lru_cache(maxsize=8192)(self._role)
 
     def role(self, name: str) -> Role | None:
-        return self._cached(name) if len(name) <= LONGEST_NAME else None
+        return self._cached(name) if len(name) <= MAX_NAME_LENGTH else None
 
     def is_excepted(self, name: str) -> bool:
         return bool(self._harmless) and f"_{normal(name)}".endswith(self._harmless)

@@ -6,16 +6,16 @@ from typing import TypeVar
 
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.redaction.known import Knowledge
+from agentaudit.shared.redaction.known import ProcessSecrets
 from agentaudit.shared.redaction.markers import is_pseudonym, pseudonym
+from agentaudit.shared.redaction.prescan import Survey
 from agentaudit.shared.redaction.rulebook import rulebook
-from agentaudit.shared.redaction.scanner import MOST_PASSES, Scanner
+from agentaudit.shared.redaction.scanner import MAX_PASSES, Scanner
 from agentaudit.shared.redaction.structure import Walk, may_read_secret_file
-from agentaudit.shared.redaction.survey import Survey
 from agentaudit.shared.redaction.user_rules import UserRules, load_user_rules
 from agentaudit.shared.settings import Settings
 
-LONGEST_ID = 256
+MAX_ID_LENGTH = 256
 _SURVEYED_LEVELS = 3
 _T = TypeVar("_T")
 
@@ -41,13 +41,13 @@ class Redactor:
 
     def identifier(self, text: str) -> str:
         """The id itself, or its pseudonym if it holds a secret or is too long to index."""
-        if is_pseudonym(text) or (len(text) <= LONGEST_ID and self.text(text) == text):
+        if is_pseudonym(text) or (len(text) <= MAX_ID_LENGTH and self.text(text) == text):
             return text
         return pseudonym(text)
 
     def identifiers(self, texts: list[str]) -> list[str]:
         """`identifier` of each, in one pass where that shows that all are fine."""
-        short = max(map(len, texts)) <= LONGEST_ID
+        short = max(map(len, texts)) <= MAX_ID_LENGTH
         if short and _guarded(lambda: self._engine.scanner().is_quiet("\n".join(texts))):
             return texts
         return [self.identifier(text) for text in texts]
@@ -60,7 +60,7 @@ class Redactor:
 class _Engine:
     def __init__(self, pii: bool, user: UserRules | None, urls: tuple[str, ...]) -> None:
         self._rules = rulebook(pii, user)
-        self._knowledge = Knowledge(self._rules.names, urls)
+        self._knowledge = ProcessSecrets(self._rules.names, urls)
         self._survey = Survey(self._rules.names)
 
     def scanner(self) -> Scanner:
@@ -80,7 +80,7 @@ class _Engine:
         walk = Walk(scanner, reads_secret_file)
         if not reads_secret_file:
             walk.skip(_clean_parts(value, is_clean, _SURVEYED_LEVELS))
-        for _ in range(MOST_PASSES):  # a redacted key or name may read differently
+        for _ in range(MAX_PASSES):  # a redacted key or name may read differently
             redacted = walk.value(value)
             if redacted is value:
                 return value

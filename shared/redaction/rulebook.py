@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from agentaudit.shared.redaction.extractors import Rule
 from agentaudit.shared.redaction.names import Names, Role, normal
 from agentaudit.shared.redaction.patterns import Pattern, PatternSet, literal
-from agentaudit.shared.redaction.readers import Rule
 from agentaudit.shared.redaction.user_rules import UserRules
 from agentaudit.shared.redaction.vocabulary import expand, rule_file
 

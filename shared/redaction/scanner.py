@@ -7,9 +7,9 @@ from agentaudit.shared.redaction import known
 from agentaudit.shared.redaction.markers import marker
 from agentaudit.shared.redaction.rulebook import Rulebook
 from agentaudit.shared.redaction.spans import Cover, Span, cut
-from agentaudit.shared.redaction.views import views
+from agentaudit.shared.redaction.unescape import views
 
-MOST_PASSES = 6
+MAX_PASSES = 6
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -37,7 +37,7 @@ class Scanner:
         """`found` is what the text's place in a structure gave away."""
         # A marker changes what stands beside it. Going on until a pass finds nothing is what
         # makes twice equal once; giving up the text keeps the number of passes bounded.
-        for _ in range(MOST_PASSES):
+        for _ in range(MAX_PASSES):
             redacted = cut(text, self.spans(text, found))
             if redacted is text:
                 return text

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from agentaudit.shared import jsontext
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.redaction import environment
-from agentaudit.shared.redaction.looks import Setting
+from agentaudit.shared.redaction.extractors import secret_columns
+from agentaudit.shared.redaction.heuristics import Setting
 from agentaudit.shared.redaction.markers import marker
 from agentaudit.shared.redaction.names import Role
-from agentaudit.shared.redaction.readers import secret_columns
 from agentaudit.shared.redaction.scanner import Scanner
 from agentaudit.shared.redaction.spans import Span
 from agentaudit.shared.redaction.values import field_spans
@@ -40,7 +40,7 @@ VALUE_KEYS = frozenset(["value", "Value", "values", "val", "v", "ParameterValue"
 TYPED_KEYS = frozenset(["selector", "element", "field"])  # a browser tool types `text` into these
 HEADER_KEYS = ("columns", "headers", "header", "fields", "cols")
 LONG_NUMBERS = range(10**7, 10**20)  # may be a phone, a card or a known value
-MOST_EMBEDDINGS = 3  # JSON in a string in JSON in a string…
+MAX_EMBEDDINGS = 3  # JSON in a string in JSON in a string…
 _SECRET_FILE = "/run/secrets/"
 
 
@@ -99,7 +99,7 @@ class Walk:
 
     def _inside(self, text: str) -> str:
         """What only the structure gives away, such as a table's column. Else the layout stays."""
-        if self._embeddings == MOST_EMBEDDINGS or (held := embedded(text)) is None:
+        if self._embeddings == MAX_EMBEDDINGS or (held := embedded(text)) is None:
             return text
         self._embeddings += 1
         try:

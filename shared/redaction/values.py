@@ -6,7 +6,7 @@ Linear time: a value is judged by a bounded sample, and read to its end only if 
 import re
 from collections.abc import Iterator
 
-from agentaudit.shared.redaction.looks import SAMPLE, Setting, is_message, is_secret
+from agentaudit.shared.redaction.heuristics import SAMPLE, Setting, is_message, is_secret
 from agentaudit.shared.redaction.names import Role
 from agentaudit.shared.redaction.spans import Span
 from agentaudit.shared.redaction.vocabulary import words

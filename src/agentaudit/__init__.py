@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from agentaudit.api.explain import explain
     from agentaudit.client.audit import AuditClient, Receipt
     from agentaudit.client.redacting import redact
     from agentaudit.shared.errors import AuditError, AuditWriteError, SetupError
     from agentaudit.shared.event import AgentResult
-    from agentaudit.shared.queue.outcomes import EventStatus, Failure
+    from agentaudit.shared.explain import explain
+    from agentaudit.shared.outcomes import EventStatus, Failure
     from agentaudit.shared.redaction import register_secret
-    from agentaudit.shared.tables import AgentAuditLog
+    from agentaudit.shared.store.tables import AgentAuditLog
     from agentaudit.worker.direct import create_audit_log
 
 __all__ = [
@@ -34,14 +34,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api.explain": ("explain",),
+    "shared.explain": ("explain",),
     "client.audit": ("AuditClient", "Receipt"),
     "client.redacting": ("redact",),
     "shared.errors": ("AuditError", "AuditWriteError", "SetupError"),
     "shared.event": ("AgentResult",),
-    "shared.queue.outcomes": ("EventStatus", "Failure"),
+    "shared.outcomes": ("EventStatus", "Failure"),
     "shared.redaction": ("register_secret",),
-    "shared.tables": ("AgentAuditLog",),
+    "shared.store.tables": ("AgentAuditLog",),
     "worker.direct": ("create_audit_log",),
 }
 

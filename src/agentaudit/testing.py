@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from agentaudit.client.outbox import Outbox
 from agentaudit.shared import jsontext
 from agentaudit.shared.event import Event, id_key
+from agentaudit.shared.outcomes import EventStatus, Failure
 from agentaudit.shared.queue.jobs import Job
-from agentaudit.shared.queue.outcomes import EventStatus, Failure
+from agentaudit.shared.queue.outbox import Outbox
 
 __all__ = ["capture"]
 

@@ -8,9 +8,9 @@ from urllib.request import urlopen
 import pytest
 
 from agentaudit import AuditClient
-from agentaudit.client.spool import Spool
 from agentaudit.shared.queue.connection import open_redis
 from agentaudit.shared.queue.jobs import Job, enqueue
+from agentaudit.shared.queue.spool import Spool
 from agentaudit.shared.settings import Settings
 from tests.events import event
 from tests.servers import agentaudit, eventually, stop

@@ -6,8 +6,8 @@ import subprocess
 import sys
 from urllib.request import Request, urlopen
 
-from agentaudit.shared.database import writing
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import write_transaction
 from tests.events import event, fake_key
 from tests.servers import agentaudit, eventually
 
@@ -78,7 +78,7 @@ def test_a_planted_key_is_in_no_file_and_a_marker_beside_it_is(engine, data_dir,
     stack = spawn("up")
     eventually(lambda: "Ready." in stack.output())
     url = f"http://127.0.0.1:{Settings.load().port}"
-    with writing(engine):
+    with write_transaction(engine):
         printed += run_agent("marker-delayed")
         eventually(lambda: "cannot be used" in stack.output())
     engine.dispose()

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from agentaudit import AuditClient
 from agentaudit.shared.queue.health import read_health
-from agentaudit.shared.tables import logs
+from agentaudit.shared.store.tables import logs
 from tests.events import event
 from tests.servers import PostgresServer, agentaudit, eventually
 
@@ -29,7 +29,7 @@ main(["worker"])
 STEPS = {
     "after the claim": ("agentaudit.worker.batch:BatchHandler", "handle", "Claim"),
     "before the commit": ("agentaudit.worker.ledger:Ledger", "seal", ""),
-    "before the acknowledgement": ("agentaudit.worker.leases:Leases", "acknowledge", ""),
+    "before the acknowledgement": ("agentaudit.shared.queue.leases:Leases", "acknowledge", ""),
 }
 
 

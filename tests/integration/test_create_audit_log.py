@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from agentaudit import AgentAuditLog, AgentResult, AuditWriteError, create_audit_log
-from agentaudit.shared.tables import leaves
+from agentaudit.shared.store.tables import leaves
 from tests.events import fake_key
 from tests.servers import free_port
 

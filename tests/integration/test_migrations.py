@@ -6,7 +6,7 @@ from alembic.migration import MigrationContext
 
 import agentaudit.worker.traces.tables  # noqa: F401 (it adds its tables to the schema)
 from agentaudit import SetupError
-from agentaudit.shared.tables import schema
+from agentaudit.shared.store.tables import schema
 from agentaudit.worker.migrations import migrate
 from tests.servers import AGENTAUDIT
 

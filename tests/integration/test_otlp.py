@@ -14,11 +14,11 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from agentaudit.api import otlp
 from agentaudit.api.app import create_app
 from agentaudit.shared.queue import keys
+from agentaudit.shared.queue.dead_letters import dead_letters
 from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.redaction import pseudonym
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import logs
-from agentaudit.worker.dead_letters import dead_letters
+from agentaudit.shared.store.tables import logs
 from agentaudit.worker.traces import tables
 from agentaudit.worker.traces.storing import TraceStorer
 from tests.servers import agentaudit, eventually
@@ -178,7 +178,7 @@ def test_a_token_sends_only_within_its_scenarios(engine, post, work, redis_serve
     assert "'refunds' is outside" in letter.error
 
 
-def test_a_backlog_does_not_cut_a_trace(engine, writer, post, work, redis_server):
+def test_a_backlog_does_not_cut_a_trace(engine, context, post, work, redis_server):
     *children, root = agent_run()
     post(root, children[0])
     post(*children[1:])
@@ -191,7 +191,7 @@ def test_a_backlog_does_not_cut_a_trace(engine, writer, post, work, redis_server
     quiet_at = datetime.now(UTC) + timedelta(seconds=Settings.load().trace_quiet_seconds)
     eventually(lambda: datetime.now(UTC) > quiet_at)
 
-    TraceStorer(writer, redis_server.client).store_settled()
+    TraceStorer(context, redis_server.client).store_settled()
     assert not rows(engine)
     work()
     [log] = rows(engine)
@@ -226,7 +226,7 @@ def test_a_killed_worker_leaves_the_same_log(engine, post, spawn):
 
 def test_a_trace_that_cannot_be_drafted_is_a_dead_letter(post, work, redis_server, monkeypatch):
     post(*agent_run())
-    monkeypatch.setattr("agentaudit.shared.search.document", lambda event: 1 / 0)
+    monkeypatch.setattr("agentaudit.shared.store.search.document", lambda event: 1 / 0)
     work()
     work()
     [letter] = dead_letters(redis_server.client)

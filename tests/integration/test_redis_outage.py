@@ -6,8 +6,7 @@ import sys
 import pytest
 
 from agentaudit import AuditClient
-from agentaudit.client import outbox
-from agentaudit.shared.queue import keys
+from agentaudit.shared.queue import keys, outbox
 from agentaudit.shared.queue.health import read_health
 from tests.events import event
 from tests.servers import eventually

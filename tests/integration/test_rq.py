@@ -8,12 +8,11 @@ from rq import Queue, SimpleWorker, Worker
 from rq.serializers import JSONSerializer
 
 from agentaudit import AuditClient
-from agentaudit.shared.queue import keys
+from agentaudit.shared.queue import dead_letters, keys
 from agentaudit.shared.queue.health import durability_warnings, read_health
 from agentaudit.shared.queue.jobs import FUNCTION
+from agentaudit.shared.queue.leases import Leases
 from agentaudit.shared.settings import Settings
-from agentaudit.worker import dead_letters
-from agentaudit.worker.leases import Leases
 from tests.events import event
 from tests.servers import eventually
 

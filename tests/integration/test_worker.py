@@ -13,15 +13,14 @@ from rq.serializers import JSONSerializer
 from sqlalchemy.orm import Session
 
 from agentaudit import AgentAuditLog, AgentResult, AuditClient, SetupError, register_secret
-from agentaudit.shared.database import writing
 from agentaudit.shared.event import id_key
-from agentaudit.shared.queue import keys
+from agentaudit.shared.queue import dead_letters, keys
 from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.jobs import FUNCTION, Job, Sender, enqueue
-from agentaudit.shared.queue.outcomes import FAILURES_KEPT
+from agentaudit.shared.queue.leases import Leases
+from agentaudit.shared.queue.status import FAILURES_KEPT
 from agentaudit.shared.settings import Settings
-from agentaudit.worker import dead_letters
-from agentaudit.worker.leases import Leases
+from agentaudit.shared.store.database import write_transaction
 from tests.events import event, fake_key
 
 
@@ -205,7 +204,7 @@ def test_a_locked_database_delays_and_each_chat_hears_once(
     count = 620  # more than a batch, and than one step of the telling
     for number in range(count):
         audit.record(**event(f"e-{number}", conversation_id=f"c-{number % 2}"))
-    with writing(engine):
+    with write_transaction(engine):
         for _ in range(2):
             with pytest.raises(SetupError, match="lock"):
                 work()

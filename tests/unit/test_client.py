@@ -5,8 +5,7 @@ import fakeredis
 import pytest
 
 from agentaudit import AgentResult, AuditClient, AuditWriteError
-from agentaudit.client import outbox
-from agentaudit.shared.queue import keys
+from agentaudit.shared.queue import keys, outbox
 from agentaudit.shared.redaction import Redactor
 from agentaudit.testing import capture
 from tests.events import fake_key

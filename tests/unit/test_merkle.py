@@ -10,7 +10,7 @@ import pytest
 
 from agentaudit.shared.ledger.leaf import SEALED_FIELDS, log_hash
 from agentaudit.shared.ledger.merkle import Frontier, leaf_hash, root_from_path, siblings
-from agentaudit.shared.tables import logs
+from agentaudit.shared.store.tables import logs
 
 INPUTS = [
     "",

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentaudit.api.queries import FilterError, Filters, match_spans
-from agentaudit.shared.search.words import fold, words_of
+from agentaudit.shared.store.queries import FilterError, Filters, match_spans
+from agentaudit.shared.store.search.words import fold, words_of
 
 
 def test_empty_and_unknown_parameters_are_absent():

@@ -3,9 +3,9 @@ from unittest.mock import Mock
 import pytest
 
 from agentaudit import AuditClient, SetupError
-from agentaudit.shared.database import database_url
 from agentaudit.shared.queue.connection import check_version
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import database_url
 from tests.events import fake_key
 
 

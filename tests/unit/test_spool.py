@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agentaudit import AuditWriteError
-from agentaudit.client.spool import Spool
 from agentaudit.shared.queue.jobs import Job, Sender
+from agentaudit.shared.queue.spool import Spool
 from agentaudit.shared.settings import Settings
 
 

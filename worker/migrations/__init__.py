@@ -4,8 +4,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from agentaudit.shared.database import describe, writing
 from agentaudit.shared.errors import SetupError
+from agentaudit.shared.store.database import describe, write_transaction
 
 
 def migrate(engine: sa.Engine) -> None:
@@ -16,7 +16,7 @@ def migrate(engine: sa.Engine) -> None:
 
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
-    with writing(engine) as connection:
+    with write_transaction(engine) as connection:
         config.attributes["connection"] = connection
         try:
             command.upgrade(config, "head")

@@ -8,8 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 from redis import Redis, ResponseError
 
-from agentaudit.shared import search
-from agentaudit.shared.database import writing
+from agentaudit.shared.store import search
+from agentaudit.shared.store.database import write_transaction
 
 _POLL_SECONDS = 0.05
 
@@ -20,25 +20,25 @@ def rewrite_sqlite(engine: sa.Engine) -> None:
     `secure_delete` alone is not enough: when SQLite moves rows between pages, it leaves old
     copies in the unused middle of a page, where no later delete finds them.
     """
-    with writing(engine) as connection:
+    with write_transaction(engine) as connection:
         search.scrub(connection)
     with engine.connect() as connection:
         connection.exec_driver_sql("VACUUM")
 
 
-def empty_wal(engine: sa.Engine, patience: float) -> bool:
+def empty_wal(engine: sa.Engine, timeout: float) -> bool:
     """Empty SQLite's write-ahead log. Returns False if a reader held on to it all the while."""
     with engine.connect() as connection:
         usual = connection.exec_driver_sql("PRAGMA busy_timeout").scalar_one()
         connection.exec_driver_sql("PRAGMA busy_timeout = 200")  # it holds up writers as it waits
         try:
             truncate = "PRAGMA wal_checkpoint(TRUNCATE)"
-            return _until(lambda: not connection.exec_driver_sql(truncate).one()[0], patience, 0.2)
+            return _until(lambda: not connection.exec_driver_sql(truncate).one()[0], timeout, 0.2)
         finally:
             connection.exec_driver_sql(f"PRAGMA busy_timeout = {int(usual)}")
 
 
-def rewrite_redis(redis: Redis, patience: float) -> bool:
+def rewrite_redis(redis: Redis, timeout: float) -> bool:
     """Have Redis write its files anew, and wait. Returns whether it did. A refusal raises."""
 
     def state() -> Any:
@@ -59,7 +59,7 @@ def rewrite_redis(redis: Redis, patience: float) -> bool:
                     return False
                 raise
 
-        return _until(begin, patience) and _until(is_idle, patience) and state()[status] == "ok"
+        return _until(begin, timeout) and _until(is_idle, timeout) and state()[status] == "ok"
 
     done = not state()["aof_enabled"] or rewrite("BGREWRITEAOF", "aof_last_bgrewrite_status")
     return done and (not _takes_snapshots(redis) or rewrite("BGSAVE", "rdb_last_bgsave_status"))
@@ -72,8 +72,8 @@ def _takes_snapshots(redis: Redis) -> bool:
     return True  # it will not say
 
 
-def _until(done: Callable[[], bool], patience: float, pause: float = _POLL_SECONDS) -> bool:
-    deadline = time.monotonic() + patience
+def _until(done: Callable[[], bool], timeout: float, pause: float = _POLL_SECONDS) -> bool:
+    deadline = time.monotonic() + timeout
     while not done():
         if time.monotonic() >= deadline:
             return False

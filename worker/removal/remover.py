@@ -11,47 +11,47 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from agentaudit.shared.database import writing
-from agentaudit.shared.tables import logs
+from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.tables import logs
 from agentaudit.worker import tombstones, traces
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal.rows import remove_some
 from agentaudit.worker.removal.selection import Selection
-from agentaudit.worker.writer import LogWriter
 
 PAUSE_SECONDS = 0.11  # SQLite keeps no line for its lock: a waiting worker looks every 0.1 s
 
 
 class Remover:
-    def __init__(self, writer: LogWriter) -> None:
-        self._writer = writer
+    def __init__(self, context: WorkerContext) -> None:
+        self._context = context
 
     def remove(self, selection: Selection, waiting_ids: Iterable[Any] = ()) -> Iterator[int]:
         """Yields how many logs each transaction removed. `waiting_ids` are of the owner's jobs."""
-        writer = self._writer
-        with writing(writer.engine) as connection:
+        context = self._context
+        with write_transaction(context.engine) as connection:
             if selection.owner:
                 field, key = selection.owner
-                tombstones.add(connection, writer.signer, field, [key])
-                tombstones.add(connection, writer.signer, "event_id", waiting_ids)
+                tombstones.add(connection, context.signer, field, [key])
+                tombstones.add(connection, context.signer, "event_id", waiting_ids)
                 self._forget(connection, selection.owns)
             last_id = connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
         earlier = replace(selection, where=selection.where & (logs.c.id <= last_id))
         while True:
-            with writing(writer.engine) as connection:
-                count = remove_some(connection, writer, earlier)
+            with write_transaction(context.engine) as connection:
+                count = remove_some(connection, context, earlier)
             if not count:
                 return
             yield count
-            time.sleep(PAUSE_SECONDS if writer.engine.name == "sqlite" else 0)
+            time.sleep(PAUSE_SECONDS if context.engine.name == "sqlite" else 0)
 
     def are_erased(self, runs: Sequence[Mapping[str, Any]]) -> list[bool]:
-        with self._writer.engine.connect() as connection:
-            return tombstones.are_erased(connection, self._writer.signer, runs)
+        with self._context.engine.connect() as connection:
+            return tombstones.are_erased(connection, self._context.signer, runs)
 
     def drop_staged_spans(self) -> None:
         """Those that came meanwhile, and the late ones of a removed log."""
-        signer = self._writer.signer
-        with writing(self._writer.engine) as connection:
+        signer = self._context.signer
+        with write_transaction(self._context.engine) as connection:
             self._forget(
                 connection, lambda run: tombstones.are_erased(connection, signer, [run])[0]
             )
@@ -65,4 +65,4 @@ class Remover:
             return found
 
         traces.forget(connection, note)
-        tombstones.add(connection, self._writer.signer, "event_id", forgotten)
+        tombstones.add(connection, self._context.signer, "event_id", forgotten)

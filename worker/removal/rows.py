@@ -4,29 +4,29 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from agentaudit.shared import search
 from agentaudit.shared.ledger.entry import Removal
-from agentaudit.shared.ledger.seals import Seals
-from agentaudit.shared.ledger.stored import any_text, is_index, logs_with_leaves
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.settings import MIB
-from agentaudit.shared.tables import leaves, logs
+from agentaudit.shared.store import search
+from agentaudit.shared.store.integrity.checker import IntegrityChecker
+from agentaudit.shared.store.integrity.stored import any_text, is_index, logs_with_leaves
+from agentaudit.shared.store.tables import leaves, logs
 from agentaudit.worker import tombstones
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.removal.selection import Selection
-from agentaudit.worker.writer import LogWriter
 
 # In one transaction, so that workers never wait long for the lock.
-MOST_LOGS = 200
-MOST_CHARACTERS = 16 * MIB
+MAX_LOGS = 200
+MAX_CHARACTERS = 16 * MIB
 
 
-def remove_some(connection: sa.Connection, writer: LogWriter, selection: Selection) -> int:
-    """Remove the oldest few, inside a transaction of `writing`. Returns how many went."""
+def remove_some(connection: sa.Connection, context: WorkerContext, selection: Selection) -> int:
+    """Remove the oldest few, inside a transaction of `write_transaction`. Returns how many went."""
     chosen = sa.select(logs.c.id).where(selection.where).order_by(logs.c.position)
-    if not (log_ids := connection.scalars(chosen.limit(MOST_LOGS)).all()):
+    if not (log_ids := connection.scalars(chosen.limit(MAX_LOGS)).all()):
         return 0
-    seals = Seals(connection, TrustedKeys.read(writer.settings.public_key_path))
+    checker = IntegrityChecker(connection, TrustedKeys.read(context.settings.public_key_path))
     entry = Removal(removed_at=datetime.now(UTC), kind=selection.kind, logs={})
     query = logs_with_leaves(connection.dialect.name).where(logs.c.id.in_(log_ids))
     taken, positions, event_ids, size = [], [], [], 0
@@ -38,17 +38,17 @@ def remove_some(connection: sa.Connection, writer: LogWriter, selection: Selecti
             if row["leaf_index"] is not None:
                 entry.logs[row["id"]] = row["leaf_index"]
             # Or whoever can edit a date could have retention sign a log's removal.
-            if seals.check_log(row).state != "intact":
+            if checker.check_log(row).state != "intact":
                 entry.altered.append(row["id"])
             size += sum(len(value) for value in row.values() if isinstance(value, str))
-            if size > MOST_CHARACTERS:
+            if size > MAX_CHARACTERS:
                 break
 
-    ledger = Ledger(connection, writer.signer)
+    ledger = Ledger(connection, context.signer)
     index = ledger.add_entry(entry.model_dump_json(exclude_defaults=True))
     ledger.seal()
     connection.execute(leaves.update().where(leaves.c.log_id.in_(taken)).values(erased_by=index))
     connection.execute(logs.delete().where(logs.c.id.in_(taken)))
     search.remove(connection, list(filter(is_index, positions)))
-    tombstones.add(connection, writer.signer, "event_id", event_ids)
+    tombstones.add(connection, context.signer, "event_id", event_ids)
     return len(taken)

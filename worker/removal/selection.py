@@ -11,9 +11,9 @@ import sqlalchemy as sa
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import Intake, id_key
 from agentaudit.shared.ledger.entry import Kind
-from agentaudit.shared.ledger.stored import any_text, is_index
 from agentaudit.shared.spans import addition_prefix
-from agentaudit.shared.tables import ID_BITS, leaves, logs, position_of
+from agentaudit.shared.store.integrity.stored import any_text, is_index
+from agentaudit.shared.store.tables import ID_BITS, leaves, logs, position_of
 
 _TRACE_KEY = re.compile("[0-9a-f]{32}(-[0-9a-f]{16})?")
 

@@ -10,16 +10,16 @@ from redis import Redis
 
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import parse_json
-from agentaudit.shared.event.spellings import read_time
+from agentaudit.shared.event.coerce import read_time
+from agentaudit.shared.outcomes import Outcome
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import Script
 from agentaudit.shared.queue.jobs import SENDER_FIELDS, Job, Sender, pack
+from agentaudit.shared.queue.leases import Leases
+from agentaudit.shared.queue.payloads import unpack
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import check_spans
-from agentaudit.worker.leases import Leases
-from agentaudit.worker.payloads import unpack
 from agentaudit.worker.traces.staging import key_suffix
-from agentaudit.worker.writer import Outcome
 
 Run = dict[str, Any]
 """What tombstones go by: `event_id`, `user_id`, `conversation_id` and `created_at`."""

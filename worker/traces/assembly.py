@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from agentaudit.shared import jsontext
+from agentaudit.shared.formats import read_chunks
+from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.shapes import read_chunks
-from agentaudit.shared.shapes.values import decoded
 from agentaudit.shared.spans import Span
 from agentaudit.worker.traces.conventions import WORDS, capture_setting
 from agentaudit.worker.traces.dialogue import Ending, read_ending, read_question
@@ -14,7 +14,7 @@ from agentaudit.worker.traces.steps import TOKENS, WORK, Step, instant, millisec
 from agentaudit.worker.traces.tools import read_tool_calls
 
 NO_SERVICE = "unknown_service"  # OpenTelemetry's own default
-_LONGEST_METADATA = 1000
+_MAX_METADATA_LENGTH = 1000
 
 
 def work_in(steps: list[Step]) -> list[Step]:
@@ -196,7 +196,7 @@ def _own_attributes(root: Step) -> dict[str, Json]:
     return {
         name: value
         for name, value in root.attributes.items()
-        if not name.startswith(WORDS["not_metadata"]) and len(str(value)) <= _LONGEST_METADATA
+        if not name.startswith(WORDS["not_metadata"]) and len(str(value)) <= _MAX_METADATA_LENGTH
     }
 
 

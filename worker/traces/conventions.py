@@ -4,8 +4,8 @@ import tomllib
 from collections.abc import Iterator
 from importlib.resources import files
 
+from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.shapes.values import decoded
 
 _TABLES = tomllib.loads(files(__package__).joinpath("conventions.toml").read_text("utf-8"))
 
@@ -26,7 +26,7 @@ _PATHS = {
     field: [(name, members) for name, *members in (path.split("/") for path in paths)]
     for field, paths in _TABLES["attributes"].items()
 }
-_MOST_LEVELS = 12
+_MAX_LEVELS = 12
 
 
 def kind_of(attributes: dict[str, Json]) -> str:
@@ -67,7 +67,7 @@ def capture_setting(library: str) -> str:
 def _unflattened(attributes: dict[str, Json], prefix: str) -> Json:
     tree: dict[str, Json] = {}
     for name in [name for name in attributes if name.startswith(prefix)]:
-        *path, leaf = name[len(prefix) :].split(".", _MOST_LEVELS)
+        *path, leaf = name[len(prefix) :].split(".", _MAX_LEVELS)
         if not (path[0] if path else leaf).isdecimal() or attributes[name] in WORDS["withheld"]:
             continue
         branch = tree

@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 
 from agentaudit.shared import jsontext
+from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.shapes.values import decoded
 from agentaudit.worker.traces.conventions import MEMBERS, WORDS
 from agentaudit.worker.traces.messages import Message, read_messages
 from agentaudit.worker.traces.steps import Step

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.shapes.values import decoded
 from agentaudit.worker.traces.conventions import EVENT_ROLES, MEMBERS, PARTS, ROLES, WORDS, member
 
 

@@ -12,10 +12,10 @@ from agentaudit.shared.event import id_key
 from agentaudit.shared.queue.jobs import Job, Sender
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import Span, addition_prefix, in_scope, out_of_scope
-from agentaudit.shared.tables import logs
+from agentaudit.shared.store.tables import logs
 from agentaudit.worker.traces.assembly import assemble, unread, work_in
 from agentaudit.worker.traces.staging import (
-    MOST_WAITING_BYTES,
+    MAX_WAITING_BYTES,
     Phase,
     Trace,
     digest,
@@ -28,7 +28,7 @@ from agentaudit.worker.traces.tables import traces
 
 log = logging.getLogger("agentaudit.worker")
 
-MOST_TRACES = 200  # in one transaction
+MAX_TRACES = 200  # in one transaction
 REMEMBERED_FOR = timedelta(days=7)
 
 _DUE = {
@@ -70,7 +70,7 @@ def settle(connection: sa.Connection, settings: Settings, now: datetime) -> Sett
     A trace is quiet only if its other spans are not still on the queue. So while jobs wait or
     are leased, give as `now` the time at which the oldest of them was enqueued.
     """
-    due = _due(connection, settings, now, MOST_TRACES + 1)
+    due = _due(connection, settings, now, MAX_TRACES + 1)
     taken = _within_bounds(due)
     settled = Settled(more=len(taken) < len(due))
     live = [trace for trace in taken if trace.phase in (Phase.READY, Phase.OPEN)]
@@ -120,7 +120,7 @@ def _within_bounds(due: list[Trace]) -> list[Trace]:
     size = 0
     for count, trace in enumerate(due):
         size += trace.waiting_bytes
-        if count == MOST_TRACES or (count and size > MOST_WAITING_BYTES // 4):
+        if count == MAX_TRACES or (count and size > MAX_WAITING_BYTES // 4):
             return due[:count]
     return due
 

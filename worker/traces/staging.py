@@ -16,11 +16,11 @@ from agentaudit.shared.spans import Span, check_spans
 from agentaudit.worker.traces import tables
 
 # A trace that never ends is stored in parts, each as soon as it reaches one of these.
-MOST_WAITING_SPANS = 5000
-MOST_WAITING_BYTES = 64 * 1024 * 1024
-LONGEST_WAIT = timedelta(hours=1)
+MAX_WAITING_SPANS = 5000
+MAX_WAITING_BYTES = 64 * 1024 * 1024
+MAX_WAIT = timedelta(hours=1)
 
-_MOST_REMEMBERED_SPANS = 50_000
+_MAX_REMEMBERED_SPANS = 50_000
 _KEYS_AT_ONCE = 1000
 
 _KEYS = sa.bindparam("keys", expanding=True, type_=sa.Text)
@@ -72,7 +72,7 @@ class Trace:
         return new
 
     def add(self, spans: list[Span], size: int, now: datetime) -> None:
-        self.seen = (self.seen + [span["span_id"] for span in spans])[-_MOST_REMEMBERED_SPANS:]
+        self.seen = (self.seen + [span["span_id"] for span in spans])[-_MAX_REMEMBERED_SPANS:]
         parents = {span["parent_id"] for span in spans if span["parent_id"] and not span["entry"]}
         self.awaited = sorted(parents.union(self.awaited).difference(self.seen))
         self.waiting_since = self.waiting_since or now.timestamp()
@@ -89,9 +89,9 @@ class Trace:
         elif self.phase != Phase.READY:
             self.phase = Phase.OPEN
         if (
-            self.waiting_spans >= MOST_WAITING_SPANS
-            or self.waiting_bytes >= MOST_WAITING_BYTES
-            or now.timestamp() - self.waiting_since >= LONGEST_WAIT.total_seconds()
+            self.waiting_spans >= MAX_WAITING_SPANS
+            or self.waiting_bytes >= MAX_WAITING_BYTES
+            or now.timestamp() - self.waiting_since >= MAX_WAIT.total_seconds()
         ):
             self.phase, self.touched_at = Phase.OPEN, datetime.fromtimestamp(0, now.tzinfo)
 

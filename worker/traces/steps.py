@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from itertools import chain
 
+from agentaudit.shared.formats.values import as_number, decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.shapes.values import as_number, decoded
 from agentaudit.shared.spans import Span
 from agentaudit.worker.traces import conventions
 from agentaudit.worker.traces.messages import Message, read_messages

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from agentaudit.shared.tables import BigId, UtcDateTime, schema
+from agentaudit.shared.store.tables import BigId, UtcDateTime, schema
 
 traces = sa.Table(
     "staged_trace",

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from agentaudit.shared import jsontext
+from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.shapes.values import decoded
 from agentaudit.worker.traces.conventions import WORDS
 from agentaudit.worker.traces.messages import Call, Message, payload, read_messages
 from agentaudit.worker.traces.steps import Step, instant, milliseconds
 
 # How far a call and its other half may lie apart. It keeps the work linear, under the write lock.
-_MOST_AT_ONCE = 100
+_MAX_AT_ONCE = 100
 
 
 @dataclass(eq=False)
@@ -71,7 +71,7 @@ class _Talk:
     def read_reply(self, step: Step) -> None:
         for call in _with_results(_split_at_question(step.outputs)[1]):
             # Two instrumentations may report one model call.
-            askers = (use.asker for use in self._alike[_key(call)][-_MOST_AT_ONCE:])
+            askers = (use.asker for use in self._alike[_key(call)][-_MAX_AT_ONCE:])
             if not any(asker and asker is not step and asker.overlaps(step) for asker in askers):
                 self._add(_Use(call, step.end_ns, step))
 
@@ -102,7 +102,7 @@ def _with_results(messages: list[Message]) -> list[Call]:
             unanswered.append(len(calls))
             calls.append(call)
         for result in message.results:
-            recent = unanswered[-_MOST_AT_ONCE:]
+            recent = unanswered[-_MAX_AT_ONCE:]
             place = next((n for n in recent if _answers(result, calls[n])), None)
             if place is not None:
                 del unanswered[recent.index(place) - len(recent)]
@@ -194,7 +194,7 @@ def _request_for(call: Call, requests: list[_Use]) -> _Use | None:
         same_arguments = asked == call.arguments or lone in ([call.arguments], call.arguments or ())
         return bool(call.id) and use.call.id == call.id, same_arguments
 
-    return max(requests[:_MOST_AT_ONCE], key=likeness, default=None)
+    return max(requests[:_MAX_AT_ONCE], key=likeness, default=None)
 
 
 def _as_json(use: _Use) -> dict[str, Json]:

@@ -6,12 +6,17 @@ from pathlib import Path
 import click
 import sqlalchemy as sa
 
-from agentaudit.shared.database import check_ready, describe, open_database, reaching
 from agentaudit.shared.errors import AuditError, SetupError
 from agentaudit.shared.ledger.checkpoint import Checkpoint
-from agentaudit.shared.ledger.stored import last_checkpoint
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import logs
+from agentaudit.shared.store.database import (
+    check_ready,
+    describe,
+    open_database,
+    translate_db_errors,
+)
+from agentaudit.shared.store.integrity.stored import last_checkpoint
+from agentaudit.shared.store.tables import logs
 from agentaudit.worker.copying import back_up, copy_database
 
 
@@ -45,7 +50,7 @@ def copy(context: click.Context, url: str) -> None:
         elsewhere = settings.model_copy(update={"database_url": url or "none"})
         target = open_database(elsewhere, create=True)
         context.call_on_close(target.dispose)
-        with reaching(source), source.connect() as connection:
+        with translate_db_errors(source), source.connect() as connection:
             total = connection.execute(sa.select(sa.func.count()).select_from(logs)).scalar_one()
         hidden = not sys.stderr.isatty()
         with click.progressbar(
@@ -73,5 +78,5 @@ def _source(context: click.Context, settings: Settings) -> sa.Engine:
 
 
 def _head(engine: sa.Engine) -> Checkpoint | None:
-    with reaching(engine), engine.connect() as connection:
+    with translate_db_errors(engine), engine.connect() as connection:
         return last_checkpoint(connection)

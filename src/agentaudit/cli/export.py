@@ -10,14 +10,14 @@ from typing import IO, Any
 
 import click
 
-from agentaudit.api.queries import FilterError, Filters, LogReader
-from agentaudit.api.queries.exporting import FORMATS
-from agentaudit.shared.database import check_ready, open_database, reaching
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import Intake
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import AgentAuditLog
+from agentaudit.shared.store.database import check_ready, open_database, translate_db_errors
+from agentaudit.shared.store.queries import FilterError, Filters, LogReader
+from agentaudit.shared.store.queries.exporting import FORMATS
+from agentaudit.shared.store.tables import AgentAuditLog
 
 # Filter: its options. The first is the parameter's name in a URL.
 OPTIONS = {
@@ -61,7 +61,7 @@ def export(format_name: str, output: Path, **query: Any) -> None:
     filters, settings = _read_filters(query), Settings.load()
     engine = open_database(settings, readonly=True)
     check_ready(engine)
-    with reaching(engine), engine.connect() as connection, _opened(output) as file:
+    with translate_db_errors(engine), engine.connect() as connection, _opened(output) as file:
         logs = LogReader(connection, Intake(settings, Redactor(settings)), None).stream(filters)
         file.writelines(FORMATS[format_name].write(_with_progress(logs, file)))
 

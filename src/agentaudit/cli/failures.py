@@ -6,12 +6,12 @@ from redis import Redis
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import id_key
-from agentaudit.shared.queue.connection import open_redis, reaching_redis
+from agentaudit.shared.queue import dead_letters
+from agentaudit.shared.queue.connection import open_redis, translate_redis_errors
+from agentaudit.shared.queue.dead_letters import DeadLetter
+from agentaudit.shared.queue.payloads import unpack
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
-from agentaudit.worker import dead_letters
-from agentaudit.worker.dead_letters import DeadLetter
-from agentaudit.worker.payloads import unpack
 
 
 @click.group()
@@ -19,7 +19,7 @@ from agentaudit.worker.payloads import unpack
 def failures(context: click.Context) -> None:
     """List, show, replay or discard the events that could not be stored."""
     settings = Settings.load()
-    context.with_resource(reaching_redis(settings))
+    context.with_resource(translate_redis_errors(settings))
     context.obj = open_redis(settings)
 
 

@@ -11,16 +11,21 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from agentaudit.shared import jsontext
-from agentaudit.shared.database import check_ready, open_database, reaching, snapshot
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.ledger.checkpoint import Checkpoint, batch_hash
 from agentaudit.shared.ledger.merkle import Frontier
 from agentaudit.shared.ledger.proof import Proof
-from agentaudit.shared.ledger.stored import last_checkpoint
 from agentaudit.shared.ledger.trust import TrustedKeys
-from agentaudit.shared.ledger.verify import Verification
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import leaves
+from agentaudit.shared.store.database import (
+    check_ready,
+    open_database,
+    snapshot,
+    translate_db_errors,
+)
+from agentaudit.shared.store.integrity.stored import last_checkpoint
+from agentaudit.shared.store.integrity.verify import Verification
+from agentaudit.shared.store.tables import leaves
 from agentaudit.worker.signing import Signer
 
 _public_key = click.option(
@@ -56,7 +61,7 @@ def verify(saved_file: BinaryIO | None, public_key: Path | None) -> None:
         ) as bar:
             check = Verification(connection, keys, saved, on_leaf=lambda: bar.update(1))
             count = 0
-            for finding in check.findings():
+            for finding in check.violations():
                 if not bar.hidden:
                     click.echo("\r\x1b[K", nl=False, err=True)
                 click.echo(finding)
@@ -109,7 +114,7 @@ def _reading(settings: Settings) -> Iterator[sa.Connection]:
     engine = open_database(settings, readonly=True, lock_wait=60)
     try:
         check_ready(engine)
-        with reaching(engine), snapshot(engine) as connection:
+        with translate_db_errors(engine), snapshot(engine) as connection:
             yield connection
     finally:
         engine.dispose()

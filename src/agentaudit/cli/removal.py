@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 import click
 
-from agentaudit.shared.database import check_ready, open_database, reaching
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import check_ready, open_database, translate_db_errors
 from agentaudit.stack.purge import Purge
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal.selection import Selection
 from agentaudit.worker.signing import require_ledger_key
-from agentaudit.worker.writer import LogWriter
 
 LOCK_WAIT_SECONDS = 60
 
@@ -37,15 +37,15 @@ def erase(
     """Remove the logs of a user or a conversation, or one log, from every file in reach."""
     if [user, conversation, log_id].count(None) != 2:
         raise click.UsageError("Give one of --user, --conversation and --id.")
-    with _writer() as writer:
+    with _context() as context:
         if log_id is not None:
-            with writer.engine.connect() as connection:
+            with context.engine.connect() as connection:
                 selection = Selection.of_log(connection, log_id)
         elif user is not None:
-            selection = Selection.of_owner("user", user, writer.intake)
+            selection = Selection.of_owner("user", user, context.intake)
         else:
-            selection = Selection.of_owner("conversation", conversation or "", writer.intake)
-        _remove(writer, selection, yes, rewrite=not no_rewrite)
+            selection = Selection.of_owner("conversation", conversation or "", context.intake)
+        _remove(context, selection, yes, rewrite=not no_rewrite)
 
 
 @click.command()
@@ -56,19 +56,19 @@ def prune(days: float, yes: bool, no_rewrite: bool) -> None:
     """Remove the logs of runs that happened more than DAYS ago."""
     if not (math.isfinite(days) and days >= 0):
         raise click.BadParameter("it must be 0 or more.", param_hint="--older-than")
-    with _writer() as writer:
-        _remove(writer, Selection.older_than(days, "prune"), yes, rewrite=not no_rewrite)
+    with _context() as context:
+        _remove(context, Selection.older_than(days, "prune"), yes, rewrite=not no_rewrite)
 
 
-def _remove(writer: LogWriter, selection: Selection, yes: bool, rewrite: bool) -> None:
-    with writer.engine.connect() as connection:
+def _remove(context: WorkerContext, selection: Selection, yes: bool, rewrite: bool) -> None:
+    with context.engine.connect() as connection:
         count = selection.count(connection)
     click.echo(f"Logs to remove for good: {count}.")
     if not count and selection.owner:
         click.echo("No log has this id. Runs with it that are still on their way will be dropped.")
     if not yes and (count or selection.owner):
         click.confirm("Go on?", abort=True)
-    with Purge(writer, selection) as purge:
+    with Purge(context, selection) as purge:
         hidden = not sys.stderr.isatty()
         with click.progressbar(
             length=count, label="Removing", file=sys.stderr, hidden=hidden
@@ -87,13 +87,13 @@ def _remove(writer: LogWriter, selection: Selection, yes: bool, rewrite: bool) -
 
 
 @contextmanager
-def _writer() -> Iterator[LogWriter]:
+def _context() -> Iterator[WorkerContext]:
     settings = Settings.load()
     engine = open_database(settings, lock_wait=LOCK_WAIT_SECONDS)
     try:
         check_ready(engine)
-        with reaching(engine):
+        with translate_db_errors(engine):
             require_ledger_key(engine, settings)
-            yield LogWriter(settings, engine)
+            yield WorkerContext(settings, engine)
     finally:
         engine.dispose()

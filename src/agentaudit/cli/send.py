@@ -13,13 +13,13 @@ import click
 from redis import RedisError
 
 from agentaudit.client.files import read_events
-from agentaudit.client.outbox import Outbox
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError, AuditWriteError, InvalidEventError
 from agentaudit.shared.event import Intake
 from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.jobs import Job, in_batches
-from agentaudit.shared.queue.outcomes import ERASED
+from agentaudit.shared.queue.outbox import Outbox
+from agentaudit.shared.queue.status import ERASED
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
 
@@ -41,7 +41,7 @@ T = TypeVar("T")
 def send(files: Sequence[BinaryIO], wait: bool, timeout: float) -> None:
     """Queue the events of FILES (- is standard input). Exits with 0 only if all were taken."""
     settings = Settings.load()
-    outbox = Outbox(settings, patience=5)
+    outbox = Outbox(settings, min_timeout=5)
     tally: Counter[str] = Counter()
     with tempfile.TemporaryFile() as taken:  # places and redacted ids, for --wait
         try:

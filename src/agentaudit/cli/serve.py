@@ -9,12 +9,12 @@ import sqlalchemy as sa
 from agentaudit.api.access.origins import FIRST_TOKEN, is_loopback
 from agentaudit.api.app import create_app
 from agentaudit.api.server import run_server
-from agentaudit.shared.database import describe, open_database, reaching
 from agentaudit.shared.errors import SetupError
-from agentaudit.shared.queue.connection import open_redis, reaching_redis
+from agentaudit.shared.queue.connection import open_redis, translate_redis_errors
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import tokens
-from agentaudit.shared.tokens import read_tokens
+from agentaudit.shared.store.database import describe, open_database, translate_db_errors
+from agentaudit.shared.store.tables import tokens
+from agentaudit.shared.store.tokens import read_tokens
 from agentaudit.stack.ports import listen, url_of
 
 log = logging.getLogger("agentaudit.api")
@@ -45,7 +45,7 @@ def _count_tokens(settings: Settings) -> int | None:
     if engine.name == "sqlite" and not Path(describe(engine)).exists():
         return None
     try:
-        with reaching(engine), engine.connect() as connection:
+        with translate_db_errors(engine), engine.connect() as connection:
             is_set_up = sa.inspect(connection).has_table(tokens.name)
             return len(read_tokens(connection)) if is_set_up else None
     finally:
@@ -54,7 +54,7 @@ def _count_tokens(settings: Settings) -> int | None:
 
 def _warn_without_redis(settings: Settings) -> None:
     try:
-        with reaching_redis(settings), open_redis(settings, timeout=1) as redis:
+        with translate_redis_errors(settings), open_redis(settings, timeout=1) as redis:
             redis.ping()
     except SetupError as error:
         log.warning("%s Meanwhile pages work, and events wait in the spool.", error)

@@ -4,13 +4,13 @@ import dataclasses
 
 import click
 
-from agentaudit.client.spool import Spool
 from agentaudit.shared import jsontext
-from agentaudit.shared.database import check_ready, describe, open_database
 from agentaudit.shared.errors import SetupError
-from agentaudit.shared.queue.connection import open_redis, reaching_redis
+from agentaudit.shared.queue.connection import open_redis, translate_redis_errors
 from agentaudit.shared.queue.health import QueueHealth, durability_warnings, read_health
+from agentaudit.shared.queue.spool import Spool
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import check_ready, describe, open_database
 
 
 @click.command()
@@ -26,7 +26,7 @@ def status(as_json: bool) -> None:
     errors: list[str] = []
     warnings: list[str] = []
     try:
-        with reaching_redis(settings):
+        with translate_redis_errors(settings):
             redis = open_redis(settings)
             health = read_health(redis)
             warnings = durability_warnings(redis) + _advice(health, settings)

@@ -9,10 +9,15 @@ import click
 import sqlalchemy as sa
 
 from agentaudit.shared import jsontext
-from agentaudit.shared.database import check_ready, open_database, reaching, writing
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tokens import Role, Token, read_tokens
+from agentaudit.shared.store.database import (
+    check_ready,
+    open_database,
+    translate_db_errors,
+    write_transaction,
+)
+from agentaudit.shared.store.tokens import Role, Token, read_tokens
 from agentaudit.worker.migrations import migrate
 from agentaudit.worker.tokens import create_token, revoke_token
 
@@ -33,7 +38,7 @@ def token() -> None:
 @click.option("--if-none", is_flag=True, help="Do nothing if any token was ever made.")
 def create(name: str, role: Role, scenarios: tuple[str, ...], if_none: bool) -> None:
     """Make a token and print it, this once."""
-    with _database(set_up=True) as engine, writing(engine) as connection:
+    with _database(set_up=True) as engine, write_transaction(engine) as connection:
         is_first = not read_tokens(connection)
         if if_none and not is_first:
             _say("A token was made before. For another: agentaudit token create NAME --role read")
@@ -65,7 +70,7 @@ def list_tokens() -> None:
 @click.argument("name")
 def revoke(name: str) -> None:
     """End a token at once, and every sign-in made with it."""
-    with _database() as engine, writing(engine) as connection:
+    with _database() as engine, write_transaction(engine) as connection:
         revoke_token(connection, name)
     click.echo(f"The token {name} is revoked.")
 
@@ -74,7 +79,7 @@ def revoke(name: str) -> None:
 def _database(set_up: bool = False) -> Iterator[sa.Engine]:
     engine = open_database(Settings.load(), create=set_up, lock_wait=LOCK_WAIT_SECONDS)
     try:
-        with reaching(engine):
+        with translate_db_errors(engine):
             (migrate if set_up else check_ready)(engine)
             yield engine
     finally:

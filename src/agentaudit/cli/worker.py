@@ -5,14 +5,14 @@ import signal
 
 import click
 
-from agentaudit.client.outbox import Outbox
-from agentaudit.shared.database import describe, open_database, reaching
-from agentaudit.shared.queue.connection import check_version, open_redis, reaching_redis
+from agentaudit.shared.queue.connection import check_version, open_redis, translate_redis_errors
+from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import describe, open_database, translate_db_errors
 from agentaudit.worker import migrations
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.signing import Signer
 from agentaudit.worker.worker import BatchWorker
-from agentaudit.worker.writer import LogWriter
 
 
 @click.command()
@@ -20,11 +20,11 @@ from agentaudit.worker.writer import LogWriter
 def worker(burst: bool) -> None:
     """Store what is queued, and drain this data folder's spool."""
     settings = Settings.load()
-    with reaching_redis(settings):
+    with translate_redis_errors(settings):
         redis = open_redis(settings)
         check_version(redis)
-        writer = LogWriter(settings, open_database(settings, create=True))
-        batch_worker = BatchWorker(writer, redis)
+        context = WorkerContext(settings, open_database(settings, create=True))
+        batch_worker = BatchWorker(context, redis)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, batch_worker.request_stop)
     outbox = Outbox(settings)  # its thread drains the spool for as long as it lives
@@ -33,7 +33,7 @@ def worker(burst: bool) -> None:
     gc.freeze()  # a batch sets off collections, which need not walk what the imports made
     gc.set_threshold(50_000)
     batch_worker.work(burst=burst)
-    writer.engine.dispose()
+    context.engine.dispose()
 
 
 @click.command()
@@ -41,7 +41,7 @@ def migrate() -> None:
     """Set up the database and the signing key, or bring them up to date."""
     settings = Settings.load()
     engine = open_database(settings, create=True)
-    with reaching(engine):
+    with translate_db_errors(engine):
         migrations.migrate(engine)
     engine.dispose()
     Signer(settings)

@@ -7,16 +7,16 @@ from typing import Self
 import sqlalchemy as sa
 from redis import RedisError
 
-from agentaudit.client.spool import Spool
-from agentaudit.shared.database import cause_of
 from agentaudit.shared.errors import AuditWriteError, SetupError
 from agentaudit.shared.queue.connection import describe_outage, open_redis
 from agentaudit.shared.queue.jobs import Job
+from agentaudit.shared.queue.spool import Spool
+from agentaudit.shared.store.database import cause_of
 from agentaudit.stack.running import redis_meanwhile
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal import files, waiting
 from agentaudit.worker.removal.remover import Remover
 from agentaudit.worker.removal.selection import Selection
-from agentaudit.worker.writer import LogWriter
 
 READER_PATIENCE_SECONDS = 30
 REDIS_PATIENCE_SECONDS = 600
@@ -25,13 +25,13 @@ REDIS_PATIENCE_SECONDS = 600
 class Purge:
     """Take the three steps in their order. What one cannot do is put in `left`, and not raised."""
 
-    def __init__(self, writer: LogWriter, selection: Selection) -> None:
-        self._settings = writer.settings
-        self._engine = writer.engine
+    def __init__(self, context: WorkerContext, selection: Selection) -> None:
+        self._settings = context.settings
+        self._engine = context.engine
         self._selection = selection
-        self._remover = Remover(writer)
-        self._spool = Spool(writer.settings)
-        self._redis = open_redis(writer.settings, timeout=10)
+        self._remover = Remover(context)
+        self._spool = Spool(context.settings)
+        self._redis = open_redis(context.settings, timeout=10)
         self._stack = ExitStack()
         self._use_redis = True
         self.logs = 0

@@ -15,7 +15,7 @@ from agentaudit.shared.errors import SetupError
 log = logging.getLogger("agentaudit.up")
 
 STOP_SECONDS = 15
-LONGEST_PAUSE_SECONDS = 4
+MAX_PAUSE_SECONDS = 4
 PR_SET_PDEATHSIG = 1
 
 
@@ -92,8 +92,8 @@ class Supervisor:
         now = time.monotonic()
         if child.restart_at is None:
             # One that keeps dying is given more and more time.
-            short_lived = now - child.started_at < 2 * LONGEST_PAUSE_SECONDS
-            child.pause = min(2 * child.pause + 0.1, LONGEST_PAUSE_SECONDS) if short_lived else 0
+            short_lived = now - child.started_at < 2 * MAX_PAUSE_SECONDS
+            child.pause = min(2 * child.pause + 0.1, MAX_PAUSE_SECONDS) if short_lived else 0
             child.restart_at = now + child.pause
             log.warning(
                 "%s ended (%d). Starting it again.", child.part.name, child.process.returncode

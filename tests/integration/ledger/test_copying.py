@@ -7,12 +7,13 @@ import pytest
 import sqlalchemy as sa
 
 from agentaudit.api.app import create_app
-from agentaudit.shared.database import open_database, writing
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import schema
+from agentaudit.shared.store.database import open_database, write_transaction
+from agentaudit.shared.store.tables import schema
 from agentaudit.worker import traces
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.traces.staging import waiting_spans
-from agentaudit.worker.writer import Draft, LogWriter
+from agentaudit.worker.writer import Draft, store_logs
 from tests.events import event
 from tests.servers import postgres_programs
 from tests.trails import files_holding, span
@@ -27,7 +28,7 @@ def assert_all_is_there(trail, store, run, engine, tmp_path):
     store(event("gone"))
     run("erase", "--id", 22, "--yes")
     token = run("token", "create", "t", "--role", "read").stdout.strip()
-    with writing(engine) as connection:
+    with write_transaction(engine) as connection:
         traces.stage(connection, [span(1, 2, "waiting")], None, datetime.now(UTC))
 
     def check():
@@ -43,15 +44,15 @@ def assert_all_is_there(trail, store, run, engine, tmp_path):
             assert [item["id"] for item in reply.json["items"]] == [21]
         app.extensions["agentaudit"].engine.dispose()
 
-        writer = LogWriter(Settings.load(), open_database(Settings.load()))
+        context = WorkerContext(Settings.load(), open_database(Settings.load()))
         drafts = [
-            Draft.of(writer.intake.from_outside(event(name))) for name in ("gone", "e-1", "new")
+            Draft.of(context.intake.from_outside(event(name))) for name in ("gone", "e-1", "new")
         ]
-        assert [outcome.log_id for outcome in writer.store(drafts)] == [None, 1, 23]
-        with writing(writer.engine) as connection:
+        assert [outcome.log_id for outcome in store_logs(context, drafts)] == [None, 1, 23]
+        with write_transaction(context.engine) as connection:
             traces.stage(connection, [span(1, 1, "root")], None, datetime.now(UTC))
             assert len(waiting_spans(connection, [f"{1:032x}"])[f"{1:032x}"]) == 2
-        writer.engine.dispose()
+        context.engine.dispose()
         assert run("verify", "--checkpoint", tmp_path / "saved").exit_code == 0
 
     return check

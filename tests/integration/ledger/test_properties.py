@@ -11,13 +11,14 @@ from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
 from agentaudit.api.integrity import check_log
-from agentaudit.shared.database import open_database, writing
-from agentaudit.shared.ledger.stored import any_text, last_checkpoint
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import checkpoints, leaves, logs
+from agentaudit.shared.store.database import open_database, write_transaction
+from agentaudit.shared.store.integrity.stored import any_text, last_checkpoint
+from agentaudit.shared.store.tables import checkpoints, leaves, logs
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal.rows import remove_some
 from agentaudit.worker.removal.selection import Selection
-from agentaudit.worker.writer import Draft, LogWriter
+from agentaudit.worker.writer import Draft, store_logs
 from tests.events import event
 from tests.trails import findings, findings_on
 
@@ -39,10 +40,10 @@ def seeded(examples):
 
 
 @pytest.fixture
-def history(trail, store, writer, engine):
+def history(trail, store, context, engine):
     """Four batches, an erasure, and a batch after it. Gives the last checkpoint."""
-    with writing(engine) as connection:
-        remove_some(connection, writer, Selection.of_owner("user", "u-2", writer.intake))
+    with write_transaction(engine) as connection:
+        remove_some(connection, context, Selection.of_owner("user", "u-2", context.intake))
     store(event("e-21"), event("e-22", latency_ms=0))
     assert findings(engine) == []
     with engine.connect() as connection:
@@ -88,7 +89,7 @@ def contents(connection):
 @contextmanager
 def edited(engine, statements):
     """A connection that sees the edits, or None if they changed nothing. They are then undone."""
-    with writing(engine) as connection:
+    with write_transaction(engine) as connection:
         before = contents(connection)
         try:
             for statement in statements:
@@ -195,7 +196,7 @@ JSON = st.recursive(
 ZONES = st.sampled_from([timezone(timedelta(hours=hours)) for hours in (8, 0, -12)])
 
 
-def test_odd_but_honest_values_raise_no_alarm(writer, engine):
+def test_odd_but_honest_values_raise_no_alarm(context, engine):
     @seeded(80)
     @given(TEXT, JSON, st.none() | st.floats() | st.integers(), st.datetimes(timezones=ZONES))
     @example("", -0.0, -0.0, datetime.fromisoformat("1900-01-02T00:00:00+08:05:43"))
@@ -205,18 +206,18 @@ def test_odd_but_honest_values_raise_no_alarm(writer, engine):
     def check(text, value, latency, time):
         fields = dict.fromkeys(("user_input", "user_id", "answer", "status", "model_name"), text)
         sent = event(None, **fields, raw_output=value, latency_ms=latency, created_at=time)
-        [outcome] = writer.store([Draft.of(writer.intake.from_agent(sent))])
+        [outcome] = store_logs(context, [Draft.of(context.intake.from_agent(sent))])
         with engine.connect() as connection:
-            assert check_log(connection, writer.settings, outcome.log_id).state == "intact"
+            assert check_log(connection, context.settings, outcome.log_id).state == "intact"
 
     check()
     assert findings(engine) == []
 
 
 @pytest.mark.parametrize("time", ["0001-01-01T00:00:00Z", "9999-12-31T23:59:59.999999Z"])
-def test_the_first_and_last_years_raise_no_alarm(writer, engine, time):
+def test_the_first_and_last_years_raise_no_alarm(context, engine, time):
     """Intake takes neither, and the ledger must not depend on that."""
-    writer.store([Draft.of(writer.intake.from_outside(event()) | {"created_at": time})])
+    store_logs(context, [Draft.of(context.intake.from_outside(event()) | {"created_at": time})])
     assert findings(engine) == []
 
 
@@ -228,16 +229,16 @@ def test_a_server_that_rounds_floats_raises_no_alarm(store, engine, sql):
     assert findings(engine) == []
 
 
-def test_no_alarm_while_others_write_and_erase(engine, writer):
+def test_no_alarm_while_others_write_and_erase(engine, context):
     shared = open_database(Settings.load(), lock_wait=60)
     done = threading.Event()
 
     def write(name):
-        own = LogWriter(Settings.load(), shared)
+        own = WorkerContext(Settings.load(), shared)
         for batch in range(15):
             sent = [event(f"{name}-{batch}-{n}", user_id=f"u-{n}") for n in range(batch % 4 + 1)]
-            own.store([Draft.of(own.intake.from_outside(each)) for each in sent])
-            with writing(shared) as connection:
+            store_logs(own, [Draft.of(own.intake.from_outside(each)) for each in sent])
+            with write_transaction(shared) as connection:
                 remove_some(connection, own, Selection.of_owner("user", "u-2", own.intake))
 
     def verify():

@@ -8,19 +8,20 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from agentaudit.api.integrity import erasure_of
-from agentaudit.client.spool import Spool
-from agentaudit.shared.database import writing
 from agentaudit.shared.event import id_key
 from agentaudit.shared.queue import keys
+from agentaudit.shared.queue.dead_letters import dead_letters
 from agentaudit.shared.queue.jobs import Job, enqueue
-from agentaudit.shared.queue.outcomes import read_failures, read_statuses
+from agentaudit.shared.queue.spool import Spool
+from agentaudit.shared.queue.status import read_failures, read_statuses
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import write_transaction
 from agentaudit.stack import purge
 from agentaudit.worker import traces
-from agentaudit.worker.dead_letters import dead_letters
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal import rows
 from agentaudit.worker.removal.retention import Retention
-from agentaudit.worker.writer import Draft, LogWriter
+from agentaudit.worker.writer import Draft, write_logs
 from tests.events import event, fake_key
 from tests.servers import RedisServer
 from tests.trails import files_holding, findings, span
@@ -38,20 +39,22 @@ def kept(sql):
 
 
 @pytest.fixture
-def job(writer):
-    return lambda *a, **fields: Job.for_event(writer.intake.from_outside(event(*a, **fields)))
+def job(context):
+    return lambda *a, **fields: Job.for_event(context.intake.from_outside(event(*a, **fields)))
 
 
 @pytest.fixture
-def settle(writer):
+def settle(context):
     """Stage spans, and store every trace that waits."""
 
     def settle(*spans):
         now = datetime.now(UTC)
-        with writing(writer.engine) as connection:
+        with write_transaction(context.engine) as connection:
             traces.stage(connection, spans, None, now)
-            events = traces.settle(connection, writer.settings, now + timedelta(hours=1)).events
-            writer.write(connection, [Draft.of(writer.intake.from_agent(e)) for e in events])
+            events = traces.settle(connection, context.settings, now + timedelta(hours=1)).events
+            write_logs(
+                connection, context, [Draft.of(context.intake.from_agent(e)) for e in events]
+            )
 
     return settle
 
@@ -129,7 +132,7 @@ def test_earlier_runs_do_not_come_back_but_later_ones_are_stored(store, run, kep
 def test_prune_goes_by_the_time_of_the_run_in_bounded_steps(
     store, run, kept, sql, engine, monkeypatch
 ):
-    monkeypatch.setattr(rows, "MOST_LOGS", 2)
+    monkeypatch.setattr(rows, "MAX_LOGS", 2)
     store(
         *(
             event(str(age), created_at=days_ago(age))
@@ -144,7 +147,7 @@ def test_prune_goes_by_the_time_of_the_run_in_bounded_steps(
 
 @both
 def test_large_logs_go_a_few_at_a_time(store, run, sql, engine, monkeypatch):
-    monkeypatch.setattr(rows, "MOST_CHARACTERS", 15_000)
+    monkeypatch.setattr(rows, "MAX_CHARACTERS", 15_000)
     store(*(event(str(n), user_id="u", answer="long " * 2000) for n in range(20)))
     assert "Logs removed: 20." in run("erase", "--user", "u", "--yes").stdout
     assert sql("SELECT count(entry) FROM ledger_leaf") == [(10,)]
@@ -236,10 +239,10 @@ def test_another_removal_spares_the_persons_later_jobs(store, run, work, kept, r
 
 @both
 def test_a_trace_goes_whole_wherever_its_spans_wait(
-    run, writer, sql, redis_server, work, settle, kept
+    run, context, sql, redis_server, work, settle, kept
 ):
     """Only the root names the person. Traces 1 and 2 are hers, and each is half staged."""
-    with writing(writer.engine) as connection:
+    with write_transaction(context.engine) as connection:
         staged = [span(1, 1, "quokka", user_id="alice"), span(2, 2, "quokka"), span(3, 2, "wombat")]
         traces.stage(connection, staged, None, datetime.now(UTC))
     queued = [span(1, 2, "quokka"), span(2, 1, "quokka", user_id="alice"), span(3, 1, "wombat")]
@@ -309,8 +312,8 @@ def test_the_worker_applies_retention(
     work()
     assert len(kept()) == 6
     monkeypatch.setenv("AUDIT_RETENTION_DAYS", "30")
-    monkeypatch.setattr(rows, "MOST_LOGS", 2)
-    assert Retention(LogWriter(Settings.load(), engine), redis_server.client).apply()
+    monkeypatch.setattr(rows, "MAX_LOGS", 2)
+    assert Retention(WorkerContext(Settings.load(), engine), redis_server.client).apply()
     assert len(kept()) == 4
     work()
     assert (kept(), findings(engine)) == (["new"], [])

@@ -8,12 +8,13 @@ import pytest
 
 from agentaudit.api.app import create_app
 from agentaudit.api.integrity import check_log, erasure_of
-from agentaudit.shared.database import writing
 from agentaudit.shared.ledger.merkle import Frontier
-from agentaudit.shared.ledger.stored import stored_hash, stored_log
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import leaves
-from agentaudit.worker.writer import Draft, LogWriter
+from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.integrity.stored import stored_hash, stored_log
+from agentaudit.shared.store.tables import leaves
+from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.writer import Draft, store_logs
 from tests.events import event
 from tests.servers import AGENTAUDIT, agentaudit
 from tests.trails import blamed, findings
@@ -34,7 +35,7 @@ def cut(sql, size):
 
 def rehash(engine, log_ids, nodes_too):
     """As an editor would who has read docs/ledger.md, but has no key."""
-    with writing(engine) as connection:
+    with write_transaction(engine) as connection:
         tree = Frontier()
         for row in (stored_log(connection, log_id) for log_id in log_ids):
             hashes = tree.append(stored_hash(row))
@@ -45,9 +46,9 @@ def rehash(engine, log_ids, nodes_too):
 
 
 def store_with_a_new_key(engine, *events):
-    writer = LogWriter(Settings.load(), engine)
+    context = WorkerContext(Settings.load(), engine)
     for each in events:
-        writer.store([Draft.of(writer.intake.from_outside(each))])
+        store_logs(context, [Draft.of(context.intake.from_outside(each))])
 
 
 def check(engine, log_id):

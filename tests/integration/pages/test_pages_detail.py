@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.tables import logs
+from agentaudit.shared.store.tables import logs
 from agentaudit.worker.tokens import create_token
 from tests.events import event, fake_key
 from tests.servers import agentaudit

@@ -3,10 +3,9 @@
 import re
 from urllib.parse import urljoin
 
-import polib
 import pytest
 
-from agentaudit.api.pages.catalogs import FOLDER
+from agentaudit.api.pages.catalogs import FOLDER, entries_of
 from tests.events import event
 
 
@@ -16,8 +15,8 @@ def test_the_catalog_holds_every_message_and_no_other(web):
     for template in (FOLDER.parent / "templates").rglob("*.html"):
         for _, _, message in jinja.extract_translations(template.read_text("utf-8")):
             wanted.add(message if isinstance(message, str) else message[0])
-    entries = polib.pofile(str(FOLDER / "zh.po")).translated_entries()
-    assert {entry.msgid for entry in entries} == wanted
+    entries = entries_of("zh")
+    assert sorted(entry.msgid for entry in entries) == sorted(wanted)
     for entry in entries:
         chinese = entry.msgstr or entry.msgstr_plural[0]
         assert re.search(r"[\u4e00-\u9fff]", chinese), entry.msgid

@@ -1,12 +1,12 @@
 import pytest
 
-from agentaudit.api.queries import Filters, LogReader, searching
+from agentaudit.shared.store.queries import Filters, LogReader, searching
 
 
 @pytest.fixture
-def reader_for(both_databases, engine, writer):
+def reader_for(both_databases, engine, context):
     with engine.connect() as connection:
-        yield lambda scenarios: LogReader(connection, writer.intake, scenarios)
+        yield lambda scenarios: LogReader(connection, context.intake, scenarios)
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def find_both_ways(find, monkeypatch):
         found = find(**query)
         with monkeypatch.context() as patch:
             patch.setattr(searching, "_SAMPLE", 1)
-            patch.setattr(searching, "_MOST_READ", 1)
+            patch.setattr(searching, "_MAX_READ", 1)
             assert find(**query) == found
         return found
 

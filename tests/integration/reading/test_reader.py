@@ -1,7 +1,7 @@
 from datetime import UTC, datetime, timedelta
 
-from agentaudit.api.queries import Choices, Filters
-from agentaudit.api.queries import reader as reader_module
+from agentaudit.shared.store.queries import Choices, Filters
+from agentaudit.shared.store.queries import reader as reader_module
 from tests.events import event, fake_key
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
@@ -108,7 +108,7 @@ def test_a_scope_holds_on_every_query(store, reader_for):
 
 
 def test_a_scope_holds_in_the_index(store, reader_for, monkeypatch):
-    monkeypatch.setattr("agentaudit.api.queries.searching._SAMPLE", 1)
+    monkeypatch.setattr("agentaudit.shared.store.queries.searching._SAMPLE", 1)
     store(event("mine"), event("theirs", scenario_id="x"), event("newest", answer=""))
     found = reader_for(("refunds",)).page(Filters(q="allowed"))
     assert [one.event_id for one in found.items] == ["mine"]

@@ -5,10 +5,10 @@ import sqlalchemy as sa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentaudit.api.queries import Filters, Snippet, scanning, searching
-from agentaudit.shared import search
-from agentaudit.shared.database import writing
-from agentaudit.shared.tables import logs
+from agentaudit.shared.store import search
+from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.queries import Filters, Snippet, scanning, searching
+from agentaudit.shared.store.tables import logs
 from tests.events import event
 
 
@@ -81,7 +81,7 @@ def test_search_agrees_with_a_plain_reading(store, reader, monkeypatch):
     ]
     store(*(said(str(n), " ".join(words), status=s) for n, (words, s) in enumerate(runs)))
     monkeypatch.setattr(searching, "_SAMPLE", 8)
-    monkeypatch.setattr(searching, "_MOST_READ", 30)
+    monkeypatch.setattr(searching, "_MAX_READ", 30)
     piece = st.text("abc", min_size=1, max_size=4) | st.text("甲乙丙", min_size=1, max_size=4)
 
     @settings(derandomize=True, deadline=None, database=None, max_examples=40)
@@ -152,7 +152,7 @@ def test_chinese_fills_a_summary_twice_as_fast(store, reader):
 
 
 def erase(engine, *log_ids):
-    with writing(engine) as connection:
+    with write_transaction(engine) as connection:
         gone = logs.delete().where(logs.c.id.in_(log_ids)).returning(logs.c.position)
         search.remove(connection, connection.scalars(gone).all())
         search.scrub(connection)

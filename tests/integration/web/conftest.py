@@ -1,9 +1,9 @@
 import pytest
 
 from agentaudit.api.app import create_app
-from agentaudit.shared.database import writing
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import write_transaction
 from agentaudit.worker.tokens import create_token, revoke_token
 
 
@@ -31,7 +31,7 @@ def web(request, open_app):
 @pytest.fixture
 def make_token(engine):
     def make_token(name="li", role="read", *scenarios):
-        with writing(engine) as connection:
+        with write_transaction(engine) as connection:
             return create_token(connection, Redactor(Settings.load()), name, role, scenarios)
 
     return make_token
@@ -46,7 +46,7 @@ def bearer(make_token):
 @pytest.fixture
 def revoke(engine):
     def revoke(name):
-        with writing(engine) as connection:
+        with write_transaction(engine) as connection:
             revoke_token(connection, name)
 
     return revoke

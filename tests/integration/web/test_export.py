@@ -7,10 +7,10 @@ import pytest
 import sqlalchemy as sa
 from click.testing import CliRunner
 
-from agentaudit.api.queries import Filters, LogReader
 from agentaudit.cli import main
 from agentaudit.cli.export import OPTIONS
-from agentaudit.shared.tables import logs
+from agentaudit.shared.store.queries import Filters, LogReader
+from agentaudit.shared.store.tables import logs
 from tests.events import event, fake_key
 
 

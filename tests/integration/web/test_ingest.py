@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from agentaudit.api.ingest import MOST_EVENTS
+from agentaudit.api.ingest import MAX_EVENTS
 from agentaudit.shared.queue.health import read_health
 from tests.events import event, fake_key
 from tests.servers import eventually
@@ -65,7 +65,7 @@ def test_an_id_may_be_any_text(web, work, redis_server):
         ([event(), event(), 5], 400, "[2]", "must be a JSON object"),
         (event("x" * 129), 400, "event_id", "128"),
         ([event(), event(answer="x" * 5000)], 413, "[1].agent_result.answer", "MAX_EVENT_BYTES"),
-        ([{}] * (MOST_EVENTS + 1), 413, None, str(MOST_EVENTS)),
+        ([{}] * (MAX_EVENTS + 1), 413, None, str(MAX_EVENTS)),
         ('{"user_input":\n oops}', 400, None, "line 2, column 2"),
         ("", 400, None, "not valid JSON"),
         ("[" * 100_000, 413, None, "AUDIT_MAX_DEPTH"),

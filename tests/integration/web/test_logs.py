@@ -1,7 +1,7 @@
 import json
 from dataclasses import fields
 
-from agentaudit.shared.tables import AgentAuditLog
+from agentaudit.shared.store.tables import AgentAuditLog
 from tests.events import event
 
 

@@ -3,7 +3,7 @@ import re
 from pydantic import TypeAdapter
 
 from agentaudit.api.openapi import OPERATIONS
-from agentaudit.api.queries import Filters
+from agentaudit.shared.store.queries import Filters
 from tests.events import event
 
 FOR_PEOPLE = ("pages.", "access.")

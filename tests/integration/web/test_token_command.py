@@ -7,7 +7,7 @@ from agentaudit import redact
 from agentaudit.api.app import create_app
 from agentaudit.cli.token import token
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.tokens import PREFIX
+from agentaudit.shared.store.tokens import PREFIX
 from tests.events import fake_key
 from tests.servers import agentaudit
 

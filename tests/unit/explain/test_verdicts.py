@@ -1,6 +1,6 @@
 import pytest
 
-from agentaudit.api.explain import explain
+from agentaudit.shared.explain import explain
 
 POLICY = ["Refunds are allowed within 30 days of delivery.", "Gift cards cannot be refunded."]
 POLICY_ZH = ["商品送达后 30 天内可申请退款。", "已拆封的软件和礼品卡不予退款。"]

@@ -6,12 +6,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import sqlalchemy as sa
 
-from agentaudit.shared.database import writing
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.tables import logs
+from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.tables import logs
 from agentaudit.worker import traces
 from agentaudit.worker.traces import settling, staging, tables
-from agentaudit.worker.writer import Draft
+from agentaudit.worker.writer import Draft, write_logs
 from tests.unit.traces.otlp import ANSWER, QUESTION, TRACE, agent_run, decoded, span, tool
 
 QUIET, TIMEOUT = 2, 300
@@ -19,36 +19,36 @@ REMOTE = {"parentSpanId": "f" * 16, "flags": 0x301}
 
 
 class Stage:
-    def __init__(self, writer):
-        self.writer = writer
+    def __init__(self, context):
+        self.context = context
         self.now = datetime.now(UTC)
 
     def send(self, *spans, scenarios=None):
-        with writing(self.writer.engine) as connection:
+        with write_transaction(self.context.engine) as connection:
             traces.stage(connection, decoded(*spans), scenarios, self.now)
 
     def wait(self, seconds):
         self.now += timedelta(seconds=seconds)
-        with writing(self.writer.engine) as connection:
-            due = traces.is_due(connection, self.writer.settings, self.now)
-            settled = traces.settle(connection, self.writer.settings, self.now)
-            drafts = [Draft.of(self.writer.intake.from_agent(e)) for e in settled.events]
-            assert all(end.kind == "stored" for end in self.writer.write(connection, drafts))
+        with write_transaction(self.context.engine) as connection:
+            due = traces.is_due(connection, self.context.settings, self.now)
+            settled = traces.settle(connection, self.context.settings, self.now)
+            drafts = [Draft.of(self.context.intake.from_agent(e)) for e in settled.events]
+            assert all(end.kind == "stored" for end in write_logs(connection, self.context, drafts))
         assert due or settled == traces.Settled()
         return settled
 
     def rows(self, table):
-        with self.writer.engine.connect() as connection:
+        with self.context.engine.connect() as connection:
             return connection.execute(sa.select(table)).all()
 
     def forget(self, user_id):
-        with writing(self.writer.engine) as connection:
+        with write_transaction(self.context.engine) as connection:
             return traces.forget(connection, lambda event: event["user_id"] == user_id)
 
 
 @pytest.fixture
-def stage(writer):
-    return Stage(writer)
+def stage(context):
+    return Stage(context)
 
 
 def test_split_shuffled_and_repeated_spans_give_one_log(both_databases, stage):
@@ -142,7 +142,7 @@ def test_a_tool_server_that_reports_first_waits_for_its_agent(stage):
 
 
 def test_a_trace_that_never_ends_is_stored_in_parts(stage, monkeypatch):
-    monkeypatch.setattr(staging, "MOST_WAITING_SPANS", 3)
+    monkeypatch.setattr(staging, "MAX_WAITING_SPANS", 3)
     for start in (2, 5):
         stage.send(*(span(n, 1, tool(call_id=str(n))) for n in range(start, start + 3)))
         [event] = stage.wait(0).events
@@ -189,7 +189,7 @@ def test_an_unreadable_trace_is_stored_raw_and_blocks_nothing(stage, monkeypatch
 
 
 def test_settling_takes_a_bounded_number(stage, monkeypatch):
-    monkeypatch.setattr(settling, "MOST_TRACES", 2)
+    monkeypatch.setattr(settling, "MAX_TRACES", 2)
     stage.send(*(one for n in range(1, 4) for one in agent_run(f"{n:032x}")))
     first, second = stage.wait(QUIET), stage.wait(0)
     assert [(len(s.events), s.more) for s in (first, second)] == [(2, True), (1, False)]
@@ -215,7 +215,7 @@ def test_a_trace_without_times_is_dated_by_its_arrival(stage):
 def test_late_spans_of_a_removed_log_are_dropped(stage):
     stage.send(*agent_run())
     stage.wait(QUIET)
-    with writing(stage.writer.engine) as connection:
+    with write_transaction(stage.context.engine) as connection:
         connection.execute(logs.delete())
     stage.send(span(9, 1, tool()))
     assert stage.wait(QUIET) == traces.Settled(skipped=1)
@@ -225,5 +225,5 @@ def test_late_spans_of_a_removed_log_are_dropped(stage):
     ("spans", "scenarios"), [([{"trace_id": TRACE}], None), (["x"], None), ([], "refunds")]
 )
 def test_a_strangers_job_is_checked(engine, spans, scenarios):
-    with writing(engine) as connection, pytest.raises(InvalidEventError):
+    with write_transaction(engine) as connection, pytest.raises(InvalidEventError):
         traces.stage(connection, spans, scenarios, datetime.now(UTC))

@@ -1,0 +1,46 @@
+"""Who saw what, as lines in the web app's log.
+
+A line holds no text of the request's: a search or an id may be a secret or name a person, and
+erasure cannot reach a log file.
+"""
+
+import json
+import logging
+import re
+from urllib.parse import quote
+
+from flask import Response, current_app, g, request
+
+from agentaudit.api.access.decorators import access_to
+
+log = logging.getLogger("agentaudit.access")
+
+_PARAMETER = re.compile(r"[a-z_]{1,16}")
+
+
+def note(what: str, token_name: str | None) -> None:
+    """`token=null` is someone without a token: this machine, before any is made, or a stranger."""
+    name = json.dumps(token_name, ensure_ascii=False)
+    log.info("%s token=%s from=%s", what, name, quote(request.remote_addr or "-", safe=":"))
+
+
+def note_view(response: Response) -> Response:
+    """Log each request for logs, and each refusal. Sends, polls and scrapes would drown them."""
+    access = access_to(current_app, request.endpoint) if request.endpoint else None
+    if access and (access.shows_logs or response.status_code in (401, 403)):
+        name = g.caller.name if "caller" in g else None
+        note(f"{request.method} {_route()} {response.status_code}", name)
+    return response
+
+
+def _route() -> str:
+    """The route, with the numbers in its path and the names of its filters."""
+    values = request.view_args or {}
+
+    def fill(part: re.Match[str]) -> str:
+        value = values.get(part[1])
+        return str(value) if isinstance(value, int) else f"<{part[1]}>"
+
+    path = re.sub(r"<(?:[^>]*:)?(\w+)>", fill, str(request.url_rule))
+    names = [name for name, value in request.args.items() if value and _PARAMETER.fullmatch(name)]
+    return f"{path}?{'&'.join(names[:20])}" if names else path

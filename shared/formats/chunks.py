@@ -1,0 +1,81 @@
+"""Retrieved chunks, as text with a title, a source and a score."""
+
+from dataclasses import dataclass, field
+
+from agentaudit.shared.formats.values import Field, as_number, as_text, decoded, display
+from agentaudit.shared.jsontext import Json
+
+# Where frameworks put the chunk itself, when the item is only its envelope.
+_INNER = Field("node document doc segment kwargs payload _source entity chunk")
+_TEXT = Field(
+    "content text page_content pageContent content_with_weight text_resource.text content.text"
+    " document.content chunk_text chunk passage snippet excerpt quote cited_text body document"
+    " metadata.text 内容"
+)
+_TITLE = Field(
+    "title document_name filename file_name doc_name docnm_kwd document_keyword document_title"
+    " name metadata.title metadata.document_name metadata.file_name metadata.filename meta.title"
+    " extra_info.file_name document.name 标题"
+)
+_SOURCE = Field(
+    "source url uri link path metadata.source metadata.url metadata.file_path meta.source meta.url"
+    " meta.file_path extra_info.file_path location.s3Location.uri dataset_name 来源"
+)
+_SCORE = Field(
+    "score similarity relevance_score rerank_score _score document.score metadata.score"
+    " metadata.relevance_score"
+)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One retrieved item. If its shape is not `known`, `text` is its JSON."""
+
+    index: int
+    text: str
+    title: str = ""
+    source: str = ""
+    score: float | None = None
+    known: bool = True
+    raw: Json = field(default=None, repr=False, hash=False)
+
+
+def read_chunks(references: list[Json]) -> list[Chunk]:
+    """One chunk for each item, in order."""
+    items = references if isinstance(references, list | tuple) else [references]
+    return [] if references is None else [_read(index, raw) for index, raw in enumerate(items)]
+
+
+def _read(index: int, raw: Json) -> Chunk:
+    if isinstance(raw, str):
+        return Chunk(index, raw, raw=raw)
+    item, score = raw, None
+    if isinstance(raw, list) and len(raw) == 2 and type(raw[1]) in (int, float):
+        item, score = raw[0], as_number(raw[1])  # LangChain's (document, score)
+        if isinstance(item, str):
+            return Chunk(index, item, score=score, raw=raw)
+    if not isinstance(item, dict):
+        return Chunk(index, display(raw), known=False, raw=raw)
+
+    for inner in _INNER.values(item):
+        if isinstance(inner, dict):
+            item = item | {key: value for key, value in inner.items() if value is not None}
+            break
+    if isinstance(item.get("metadata"), str):
+        item = item | {"metadata": decoded(item["metadata"])}
+    texts = [text for text in map(_text, _TEXT.values(item)) if text is not None]
+    return Chunk(
+        index,
+        next(filter(None, texts), "") if texts else display(raw),
+        _TITLE.label(item),
+        _SOURCE.label(item),
+        _SCORE.number(item) if score is None else score,
+        known=bool(texts),
+        raw=raw,
+    )
+
+
+def _text(value: Json) -> str | None:
+    if isinstance(value, list) and value and all(isinstance(line, str) for line in value):
+        return "\n".join(value)
+    return as_text(value)

@@ -1,0 +1,208 @@
+"""Tool calls, as steps with a name, arguments and a result."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import cached_property
+
+from agentaudit.shared.formats.values import Field, as_number, as_text, decoded, display
+from agentaudit.shared.jsontext import Json
+
+# Envelopes, whose fields count as the item's own.
+_INNER = Field("function functionCall function_call functionResponse function_response toolUse")
+_NAME = Field("name tool_name toolName tool function function_name action tool.name")
+_ARGUMENTS = Field(
+    "arguments args input tool_input tool_kwargs raw_input.kwargs raw_input action_input inputs"
+    " tool_args params parameters kwargs"
+)
+_RESULT = Field(
+    "result output observation tool_output tool_result response content blocks raw_output outputs"
+    " return_value"
+)
+_ERROR = Field("error error_message exception")
+_CALL_ID = Field("tool_call_id tool_use_id call_id toolCallId toolUseId tool_id id")
+_KIND = Field("role type part_kind")
+_STARTED = Field("started_at start_time startTime start timestamp")
+_ENDED = Field("ended_at end_time endTime end finished_at")
+_OFFSET_MS = Field("offset_ms start_ms")
+_MILLISECONDS = Field("duration_ms latency_ms elapsed_ms durationMs")
+_SECONDS = Field("elapsed_time elapsed duration_s duration_seconds time_cost")
+_FAILED_FLAG = Field("is_error isError")
+_FAILED_STATUSES = ("error", "failed", "failure")
+_RESULT_KINDS = ("tool", "function", "tool_result", "tool-result", "tool-return")
+_CALL_BLOCKS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_result", "mcp_tool_result")
+_UNDERSTOOD = frozenset({"status"}).union(
+    *(f.keys for f in (_INNER, _NAME, _ERROR, _CALL_ID, _KIND, _STARTED, _ENDED, _OFFSET_MS)),
+    *(f.keys for f in (_MILLISECONDS, _SECONDS, _FAILED_FLAG, _ARGUMENTS, _RESULT)),
+)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One step. If its shape is not `known`, `result` is the whole item.
+
+    `index` is the item's place in the stored list. The calls of one message share it, and a
+    result that was sent apart takes its call's.
+    """
+
+    index: int
+    name: str = ""
+    arguments: Json = field(default=None, hash=False)
+    result: Json = field(default=None, hash=False)
+    error: str = ""
+    duration_ms: float | None = None
+    started_at: datetime | None = None
+    offset_ms: float | None = None
+    call_id: str = ""
+    known: bool = True
+
+    @cached_property
+    def arguments_text(self) -> str:
+        return display(self.arguments)
+
+    @cached_property
+    def result_text(self) -> str:
+        return display(self.result)
+
+
+def read_tool_calls(tool_calls: list[Json]) -> list[ToolCall]:
+    """The steps in order, each joined to its result. A result with no call is a step too."""
+    if tool_calls is None:
+        return []
+    steps: list[ToolCall] = []
+    # Ids repeat in real logs, so each names a queue of the calls that still await a result.
+    waiting: defaultdict[str, deque[int]] = defaultdict(deque)
+    for index, raw in enumerate(
+        tool_calls if isinstance(tool_calls, list | tuple) else [tool_calls]
+    ):
+        for item in _items(raw):
+            if not isinstance(item, dict):
+                steps.append(_read_other(index, item))
+                continue
+            fields = _flattened(item)
+            step = _read(index, fields, item)
+            key = step.call_id or step.name
+            if _is_result(fields, step):
+                if waiting[key]:
+                    place = waiting[key].popleft()
+                    steps[place] = _joined(steps[place], step)
+                    continue
+            elif step.known and step.result is None and not step.error:
+                waiting[key].append(len(steps))
+            steps.append(step)
+    return steps
+
+
+def _items(raw: Json) -> Iterator[Json]:
+    """The calls and results in one stored item: a whole message may hold several."""
+    if isinstance(raw, str) and isinstance(inner := decoded(raw), dict):
+        raw = inner
+    if isinstance(raw, list) and len(raw) == 2 and isinstance(raw[0], dict) and "tool" in raw[0]:
+        raw = raw[0] | {"observation": raw[1]}  # LangChain's (AgentAction, observation)
+    if isinstance(raw, dict):
+        envelope = raw.get("kwargs") if "lc" in raw else raw.get("data") if len(raw) == 2 else None
+        if isinstance(envelope, dict) and "type" in raw:  # LangChain's two serialised forms
+            raw = envelope
+        if isinstance(calls := raw.get("tool_calls"), list) and calls:
+            yield from calls
+            return
+        if isinstance(blocks := raw.get("content"), list) and "role" in raw:
+            calls = [b for b in blocks if isinstance(b, dict) and b.get("type") in _CALL_BLOCKS]
+            if calls:
+                yield from calls
+                return
+    yield raw
+
+
+def _flattened(item: dict[str, Json]) -> dict[str, Json]:
+    for inner in _INNER.values(item):
+        if isinstance(inner, dict):
+            return item | inner
+    if isinstance(action := item.get("action"), dict):  # LangChain's AgentStep
+        return item | action
+    if isinstance(output := item.get("tool_output"), dict) and "raw_output" in output:
+        return output | {key: value for key, value in item.items() if key != "tool_output"}
+    return item
+
+
+def _read_other(index: int, item: Json) -> ToolCall:
+    if not isinstance(item, str):
+        return ToolCall(index, result=item, known=False)
+    if item.replace("-", "_").replace(".", "_").isidentifier() and item.isascii():
+        return ToolCall(index, name=item)
+    return ToolCall(index, result=decoded(item))
+
+
+def _read(index: int, fields: dict[str, Json], item: Json) -> ToolCall:
+    name, call_id = _NAME.label(fields), _CALL_ID.label(fields)
+    arguments, result = _payload(_ARGUMENTS.first(fields)), _payload(_RESULT.first(fields))
+    error = _error_text(_ERROR.first(fields))
+    if arguments is None and result is None and not error:
+        known = bool(name or call_id) and fields.keys() <= _UNDERSTOOD
+    else:
+        known = bool(name or call_id or "raw_input" in fields or fields.get("role") == "tool")
+    if not known:
+        return ToolCall(index, name, result=item, known=False)
+
+    flagged = _FAILED_FLAG.first(fields) is True or fields.get("error") is True
+    status = fields.get("status")
+    if not error and (flagged or (isinstance(status, str) and status.lower() in _FAILED_STATUSES)):
+        error, result = display(result) or "error", None
+    started_at = _instant(_STARTED.first(fields))
+    duration_ms = _duration_ms(fields, started_at)
+    offset_ms = _OFFSET_MS.number(fields)
+    return ToolCall(
+        index, name, arguments, result, error, duration_ms, started_at, offset_ms, call_id
+    )
+
+
+def _is_result(fields: dict[str, Json], step: ToolCall) -> bool:
+    if not step.known or step.arguments is not None:
+        return False
+    if step.result is not None or step.error:
+        return True
+    return "function" not in fields and _KIND.label(fields) in _RESULT_KINDS
+
+
+def _joined(call: ToolCall, reply: ToolCall) -> ToolCall:
+    duration_ms = reply.duration_ms if call.duration_ms is None else call.duration_ms
+    return replace(call, result=reply.result, error=reply.error, duration_ms=duration_ms)
+
+
+def _payload(value: Json) -> Json:
+    text = as_text(value)
+    value = decoded(value if text is None else text)
+    if isinstance(value, dict) and len(value) == 1:  # Dify's {tool name: JSON in a string}
+        ((key, inner),) = value.items()
+        if isinstance(inner := decoded(inner), dict | list):
+            return {key: inner}
+    return value
+
+
+def _error_text(error: Json) -> str:
+    return "" if not error or error is True else display(decoded(error))
+
+
+def _duration_ms(fields: dict[str, Json], started_at: datetime | None) -> float | None:
+    duration = _MILLISECONDS.number(fields)
+    if duration is None and (seconds := _SECONDS.number(fields)) is not None:
+        duration = as_number(seconds * 1000)
+    if duration is None and started_at and (ended_at := _instant(_ENDED.first(fields))):
+        duration = (ended_at - started_at).total_seconds() * 1000
+    return None if duration is None or duration < 0 else duration
+
+
+def _instant(value: Json) -> datetime | None:
+    """ISO text (UTC if it names no zone), or Unix time in any unit from seconds to nanoseconds."""
+    if value is None:
+        return None
+    try:
+        if (seconds := as_number(value)) is not None:
+            while seconds > 1e11:
+                seconds /= 1000
+            return datetime.fromtimestamp(seconds, UTC) if seconds > 1e8 else None
+        moment = datetime.fromisoformat(value)
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (ValueError, TypeError, OverflowError, OSError):
+        return None

@@ -1,0 +1,35 @@
+"""What can become of an event, as the worker and the sender each see it."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+State = Literal["spooled", "queued", "stored", "failed", "unknown"]
+
+
+class Outcome(NamedTuple):
+    """How the worker's attempt to store a job ended."""
+
+    kind: Literal["stored", "repeated", "erased", "failed"]
+    log_id: int | None = None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class EventStatus:
+    """Where an event is. `log_id` is set once it is stored, and `error` if it failed."""
+
+    event_id: str
+    state: State
+    log_id: int | None = None
+    error: str | None = None
+    scenario_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An event that is not stored. With `will_retry` it waits; without, it needs an operator."""
+
+    event_id: str
+    scenario_id: str
+    error: str
+    will_retry: bool

@@ -1,0 +1,197 @@
+"""Taking jobs from the queue and giving an account of each. Every step is one Lua script."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from redis import Redis
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.event import id_key
+from agentaudit.shared.outcomes import Outcome
+from agentaudit.shared.queue.connection import Script
+from agentaudit.shared.queue.jobs import BATCH_BYTES, BATCH_JOBS, Sender, rq_now
+from agentaudit.shared.queue.status import ERASED, FAILURES_KEPT
+from agentaudit.shared.settings import Settings
+
+LEASE_SECONDS = 6
+
+
+@dataclass(frozen=True)
+class Claim:
+    id: bytes
+    data: bytes
+    sender: Sender
+    crashes: int
+    """How often a worker died, or fell silent, while it held this job."""
+
+
+# RQ names a started job `<job>:<execution>`. Redis's clock is the one that all workers share.
+_STEPS = f"""
+local now = redis.call('TIME')
+now = now[1] + now[2] / 1e6
+local until_then = now + {LEASE_SECONDS}
+
+local function unlease(id)
+  redis.call('ZREM', STARTED, id .. ':batch')
+  return redis.call('ZREM', LEASES, id) == 1
+end
+
+local function put_back(id, push)
+  if unlease(id) and redis.call('EXISTS', JOB .. id) == 1 then
+    redis.call('HSET', JOB .. id, 'status', 'queued')
+    redis.call(push, QUEUE, id)
+  end
+end
+
+-- When an event id was sent again meanwhile, its status belongs to that later job.
+local function note(id, event_key, status, ...)
+  local current = redis.call('GET', STATUS .. event_key)
+  local job = current and cjson.decode(current).job
+  if not job or job == id or redis.call('EXISTS', JOB .. job) == 0 then
+    redis.call('SET', STATUS .. event_key, status, ...)
+  end
+end
+
+local function tell(event, scenario, conversation, error, will_retry, seconds)
+  if conversation and conversation ~= '' then
+    redis.call('XADD', FAILURES .. conversation, 'MAXLEN', {FAILURES_KEPT}, '*', 'event_id',
+      event or '', 'scenario_id', scenario or '', 'error', error, 'will_retry', will_retry)
+    redis.call('EXPIRE', FAILURES .. conversation, seconds)
+  end
+end
+"""
+
+# A job that has seen a crash is taken alone, so the next crash names the guilty one. That one
+# goes to the tail, so that the others need not wait for it.
+_CLAIM = Script(f"""{_STEPS}
+local expired = redis.call('ZRANGEBYSCORE', LEASES, '-inf', now)
+for _, id in ipairs(expired) do
+  local again = redis.call('EXISTS', JOB .. id) == 1
+    and redis.call('HINCRBY', JOB .. id, 'audit_crashes', 1) > 1
+  put_back(id, again and 'RPUSH' or 'LPUSH')
+end
+
+local claims, bytes = {{}}, 0
+while #claims < {BATCH_JOBS} and bytes < {BATCH_BYTES} do
+  local id = redis.call('LPOP', QUEUE)
+  if not id then break end
+  if redis.call('TYPE', JOB .. id).ok == 'hash' then
+    local job = redis.call('HMGET', JOB .. id,
+      'data', 'audit_crashes', 'audit_event', 'audit_scenario', 'audit_conversation')
+    local crashes = tonumber(job[2]) or 0
+    if crashes > 0 and #claims > 0 then
+      redis.call('LPUSH', QUEUE, id)
+      break
+    end
+    redis.call('ZADD', LEASES, until_then, id)
+    redis.call('ZADD', STARTED, '+inf', id .. ':batch')
+    redis.call('HSET', JOB .. id, 'status', 'started')
+    claims[#claims + 1] = {{id, job[1] or '', crashes, job[3] or '', job[4] or '', job[5] or ''}}
+    bytes = bytes + #(job[1] or '')
+    if crashes > 0 then break end
+  end
+end
+return claims
+""")
+
+_RENEW = Script(f"""{_STEPS}
+for _, id in ipairs(ARGV) do redis.call('ZADD', LEASES, 'XX', until_then, id) end
+""")
+
+_RELEASE = Script(f"""{_STEPS}
+for i = #ARGV, 1, -1 do put_back(ARGV[i], 'LPUSH') end
+""")
+
+_ACKNOWLEDGE = Script(f"""{_STEPS}
+local counts = {{}}
+for i = 2, #ARGV, 4 do
+  local id, counter, event_key, status = unpack(ARGV, i, i + 3)
+  unlease(id)
+  redis.call('ZREM', DEAD, id)
+  redis.call('DEL', JOB .. id)
+  if event_key ~= '' then
+    note(id, event_key, status, 'EX', ARGV[1])
+    counts[counter] = (counts[counter] or 0) + 1
+  end
+end
+for counter, count in pairs(counts) do redis.call('HINCRBY', COUNTERS, counter, count) end
+""")
+
+# The job is written anew: any field of a stranger's job may hold a secret or name a callback.
+_DEAD_LETTER = Script(f"""{_STEPS}
+local id, data, error, time, seconds, event, scenario, conversation, event_key = unpack(ARGV)
+unlease(id)
+if redis.call('DEL', JOB .. id) == 0 then return end
+redis.call('HSET', JOB .. id, 'data', data, 'origin', QUEUE_NAME, 'status', 'failed',
+  'description', 'store an audit event', 'created_at', time, 'ended_at', time,
+  'result_ttl', 0, 'failure_ttl', -1, 'audit_error', error,
+  'audit_event', event, 'audit_scenario', scenario, 'audit_conversation', conversation)
+if redis.call('ZADD', DEAD, '+inf', id) == 0 then return end
+redis.call('HINCRBY', COUNTERS, 'failed', 1)
+if event ~= '' then
+  note(id, event_key, cjson.encode({{state='failed', error=error, scenario_id=scenario}}))
+end
+tell(event, scenario, conversation, error, 0, seconds)
+""")
+
+_TELL_DELAY = Script(f"""{_STEPS}
+local error, seconds, skip, count = unpack(ARGV)
+local told = 0
+for _, id in ipairs(redis.call('LRANGE', QUEUE, -skip - count, -skip - 1)) do
+  if redis.call('TYPE', JOB .. id).ok == 'hash'
+      and redis.call('HSETNX', JOB .. id, 'audit_delay_told', 1) == 1 then
+    local job = redis.call('HMGET', JOB .. id,
+      'audit_event', 'audit_scenario', 'audit_conversation')
+    tell(job[1], job[2], job[3], error, 1, seconds)
+    told = told + 1
+  end
+end
+if told > 0 then redis.call('HINCRBY', COUNTERS, 'delayed', told) end
+return told
+""")
+
+
+class Leases:
+    def __init__(self, settings: Settings, redis: Redis) -> None:
+        self._redis = redis
+        self._notice_seconds = settings.notice_seconds
+
+    def claim(self) -> list[Claim]:
+        """Put expired leases back, then take what is there. It never waits to fill a batch."""
+        return [
+            Claim(job_id, data, Sender.read(sender), crashes)
+            for job_id, data, crashes, *sender in _CLAIM(self._redis)
+        ]
+
+    def renew(self, claims: Sequence[Claim]) -> None:
+        _RENEW(self._redis, *(claim.id for claim in claims))
+
+    def release(self, claims: Sequence[Claim]) -> None:
+        """Put jobs back at the head of the queue, in their order and without blame."""
+        _RELEASE(self._redis, *(claim.id for claim in claims))
+
+    def acknowledge(self, done: Sequence[tuple[bytes, Sender, Outcome]]) -> None:
+        """Delete jobs whose transaction has committed, and note what became of their events."""
+        arguments: list[str | bytes] = []
+        for job_id, sender, outcome in done:
+            status = (
+                {"state": "failed", "error": ERASED}
+                if outcome.kind == "erased"
+                else {"state": "stored", "log_id": outcome.log_id}
+            )
+            note = jsontext.dump_bytes({**status, "scenario_id": sender.scenario_id})
+            arguments += (job_id, outcome.kind, sender.event_id and id_key(sender.event_id), note)
+        _ACKNOWLEDGE(self._redis, self._notice_seconds, *arguments)
+
+    def dead_letter(self, job_id: bytes, sender: Sender, data: bytes, error: str) -> None:
+        """Make a job a dead letter and tell its conversation. All that is given is redacted."""
+        event_key = id_key(sender.event_id)
+        _DEAD_LETTER(
+            self._redis, job_id, data, error, rq_now(), self._notice_seconds, *sender, event_key
+        )
+
+    def tell_delay(self, error: str) -> None:
+        """Tell the conversation of each waiting event, once. The untold ones are at the tail."""
+        skip, count = 0, 500  # a few at a time, since Redis does nothing else meanwhile
+        while _TELL_DELAY(self._redis, error, self._notice_seconds, skip, count):
+            skip += count

@@ -1,6 +1,0 @@
-"""Search: what counts as a word, and the index that finds a log's position by its words."""
-
-from agentaudit.shared.search.documents import Document, document
-from agentaudit.shared.search.index import add, remove, scrub
-
-__all__ = ["Document", "add", "document", "remove", "scrub"]

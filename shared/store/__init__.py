@@ -1,0 +1,1 @@
+"""All that reads the database: tables, search, queries, and checks against the ledger."""

@@ -1,0 +1,1 @@
+"""Checks of the stored rows against the signed ledger. See docs/ledger.md."""

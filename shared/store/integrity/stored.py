@@ -1,0 +1,111 @@
+"""Reading logs, leaves and checkpoints as they are stored, whatever an editor has left there."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+import sqlalchemy as sa
+
+from agentaudit.shared.ledger.checkpoint import Checkpoint
+from agentaudit.shared.ledger.leaf import SEALED_FIELDS, log_hash
+from agentaudit.shared.ledger.merkle import HASH_BYTES
+from agentaudit.shared.store.tables import UtcDateTime, checkpoints, leaves, logs
+
+NO_HASH = bytes(HASH_BYTES)
+
+_NUMBERS = {"id": (int,), "position": (int,), "latency_ms": (float, type(None))}
+_TYPES = [(name, _NUMBERS.get(name, (str,))) for name in SEALED_FIELDS]
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """A row of `ledger_leaf`. Only the index is sure to have its type."""
+
+    index: int
+    log_id: Any
+    entry: Any
+    erased_by: Any
+    hashes: Any
+
+    @classmethod
+    def of(cls, row: Mapping[Any, Any]) -> Self:
+        return cls(*(row[column.name] for column in leaves.c))
+
+    @property
+    def hash(self) -> bytes:
+        whole = isinstance(self.hashes, bytes) and len(self.hashes) >= HASH_BYTES
+        return self.hashes[:HASH_BYTES] if whole else NO_HASH
+
+
+def _raw(column: sa.Column[Any], database: str = "") -> sa.Label[Any]:
+    """The column with none of our conversions, which would fail on a damaged value or hide it."""
+    value: sa.ColumnElement[Any] = column
+    if database == "postgresql" and isinstance(column.type, UtcDateTime):
+        # Null for infinity, and for a year BC, which would print like the same year AD.
+        utc = sa.func.timezone("UTC", column)
+        text = sa.func.to_char(utc, "YYYY-MM-DD HH24:MI:SS.US")
+        value = sa.case((utc >= sa.literal_column("'0001-01-01'"), text))
+    return sa.type_coerce(value, sa.types.NULLTYPE).label(column.name)
+
+
+LEAVES = sa.select(*map(_raw, leaves.c))
+CHECKPOINTS = sa.select(*map(_raw, checkpoints.c))
+
+
+@cache
+def leaves_with_logs(database: str) -> sa.Select[Any]:
+    return _both(database).select_from(leaves.outerjoin(logs, logs.c.id == leaves.c.log_id))
+
+
+@cache
+def logs_with_leaves(database: str) -> sa.Select[Any]:
+    return _both(database).select_from(logs.outerjoin(leaves, logs.c.id == leaves.c.log_id))
+
+
+def _both(database: str) -> sa.Select[Any]:
+    return LEAVES.add_columns(*(_raw(logs.c[name], database) for name in SEALED_FIELDS))
+
+
+def stored_log(connection: sa.Connection, log_id: int) -> sa.RowMapping | None:
+    """A log with its leaf, whose columns are null if it has none."""
+    if not is_index(log_id):
+        return None
+    query = logs_with_leaves(connection.dialect.name).where(logs.c.id == log_id)
+    return connection.execute(query).mappings().first()
+
+
+def last_checkpoint(connection: sa.Connection) -> Checkpoint | None:
+    """Its signature is not checked."""
+    query = CHECKPOINTS.order_by(checkpoints.c.size.desc()).limit(1)
+    with any_text(connection):
+        row = connection.execute(query).mappings().first()
+    return Checkpoint(**row) if row else None
+
+
+def stored_hash(row: Mapping[Any, Any]) -> bytes:
+    """The hash of a log as it is now. A value of the wrong type gives one that matches nothing."""
+    if all(type(row[name]) in types for name, types in _TYPES):
+        return log_hash(row)
+    return b"\xff" * HASH_BYTES
+
+
+def is_index(value: object) -> bool:
+    """Whether both databases take the value as a 64-bit integer."""
+    return type(value) is int and -(2**63) <= value < 2**63
+
+
+@contextmanager
+def any_text(connection: sa.Connection) -> Iterator[None]:
+    """Meanwhile, text that is not UTF-8, which SQLite will store, is read instead of raising."""
+    if connection.dialect.name != "sqlite":
+        yield
+        return
+    driver: Any = connection.connection.driver_connection
+    before = driver.text_factory
+    driver.text_factory = lambda data: data.decode(errors="surrogateescape")
+    try:
+        yield
+    finally:
+        driver.text_factory = before

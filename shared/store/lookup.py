@@ -1,0 +1,34 @@
+"""Asking the database whether an event is stored."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from agentaudit.shared.errors import SetupError
+from agentaudit.shared.outcomes import EventStatus
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import open_database
+from agentaudit.shared.store.tables import logs
+
+
+def find_stored(
+    connection: sa.Connection, event_id: str, spellings: Sequence[str]
+) -> EventStatus | None:
+    query = sa.select(logs.c.id, logs.c.scenario_id).where(logs.c.event_id.in_(spellings))
+    row = connection.execute(query).first()
+    return row and EventStatus(event_id, "stored", row.id, scenario_id=row.scenario_id)
+
+
+def stored_status(
+    settings: Settings, event_id: str, spellings: Sequence[str]
+) -> EventStatus | None:
+    """`find_stored` for a process that keeps no engine. A database out of reach knows nothing."""
+    try:
+        engine = open_database(settings, readonly=True)
+        try:
+            with engine.connect() as connection:
+                return find_stored(connection, event_id, spellings)
+        finally:
+            engine.dispose()
+    except (SetupError, sa.exc.SQLAlchemyError):
+        return None

@@ -1,0 +1,19 @@
+"""Reading logs. The pages, the JSON routes and the export command share these queries."""
+
+from agentaudit.shared.store.queries.filters import FilterError, Filters
+from agentaudit.shared.store.queries.reader import LogReader
+from agentaudit.shared.store.queries.results import Bucket, Choices, Page, Snippet, Stats, Summary
+from agentaudit.shared.store.queries.search_query import match_spans
+
+__all__ = [
+    "Bucket",
+    "Choices",
+    "FilterError",
+    "Filters",
+    "LogReader",
+    "Page",
+    "Snippet",
+    "Stats",
+    "Summary",
+    "match_spans",
+]

@@ -1,0 +1,58 @@
+"""The values that the list's controls offer."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from agentaudit.shared.store.queries.results import Choices
+from agentaudit.shared.store.queries.rows import among
+from agentaudit.shared.store.search.index import log_tools
+from agentaudit.shared.store.tables import logs
+
+_MOST = 200
+_MAX_NAME_LENGTH = 200
+_COLUMNS = (logs.c.model_name, logs.c.status, log_tools.c.name)
+
+
+def all_choices(connection: sa.Connection) -> Choices:
+    values = (list(connection.scalars(query)) for query in _ALL_VALUES)
+    return Choices({row[0]: row[1] for row in connection.execute(_ALL_SCENARIOS)}, *values)
+
+
+def scoped_choices(
+    connection: sa.Connection, scenarios: Collection[str], positions: Sequence[int]
+) -> Choices:
+    """No index lists the values within a scope, so these are those of the logs given."""
+
+    def values(column: sa.ColumnClause[Any]) -> list[str]:
+        assert column.table is not None
+        found = among(connection, column.table.c.position, positions)
+        return sorted(connection.scalars(sa.select(column).where(found, column != "").distinct()))
+
+    names = {one: connection.scalar(_name_of(one)) for one in sorted(scenarios) if one}
+    used = {one: name for one, name in names.items() if name is not None}
+    return Choices(used, *(values(column)[:_MOST] for column in _COLUMNS))
+
+
+def _distinct(column: sa.ColumnClause[Any]) -> sa.Select[Any]:
+    """Hops through the column's index from each value to the next, where DISTINCT reads it all."""
+
+    def after(value: Any) -> sa.ScalarSelect[Any]:
+        return sa.select(column).where(column > value).order_by(column).limit(1).scalar_subquery()
+
+    hops = sa.select(after("").label("value")).cte(recursive=True)
+    hops = hops.union_all(sa.select(after(hops.c.value)).where(hops.c.value.is_not(None)))
+    return sa.select(hops.c.value).where(hops.c.value.is_not(None)).limit(_MOST)
+
+
+def _name_of(scenario_id: Any) -> sa.Select[Any]:
+    # As a range, or PostgreSQL may walk all positions in search of a scenario long unused.
+    same = logs.c.scenario_id.between(scenario_id, scenario_id)
+    name = sa.select(sa.func.substr(logs.c.scenario_name, 1, _MAX_NAME_LENGTH)).where(same)
+    return name.order_by(logs.c.scenario_id.desc(), logs.c.position.desc()).limit(1)
+
+
+_ALL_VALUES = [_distinct(column) for column in _COLUMNS]
+_IDS = _distinct(logs.c.scenario_id).subquery()
+_ALL_SCENARIOS = sa.select(_IDS.c.value, _name_of(_IDS.c.value).scalar_subquery())

@@ -1,0 +1,71 @@
+"""Logs as JSON Lines, which `send` takes back, and as CSV for a spreadsheet."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields
+from datetime import datetime
+from typing import NamedTuple
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.store.tables import AgentAuditLog
+
+_NAMES = [field.name for field in fields(AgentAuditLog)]
+# JSON allows these in a string, but many readers of lines would break the line there.
+_LINE_BREAKS = [(mark.encode(), b"\\u%04x" % ord(mark)) for mark in "\x85\u2028\u2029"]
+
+_MAX_CELL_LENGTH = 32_767  # UTF-16 units; Excel spills the rest into other cells
+_CUT = "… [cut to fit a cell; the JSON Lines export has it whole]"
+_FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff]*[=+\-@＝＋－＠]")
+# What a spreadsheet would round, strip of its zeros or read as a power of ten.
+_FRAGILE_NUMBER = re.compile(r"\s*(?:[\d.]{12,}|0\d+|[\d.]+[eE][+-]?\d+)\s*")
+
+
+class Format(NamedTuple):
+    media_type: str
+    write: Callable[[Iterable[AgentAuditLog]], Iterator[bytes]]
+
+
+def log_json(log: AgentAuditLog) -> bytes:
+    return jsontext.dump_bytes({name: getattr(log, name) for name in _NAMES})
+
+
+def _json_lines(logs: Iterable[AgentAuditLog]) -> Iterator[bytes]:
+    for line in map(log_json, logs):
+        for mark, escape in _LINE_BREAKS:
+            line = line.replace(mark, escape)
+        yield line + b"\n"
+
+
+def _csv(logs: Iterable[AgentAuditLog]) -> Iterator[bytes]:
+    yield codecs.BOM_UTF8 + _csv_row(_NAMES)  # without the mark, Excel guesses a local encoding
+    for log in logs:
+        yield _csv_row([_cell(getattr(log, name)) for name in _NAMES])
+
+
+def _csv_row(cells: list[str]) -> bytes:
+    row = io.StringIO()
+    csv.writer(row).writerow(cells)
+    return row.getvalue().encode()
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, datetime):
+        return value.isoformat().replace("+00:00", "Z")
+    text = value if isinstance(value, str) else jsontext.dump(value)
+    if _FORMULA.match(text) or (type(value) is not float and _FRAGILE_NUMBER.fullmatch(text)):
+        text = f"'{text}"
+    units = text[: _MAX_CELL_LENGTH + 1].encode("utf-16-le")
+    if len(units) <= 2 * _MAX_CELL_LENGTH:
+        return text
+    return units[: 2 * (_MAX_CELL_LENGTH - len(_CUT))].decode("utf-16-le", "ignore") + _CUT
+
+
+FORMATS = {
+    "jsonl": Format("application/x-ndjson", _json_lines),
+    "csv": Format("text/csv", _csv),
+}

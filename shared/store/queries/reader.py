@@ -1,0 +1,170 @@
+"""The one way to read logs, held to a token's scenarios."""
+
+from collections.abc import Collection, Iterator
+
+import sqlalchemy as sa
+
+from agentaudit.shared.event import Intake
+from agentaudit.shared.store.queries.choices import all_choices, scoped_choices
+from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters, cursor_at
+from agentaudit.shared.store.queries.results import Choices, Page, Stats, Summary
+from agentaudit.shared.store.queries.rows import LOG_COLUMNS, read_batches, read_rows, read_sizes
+from agentaudit.shared.store.queries.scanning import Found, scan
+from agentaudit.shared.store.queries.search_query import SearchQuery
+from agentaudit.shared.store.queries.searching import holds_words, search
+from agentaudit.shared.store.queries.selection import Selection, has_row
+from agentaudit.shared.store.queries.stats import read_stats
+from agentaudit.shared.store.queries.summaries import add_snippets, read_summaries
+from agentaudit.shared.store.search.index import log_words
+from agentaudit.shared.store.tables import AgentAuditLog, logs, position_of
+
+STATS_WINDOW = 1000  # the newest matches that the figures cover
+SEARCH_STATS_WINDOW = 200  # a search pays far more for each
+
+_TURNS_AROUND = 25
+_EARLIER_TURNS = 20
+_EARLIER_BYTES = 2 * 1024 * 1024
+_LAST_ARRIVALS = 2000  # the logs among which new ones are counted
+_EXPORT_STEP = 1000
+_NO_FILTERS = Filters()
+
+
+class LogReader:
+    """`scenarios` are the ids, as stored, of those that may be seen, or None for all."""
+
+    def __init__(
+        self, connection: sa.Connection, intake: Intake, scenarios: Collection[str] | None
+    ) -> None:
+        self._connection = connection
+        self._intake = intake
+        self._scenarios = scenarios
+
+    def page(self, filters: Filters) -> Page:
+        start, newer = filters.start
+        found, stopped_at = self._find(filters, filters.limit + 1, start, newer)
+        shown = found[: filters.limit]
+        onward_from = shown[-1] if len(found) > len(shown) else stopped_at
+        onward = None if onward_from is None else cursor_at(onward_from, newer)
+        back = None
+        if start is not None:  # the way back includes the log at the cursor itself
+            back = cursor_at(min(max(start + (1 if newer else -1), 0), LAST_POSITION), not newer)
+        summaries = read_summaries(self._connection, sorted(shown, reverse=True))
+        add_snippets(self._connection, summaries, SearchQuery(filters.q), filters.deep)
+        cursors = (back, onward) if newer else (onward, back)
+        return Page(list(summaries.values()), *cursors, partial=stopped_at is not None)
+
+    def get(self, log_id: int) -> AgentAuditLog | None:
+        if not _fits(log_id):
+            return None
+        query = sa.select(*LOG_COLUMNS).where(logs.c.id == log_id, *self._select().conditions())
+        row = self._connection.execute(query).first()
+        return None if row is None else AgentAuditLog(*row)
+
+    def neighbours(self, log: AgentAuditLog) -> tuple[int | None, int | None]:
+        """The ids of the next newer log and the next older one."""
+        newer, older = (self._beside(log, _NO_FILTERS, 1, newer) for newer in (True, False))
+        ids = {at: one for one, at in read_rows(self._connection, [logs.c.id], newer + older)}
+        return ids.get(newer[0]) if newer else None, ids.get(older[0]) if older else None
+
+    def conversation(self, log: AgentAuditLog) -> list[Summary]:
+        """This log and the turns around it, oldest first. Empty if it names no conversation."""
+        if not log.conversation_id:
+            return []
+        same = Filters(conversation_id=log.conversation_id)
+        after, before = (self._beside(log, same, _TURNS_AROUND, newer) for newer in (True, False))
+        positions = [*reversed(before), _position(log), *after]
+        return list(read_summaries(self._connection, positions).values())
+
+    def earlier(self, log: AgentAuditLog) -> list[AgentAuditLog]:
+        """The last turns before this log, oldest first, less any that are too large to trace."""
+        if not log.conversation_id:
+            return []
+        before = self._beside(log, Filters(conversation_id=log.conversation_id), _EARLIER_TURNS)
+        kept, room = [], _EARLIER_BYTES
+        for size, position in read_sizes(self._connection, LOG_COLUMNS, before):
+            if size <= room:
+                kept.append(position)
+                room -= size
+        rows = read_rows(self._connection, LOG_COLUMNS, kept[::-1])
+        return [AgentAuditLog(*row[:-1]) for row in rows]
+
+    def stats(self, filters: Filters) -> Stats:
+        """Of the newest matches, whichever page the cursor is on."""
+        window = SEARCH_STATS_WINDOW if filters.q.strip() else STATS_WINDOW
+        found, stopped_at = self._find(filters, window + 1)
+        complete = len(found) <= window and stopped_at is None
+        return read_stats(self._connection, found[:window], complete, filters.zone)
+
+    def choices(self) -> Choices:
+        if self._scenarios is None:
+            return all_choices(self._connection)
+        newest = self._find(_NO_FILTERS, STATS_WINDOW).positions
+        return scoped_choices(self._connection, self._scenarios, newest)
+
+    def latest_id(self) -> int:
+        """What to give `count_newer`, to count the logs stored from now on."""
+        return self._connection.scalar(self._arrivals(_NO_FILTERS).limit(1)) or 0
+
+    def count_newer(self, log_id: int, filters: Filters) -> int:
+        """How many of the last arrivals came after that log and match, judged by the index."""
+        search_query = SearchQuery(filters.q)
+        if not _fits(log_id) or search_query.pieces != search_query.words:
+            return 0
+        query = self._arrivals(filters).where(logs.c.id > log_id)
+        if search_query.words:
+            matching = holds_words(self._connection, search_query)
+            query = query.where(has_row(log_words, logs.c.position, matching))
+        return len(self._connection.scalars(query).all())
+
+    def stream(self, filters: Filters) -> Iterator[AgentAuditLog]:
+        """Every match, oldest first, so that sending them again keeps their order.
+
+        Logs stored after the start are left out. No transaction is open while the caller has a
+        log in hand, so a slow download holds up neither the worker nor an erasure.
+        """
+        last_id, start = self._last_id(), None
+        while True:
+            found, stopped_at = self._find(filters, _EXPORT_STEP, start, newer=True)
+            for batch in read_batches(self._connection, LOG_COLUMNS, found):
+                self._connection.rollback()
+                read = (AgentAuditLog(*row[:-1]) for row in batch)
+                yield from (log for log in read if log.id <= last_id)
+            if stopped_at is None and len(found) < _EXPORT_STEP:
+                return
+            start = found[-1] if stopped_at is None else stopped_at
+
+    def _select(self, filters: Filters = _NO_FILTERS) -> Selection:
+        return Selection(self._connection, self._intake, self._scenarios, filters)
+
+    def _find(
+        self, filters: Filters, limit: int, start: int | None = None, newer: bool = False
+    ) -> Found:
+        selection, search_query = self._select(filters), SearchQuery(filters.q)
+        bounds = selection.bounds(start, newer)
+        if not search_query.pieces:
+            return Found(selection.positions(bounds, limit))
+        if filters.deep or not search_query.words:
+            return scan(selection, search_query, filters.deep, bounds, limit)
+        return Found(search(selection, search_query, bounds, limit))
+
+    def _beside(
+        self, log: AgentAuditLog, filters: Filters, limit: int, newer: bool = False
+    ) -> list[int]:
+        return self._find(filters, limit, _position(log), newer).positions
+
+    def _last_id(self) -> int:
+        return self._connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
+
+    def _arrivals(self, filters: Filters) -> sa.Select[int]:
+        """The ids of the last logs stored that meet the filters, last first."""
+        recent = logs.c.id > self._last_id() - _LAST_ARRIVALS
+        query = sa.select(logs.c.id).where(recent, *self._select(filters).conditions())
+        return query.order_by(logs.c.id.desc())
+
+
+def _position(log: AgentAuditLog) -> int:
+    return position_of(log.created_at, log.id)
+
+
+def _fits(log_id: int) -> bool:
+    return 0 <= log_id < 2**63

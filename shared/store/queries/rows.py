@@ -1,0 +1,67 @@
+"""Reading the rows at known positions, without holding many large ones at once."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from functools import reduce
+from operator import add
+from typing import Any
+
+import sqlalchemy as sa
+
+from agentaudit.shared.store.tables import AgentAuditLog, logs
+
+LOG_COLUMNS = [logs.c[field.name] for field in fields(AgentAuditLog)]
+
+_BATCH_BYTES = 2 * 1024 * 1024
+
+
+def among(
+    connection: sa.Connection, position: sa.ColumnElement[int], positions: Sequence[int]
+) -> sa.ColumnElement[bool]:
+    """`IN`, with one parameter however many the positions: binding each costs more than its row."""
+    listed = json.dumps(positions)
+    if connection.dialect.name == "sqlite":
+        return position.in_(sa.select(sa.func.json_each(listed).table_valued("value").c.value))
+    array = sa.literal(f"{{{listed[1:-1]}}}").cast(sa.ARRAY(sa.BigInteger))
+    # As a subquery, so that the planner does not weigh each position, nor give up on the index.
+    return position == sa.func.any(sa.select(array).scalar_subquery().cast(array.type))
+
+
+def read_rows(
+    connection: sa.Connection, columns: Iterable[sa.ColumnElement[Any]], positions: Sequence[int]
+) -> list[Sequence[Any]]:
+    """In the order given, each with its position last. One erased meanwhile is left out."""
+    query = sa.select(*columns, logs.c.position).where(
+        among(connection, logs.c.position, positions)
+    )
+    rows = {row[-1]: row for row in connection.execute(query).all()}
+    return [rows[position] for position in positions if position in rows]
+
+
+def read_sizes(
+    connection: sa.Connection, columns: Iterable[sa.ColumnElement[Any]], positions: Sequence[int]
+) -> list[Sequence[Any]]:
+    """The bytes of text in those columns, and the position."""
+    texts = [c for c in columns if isinstance(getattr(c.type, "impl", c.type), sa.Text)]
+    if connection.dialect.name == "sqlite":
+        sizes = [sa.func.length(text.cast(sa.LargeBinary)) for text in texts]
+    else:
+        sizes = [sa.func.octet_length(text) for text in texts]
+    return read_rows(connection, [reduce(add, sizes)], positions)
+
+
+def read_batches(
+    connection: sa.Connection, columns: Sequence[sa.ColumnElement[Any]], positions: Sequence[int]
+) -> Iterator[list[Sequence[Any]]]:
+    """`read_rows`, a few megabytes at a time."""
+    batch: list[int] = []
+    held = 0
+    for size, position in read_sizes(connection, columns, positions):
+        if batch and held + size > _BATCH_BYTES:
+            yield read_rows(connection, columns, batch)
+            batch, held = [], 0
+        batch.append(position)
+        held += size
+    if batch:
+        yield read_rows(connection, columns, batch)

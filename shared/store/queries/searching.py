@@ -1,0 +1,136 @@
+"""Finding the positions of the logs that hold a query's words.
+
+Both databases read all of a prefix's entries before they give the first, so the index is slow for
+just those words that the nearest logs are full of. A search therefore reads the stored words of
+the nearest logs for as long as that pays, and asks the index for the rest.
+"""
+
+import json
+from operator import add
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import TSQUERY
+
+from agentaudit.shared.store.queries.rows import among
+from agentaudit.shared.store.queries.search_query import SearchQuery
+from agentaudit.shared.store.queries.selection import Condition, PositionRange, Selection, has_row
+from agentaudit.shared.store.search.index import PART, log_terms, log_words
+from agentaudit.shared.store.search.words import MAX_TERM_LENGTH, is_unspaced
+from agentaudit.shared.store.tables import logs
+
+_SAMPLE = 500  # logs whose words are read before the index is asked
+_MAX_READ = 4000  # if those promise a full page within so many
+_COMMON = 0.1  # the share of logs from which a word is not worth asking the index for
+_MAX_WORDS = 8  # of those given to the index; all are checked against the stored words
+_MAX_TERMS = 24
+
+
+def search(
+    selection: Selection, search_query: SearchQuery, bounds: PositionRange, limit: int
+) -> list[int]:
+    """The first positions within the bounds that meet the filters and hold every word."""
+    connection = selection.connection
+    found: list[int] = []
+    read: list[int] = []
+    size = _SAMPLE
+    while len(read) + size <= _MAX_READ:
+        nearest = selection.positions(bounds, size)
+        matching = sa.select(log_words.c.position).where(
+            among(connection, log_words.c.position, nearest), holds_words(connection, search_query)
+        )
+        found += sorted(connection.scalars(matching).all(), reverse=not bounds.ascending)
+        if len(found) >= limit or len(nearest) < size:
+            return found[:limit]
+        read += nearest
+        bounds = bounds.beyond(read[-1])
+        if not found:
+            break
+        size = max(_SAMPLE, (limit - len(found)) * len(read) // len(found))
+
+    words = _telling_words(connection, search_query, read[-_SAMPLE:])
+    if found and connection.dialect.name == "postgresql":
+        # GIN gives matches in no order, so ask first for twice as far as they are likely to reach.
+        reach = read[-1] + 2 * (read[-1] - read[0]) * limit // len(found)
+        found += _ask_index(selection, search_query, words, bounds.up_to(reach), limit - len(found))
+        bounds = bounds.beyond(reach)
+    if bounds and len(found) < limit:
+        found += _ask_index(selection, search_query, words, bounds, limit - len(found))
+    return found
+
+
+def holds_words(connection: sa.Connection, search_query: SearchQuery) -> Condition:
+    """The exact test, of a row of `log_words`. A query may have more words than SQL has room."""
+    needles = list(search_query.needles.values())
+    if len(needles) <= _MAX_WORDS:
+        return sa.and_(*(_holds(connection, needle) for needle in needles))
+    each = (
+        sa.func.json_each(json.dumps(needles))
+        if connection.dialect.name == "sqlite"
+        else sa.func.json_array_elements_text(sa.cast(needles, sa.JSON))
+    ).table_valued("value")
+    return ~sa.exists().select_from(each).where(~_holds(connection, each.c.value)).correlate(
+        log_words
+    )
+
+
+def _holds(connection: sa.Connection, needle: str | sa.ColumnElement[str]) -> Condition:
+    find = sa.func.instr if connection.dialect.name == "sqlite" else sa.func.strpos
+    return find(log_words.c.words, needle) > 0
+
+
+def _telling_words(
+    connection: sa.Connection, search_query: SearchQuery, sample: list[int]
+) -> list[str]:
+    """The words worth asking the index for: the uncommon ones, if there are any."""
+    words = sorted(search_query.words, key=len, reverse=True)[:_MAX_WORDS]
+    if len(words) == 1:
+        return words
+    counting = sa.select(
+        *(sa.func.count().filter(_holds(connection, search_query.needles[word])) for word in words)
+    ).where(among(connection, log_words.c.position, sample))
+    counts = zip(words, connection.execute(counting).one(), strict=True)
+    return [word for word, count in counts if count < len(sample) * _COMMON] or words
+
+
+def _ask_index(
+    selection: Selection,
+    search_query: SearchQuery,
+    words: list[str],
+    bounds: PositionRange,
+    limit: int,
+) -> list[int]:
+    connection = selection.connection
+    position: sa.ColumnElement[int]
+    if connection.dialect.name == "sqlite":
+        position = log_terms.c.rowid
+        query = sa.select(position).where(
+            sa.literal_column(log_terms.name).match(" AND ".join(_terms(words, '"{}"', "*"))),
+            bounds.holds(position),
+        )
+    else:
+        terms = _terms(words, "'{}'", ":*")
+        asked = sa.literal(f"{' & '.join(terms)} | '{PART}' & {terms[0]}").cast(TSQUERY)
+        candidates = (
+            sa.select(log_terms.c.position)
+            .where(log_terms.c.terms.bool_op("@@")(asked), bounds.holds(log_terms.c.position))
+            .cte()
+            .prefix_with("MATERIALIZED")  # or the planner walks all positions, hoping for a match
+        )
+        ordered = sa.select(candidates).distinct()
+        position = ordered.order_by(bounds.order(candidates.c.position)).subquery().c.position
+        query = sa.select(position)
+    if not selection.is_everything:
+        query = query.where(has_row(logs, position, *selection.conditions()))
+    query = query.where(has_row(log_words, position, holds_words(connection, search_query)))
+    return list(connection.scalars(query.order_by(bounds.order(position)).limit(limit)))
+
+
+def _terms(words: list[str], quoted: str, prefix_mark: str) -> list[str]:
+    """Words hold no ASCII but letters and digits, so quotes alone keep them from being syntax."""
+    terms: list[str] = []
+    for word in words:
+        if len(word) > 1 and is_unspaced(word):
+            terms += map(quoted.format, map(add, word, word[1:]))
+        else:
+            terms.append(quoted.format(word[:MAX_TERM_LENGTH]) + prefix_mark)
+    return list(dict.fromkeys(terms))[:_MAX_TERMS]

@@ -1,0 +1,66 @@
+"""Which texts of a run are searched."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from agentaudit.shared.event import Event
+from agentaudit.shared.formats import Chunk, ToolCall, read_chunks, read_tool_calls
+from agentaudit.shared.formats.values import decoded
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.store.search.words import terms_of, words_of
+
+MAX_TOOL_NAME_LENGTH = 256  # PostgreSQL refuses long index keys
+
+
+class Document(NamedTuple):
+    words: str
+    """Each with a space before it. They decide a match; the terms only find candidates."""
+    terms: str
+    tools: frozenset[str]
+
+
+def document(event: Event) -> Document:
+    """What is indexed of an event. The worker makes it before it takes the write lock."""
+    result = event["agent_result"]
+    calls = read_tool_calls(result["tool_calls"])
+    words = words_of(
+        (
+            event["user_input"],
+            result["answer"],
+            result["error"],
+            " ".join(tool_texts(calls)),
+            " ".join(chunk_texts(read_chunks(result["references"]))),
+        )
+    )
+    tools = frozenset(call.name[:MAX_TOOL_NAME_LENGTH] for call in calls if call.name)
+    return Document(" " + " ".join(words), terms_of(words), tools)
+
+
+def tool_texts(calls: list[ToolCall], deep: bool = False) -> Iterator[str]:
+    for call in calls:
+        yield " ".join([call.name, *_leaves([call.arguments, call.error])])
+        if deep:
+            yield " ".join(_leaves(call.result))
+
+
+def chunk_texts(chunks: list[Chunk], deep: bool = False) -> Iterator[str]:
+    for chunk in chunks:
+        yield f"{chunk.title} {chunk.source}"
+        if deep:
+            yield " ".join(_leaves(chunk.text if chunk.known else chunk.raw))
+
+
+def _leaves(value: Json) -> Iterator[str]:
+    """Keys and values as a person reads them: in JSON text, `\\n` would join the next word."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str) and "\\" in value:
+            value = decoded(value)
+        if isinstance(value, dict):
+            for key, member in reversed(value.items()):
+                pending += (member, key)
+        elif isinstance(value, list):
+            pending += reversed(value)
+        elif value is not None:
+            yield str(value)

@@ -1,0 +1,42 @@
+"""Access tokens as they are stored: by a hash, and never whole."""
+
+import hashlib
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+import sqlalchemy as sa
+
+from agentaudit.shared.store.tables import tokens
+
+Role = Literal["read", "write"]
+
+PREFIX = "sk-audit-"  # our redactor and other secret scanners know `sk-`
+
+
+@dataclass(frozen=True)
+class Token:
+    digest: str
+    name: str
+    role: str
+    scenarios: tuple[str, ...] | None
+    """The scenario ids, as stored, that it is held to, or None for all."""
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+def digest_of(secret: str) -> str:
+    """A quick hash is enough: a token is random, and too long to guess."""
+    return hashlib.sha256(secret.strip().encode(errors="replace")).hexdigest()
+
+
+def read_tokens(connection: sa.Connection) -> list[Token]:
+    """Every token that was ever made, oldest first."""
+    rows = connection.execute(sa.select(tokens).order_by(tokens.c.created_at))
+    return [Token(**{**row._asdict(), "scenarios": _scope(row.scenarios)}) for row in rows]
+
+
+def _scope(stored: object) -> tuple[str, ...] | None:
+    if stored is None:
+        return None
+    return tuple(map(str, stored)) if isinstance(stored, list) else ()  # damaged: it opens nothing
