@@ -9,9 +9,9 @@ from markupsafe import Markup
 from agentaudit.api.pages import markdown
 from agentaudit.api.pages.marking import Marks, plain
 from agentaudit.api.pages.sources import Sources
-from agentaudit.shared.explain import Citation, Sentence, Span
+from agentaudit.shared.explain import Citation, Sentence, TextRange
 
-_Mark = int | Span | Citation  # a sentence's number, a figure with no source, the agent's mark
+_Mark = int | TextRange | Citation  # a sentence's number, a figure with no source, the agent's mark
 
 
 def draw_answer(answer: str, sentences: list[Sentence], sources: Sources) -> Markup:
@@ -53,4 +53,6 @@ def _inner(text: Markup, over: list[_Mark]) -> Markup:
         by_kind[type(mark)].append(mark)
     if by_kind[Citation]:
         return Markup(get_template_attribute("marks.html", "citation")(text, by_kind[Citation]))
-    return Markup(get_template_attribute("marks.html", "figure")(text)) if by_kind[Span] else text
+    return (
+        Markup(get_template_attribute("marks.html", "figure")(text)) if by_kind[TextRange] else text
+    )

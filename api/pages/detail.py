@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from agentaudit.api.pages.answer import draw_answer
-from agentaudit.api.pages.attachments import STAND_IN, without_attachments
 from agentaudit.api.pages.sources import Sources
-from agentaudit.shared.explain import Sentence, explain
+from agentaudit.shared.analysis import MAX_ANSWER_LENGTH, analyze
+from agentaudit.shared.attachments import without_attachments
+from agentaudit.shared.explain import Sentence
 from agentaudit.shared.formats.values import Field, decoded, display
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.store.queries import LogReader
 from agentaudit.shared.store.tables import AgentAuditLog
 
-MAX_ANSWER_LENGTH = 50_000  # characters
 MAX_STORED_LENGTH = 200_000  # beyond this, a stored part shows only its opening
 OPENING = 20_000
 
@@ -89,13 +89,10 @@ def build_detail_view(log: AgentAuditLog, reader: LogReader) -> DetailView:
     light = _lightened(log)
     repairs = _repairs(light)
     shown = replace(light, **repairs)
-    earlier = [replace(turn, **_repairs(turn)) for turn in map(_lightened, reader.earlier(shown))]
+    analysis = analyze(log, reader.earlier(shown))
     answer = shown.final_answer[:MAX_ANSWER_LENGTH]
-    claims = STAND_IN.sub(lambda found: " " * len(found[0]), answer)  # its size is not a figure
-    sentences = explain(
-        claims, shown.retrieved_chunks, shown.tool_calls, shown.user_input, earlier=earlier
-    )
-    sources = Sources(shown, earlier, sentences)
+    sentences = analysis.sentences
+    sources = Sources(shown, analysis.earlier, sentences)
     output = decoded(shown.raw_output)
     return DetailView(
         log=shown,

@@ -23,7 +23,7 @@ _PAUSE = re.compile(r"\n|[。！？；]|[.!?] ")
 
 
 @dataclass(eq=False)
-class Passage:
+class Highlight:
     """Where a sentence's wording was found. `anchor` becomes the id of its first mark."""
 
     start: int
@@ -50,17 +50,17 @@ class Excerpt:
     """With `fields`, the text is indented JSON, and is drawn as rows of names and values."""
 
     def __init__(
-        self, text: str, passages: list[Passage], name: str, fields: bool, room: Room
+        self, text: str, passages: list[Highlight], name: str, fields: bool, room: Room
     ) -> None:
         self.fields = fields
         self._text = text
         self._name = name
         self._marks = Marks((passage.start, passage.end, passage) for passage in passages)
-        self._placed: set[Passage] = set()
+        self._placed: set[Highlight] = set()
         self._room = room
         self.blocks = list(self._blocks(passages))
 
-    def _blocks(self, passages: list[Passage]) -> Iterator[Block]:
+    def _blocks(self, passages: list[Highlight]) -> Iterator[Block]:
         done = 0
         for start, end in self._windows(passages):
             yield from self._fold(done, start)
@@ -68,7 +68,7 @@ class Excerpt:
             done = end
         yield from self._fold(done, len(self._text))
 
-    def _windows(self, passages: list[Passage]) -> list[list[int]]:
+    def _windows(self, passages: list[Highlight]) -> list[list[int]]:
         context = CONTEXT // 2 if self.fields else CONTEXT
         wanted = sorted((p.start - context, p.end + context) for p in passages)
         if self._room.opening or not passages:
@@ -133,7 +133,7 @@ class Excerpt:
     def _marked(self, start: int, end: int) -> Markup:
         return Markup().join(self._piece(*piece) for piece in self._marks.pieces(start, end))
 
-    def _piece(self, start: int, end: int, passages: list[Passage]) -> Markup:
+    def _piece(self, start: int, end: int, passages: list[Highlight]) -> Markup:
         html = self._shown(self._text[start:end])
         if not passages:
             return html

@@ -1,4 +1,4 @@
-"""Times, durations, sizes, counts and previews, as a page writes them."""
+"""Times, durations, counts and previews, as a page writes them."""
 
 import re
 from datetime import datetime, timedelta
@@ -35,12 +35,6 @@ def duration(milliseconds: object) -> str:
     if milliseconds < 120_000:
         return f"{milliseconds / 1000:.2f}".rstrip("0").rstrip(".") + " s"
     return f"{milliseconds / 60_000:,.1f} min"
-
-
-def size(count: float) -> str:
-    if count < 1000:
-        return f"{count:.0f} B"
-    return f"{count / 1000:.0f} kB" if count < 999_500 else f"{count / 1e6:.1f} MB"
 
 
 def number(count: float) -> str:

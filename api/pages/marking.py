@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from markupsafe import Markup
 
-from agentaudit.api.pages.attachments import STAND_IN
+from agentaudit.shared.attachments import STAND_IN
 from agentaudit.shared.redaction import MARKER
 from agentaudit.shared.store.queries import match_spans
 

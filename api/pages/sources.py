@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from agentaudit.api.pages.excerpts import Excerpt, Passage, Room
+from agentaudit.api.pages.excerpts import Excerpt, Highlight, Room
+from agentaudit.shared.analysis import Run
 from agentaudit.shared.explain import Sentence, Source
 from agentaudit.shared.formats import Chunk, ToolCall, read_chunks, read_tool_calls
 from agentaudit.shared.store.tables import AgentAuditLog
@@ -26,7 +27,7 @@ class Card:
     cited: bool = False
     doubted: bool = False
     """A sentence has its wording, but another figure or the opposite sense."""
-    passages: defaultdict[str, list[Passage]] = field(default_factory=lambda: defaultdict(list))
+    passages: defaultdict[str, list[Highlight]] = field(default_factory=lambda: defaultdict(list))
     parts: dict[str, Excerpt] = field(default_factory=dict)
 
     @property
@@ -64,7 +65,7 @@ class Card:
 
 class Link(NamedTuple):
     card: Card
-    passage: Passage
+    passage: Highlight
 
 
 class Bar(NamedTuple):
@@ -80,7 +81,7 @@ class Sources:
     """`links` holds, for each sentence, the best passage on each card that it points to."""
 
     def __init__(
-        self, log: AgentAuditLog, earlier: Sequence[AgentAuditLog], sentences: list[Sentence]
+        self, log: AgentAuditLog, earlier: Sequence[Run], sentences: list[Sentence]
     ) -> None:
         chunks, steps = read_chunks(log.retrieved_chunks), read_tool_calls(log.tool_calls)
         self._log = log
@@ -134,7 +135,7 @@ class Sources:
             card = self._card(source)
             card.doubted |= sentence.reason in ("figure", "conflict")
             supports = sentence.verdict == "supported"
-            passage = Passage(source.start, source.end, number, supports, card.anchor)
+            passage = Highlight(source.start, source.end, number, supports, card.anchor)
             card.passages[source.part].append(passage)
             links.setdefault(card, Link(card, passage))
         return list(links.values())

@@ -8,14 +8,14 @@ from agentaudit.shared.explain.evidence import Evidence
 from agentaudit.shared.explain.marks import Mark, counts_from_zero, find_marks
 from agentaudit.shared.explain.matching import Context
 from agentaudit.shared.explain.passages import Passage
-from agentaudit.shared.explain.verdicts import Finding, judge
+from agentaudit.shared.explain.verdicts import Judgment, judge
 
 _MAX_MARKS = 30  # of one sentence
 _MAX_TERMS = 8_000  # that are judged again, against one reference alone
 _MIN_SHARE = 1 / 3  # that one of several sources must bring
 
 
-class Checker:
+class CitationChecker:
     def __init__(self, answer: str, evidence: Evidence, references: int) -> None:
         self._from_zero = counts_from_zero(answer)
         self._references = references
@@ -28,18 +28,18 @@ class Checker:
     def marks(self, sentence: str) -> list[Mark]:
         return list(islice(find_marks(sentence, self._references, self._from_zero), _MAX_MARKS))
 
-    def supports(self, mark: Mark, marks: list[Mark], finding: Finding | None) -> bool:
+    def supports(self, mark: Mark, marks: list[Mark], judgment: Judgment | None) -> bool:
         """Where nothing is claimed, any mark that leads to a reference is right."""
-        if mark.index is None or finding is None:
+        if mark.index is None or judgment is None:
             return mark.index is not None
-        match, claim = finding.match, finding.match.claim
+        match, claim = judgment.match, judgment.match.claim
         places = _cited_terms(claim, mark, marks)
         if not places and claim.stance == "labels":
             return True
         places = places or list(range(len(claim.terms)))
         rows = [row for passage, row in match.chosen.items() if passage.reference == mark.index]
         share = max((match.weigh(places, row) for row in rows), default=0) / match.weigh(places)
-        if not finding.reason and share >= _MIN_SHARE:
+        if not judgment.reason and share >= _MIN_SHARE:
             return True
         terms = [claim.terms[place] for place in places]
         self._room -= len(terms)

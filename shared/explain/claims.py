@@ -7,7 +7,7 @@ from typing import Literal
 
 from agentaudit.shared.explain.lexicon import COURTESY, REQUEST
 from agentaudit.shared.explain.marks import MARK
-from agentaudit.shared.explain.sentences import Role
+from agentaudit.shared.explain.sentences import PieceKind
 from agentaudit.shared.explain.terms import Term, read_terms
 
 REDACTION = r"\[REDACTED[^\]\n]{0,120}\]"
@@ -68,11 +68,11 @@ class Claim:
         )
 
 
-def read_claim(sentence: str, role: Role, requested: bool = False) -> Claim:
+def read_claim(sentence: str, kind: PieceKind, requested: bool = False) -> Claim:
     """`requested` says that the sentence is an item in a list of things asked of the user."""
     text = _NOT_WORDING.sub(lambda match: " " * len(match[0]), sentence).replace("’", "'")
     terms = [term for term in read_terms(text) if term.needs]
-    if role == "code" or _BIBLIOGRAPHY.match(sentence):
+    if kind == "code" or _BIBLIOGRAPHY.match(sentence):
         return Claim(text, terms, "labels")
     if _QUESTION.search(text) or (requested and all(term.kind != "figure" for term in terms)):
         return Claim(text, terms, "chats")
@@ -82,7 +82,7 @@ def read_claim(sentence: str, role: Role, requested: bool = False) -> Claim:
         return Claim(text, terms, "chats")
     has_figure = any(term.kind == "figure" for term in claimed)
     labels = not has_figure and (
-        role == "heading" or _LEAD_IN.search(text) or _NARRATION.match(text)
+        kind == "heading" or _LEAD_IN.search(text) or _NARRATION.match(text)
     )
     return Claim(text, claimed, "labels" if labels else "asserts")
 

@@ -6,13 +6,13 @@ from itertools import islice
 from typing import Any
 
 from agentaudit.shared.explain import prefilter
-from agentaudit.shared.explain.citations import Checker
+from agentaudit.shared.explain.citations import CitationChecker
 from agentaudit.shared.explain.claims import Claim, read_claim
 from agentaudit.shared.explain.documents import as_text, gather
 from agentaudit.shared.explain.evidence import Evidence, is_evidence
 from agentaudit.shared.explain.matching import Context
 from agentaudit.shared.explain.passages import read_passages
-from agentaudit.shared.explain.results import Citation, Sentence, Span, Verdict
+from agentaudit.shared.explain.results import Citation, Sentence, TextRange, Verdict
 from agentaudit.shared.explain.sentences import Piece, shortened, split_answer
 from agentaudit.shared.explain.terms import Term
 from agentaudit.shared.explain.verdicts import judge, sources_of
@@ -46,7 +46,7 @@ def explain(
         excerpts = prefilter.excerpts(found.documents, list(claims.values()))
         passages = (passage for excerpt in excerpts for passage in read_passages(*excerpt))
         evidence = Evidence(filter(is_evidence, islice(passages, _MAX_PASSAGES)))
-        checker = Checker(answer[:unread], evidence, found.references)
+        checker = CitationChecker(answer[:unread], evidence, found.references)
         for piece, context in _contexts(claims):
             sentences.append(_trace(answer, piece, claims[piece], context, evidence, checker))
         if next(passages, None) or not (found.complete and prefilter.fits(found.documents)):
@@ -66,7 +66,7 @@ def _read_claims(answer: str) -> tuple[dict[Piece, Claim], int]:
             if room <= 0 or end == len(head) < len(answer):
                 return claims, start
             requested = asking is not None and piece.depth > asking
-            claim = read_claim(head[start:end], piece.role, requested)
+            claim = read_claim(head[start:end], piece.kind, requested)
             if not requested:
                 asking = piece.depth if claim.asks_for_list else None
             claims[piece._replace(start=start, end=end)] = claim
@@ -90,31 +90,38 @@ def _in_doubt(sentence: Sentence) -> Sentence:
 
 
 def _trace(
-    answer: str, piece: Piece, claim: Claim, context: Context, evidence: Evidence, checker: Checker
+    answer: str,
+    piece: Piece,
+    claim: Claim,
+    context: Context,
+    evidence: Evidence,
+    checker: CitationChecker,
 ) -> Sentence:
     start, end = piece.start, piece.end
-    marks = [] if piece.role == "code" else checker.marks(answer[start:end])
-    finding = None
+    marks = [] if piece.kind == "code" else checker.marks(answer[start:end])
+    judgment = None
     if claim.terms and claim.stance != "chats":
-        finding = judge(claim, evidence, replace(context, cited=frozenset(m.index for m in marks)))
+        judgment = judge(claim, evidence, replace(context, cited=frozenset(m.index for m in marks)))
     citations = tuple(
-        Citation(start + m.start, start + m.end, m.index, checker.supports(m, marks, finding))
+        Citation(start + m.start, start + m.end, m.index, checker.supports(m, marks, judgment))
         for m in marks
     )
-    if finding is None or (claim.stance == "labels" and (finding.reason or not marks)):
+    if judgment is None or (claim.stance == "labels" and (judgment.reason or not marks)):
         # A price in a question back is still worth showing; the 2 of "1 or 2?" is not.
-        figures = [t for t in claim.figures if t.end - t.start > 1 and piece.role != "code"]
+        figures = [t for t in claim.figures if t.end - t.start > 1 and piece.kind != "code"]
         unsourced = [term for term in figures if not evidence.holding(term)]
         return Sentence(start, end, "no_claim", (), _spans(unsourced, start), citations)
-    verdict: Verdict = "unsupported" if finding.reason else "supported"
-    sources, spans = sources_of(finding.passages), _spans(finding.unsourced, start)
-    return Sentence(start, end, verdict, sources, spans, citations, finding.reason)
+    verdict: Verdict = "unsupported" if judgment.reason else "supported"
+    sources, spans = sources_of(judgment.passages), _spans(judgment.unsourced, start)
+    return Sentence(start, end, verdict, sources, spans, citations, judgment.reason)
 
 
-def _spans(terms: list[Term], offset: int) -> tuple[Span, ...]:
+def _spans(terms: list[Term], offset: int) -> tuple[TextRange, ...]:
     """The parts of one date become one span."""
-    spans: list[Span] = []
+    spans: list[TextRange] = []
     for term in terms:
         joins = spans and spans[-1].end == offset + term.start
-        spans.append(Span(spans.pop().start if joins else offset + term.start, offset + term.end))
+        spans.append(
+            TextRange(spans.pop().start if joins else offset + term.start, offset + term.end)
+        )
     return tuple(spans)

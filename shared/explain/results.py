@@ -15,7 +15,7 @@ class _Item:
 
 
 @dataclass(frozen=True)
-class Span(_Item):
+class TextRange(_Item):
     start: int
     end: int
 
@@ -61,7 +61,7 @@ class Sentence(_Item):
     end: int
     verdict: Verdict
     sources: tuple[Source, ...] = ()
-    unsourced: tuple[Span, ...] = ()
+    unsourced: tuple[TextRange, ...] = ()
     citations: tuple[Citation, ...] = ()
     reason: Reason | None = None
     complete: bool = True

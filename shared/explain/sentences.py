@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from agentaudit.shared.explain.marks import MARK
 
-Role = Literal["text", "heading", "code"]
+PieceKind = Literal["text", "heading", "code"]
 
 _LINE = re.compile(r"[^\n\r]+")
 _FENCE = re.compile(r"[ \t]*(`{3,}(?!.*`)|~{3,})")
@@ -33,7 +33,7 @@ _WORD = re.compile(r"[^\W_]")
 class Piece(NamedTuple):
     start: int
     end: int
-    role: Role = "text"
+    kind: PieceKind = "text"
     depth: int = 0  # greater for a list item than for the line that it stands under
 
 
@@ -102,7 +102,7 @@ def _goes_on(text: str, stop: re.Match[str]) -> bool:
     )
 
 
-def _trimmed(text: str, start: int, end: int, role: Role = "text") -> Iterator[Piece]:
+def _trimmed(text: str, start: int, end: int, kind: PieceKind = "text") -> Iterator[Piece]:
     piece = text[start:end]
     if _WORD.search(piece):
-        yield Piece(end - len(piece.lstrip()), start + len(piece.rstrip()), role)
+        yield Piece(end - len(piece.lstrip()), start + len(piece.rstrip()), kind)

@@ -19,30 +19,30 @@ _COMPARABLE = 0.5  # for a document to be in conflict with it
 
 
 @dataclass(frozen=True)
-class Finding:
+class Judgment:
     match: Match
     reason: Reason | None  # None if the claim is supported
     unsourced: list[Term]
     passages: list[Passage]
 
 
-def judge(claim: Claim, evidence: Evidence, context: Context) -> Finding:
+def judge(claim: Claim, evidence: Evidence, context: Context) -> Judgment:
     match = find_match(claim, evidence, context)
     unsourced = [term for term in claim.figures if not evidence.holding(term)]
     passages = sorted(match.chosen, key=_is_arguments)
     # A year is often understood, so it decides only where the sources name other years.
     if any(term.sort != "year" or evidence.has_years for term in unsourced):
-        return Finding(match, "figure", unsourced, _nearest(match, passages))
+        return Judgment(match, "figure", unsourced, _nearest(match, passages))
     on_values = values.rests_on_values(match)
     if on_values or match.share >= _COMPARABLE:
         for conflict in chain(find_denials(match), find_rivals(match, evidence, context)):
             # What the user wished for, or the model asked for, is no fact to contradict.
             if not conflict.is_users and not _is_arguments(conflict):
-                return Finding(match, "conflict", unsourced, [conflict])
+                return Judgment(match, "conflict", unsourced, [conflict])
     is_enough = values.is_enough if on_values else wording.is_enough
     if all(map(_is_arguments, passages)) or not is_enough(match):
-        return Finding(match, "wording", unsourced, _nearest(match, passages))
-    return Finding(match, None, unsourced, passages)
+        return Judgment(match, "wording", unsourced, _nearest(match, passages))
+    return Judgment(match, None, unsourced, passages)
 
 
 def sources_of(passages: list[Passage]) -> tuple[Source, ...]:

@@ -1,8 +1,7 @@
-"""A data URL gives way to its kind and size, before anything else reads a log."""
+"""Replaces each data URL by a stand-in that gives its kind and size."""
 
 import re
 
-from agentaudit.api.pages import formats
 from agentaudit.shared import jsontext
 from agentaudit.shared.jsontext import Json
 
@@ -24,5 +23,13 @@ def without_attachments(value: Json) -> Json:
 
 
 def _stand_in(url: re.Match[str]) -> str:
-    size = formats.size((url.end(2) - url.start(2)) * 3 / 4)
-    return f"[data:{url[1] or 'text/plain'},{size.replace(' ', '')}]"
+    size = _size((url.end(2) - url.start(2)) * 3 / 4)
+    return f"[data:{url[1] or 'text/plain'},{size}]"
+
+
+def _size(count: float) -> str:
+    if count < 1000:
+        return f"{count:.0f}B"
+    if count < 999_500:
+        return f"{count / 1000:.0f}kB"
+    return f"{count / 1e6:.1f}MB"
