@@ -8,6 +8,7 @@ from flask import current_app, g
 from agentaudit.shared.event import Intake
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.scope import Scope
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.queries import LogReader
 
@@ -25,10 +26,13 @@ class Services:
 
 @dataclass(frozen=True)
 class Caller:
+    """Who is asking, and what they may do."""
+
     name: str | None
     """The token's name, or None on this machine before any token is made."""
-    scenarios: tuple[str, ...] | None
-    """The scenario ids, as stored, that the token is held to, or None for all."""
+    role: str | None
+    """None for someone who has not signed in, and for this machine, which needs no role."""
+    scope: Scope
 
 
 def services() -> Services:
@@ -52,7 +56,7 @@ def database() -> sa.Connection:
 
 def log_reader() -> LogReader:
     """The logs that the caller may see."""
-    return LogReader(database(), services().intake, caller().scenarios)
+    return LogReader(database(), services().intake, caller().scope)
 
 
 def close_database(_: BaseException | None) -> None:

@@ -7,6 +7,7 @@ from flask import Response
 
 from agentaudit.api.context import Services, caller, services
 from agentaudit.api.problems import Problem
+from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.queries import Filters, LogReader
 from agentaudit.shared.store.queries.exporting import FORMATS, Format
 
@@ -18,7 +19,7 @@ def download(format_name: str, filters: Filters) -> Response:
         detail = f"format: should be {' or '.join(FORMATS)}"
         raise Problem(400, "bad_request", detail, place="format")
     chosen = FORMATS[format_name]
-    pieces = _pieces(services(), caller().scenarios, chosen, filters)
+    pieces = _pieces(services(), caller().scope, chosen, filters)
     next(pieces)  # a database that is away must be an error, while there is time to say so
     name = f"audit-logs-{datetime.now(UTC):%Y%m%d-%H%M%S}.{format_name}"
     return Response(
@@ -28,9 +29,7 @@ def download(format_name: str, filters: Filters) -> Response:
     )
 
 
-def _pieces(
-    app: Services, scenarios: tuple[str, ...] | None, chosen: Format, filters: Filters
-) -> Iterator[bytes]:
+def _pieces(app: Services, scope: Scope, chosen: Format, filters: Filters) -> Iterator[bytes]:
     """It outlives the request, so it has a connection of its own.
 
     An error later on breaks the download off, so that a short file never looks whole.
@@ -38,7 +37,7 @@ def _pieces(
     with app.engine.connect() as connection:
         yield b""
         piece = bytearray()
-        for line in chosen.write(LogReader(connection, app.intake, scenarios).stream(filters)):
+        for line in chosen.write(LogReader(connection, app.intake, scope).stream(filters)):
             piece += line
             if len(piece) >= _PIECE_BYTES:
                 yield bytes(piece)

@@ -70,7 +70,7 @@ def readyz() -> Response:
 @monitors
 def metrics() -> Response:
     """Give the queue's figures in Prometheus's text format."""
-    if caller().scenarios is not None:
+    if not caller().scope.is_everything:
         detail = "The metrics span all scenarios, so they need a token that is held to none."
         raise Problem(403, "out_of_scope", detail)
     text = "".join(_exposition(_figures()))

@@ -13,7 +13,7 @@ from agentaudit.api.bodies import read_body
 from agentaudit.api.context import caller, database, services
 from agentaudit.api.problems import Problem
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.event import Event, id_key, parse_json
+from agentaudit.shared.event import Event, parse_json
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.outcomes import EventStatus, State
 from agentaudit.shared.queue.jobs import Job
@@ -102,9 +102,12 @@ def failures() -> Response:
     if not _CURSOR.fullmatch(cursor):
         detail = "cursor: send the `next_cursor` of an earlier answer, or none."
         raise Problem(400, "bad_request", detail, place="cursor")
-    found, end = services().outbox.failures(request.args.get("conversation_id", ""), cursor)
+    conversation_id = request.args.get("conversation_id", "")
+    found, end = services().outbox.failures(conversation_id, cursor)
     _need_redis()
-    items = [FailureReply(**vars(item)) for item in found if _in_scope(item.scenario_id)]
+    scope = caller().scope
+    allowed = [item for item in found if scope.allows(item.scenario_id, conversation_id)]
+    items = [FailureReply(**vars(item)) for item in allowed]
     # A cursor that moved with nothing to show would tell of another scenario's failure.
     return _reply(FailuresReply(items=items, next_cursor=end if items else cursor))
 
@@ -123,7 +126,7 @@ def _read_event(value: Json, within: str) -> Event:
         event = services().intake.from_outside(value)
     except InvalidEventError as error:
         raise type(error)(error.cause, f"{within}.{error.place}".strip(".")) from None
-    if not _in_scope(event["scenario_id"]):
+    if not caller().scope.allows(event["scenario_id"], event["conversation_id"]):
         place = f"{within}.scenario_id".strip(".")
         detail = f"{place}: not one of the scenarios that this token is held to"
         raise Problem(403, "out_of_scope", detail, place=place)
@@ -131,24 +134,20 @@ def _read_event(value: Json, within: str) -> Event:
 
 
 def _find(event_id: str) -> EventStatus:
-    outbox = services().outbox
+    outbox, scope = services().outbox, caller().scope
     # In the order that an event travels, so that one on the move is not missed.
-    spooled = any(_in_scope(sender.scenario_id) for sender in outbox.spool.senders_of(event_id))
+    senders = outbox.spool.senders_of(event_id)
+    spooled = any(scope.allows(sender.scenario_id, sender.conversation_key) for sender in senders)
     (noted,) = outbox.statuses([event_id])
-    if noted.state not in ("unknown", "spooled") and _in_scope(noted.scenario_id):
+    if noted.state not in ("unknown", "spooled") and scope.allows(noted.scenario_id):
         return noted
     if spooled:
         return EventStatus(event_id, "spooled")
     stored = find_stored(database(), event_id, services().intake.lookup_ids(event_id))
-    if stored and _in_scope(stored.scenario_id):
+    if stored and scope.allows(stored.scenario_id):
         return stored
     _need_redis()
     return EventStatus(event_id, "unknown")
-
-
-def _in_scope(scenario_id: str | None) -> bool:
-    scenarios = caller().scenarios
-    return scenarios is None or id_key(scenario_id) in map(id_key, scenarios)
 
 
 def _need_redis() -> None:

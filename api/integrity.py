@@ -47,11 +47,11 @@ def erasure_of(connection: sa.Connection, log_id: int) -> datetime | None:
 @integrity.get("/api/v1/logs/<int:log_id>/proof")
 def proof(log_id: int) -> Response:
     """Download a log with the proof that it is in the signed ledger."""
-    connection, scenarios = database(), caller().scenarios
+    connection, scope = database(), caller().scope
     keys = _trusted_keys(services().settings) or TrustedKeys()
     with any_text(connection):
         row = stored_log(connection, log_id)
-        if row is None or (scenarios is not None and row["scenario_id"] not in scenarios):
+        if row is None or not scope.allows(row["scenario_id"], row["conversation_id"]):
             abort(404, "There is no such log.")
         checker, index = IntegrityChecker(connection, keys), row["leaf_index"]
         checkpoint = (

@@ -64,7 +64,7 @@ def _log(log_id: int) -> AgentAuditLog:
     if log := log_reader().get(log_id):
         return log
     # An erased log has no scenario left, so a token held to some is told nothing of it.
-    if caller().scenarios is None and (erased_at := erasure_of(database(), log_id)):
+    if caller().scope.is_everything and (erased_at := erasure_of(database(), log_id)):
         raise Problem(404, "erased", f"This log was erased at {erased_at:%Y-%m-%dT%H:%M:%SZ}.")
     raise Problem(404, "not_found", "There is no such log.")
 

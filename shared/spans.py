@@ -7,7 +7,7 @@ from typing import Any, TypedDict, cast
 
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.redaction import Redactor, pseudonym
+from agentaudit.shared.redaction import Redactor
 
 
 class Span(TypedDict):
@@ -71,10 +71,6 @@ def check_spans(spans: Sequence[Json]) -> list[Span]:
 def addition_prefix(event_id: str) -> str:
     """How the event id begins of each log made from this trace's late spans."""
     return f"{event_id}-late-"
-
-
-def in_scope(scenario_id: str, scenarios: Sequence[str] | None) -> bool:
-    return scenarios is None or scenario_id in scenarios or scenario_id in map(pseudonym, scenarios)
 
 
 def out_of_scope(scenario_id: str) -> str:

@@ -12,10 +12,11 @@ from agentaudit.api.access.rate_limit import Attempts
 from agentaudit.api.access.token_cache import Keyring
 from agentaudit.api.context import Caller, Services
 from agentaudit.api.problems import Problem, is_for_programs
+from agentaudit.shared.scope import EVERYTHING, NOTHING
 from agentaudit.shared.store.tokens import digest_of
 
-NOBODY = Caller(None, ())
-THIS_MACHINE = Caller(None, None)
+NOBODY = Caller(None, None, NOTHING)
+THIS_MACHINE = Caller(None, None, EVERYTHING)
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
@@ -51,11 +52,11 @@ class Guard:
                 raise _unauthorized(bool(bearer))
             return redirect(url_for("access.sign_in", next=_this_page()), 303)
         if token.role not in access.roles:
-            g.caller = Caller(token.name, ())
+            g.caller = Caller(token.name, token.role, NOTHING)
             role = access.roles[0]
             detail = f"This needs a `{role}` token: `agentaudit token create NAME --role {role}`."
             raise Problem(403, "forbidden", detail)
-        g.caller = Caller(token.name, token.scenarios)
+        g.caller = Caller(token.name, token.role, token.scope)
         return None
 
 

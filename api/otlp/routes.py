@@ -12,7 +12,7 @@ from agentaudit.api.otlp import jsonform, replies
 from agentaudit.api.otlp.spans import Export
 from agentaudit.api.problems import Problem, problem_of
 from agentaudit.shared.queue.jobs import Job
-from agentaudit.shared.spans import Span, in_scope, out_of_scope, redact_spans
+from agentaudit.shared.spans import Span, out_of_scope, redact_spans
 
 blueprint = Blueprint("otlp", __name__)
 
@@ -22,7 +22,7 @@ SPANS_IN_A_JOB = 500  # about: a trace's spans stay together
 @blueprint.post("/v1/traces")
 @writes
 def export_traces() -> Response:
-    export, scenarios = _decode(), caller().scenarios
+    export, scope = _decode(), caller().scope
     traces: defaultdict[str, list[Span]] = defaultdict(list)
     for span in redact_spans(export.spans, services().redactor):
         traces[span["trace_id"]].append(span)
@@ -31,7 +31,7 @@ def export_traces() -> Response:
     allowed = []
     for spans in traces.values():
         named = (span["scenario_id"] for span in spans if span["scenario_id"])
-        if outside := next((name for name in named if not in_scope(name, scenarios)), None):
+        if outside := next((name for name in named if not scope.allows(name)), None):
             export.reject(len(spans), out_of_scope(outside))
         else:
             allowed.append(spans)
@@ -39,7 +39,8 @@ def export_traces() -> Response:
         raise Problem(403, "forbidden", export.cause)
 
     if allowed:
-        services().outbox.send([Job.for_spans(spans, scenarios) for spans in _packed(allowed)])
+        jobs = [Job.for_spans(spans, scope.scenarios) for spans in _packed(allowed)]
+        services().outbox.send(jobs)
     reply = replies.export_response(request.mimetype, export.rejected, export.cause)
     return Response(reply, content_type=request.mimetype)
 

@@ -65,7 +65,7 @@ def detail(log_id: int) -> ResponseReturnValue:
     log = reader.get(log_id)
     if log is None:
         # Its scenario went with it, so a scoped token cannot be told that it ever was.
-        erased_at = erasure_of(database(), log_id) if caller().scenarios is None else None
+        erased_at = erasure_of(database(), log_id) if caller().scope.is_everything else None
         if erased_at is None:
             raise Problem(404, "not_found", "There is no such log.")
         return render_template("erased.html", log_id=log_id, erased_at=erased_at), 410

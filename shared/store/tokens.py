@@ -7,6 +7,7 @@ from typing import Literal
 
 import sqlalchemy as sa
 
+from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.tables import tokens
 
 Role = Literal["read", "write"]
@@ -23,6 +24,10 @@ class Token:
     """The scenario ids, as stored, that it is held to, or None for all."""
     created_at: datetime
     revoked_at: datetime | None
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.scenarios)
 
 
 def digest_of(secret: str) -> str:

@@ -10,8 +10,9 @@ import sqlalchemy as sa
 
 from agentaudit.shared.event import id_key
 from agentaudit.shared.queue.jobs import Job, Sender
+from agentaudit.shared.scope import Scope
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.spans import Span, addition_prefix, in_scope, out_of_scope
+from agentaudit.shared.spans import Span, addition_prefix, out_of_scope
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker.traces.assembly import assemble, unread, work_in
 from agentaudit.worker.traces.staging import (
@@ -144,7 +145,7 @@ def _settle(
     event = _named(connection, trace, spans, assembled)
     if event is None:
         settled.skipped += 1
-    elif in_scope(event["scenario_id"], trace.scenarios):
+    elif Scope.of(trace.scenarios).allows(event["scenario_id"]):
         settled.events.append(event)
     else:
         settled.refused.append(_refusal(trace, spans, event))

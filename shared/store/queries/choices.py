@@ -1,10 +1,11 @@
 """The values that the list's controls offer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
+from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.queries.results import Choices
 from agentaudit.shared.store.queries.rows import among
 from agentaudit.shared.store.search.index import log_tools
@@ -20,9 +21,7 @@ def all_choices(connection: sa.Connection) -> Choices:
     return Choices({row[0]: row[1] for row in connection.execute(_ALL_SCENARIOS)}, *values)
 
 
-def scoped_choices(
-    connection: sa.Connection, scenarios: Collection[str], positions: Sequence[int]
-) -> Choices:
+def scoped_choices(connection: sa.Connection, scope: Scope, positions: Sequence[int]) -> Choices:
     """No index lists the values within a scope, so these are those of the logs given."""
 
     def values(column: sa.ColumnClause[Any]) -> list[str]:
@@ -30,8 +29,15 @@ def scoped_choices(
         found = among(connection, column.table.c.position, positions)
         return sorted(connection.scalars(sa.select(column).where(found, column != "").distinct()))
 
-    names = {one: connection.scalar(_name_of(one)) for one in sorted(scenarios) if one}
-    used = {one: name for one, name in names.items() if name is not None}
+    if scope.conversation_id is None:
+        scenarios = sorted(scope.column_values()["scenario_id"])
+        names = {one: connection.scalar(_name_of(one)) for one in scenarios}
+    else:  # a scenario's latest name may come from another conversation
+        name = sa.func.substr(logs.c.scenario_name, 1, _MAX_NAME_LENGTH)
+        query = sa.select(logs.c.scenario_id, name).order_by(logs.c.scenario_id, logs.c.position)
+        rows = connection.execute(query.where(among(connection, logs.c.position, positions)))
+        names = {row[0]: row[1] for row in rows}
+    used = {one: name for one, name in names.items() if one and name is not None}
     return Choices(used, *(values(column)[:_MOST] for column in _COLUMNS))
 
 

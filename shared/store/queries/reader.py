@@ -1,10 +1,11 @@
-"""The one way to read logs, held to a token's scenarios."""
+"""The one way to read logs, restricted to a caller's scope."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import sqlalchemy as sa
 
 from agentaudit.shared.event import Intake
+from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.queries.choices import all_choices, scoped_choices
 from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters, cursor_at
 from agentaudit.shared.store.queries.results import Choices, Page, Stats, Summary
@@ -30,14 +31,12 @@ _NO_FILTERS = Filters()
 
 
 class LogReader:
-    """`scenarios` are the ids, as stored, of those that may be seen, or None for all."""
+    """Reads the logs that a scope allows."""
 
-    def __init__(
-        self, connection: sa.Connection, intake: Intake, scenarios: Collection[str] | None
-    ) -> None:
+    def __init__(self, connection: sa.Connection, intake: Intake, scope: Scope) -> None:
         self._connection = connection
         self._intake = intake
-        self._scenarios = scenarios
+        self._scope = scope
 
     def page(self, filters: Filters) -> Page:
         start, newer = filters.start
@@ -96,10 +95,10 @@ class LogReader:
         return read_stats(self._connection, found[:window], complete, filters.zone)
 
     def choices(self) -> Choices:
-        if self._scenarios is None:
+        if self._scope.is_everything:
             return all_choices(self._connection)
         newest = self._find(_NO_FILTERS, STATS_WINDOW).positions
-        return scoped_choices(self._connection, self._scenarios, newest)
+        return scoped_choices(self._connection, self._scope, newest)
 
     def latest_id(self) -> int:
         """What to give `count_newer`, to count the logs stored from now on."""
@@ -134,7 +133,7 @@ class LogReader:
             start = found[-1] if stopped_at is None else stopped_at
 
     def _select(self, filters: Filters = _NO_FILTERS) -> Selection:
-        return Selection(self._connection, self._intake, self._scenarios, filters)
+        return Selection(self._connection, self._intake, self._scope, filters)
 
     def _find(
         self, filters: Filters, limit: int, start: int | None = None, newer: bool = False

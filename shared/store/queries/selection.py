@@ -1,6 +1,6 @@
 """The logs that meet the filters and lie within a token's scope, walked by position."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from agentaudit.shared.event import Intake
 from agentaudit.shared.event.coerce import read_status
 from agentaudit.shared.event.text import clean_text
+from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters
 from agentaudit.shared.store.search.documents import MAX_TOOL_NAME_LENGTH
 from agentaudit.shared.store.search.index import log_tools
@@ -56,12 +57,12 @@ class Selection:
         self,
         connection: sa.Connection,
         intake: Intake,
-        scenarios: Collection[str] | None,
+        scope: Scope,
         filters: Filters,
     ) -> None:
         self.connection = connection
         self._filters = filters
-        self._values = _values_of(filters, intake, scenarios)
+        self._values = _values_of(filters, intake, scope)
 
     @property
     def is_everything(self) -> bool:
@@ -138,14 +139,11 @@ def has_row(
     return found.limit(1).scalar_subquery().is_not(None)
 
 
-def _values_of(
-    filters: Filters, intake: Intake, scenarios: Collection[str] | None
-) -> Mapping[str, tuple[str, ...]]:
+def _values_of(filters: Filters, intake: Intake, scope: Scope) -> Mapping[str, tuple[str, ...]]:
     """For each filter given, the stored values that meet it."""
     values = {name: intake.lookup_ids(text) for name in _IDS if (text := getattr(filters, name))}
-    if scenarios is not None:
-        asked = values.get("scenario_id", scenarios)
-        values["scenario_id"] = tuple(dict.fromkeys(one for one in asked if one in scenarios))
+    for name, allowed in scope.column_values().items():
+        values[name] = tuple(value for value in values.get(name, allowed) if value in allowed)
     if filters.tool:
         values["tool"] = (clean_text(filters.tool)[:MAX_TOOL_NAME_LENGTH],)
     if filters.model_name:

@@ -13,6 +13,7 @@ import click
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import Intake
 from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.scope import EVERYTHING
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import check_ready, open_database, translate_db_errors
 from agentaudit.shared.store.queries import FilterError, Filters, LogReader
@@ -62,7 +63,9 @@ def export(format_name: str, output: Path, **query: Any) -> None:
     engine = open_database(settings, readonly=True)
     check_ready(engine)
     with translate_db_errors(engine), engine.connect() as connection, _opened(output) as file:
-        logs = LogReader(connection, Intake(settings, Redactor(settings)), None).stream(filters)
+        logs = LogReader(connection, Intake(settings, Redactor(settings)), EVERYTHING).stream(
+            filters
+        )
         file.writelines(FORMATS[format_name].write(_with_progress(logs, file)))
 
 

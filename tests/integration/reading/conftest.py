@@ -1,12 +1,13 @@
 import pytest
 
+from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.queries import Filters, LogReader, searching
 
 
 @pytest.fixture
 def reader_for(both_databases, engine, context):
     with engine.connect() as connection:
-        yield lambda scenarios: LogReader(connection, context.intake, scenarios)
+        yield lambda scenarios: LogReader(connection, context.intake, Scope.of(scenarios))
 
 
 @pytest.fixture
