@@ -8,9 +8,10 @@ from flask import Blueprint, Response, request
 from agentaudit.api.access.decorators import writes
 from agentaudit.api.bodies import read_body
 from agentaudit.api.context import caller, services
-from agentaudit.api.otlp import jsonform, replies
-from agentaudit.api.otlp.spans import Export
+from agentaudit.api.otlp import replies
 from agentaudit.api.problems import Problem, problem_of
+from agentaudit.shared.formats.otlp import json_encoding
+from agentaudit.shared.formats.otlp.decoding import Export
 from agentaudit.shared.queue.jobs import Job
 from agentaudit.shared.spans import Span, out_of_scope, redact_spans
 
@@ -58,18 +59,18 @@ def _answer_as_status(error: Exception) -> Response:
 
 def _decode() -> Export:
     if request.mimetype == replies.JSON:
-        return jsonform.decode(read_body())
+        return json_encoding.decode(read_body())
     if request.mimetype != replies.PROTOBUF:
         detail = f"Send Content-Type: {replies.PROTOBUF} or {replies.JSON}. gRPC is not served."
         raise Problem(415, "unsupported_type", detail)
     try:
-        from agentaudit.api.otlp import protobuf
+        from agentaudit.shared.formats.otlp import protobuf_encoding
     except ImportError:
         detail = (
             "Protobuf needs its decoder. Install agentaudit with the `otlp` extra, or send JSON."
         )
         raise Problem(415, "unsupported_type", detail) from None
-    return protobuf.decode(read_body())
+    return protobuf_encoding.decode(read_body())
 
 
 def _packed(traces: list[list[Span]]) -> Iterator[list[Span]]:

@@ -11,7 +11,7 @@ from agentaudit.shared.store.tables import AgentAuditLog, logs
 MAX_ADDITIONS = 10
 
 
-class Trace(NamedTuple):
+class TraceNotices(NamedTuple):
     incomplete: bool = False
     unread: bool = False
     content_setting: str = ""
@@ -20,14 +20,14 @@ class Trace(NamedTuple):
     addition_ids: tuple[int, ...] = ()
 
 
-def trace_of(log: AgentAuditLog, reader: LogReader, connection: sa.Connection) -> Trace:
+def trace_of(log: AgentAuditLog, reader: LogReader, connection: sa.Connection) -> TraceNotices:
     """Anyone may send metadata, so nothing in it is taken for granted."""
     otel = log.metadata.get("otel") if isinstance(log.metadata, dict) else None
     if not isinstance(otel, dict):
-        return Trace()
+        return TraceNotices()
     setting, original = _text(otel.get("content_missing")), _text(otel.get("addition_to"))
     originals = reader.page(Filters(event_id=original, limit=1)).items if original else []
-    return Trace(
+    return TraceNotices(
         incomplete=otel.get("incomplete") is True,
         unread=otel.get("unread") is True,
         content_setting=setting,

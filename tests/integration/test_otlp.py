@@ -11,8 +11,8 @@ import sqlalchemy as sa
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from agentaudit.api import otlp
 from agentaudit.api.app import create_app
+from agentaudit.shared.formats import otlp
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.dead_letters import dead_letters
 from agentaudit.shared.queue.health import read_health
@@ -112,8 +112,8 @@ def test_an_error_is_a_status_in_the_requests_encoding(post, monkeypatch, option
 
 
 def test_without_the_extra_json_works_and_protobuf_names_it(post, monkeypatch):
-    monkeypatch.delattr(otlp, "protobuf", raising=False)
-    monkeypatch.setitem(sys.modules, "agentaudit.api.otlp.protobuf", None)
+    monkeypatch.delattr(otlp, "protobuf_encoding", raising=False)
+    monkeypatch.setitem(sys.modules, "agentaudit.shared.formats.otlp.protobuf_encoding", None)
     reply = post(data=b"", content_type=PROTOBUF)
     assert reply.status_code == 415
     assert "`otlp` extra" in status_of(reply)[1]

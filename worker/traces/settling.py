@@ -9,12 +9,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.event import id_key
+from agentaudit.shared.formats.otlp.assembly import assemble, unread, work_in
+from agentaudit.shared.formats.otlp.tree import read_tree
 from agentaudit.shared.queue.jobs import Job, Sender
 from agentaudit.shared.scope import Scope
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import Span, addition_prefix, out_of_scope
 from agentaudit.shared.store.tables import logs
-from agentaudit.worker.traces.assembly import assemble, unread, work_in
 from agentaudit.worker.traces.staging import (
     MAX_WAITING_BYTES,
     Phase,
@@ -24,7 +25,6 @@ from agentaudit.worker.traces.staging import (
     save,
     waiting_spans,
 )
-from agentaudit.worker.traces.steps import read_steps
 from agentaudit.worker.traces.tables import traces
 
 log = logging.getLogger("agentaudit.worker")
@@ -157,7 +157,7 @@ def _settle(
 def _read(spans: list[Span]) -> tuple[dict[str, Any], set[str]]:
     """The spans' event, and the kinds of work in them."""
     try:
-        steps = read_steps(spans)
+        steps = read_tree(spans)
         return assemble(steps), {step.kind for step in work_in(steps)}
     except Exception as error:  # its text may quote a span
         log.error("A trace could not be read (%s), and is stored raw.", type(error).__name__)

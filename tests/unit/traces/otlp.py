@@ -6,9 +6,9 @@ import json
 from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from agentaudit.api.otlp import jsonform
-from agentaudit.worker.traces.assembly import assemble
-from agentaudit.worker.traces.steps import read_steps
+from agentaudit.shared.formats.otlp import json_encoding
+from agentaudit.shared.formats.otlp.assembly import assemble
+from agentaudit.shared.formats.otlp.tree import read_tree
 
 TRACE = "ab" * 16
 START_NS = 1_798_185_600 * 10**9  # 2026-12-25T08:00:00Z
@@ -70,11 +70,11 @@ def as_protobuf(body):
 
 
 def decoded(*spans, **options):
-    return jsonform.decode(json.dumps(request(*spans, **options)).encode()).spans
+    return json_encoding.decode(json.dumps(request(*spans, **options)).encode()).spans
 
 
 def event_of(*spans, **options):
-    return assemble(read_steps(decoded(*spans, **options)))
+    return assemble(read_tree(decoded(*spans, **options)))
 
 
 def says(role, text):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentaudit.worker.traces import conventions
-from agentaudit.worker.traces.assembly import assemble
-from agentaudit.worker.traces.steps import read_steps
+from agentaudit.shared.formats.otlp import conventions
+from agentaudit.shared.formats.otlp.assembly import assemble
+from agentaudit.shared.formats.otlp.tree import read_tree
 from tests.unit.traces.otlp import (
     ANSWER,
     ARGUMENTS,
@@ -146,7 +146,7 @@ def test_two_instrumentations_of_one_model_call_count_once():
     call = chat([ASKED], asks_for())
     spans = decoded(span(1), span(2, 1, call, ms=(10, 50)), library="framework")
     spans += decoded(span(3, 1, call, ms=(11, 49)), library="client")
-    result = assemble(read_steps(spans))["agent_result"]
+    result = assemble(read_tree(spans))["agent_result"]
     assert (result["usage"]["total_tokens"], len(result["tool_calls"])) == (120, 1)
 
 

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from agentaudit.api.otlp import jsonform, protobuf, replies
+from agentaudit.api.otlp import replies
 from agentaudit.shared.errors import InvalidEventError
+from agentaudit.shared.formats.otlp import json_encoding, protobuf_encoding
 from agentaudit.shared.redaction import Redactor, pseudonym
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import redact_spans
@@ -14,7 +15,7 @@ from tests.unit.traces.otlp import agent_run, as_protobuf, decoded, request, spa
 
 
 def from_json(body):
-    return jsonform.decode(json.dumps(body).encode())
+    return json_encoding.decode(json.dumps(body).encode())
 
 
 def test_both_encodings_give_the_same_clean_spans():
@@ -24,7 +25,7 @@ def test_both_encodings_give_the_same_clean_spans():
     one["attributes"].append({"key": "nan", "value": {"doubleValue": "NaN"}})
     body = request(one)
     [got] = from_json(body).spans
-    assert protobuf.decode(as_protobuf(body)).spans == [got]
+    assert protobuf_encoding.decode(as_protobuf(body)).spans == [got]
     assert got["attributes"] == sent | {
         "text": "a␀b",
         "bytes": "你好",
@@ -68,7 +69,7 @@ def test_an_error_names_its_place(fields, message):
 
 def test_a_span_with_a_bad_id_is_rejected_alone():
     body = request(span(1, traceId="0" * 32), span(2), span(3, spanId="ff"))
-    for export in (from_json(body), protobuf.decode(as_protobuf(body))):
+    for export in (from_json(body), protobuf_encoding.decode(as_protobuf(body))):
         assert (len(export.spans), export.rejected) == (1, 2)
         assert "spans[0]: the trace id" in export.cause
 
@@ -86,8 +87,8 @@ def test_deep_nesting_is_refused():
 def test_a_damaged_body_is_read_or_refused(data):
     body = request(*agent_run()[1:2])
     for decode, whole in (
-        (protobuf.decode, as_protobuf(body)),
-        (jsonform.decode, json.dumps(body).encode()),
+        (protobuf_encoding.decode, as_protobuf(body)),
+        (json_encoding.decode, json.dumps(body).encode()),
     ):
         at = data.draw(st.integers(0, len(whole)))
         damaged = whole[:at] + data.draw(st.binary(max_size=3)) + whole[at + 1 :]

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from agentaudit.api.otlp.spans import STATUS_ERROR, Export, Fields, Origin
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.event import clean, parse_json
 from agentaudit.shared.event.text import clean_text
+from agentaudit.shared.formats.otlp.decoding import STATUS_ERROR, Export, Fields, Origin
 from agentaudit.shared.jsontext import Json
 
 MAX_LEVELS = 32  # about where protobuf's parser stops
@@ -85,9 +85,14 @@ _SNAKE_CASE = _SnakeCase()
 
 
 def decode(body: bytes) -> Export:
-    """Raises InvalidEventError."""
+    """Return the spans of a request's body. Raises InvalidEventError."""
+    return read_document(parse_json(body))
+
+
+def read_document(document: Json) -> Export:
+    """Return the spans of a parsed request. Raises InvalidEventError."""
     export = Export()
-    for resource_spans in _Message(parse_json(body), "").children("resourceSpans"):
+    for resource_spans in _Message(document, "").children("resourceSpans"):
         resource = _attributes(resource_spans.child("resource"))
         for scope_spans in resource_spans.children("scopeSpans"):
             origin = Origin(resource, scope_spans.child("scope").text("name"))

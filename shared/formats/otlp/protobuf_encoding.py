@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
-from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from opentelemetry.proto.trace.v1.trace_pb2 import Span as ProtobufSpan
 
-from agentaudit.api.otlp.spans import Export, Fields, Origin
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import clean
 from agentaudit.shared.event.text import clean_text
+from agentaudit.shared.formats.otlp.decoding import Export, Fields, Origin
 from agentaudit.shared.jsontext import Json
 
 
@@ -34,7 +34,7 @@ def decode(body: bytes) -> Export:
     return export
 
 
-def _fields(span: Span) -> Fields:
+def _fields(span: ProtobufSpan) -> Fields:
     return Fields(
         trace_id=span.trace_id.hex(),
         span_id=span.span_id.hex(),

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from agentaudit.shared import jsontext
+from agentaudit.shared.formats.otlp.conventions import WORDS
+from agentaudit.shared.formats.otlp.messages import Call, Message, payload, read_messages
+from agentaudit.shared.formats.otlp.tree import Node, instant, milliseconds
 from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.worker.traces.conventions import WORDS
-from agentaudit.worker.traces.messages import Call, Message, payload, read_messages
-from agentaudit.worker.traces.steps import Step, instant, milliseconds
 
 # How far a call and its other half may lie apart. It keeps the work linear, under the write lock.
 _MAX_AT_ONCE = 100
@@ -18,28 +18,28 @@ _MAX_AT_ONCE = 100
 class _Use:
     call: Call
     when_ns: int  # only for the order
-    asker: Step | None = None
-    runner: Step | None = None
+    asker: Node | None = None
+    runner: Node | None = None
 
 
-def read_tool_calls(steps: list[Step]) -> list[dict[str, Json]]:
+def read_tool_calls(nodes: list[Node]) -> list[dict[str, Json]]:
     talk = _Talk()
-    models = [step for step in steps if step.kind == "model"]
-    for step in models or [step for step in steps if step.kind == "agent"]:
-        talk.read_prompt(step)
-        talk.read_reply(step)
+    models = [node for node in nodes if node.kind == "model"]
+    for node in models or [node for node in nodes if node.kind == "agent"]:
+        talk.read_prompt(node)
+        talk.read_reply(node)
     uses = talk.uses
     unrun: defaultdict[str, list[_Use]] = defaultdict(list)
     for use in uses:
         unrun[use.call.name].append(use)
-    for step in filter(_is_one_call, steps):
-        call = _read_span(step)
+    for node in filter(_is_one_call, nodes):
+        call = _read_span(node)
         if match := _request_for(call, unrun[call.name]):
             unrun[call.name].remove(match)
-            match.call, match.runner = _joined(call, match.call), step
-            match.when_ns = step.start_ns
+            match.call, match.runner = _joined(call, match.call), node
+            match.when_ns = node.start_ns
         else:
-            uses.append(_Use(call, step.start_ns, runner=step))
+            uses.append(_Use(call, node.start_ns, runner=node))
     return [_as_json(use) for use in sorted(uses, key=lambda use: use.when_ns)]
 
 
@@ -51,8 +51,8 @@ class _Talk:
         self._alike: defaultdict[tuple[str, str], list[_Use]] = defaultdict(list)
         self._latest: dict[str, _Use] = {}  # by id
 
-    def read_prompt(self, step: Step) -> None:
-        history, turn = _split_at_question(step.inputs)
+    def read_prompt(self, node: Node) -> None:
+        history, turn = _split_at_question(node.inputs)
         repeats: Counter[tuple[str, str]] = Counter()
         for is_current, messages in ((True, turn), (False, history)):
             for call in _with_results(messages):
@@ -66,14 +66,14 @@ class _Talk:
                 if earlier:
                     earlier.call = _joined(earlier.call, call)
                 elif is_current:
-                    self._add(_Use(call, step.start_ns))
+                    self._add(_Use(call, node.start_ns))
 
-    def read_reply(self, step: Step) -> None:
-        for call in _with_results(_split_at_question(step.outputs)[1]):
+    def read_reply(self, node: Node) -> None:
+        for call in _with_results(_split_at_question(node.outputs)[1]):
             # Two instrumentations may report one model call.
             askers = (use.asker for use in self._alike[_key(call)][-_MAX_AT_ONCE:])
-            if not any(asker and asker is not step and asker.overlaps(step) for asker in askers):
-                self._add(_Use(call, step.end_ns, step))
+            if not any(asker and asker is not node and asker.overlaps(node) for asker in askers):
+                self._add(_Use(call, node.end_ns, node))
 
     def _add(self, use: _Use) -> None:
         self.uses.append(use)
@@ -128,26 +128,26 @@ def _joined(better: Call, other: Call) -> Call:
     )
 
 
-def _is_one_call(step: Step) -> bool:
+def _is_one_call(node: Node) -> bool:
     """A wrapper and what it wraps, or a client and its server, may each report the same call."""
-    if step.kind != "tool" or _name(step) in WORDS["not_tools"]:
+    if node.kind != "tool" or _name(node) in WORDS["not_tools"]:
         return False
-    outer = step.aside and next((s for s in step.ancestors() if s.kind != "other"), None)
-    return not (outer and outer.kind == "tool" and _name(outer) == _name(step))
+    outer = node.aside and next((s for s in node.ancestors() if s.kind != "other"), None)
+    return not (outer and outer.kind == "tool" and _name(outer) == _name(node))
 
 
-def _name(step: Step) -> str:
-    return step.label("tool_name") or step.span["name"].removeprefix("execute_tool ")
+def _name(node: Node) -> str:
+    return node.label("tool_name") or node.span["name"].removeprefix("execute_tool ")
 
 
-def _read_span(step: Step) -> Call:
-    call = Call(step.label("tool_call_id"), _name(step), _arguments(step.first("tool_arguments")))
-    result = payload(step.first("tool_result"))
+def _read_span(node: Node) -> Call:
+    call = Call(node.label("tool_call_id"), _name(node), _arguments(node.first("tool_arguments")))
+    result = payload(node.first("tool_result"))
     if result is None:  # some report a call as a message in and a message out
-        given = [part for m in step.inputs for part in (*m.calls, *m.results)]
+        given = [part for m in node.inputs for part in (*m.calls, *m.results)]
         if given and call.arguments is None:
             call.arguments = given[0].result if given[0].arguments is None else given[0].arguments
-        for message in step.outputs[:1]:
+        for message in node.outputs[:1]:
             call.result = message.results[0].result if message.results else decoded(message.text)
     elif isinstance(result, dict):
         return _joined(call, _opened(result, call.name))
@@ -198,10 +198,10 @@ def _request_for(call: Call, requests: list[_Use]) -> _Use | None:
 
 
 def _as_json(use: _Use) -> dict[str, Json]:
-    call, step = use.call, use.runner
+    call, node = use.call, use.runner
     result, error = call.result, None
-    if step and step.failed:
-        error = step.error or "error"
+    if node and node.failed:
+        error = node.error or "error"
     elif call.failed:
         result, error = None, result or "error"
     return {
@@ -210,6 +210,6 @@ def _as_json(use: _Use) -> dict[str, Json]:
         "arguments": call.arguments,
         "result": result,
         "error": error,
-        "started_at": step and instant(step.start_ns),
-        "duration_ms": step and milliseconds(step.start_ns, step.end_ns),
+        "started_at": node and instant(node.start_ns),
+        "duration_ms": node and milliseconds(node.start_ns, node.end_ns),
     }

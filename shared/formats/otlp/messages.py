@@ -2,9 +2,16 @@
 
 from dataclasses import dataclass, field
 
+from agentaudit.shared.formats.otlp.conventions import (
+    EVENT_ROLES,
+    MEMBERS,
+    PARTS,
+    ROLES,
+    WORDS,
+    member,
+)
 from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.worker.traces.conventions import EVENT_ROLES, MEMBERS, PARTS, ROLES, WORDS, member
 
 
 @dataclass

@@ -1,15 +1,15 @@
-"""A trace's spans as a tree of steps, each read through the conventions."""
+"""A trace's spans as a tree of nodes, each read through the conventions."""
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from itertools import chain
 
+from agentaudit.shared.formats.otlp import conventions
+from agentaudit.shared.formats.otlp.messages import Message, read_messages
 from agentaudit.shared.formats.values import as_number, decoded
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.spans import Span
-from agentaudit.worker.traces import conventions
-from agentaudit.worker.traces.messages import Message, read_messages
 
 WORK = ("model", "tool", "retriever")
 TOKENS = ("input_tokens", "output_tokens", "total_tokens")
@@ -17,13 +17,13 @@ TOKENS = ("input_tokens", "output_tokens", "total_tokens")
 # What runs inside one of these serves the agent, and is not its talk with the user.
 _ASIDES = ("tool", "retriever", "check")
 _CHOICE = "gen_ai.choice"
-_DEEPEST = 100  # deeper steps become siblings, so that walking upwards stays cheap
+_DEEPEST = 100  # deeper nodes become siblings, so that walking upwards stays cheap
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LATEST_NS = 2**64
 _ATTRIBUTE_LIMIT = 128  # past it, OpenTelemetry's SDKs drop attributes
 
 
-class Step:
+class Node:
     def __init__(self, span: Span) -> None:
         self.span = span
         self.start_ns = span["start_ns"] if 0 < span["start_ns"] < _LATEST_NS else 0
@@ -46,7 +46,7 @@ class Step:
             elif name.startswith("gen_ai."):
                 self.attributes = attributes | self.attributes
         self.kind = "retriever" if self.found else conventions.kind_of(self.attributes)
-        self.parent: Step | None = None
+        self.parent: Node | None = None
         self.depth = 0
         self.aside = False
 
@@ -74,17 +74,17 @@ class Step:
         used, made, total = counts
         return (used, made, total or used + made) if any(counts) else None
 
-    def ancestors(self) -> Iterator["Step"]:
-        step = self.parent
-        while step:
-            yield step
-            step = step.parent
+    def ancestors(self) -> Iterator["Node"]:
+        node = self.parent
+        while node:
+            yield node
+            node = node.parent
 
-    def lineage(self) -> list["Step"]:
-        """From the outermost step down to this one."""
+    def lineage(self) -> list["Node"]:
+        """From the outermost node down to this one."""
         return [self, *self.ancestors()][::-1]
 
-    def overlaps(self, other: "Step") -> bool:
+    def overlaps(self, other: "Node") -> bool:
         return self.start_ns < other.end_ns and other.start_ns < self.end_ns
 
     @cached_property
@@ -137,15 +137,15 @@ class Step:
         return self.exception or brief or status or self.label("error_type")
 
 
-def read_steps(spans: Iterable[Span]) -> list[Step]:
+def read_tree(spans: Iterable[Span]) -> list[Node]:
     """In order of their start, whatever the order in which the spans came."""
-    steps = sorted(map(Step, spans), key=lambda step: (step.start_ns, step.span["span_id"]))
-    by_id = {step.span["span_id"]: step for step in steps}
-    placed: set[Step] = set()
-    for step in steps:
-        # Upwards to a step that has its place, then down. A cycle is cut where it closes.
-        path: list[Step] = []
-        above: Step | None = step
+    nodes = sorted(map(Node, spans), key=lambda node: (node.start_ns, node.span["span_id"]))
+    by_id = {node.span["span_id"]: node for node in nodes}
+    placed: set[Node] = set()
+    for node in nodes:
+        # Upwards to a node that has its place, then down. A cycle is cut where it closes.
+        path: list[Node] = []
+        above: Node | None = node
         while above and above not in placed:
             placed.add(above)
             path.append(above)
@@ -159,7 +159,7 @@ def read_steps(spans: Iterable[Span]) -> list[Step]:
                 child.parent, child.depth = above, above.depth + 1
                 child.aside = above.aside or above.kind in _ASIDES
             above = child
-    return sorted(steps, key=lambda step: (step.start_ns, step.depth))
+    return sorted(nodes, key=lambda node: (node.start_ns, node.depth))
 
 
 def instant(nanoseconds: int) -> str | None:

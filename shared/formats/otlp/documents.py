@@ -1,0 +1,41 @@
+"""OTLP JSON documents become events at once, with no server and no waiting."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from agentaudit.shared.errors import InvalidEventError
+from agentaudit.shared.formats.otlp.assembly import assemble, work_in
+from agentaudit.shared.formats.otlp.json_encoding import read_document
+from agentaudit.shared.formats.otlp.tree import read_tree
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.spans import Span
+
+
+def is_otlp(document: Json) -> bool:
+    """Return whether a parsed JSON document has the shape of an OTLP export."""
+    return isinstance(document, dict) and (
+        "resourceSpans" in document or "resource_spans" in document
+    )
+
+
+def read_otlp(documents: Iterable[Json]) -> list[dict[str, Any]]:
+    """Return the events, not yet redacted, of the agent runs in these documents.
+
+    A trace may be spread over several documents. Raises InvalidEventError.
+    """
+    traces: defaultdict[str, dict[str, Span]] = defaultdict(dict)
+    for document in documents:
+        export = read_document(document)
+        if export.rejected:
+            raise InvalidEventError(export.cause)
+        for span in export.spans:
+            traces[span["trace_id"]].setdefault(span["span_id"], span)
+    events = []
+    for trace_id, spans in traces.items():
+        nodes = read_tree(spans.values())
+        if work_in(nodes):
+            events.append(assemble(nodes) | {"event_id": trace_id})
+    if not events:
+        raise InvalidEventError("no span of a model, tool or retriever was found in this OTLP")
+    return events
