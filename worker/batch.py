@@ -3,41 +3,32 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from hashlib import sha256
+from typing import Any
 
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.event import clean
-from agentaudit.shared.jsontext import Json
 from agentaudit.shared.outcomes import Outcome
-from agentaudit.shared.queue.jobs import NOBODY, Job, Sender, pack
-from agentaudit.shared.queue.leases import Claim, Leases
-from agentaudit.shared.queue.payloads import read_payload, redacted_remains, unpack
-from agentaudit.shared.spans import MAX_SPAN_LEVELS, redact_spans
+from agentaudit.shared.queue.jobs import NOBODY, Sender, pack, unpack
+from agentaudit.shared.queue.leases import ClaimedJob, Leases
+from agentaudit.shared.queue.payloads import Payload, job_for, read_payload, redact_unreadable
 from agentaudit.shared.store.database import cause_of, write_transaction
-from agentaudit.worker import traces
 from agentaudit.worker.context import WorkerContext
-from agentaudit.worker.writer import Draft, is_outage, write_logs
+from agentaudit.worker.handlers import HANDLERS
+from agentaudit.worker.writer import is_outage
 
 log = logging.getLogger("agentaudit.worker")
 
-FATAL_CRASHES = 3  # one in its batch, which may be another job's fault, and two alone
+MAX_CRASHES = 3  # one in its batch, which may be another job's fault, and two alone
 
 
 @dataclass(frozen=True)
-class _Work:
-    """A job that was read and redacted: an event's draft, or else spans."""
+class _ReadyJob:
+    """A job that was read and redacted, with what its handler prepared."""
 
-    claim: Claim
-    draft: Draft | None = None
-    spans: Json = None
-    scenarios: Json = None
-
-    @property
-    def sender(self) -> Sender:
-        return Sender.of(self.draft.event) if self.draft else NOBODY
+    job: ClaimedJob
+    payload: Payload
+    prepared: Any
 
 
 class BatchHandler:
@@ -45,82 +36,84 @@ class BatchHandler:
         self._context = context
         self._leases = leases
 
-    def handle(self, claims: Sequence[Claim]) -> None:
-        """Each job ends stored or as a dead letter. An outage raises, and leaves it leased."""
-        if works := [work for claim in claims if (work := self._read(claim))]:
-            self._store(works)
+    def handle(self, jobs: Sequence[ClaimedJob]) -> None:
+        """Store each job or make it a dead letter. An outage raises, and leaves it leased."""
+        batch = []
+        for job in jobs:
+            if job.crashes >= MAX_CRASHES:
+                self.dead_letter(job, f"A worker died {job.crashes} times while it held this job.")
+                continue
+            try:
+                batch.append(self._prepare(job))
+            except Exception as error:
+                self.dead_letter(job, self._cause(error))
+        if batch:
+            self._store(batch)
 
-    def _read(self, claim: Claim) -> _Work | None:
-        if claim.crashes >= FATAL_CRASHES:
-            self.dead_letter(claim, f"A worker died {claim.crashes} times while it held this job.")
-            return None
+    def _prepare(self, job: ClaimedJob) -> _ReadyJob:
         context = self._context
-        try:
-            payload = read_payload(unpack(claim.data, context.settings))
-            if "event" in payload:
-                # Not a random id, which would differ when the job is taken again.
-                if payload["event"].get("event_id") in (None, ""):
-                    payload["event"]["event_id"] = sha256(claim.id).hexdigest()[:32]
-                return _Work(claim, Draft.of(context.intake.from_outside(payload["event"])))
-            spans = redact_spans(clean(payload["spans"], MAX_SPAN_LEVELS), context.redactor)
-            return _Work(claim, spans=spans, scenarios=payload.get("scenarios"))
-        except Exception as error:
-            self.dead_letter(claim, self._cause(error))
-            return None
+        call = unpack(job.data, context.settings)
+        payload = read_payload(call, job.id, context.intake, context.redactor)
+        return _ReadyJob(job, payload, HANDLERS[type(payload)].prepare(payload))
 
-    def _store(self, works: Sequence[_Work]) -> None:
+    def _store(self, batch: Sequence[_ReadyJob]) -> None:
         try:
-            outcomes = self._commit(works)
+            results = self._commit(batch)
         except Exception as error:
             if is_outage(error):
                 raise
-            if len(works) > 1:  # halve the batch until the bad job stands alone
-                self._store(works[: len(works) // 2])
-                self._store(works[len(works) // 2 :])
+            if len(batch) > 1:  # halve the batch until the bad job stands alone
+                self._store(batch[: len(batch) // 2])
+                self._store(batch[len(batch) // 2 :])
                 return
-            outcomes = [Outcome("failed", error=self._cause(error))]
+            results = [(batch[0], Outcome("failed", error=self._cause(error)))]
 
-        ended = list(zip(works, outcomes, strict=True))
         self._leases.acknowledge(
-            [(w.claim.id, w.sender, outcome) for w, outcome in ended if outcome.kind != "failed"]
+            [
+                (ready.job.id, ready.payload.sender, outcome)
+                for ready, outcome in results
+                if outcome.kind != "failed"
+            ]
         )
-        for work, outcome in ended:
+        for ready, outcome in results:
             if outcome.kind == "failed":
-                self.dead_letter(work.claim, outcome.error, work.draft)
+                self.dead_letter(ready.job, outcome.error, ready.payload)
 
-    def _commit(self, works: Sequence[_Work]) -> list[Outcome]:
+    def _commit(self, batch: Sequence[_ReadyJob]) -> list[tuple[_ReadyJob, Outcome]]:
+        results: list[tuple[_ReadyJob, Outcome]] = []
         with write_transaction(self._context.engine) as connection:
-            stored = iter(
-                write_logs(connection, self._context, [w.draft for w in works if w.draft])
-            )
-            for work in works:
-                if not work.draft:
-                    traces.stage(connection, work.spans, work.scenarios, datetime.now(UTC))
-        return [next(stored) if work.draft else Outcome("stored") for work in works]
+            for kind, handler in HANDLERS.items():
+                of_kind = [ready for ready in batch if isinstance(ready.payload, kind)]
+                if of_kind:
+                    prepared = [ready.prepared for ready in of_kind]
+                    outcomes = handler.write(connection, self._context, prepared)
+                    results += zip(of_kind, outcomes, strict=True)
+        return results
 
-    def dead_letter(self, claim: Claim, error: str, draft: Draft | None = None) -> None:
-        if draft:
-            job = Job.for_event(draft.event)
-            data, sender = pack(job.call), job.sender
+    def dead_letter(self, job: ClaimedJob, error: str, payload: Payload | None = None) -> None:
+        """Keep a redacted copy of the job for an operator, and notify its conversation."""
+        if payload:
+            data, sender = pack(job_for(payload).call), payload.sender
         else:
-            data, sender = self._remains(claim)
+            data, sender = self._redact_unreadable(job)
         if not data:
             error += " Its content could not be redacted, so it was not kept."
-        self._leases.dead_letter(claim.id, sender, data, error)
+        self._leases.dead_letter(job.id, sender, data, error)
         log.error("A job became a dead letter. See `agentaudit failures list`.")
 
-    def _remains(self, claim: Claim) -> tuple[bytes, Sender]:
-        ours = claim.sender != NOBODY
-        if claim.crashes <= FATAL_CRASHES:  # past that, redacting it is what kills the worker
+    def _redact_unreadable(self, job: ClaimedJob) -> tuple[bytes, Sender]:
+        is_ours = job.sender != NOBODY
+        if job.crashes <= MAX_CRASHES:  # past that, redacting it is what kills the worker
             try:
-                data, named = redacted_remains(
-                    claim.data, self._context.settings, self._context.redactor
-                )
-                return data, claim.sender if ours else named
+                call = unpack(job.data, self._context.settings)
+                data, named_sender = redact_unreadable(call, self._context.redactor)
             except Exception as error:
                 log.error("A dead letter could not be redacted: %s", type(error).__name__)
-        # Our client has redacted its jobs once. A stranger's job has had no pass at all.
-        return claim.data if ours else b"", claim.sender
+            else:
+                return data, job.sender if is_ours else named_sender
+        if is_ours:  # our client has redacted it once
+            return job.data, job.sender
+        return b"", NOBODY
 
     def _cause(self, error: Exception) -> str:
         if isinstance(error, AuditError):

@@ -15,7 +15,7 @@ from rq.utils import as_text
 from agentaudit.shared.errors import AuditWriteError
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.queue.jobs import SENDER_FIELDS, Sender
-from agentaudit.shared.queue.leases import Claim, Leases
+from agentaudit.shared.queue.leases import ClaimedJob, Leases
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import cause_of, open_database
 from agentaudit.worker.batch import BatchHandler
@@ -29,7 +29,7 @@ def store(payload: Json) -> None:
         raise AuditWriteError("Only an RQ worker calls this. Use create_audit_log instead.")
     context = _context(Settings.load())
     fields: Any = job.connection.hmget(job.key, SENDER_FIELDS)
-    claim = Claim(job.id.encode(), job.data, Sender.read(fields), crashes=0)
+    claim = ClaimedJob(job.id.encode(), job.data, Sender.read(fields), crashes=0)
     handler = BatchHandler(context, Leases(context.settings, job.connection))
     try:
         handler.handle([claim])

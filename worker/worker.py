@@ -24,7 +24,7 @@ from rq.serializers import JSONSerializer
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import describe_outage
-from agentaudit.shared.queue.leases import LEASE_SECONDS, Claim, Leases
+from agentaudit.shared.queue.leases import LEASE_SECONDS, ClaimedJob, Leases
 from agentaudit.shared.store.database import cause_of, outage_of
 from agentaudit.worker.batch import BatchHandler
 from agentaudit.worker.context import WorkerContext
@@ -54,7 +54,7 @@ class BatchWorker(SimpleWorker):
         self._periodic = PeriodicTasks(
             {self._traces.store_settled: 0.4, Retention(context, redis).apply: 5}
         )
-        self._held: Sequence[Claim] = ()
+        self._held: Sequence[ClaimedJob] = ()
         self._migrated = False
         self._stopping = False
         self._outage = ""

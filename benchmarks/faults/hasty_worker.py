@@ -10,9 +10,10 @@ from agentaudit.worker.batch import BatchHandler
 commit = BatchHandler._commit
 
 
-def acknowledge_then_commit(self: BatchHandler, works: Sequence[Any]) -> list[Outcome]:
-    self._leases.acknowledge([(work.claim.id, work.sender, Outcome("stored")) for work in works])
-    return commit(self, works)
+def acknowledge_then_commit(self: BatchHandler, batch: Sequence[Any]) -> Any:
+    stored = Outcome("stored")
+    self._leases.acknowledge([(ready.job.id, ready.payload.sender, stored) for ready in batch])
+    return commit(self, batch)
 
 
 if __name__ == "__main__":

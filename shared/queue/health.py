@@ -46,8 +46,14 @@ def read_health(redis: Redis) -> QueueHealth:
         oldest_seconds=max([0.0, *map(_age, times)]),
         workers=workers,
         dead_letters=dead_letters,
-        counters={name: int(count or 0) for name, count in zip(COUNTERS, counts, strict=True)},
+        counters={name: int(total or 0) for name, total in zip(COUNTERS, counts, strict=True)},
     )
+
+
+def count(redis: Redis, counter: str, amount: int = 1) -> None:
+    """Add to one of `COUNTERS`."""
+    if amount:
+        redis.hincrby(keys.COUNTERS, counter, amount)
 
 
 def _age(time: bytes) -> float:

@@ -1,8 +1,8 @@
-"""An RQ job that carries an event or some spans, and how it gets on the queue."""
+"""An RQ job that carries a payload, and how it gets on the queue."""
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple, Self, TypeVar
@@ -10,10 +10,11 @@ from typing import NamedTuple, Self, TypeVar
 from redis import Redis
 
 from agentaudit.shared import jsontext
+from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import Event, id_key
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.queue.connection import Script
-from agentaudit.shared.settings import MIB
+from agentaudit.shared.settings import MIB, Settings
 
 FUNCTION = "agentaudit.worker.jobs.store"
 FORMAT = 1
@@ -59,16 +60,17 @@ class Job:
     created_at: str = field(default_factory=rq_now)
 
     @classmethod
+    def carrying(cls, content: Mapping[str, Json], sender: Sender) -> Self:
+        payload = {"format": FORMAT, **content}
+        return cls(jsontext.dump_bytes([FUNCTION, None, [payload], {}]), sender)
+
+    @classmethod
     def for_event(cls, event: Event) -> Self:
-        return cls(_call({"event": event}), Sender.of(event))
+        return cls.carrying({"event": event}, Sender.of(event))
 
     @classmethod
     def for_spans(cls, spans: Sequence[Json], scenarios: Sequence[str] | None) -> Self:
-        return cls(_call({"spans": spans, "scenarios": scenarios}), OUR_SPANS)
-
-
-def _call(content: dict[str, Json]) -> bytes:
-    return jsontext.dump_bytes([FUNCTION, None, [{"format": FORMAT, **content}], {}])
+        return cls.carrying({"spans": spans, "scenarios": scenarios}, OUR_SPANS)
 
 
 def in_batches(jobs: Iterable[tuple[Label, Job]]) -> Iterator[list[tuple[Label, Job]]]:
@@ -88,6 +90,20 @@ def in_batches(jobs: Iterable[tuple[Label, Job]]) -> Iterator[list[tuple[Label, 
 def pack(call: bytes) -> bytes:
     # RQ expects zlib's framing. Level 0 costs no time, and leaves Redis's files open to a search.
     return zlib.compress(call, 0)
+
+
+def unpack(data: bytes, settings: Settings) -> bytes:
+    """Return the call that a job's data holds. Raises InvalidEventError if it is too large."""
+    limit = 4 * max(settings.max_event_bytes, settings.max_body_bytes)  # room for JSON's escapes
+    try:
+        call = zlib.decompressobj().decompress(data, limit + 1)
+    except zlib.error:
+        call = data  # as RQ reads it
+    if len(call) > limit:
+        raise InvalidEventError(
+            f"The job is larger than {limit} bytes (see AUDIT_MAX_EVENT_BYTES)."
+        )
+    return call
 
 
 # A job that is there already is left alone, so a send whose reply was lost can be repeated.

@@ -8,8 +8,9 @@ from redis import Redis
 from agentaudit.shared import jsontext
 from agentaudit.shared.event import id_key
 from agentaudit.shared.outcomes import Outcome
+from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import Script
-from agentaudit.shared.queue.jobs import BATCH_BYTES, BATCH_JOBS, Sender, rq_now
+from agentaudit.shared.queue.jobs import BATCH_BYTES, BATCH_JOBS, Job, Sender, pack, rq_now
 from agentaudit.shared.queue.status import ERASED, FAILURES_KEPT
 from agentaudit.shared.settings import Settings
 
@@ -17,7 +18,7 @@ LEASE_SECONDS = 6
 
 
 @dataclass(frozen=True)
-class Claim:
+class ClaimedJob:
     id: bytes
     data: bytes
     sender: Sender
@@ -156,17 +157,17 @@ class Leases:
         self._redis = redis
         self._notice_seconds = settings.notice_seconds
 
-    def claim(self) -> list[Claim]:
+    def claim(self) -> list[ClaimedJob]:
         """Put expired leases back, then take what is there. It never waits to fill a batch."""
         return [
-            Claim(job_id, data, Sender.read(sender), crashes)
+            ClaimedJob(job_id, data, Sender.read(sender), crashes)
             for job_id, data, crashes, *sender in _CLAIM(self._redis)
         ]
 
-    def renew(self, claims: Sequence[Claim]) -> None:
+    def renew(self, claims: Sequence[ClaimedJob]) -> None:
         _RENEW(self._redis, *(claim.id for claim in claims))
 
-    def release(self, claims: Sequence[Claim]) -> None:
+    def release(self, claims: Sequence[ClaimedJob]) -> None:
         """Put jobs back at the head of the queue, in their order and without blame."""
         _RELEASE(self._redis, *(claim.id for claim in claims))
 
@@ -189,6 +190,11 @@ class Leases:
         _DEAD_LETTER(
             self._redis, job_id, data, error, rq_now(), self._notice_seconds, *sender, event_key
         )
+
+    def add_dead_letter(self, job: Job, error: str) -> None:
+        """Make a dead letter of a redacted job that was never on the queue."""
+        self._redis.hset(keys.JOB + job.id, "status", "started")
+        self.dead_letter(job.id.encode(), job.sender, pack(job.call), error)
 
     def tell_delay(self, error: str) -> None:
         """Tell the conversation of each waiting event, once. The untold ones are at the tail."""

@@ -1,36 +1,92 @@
-"""Reading a job's data. Anyone may enqueue, so nothing in it is trusted, and nothing is run."""
+"""What a job carries. Anyone may enqueue, so nothing in a job is trusted, and nothing is run.
 
-import zlib
+On the queue a payload is a JSON object of its fields. Its kind is the first field's name.
+"""
+
 from contextlib import suppress
+from dataclasses import dataclass, fields
+from hashlib import sha256
+from typing import Self, get_args
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError, InvalidEventError
-from agentaudit.shared.event import clean, id_key, parse_json
+from agentaudit.shared.event import Event, Intake, clean, id_key, parse_json
 from agentaudit.shared.event.intake import IDS
 from agentaudit.shared.event.normalize import read_id
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.queue.jobs import FORMAT, FUNCTION, NOBODY, Sender, pack
+from agentaudit.shared.queue.jobs import FORMAT, FUNCTION, NOBODY, OUR_SPANS, Job, Sender, pack
 from agentaudit.shared.redaction import Redactor
-from agentaudit.shared.settings import Settings
+from agentaudit.shared.spans import MAX_SPAN_LEVELS, redact_spans
 
 MAX_JOB_DEPTH = 190  # levels; above any limit that may be set before a replay
 
 
-def unpack(data: bytes, settings: Settings) -> bytes:
-    limit = 4 * max(settings.max_event_bytes, settings.max_body_bytes)  # room for JSON's escapes
-    try:
-        call = zlib.decompressobj().decompress(data, limit + 1)
-    except zlib.error:
-        call = data  # as RQ reads it
-    if len(call) > limit:
-        raise InvalidEventError(
-            f"The job is larger than {limit} bytes (see AUDIT_MAX_EVENT_BYTES)."
-        )
-    return call
+@dataclass(frozen=True)
+class UnreadPayload:
+    """A payload's JSON as it was found on the queue, and the means to check and redact it."""
+
+    content: dict[str, Json]
+    default_id: str
+    """For a payload with no id. It is the same each time that the job is taken."""
+    intake: Intake
+    redactor: Redactor
 
 
-def read_payload(call: bytes) -> dict[str, Json]:
-    """The one argument of the one function that we run."""
+@dataclass(frozen=True)
+class EventPayload:
+    event: Event
+
+    @classmethod
+    def read(cls, unread: UnreadPayload) -> Self:
+        event = unread.content["event"]
+        if not isinstance(event, dict):
+            raise _unknown_kind()
+        if event.get("event_id") in (None, ""):
+            event["event_id"] = unread.default_id
+        return cls(unread.intake.from_outside(event))
+
+    @property
+    def sender(self) -> Sender:
+        return Sender.of(self.event)
+
+
+@dataclass(frozen=True)
+class SpansPayload:
+    spans: Json
+    scenarios: Json
+    """The scenario ids that the sender's token is restricted to, or None for all."""
+
+    @classmethod
+    def read(cls, unread: UnreadPayload) -> Self:
+        spans = unread.content["spans"]
+        if not isinstance(spans, list):
+            raise _unknown_kind()
+        redacted = redact_spans(clean(spans, MAX_SPAN_LEVELS), unread.redactor)
+        return cls(redacted, unread.content.get("scenarios"))
+
+    @property
+    def sender(self) -> Sender:
+        return OUR_SPANS
+
+
+Payload = EventPayload | SpansPayload
+KINDS: dict[str, type[Payload]] = {fields(kind)[0].name: kind for kind in get_args(Payload)}
+
+
+def job_for(payload: Payload) -> Job:
+    """Return a new job that carries a payload, which must be redacted already."""
+    return Job.carrying(vars(payload), payload.sender)
+
+
+def read_payload(call: bytes, job_id: bytes, intake: Intake, redactor: Redactor) -> Payload:
+    """Return a job's payload, checked and redacted. Raises InvalidEventError."""
+    kind, content = parse_call(call)
+    default_id = sha256(job_id).hexdigest()[:32]
+    return KINDS[kind].read(UnreadPayload(content, default_id, intake, redactor))
+
+
+def parse_call(call: bytes) -> tuple[str, dict[str, Json]]:
+    """Return the kind and the JSON of a job's payload, unchecked. Raises InvalidEventError."""
     try:
         parsed = parse_json(call)
     except InvalidEventError as error:
@@ -43,14 +99,19 @@ def read_payload(call: bytes) -> dict[str, Json]:
                 f"The job has format {version}, newer than this worker's {FORMAT}."
                 " Upgrade the worker, then replay it."
             )
-        case [_, _, [{"event": dict()} | {"spans": list()} as payload], _]:
-            return dict(payload)
-    raise InvalidEventError("The job holds neither an event nor spans.")
+        case [_, _, [dict(content)], _]:
+            for kind in KINDS:
+                if kind in content:
+                    return kind, content
+    raise _unknown_kind()
 
 
-def redacted_remains(data: bytes, settings: Settings, redactor: Redactor) -> tuple[bytes, Sender]:
-    """What may be kept of a job that could not be read as an event, and the sender it names."""
-    call = unpack(data, settings)
+def _unknown_kind() -> InvalidEventError:
+    return InvalidEventError(f"The job holds neither {' nor '.join(KINDS)}.")
+
+
+def redact_unreadable(call: bytes, redactor: Redactor) -> tuple[bytes, Sender]:
+    """Return the data that may be kept of a job that could not be read, and the sender it names."""
     try:
         parsed = clean(parse_json(call), MAX_JOB_DEPTH)
     except AuditError:

@@ -14,9 +14,8 @@ from agentaudit.shared.event.coerce import read_time
 from agentaudit.shared.outcomes import Outcome
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import Script
-from agentaudit.shared.queue.jobs import SENDER_FIELDS, Job, Sender, pack
+from agentaudit.shared.queue.jobs import SENDER_FIELDS, Job, Sender, pack, unpack
 from agentaudit.shared.queue.leases import Leases
-from agentaudit.shared.queue.payloads import unpack
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import check_spans
 from agentaudit.worker.traces.staging import key_suffix

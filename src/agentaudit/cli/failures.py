@@ -9,7 +9,7 @@ from agentaudit.shared.event import id_key
 from agentaudit.shared.queue import dead_letters
 from agentaudit.shared.queue.connection import open_redis, translate_redis_errors
 from agentaudit.shared.queue.dead_letters import DeadLetter
-from agentaudit.shared.queue.payloads import unpack
+from agentaudit.shared.queue.jobs import unpack
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
 

@@ -1,0 +1,41 @@
+"""How each kind of payload is stored."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from agentaudit.shared.outcomes import Outcome
+from agentaudit.shared.queue.payloads import EventPayload, Payload, SpansPayload
+from agentaudit.worker import traces
+from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.writer import Draft, write_logs
+
+
+@dataclass(frozen=True)
+class Handler:
+    write: Callable[[sa.Connection, WorkerContext, Sequence[Any]], list[Outcome]]
+    """Stores what was prepared, in the batch's transaction. Returns an outcome for each."""
+    prepare: Callable[[Any], Any] = lambda payload: payload
+    """Does the work on one payload that needs no write lock."""
+
+
+def _draft_log(payload: EventPayload) -> Draft:
+    return Draft.of(payload.event)
+
+
+def _stage_spans(
+    connection: sa.Connection, context: WorkerContext, payloads: Sequence[SpansPayload]
+) -> list[Outcome]:
+    for payload in payloads:
+        traces.stage(connection, payload.spans, payload.scenarios, datetime.now(UTC))
+    return [Outcome("stored")] * len(payloads)
+
+
+# Within a batch, the kinds are written in this order.
+HANDLERS: dict[type[Payload], Handler] = {
+    EventPayload: Handler(write_logs, prepare=_draft_log),
+    SpansPayload: Handler(_stage_spans),
+}
