@@ -16,8 +16,8 @@ from typing import Any
 from urllib.parse import quote
 
 from agentaudit.shared.redaction import Redactor
-from agentaudit.shared.redaction.structure import Walk, may_read_secret_file
-from agentaudit.shared.redaction.vocabulary import rule_file
+from agentaudit.shared.redaction.patterns import rule_file
+from agentaudit.shared.redaction.structure import StructureWalker, may_read_secret_file
 from agentaudit.shared.settings import Settings
 from benchmarks.redaction import own_cases
 from benchmarks.redaction_fakes import fill
@@ -74,10 +74,10 @@ class Inputs:
         return {rng.choice(keys): self.value(rng, depth - 1) for _ in count}
 
 
-def careful(redactor: Redactor, value: Any) -> Any:
+def without_prescan(redactor: Redactor, value: Any) -> Any:
     """What `redact` gives with no quick pass."""
     engine = redactor._engine
-    walk = Walk(engine.scanner(), may_read_secret_file(json.dumps(value)))
+    walk = StructureWalker(engine.scanner(), may_read_secret_file(json.dumps(value)))
     while (redacted := walk.value(value)) is not value:
         value = redacted
     return value
@@ -88,7 +88,7 @@ def untriggered(redactor: Redactor, text: str) -> list[str]:
     book = redactor._engine._rules
     fired = book.triggered(text.encode())
     idle = (rule for rule in book._rules if not any(rule is other for other in fired))
-    return [rule.pattern.source[-80:] for rule in idle if any(rule.spans(text, book.names))]
+    return [rule.pattern.source[-80:] for rule in idle if any(rule.detect(text, book.names))]
 
 
 def fuzz(redactor: Redactor, inputs: Inputs, rng: random.Random, seconds: float) -> int:
@@ -98,7 +98,7 @@ def fuzz(redactor: Redactor, inputs: Inputs, rng: random.Random, seconds: float)
         once = redactor.redact(value)
         for fault, subject in (
             (redactor.redact(once) is not once and "twice is not once", value),
-            (careful(redactor, value) != once and "the quick pass differs", value),
+            (without_prescan(redactor, value) != once and "the quick pass differs", value),
             (runs % 4 == 0 and untriggered(redactor, text), text),
         ):
             if fault:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from agentaudit.shared.redaction.spans import Span
-from agentaudit.shared.redaction.vocabulary import expand, rule_file, words
+from agentaudit.shared.redaction.markers import Detection
+from agentaudit.shared.redaction.patterns import expand, rule_file, word_pattern
 
 KIND = "environment"
 _MAX_GAP_LENGTH = 8192
@@ -16,34 +16,38 @@ def is_dump(variables: Iterable[tuple[str, object]]) -> bool:
     for name, value in variables:
         names.add(name)
         # `PATH=$PATH:/opt` is a script's line, and `HOME: your folder` a manual's.
-        described = isinstance(value, str) and words("described_variable").search(value[:200])
+        described = isinstance(value, str) and word_pattern("described_variable").search(
+            value[:200]
+        )
         if is_system_variable(name) and not described:
             system.add(name)
-    enough = {1: 8 if "PATH" in system else None, 2: 5}.get(len(system), 3 if system else None)
-    return enough is not None and len(names) >= enough and any(map(_is_core_variable, system))
+    if not any(map(_is_core_variable, system)):
+        return False
+    if len(system) == 1:
+        return "PATH" in system and len(names) >= 8
+    return len(system) >= 3 or len(names) >= 5
 
 
 def is_system_variable(name: str) -> bool:
-    return bool(words("system_variable").fullmatch(name))
+    return bool(word_pattern("system_variable").fullmatch(name))
 
 
 def _is_core_variable(name: str) -> bool:
-    return bool(words("core_variable").fullmatch(name))
+    return bool(word_pattern("core_variable").fullmatch(name))
 
 
-def dump_spans(text: str) -> Iterator[Span]:
+def dump_detections(text: str) -> Iterator[Detection]:
     for entry, gap, keeps_shape in _forms():
         for run in _runs(text, entry, gap):
             if not is_dump((match["name"], match["value"]) for match in run):
                 continue
             first, last = run[0], run[-1]
-            end = last.end("value") if keeps_shape else _before_closing_quote(last)
-            if keeps_shape and first["value"] is not None:
+            if keeps_shape:
                 # `{"<marker>": ""}`: JSON stays JSON.
-                yield Span(*first.span("name"), KIND)
-                yield Span(first.start("value"), end, "")
+                yield Detection(*first.span("name"), KIND)
+                yield Detection(first.start("value"), last.end("value"), "")
             else:
-                yield Span(first.start("name"), end, KIND)
+                yield Detection(first.start("name"), _before_closing_quote(last), KIND)
 
 
 @cache
@@ -72,7 +76,9 @@ def _runs(text: str, entry: re.Pattern[str], gap: re.Pattern[str]) -> Iterator[l
 
 
 def _before_closing_quote(entry: re.Match[str]) -> int:
-    """The last value ends where a string that holds the whole dump does."""
+    """Return where the last value ends, which may be with a string that holds the dump."""
     value = entry["value"]
-    closing = None if value.startswith(('"', "'")) else re.search(r"""["'](?:[,)\]}]|$)""", value)
-    return entry.start("value") + closing.start() if closing else entry.end("value")
+    closing = re.search(r"""["'](?:[,)\]}]|$)""", value)
+    if closing and not value.startswith(('"', "'")):
+        return entry.start("value") + closing.start()
+    return entry.end("value")

@@ -13,10 +13,9 @@ from pathlib import Path
 from urllib.parse import quote_plus, unquote
 
 from agentaudit.shared.redaction import heuristics
-from agentaudit.shared.redaction.names import Names, Role
-from agentaudit.shared.redaction.patterns import Pattern, literal
-from agentaudit.shared.redaction.spans import Span
-from agentaudit.shared.redaction.vocabulary import words
+from agentaudit.shared.redaction.markers import Detection
+from agentaudit.shared.redaction.names import NameClassifier, Sensitivity
+from agentaudit.shared.redaction.patterns import Pattern, literal, word_pattern
 
 KIND = "known_secret"
 SECRET_FOLDERS = (Path("/run/secrets"), Path("C:/ProgramData/Docker/secrets"))
@@ -34,7 +33,7 @@ def register_secret(value: str) -> None:
     if not isinstance(value, str):
         raise TypeError(f"register_secret takes a str, not {type(value).__name__}")
     value = value.strip()
-    if len(value) < 4 or words("plain_value").fullmatch(value):
+    if len(value) < 4 or word_pattern("plain_value").fullmatch(value):
         logging.getLogger("agentaudit").warning(
             "register_secret ignored a value: it is so short or common that it would wipe words."
         )
@@ -52,13 +51,13 @@ class KnownValues:
     def occur_in(self, data: bytes) -> bool:
         return self._any and self._pattern.occurs_in(data)
 
-    def spans(self, text: str) -> Iterator[Span]:
+    def detect(self, text: str) -> Iterator[Detection]:
         for offset, match in self._pattern.matches(text):
-            yield Span(offset + match.start(), offset + match.end(), KIND)
+            yield Detection(offset + match.start(), offset + match.end(), KIND)
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Snapshot:
     environment: object
     registered: int
     expires: float
@@ -68,21 +67,24 @@ class _Reading:
 class ProcessSecrets:
     """Follows the process: its environment, secret files and registered values."""
 
-    def __init__(self, names: Names, urls: tuple[str, ...]) -> None:
+    def __init__(self, names: NameClassifier, urls: tuple[str, ...]) -> None:
         self._names = names
         self._urls = urls
-        self._reading: _Reading | None = None
+        self._snapshot: _Snapshot | None = None
 
     def current(self) -> KnownValues:
         # The undecoded dict behind os.environ compares in a microsecond.
         environment = getattr(os.environ, "_data", os.environ)
-        last, now, count = self._reading, time.monotonic(), len(_registered)
-        if last and last.environment == environment and last.registered == count:  # noqa: SIM102
-            if now < last.expires:
-                return last.values
+        last, now, count = self._snapshot, time.monotonic(), len(_registered)
+        if (
+            last
+            and now < last.expires
+            and (last.environment, last.registered) == (environment, count)
+        ):
+            return last.values
         before = environment.copy()  # taken first, so that a change while we read is noticed
         values = _compiled(frozenset([*_registered, *filter(_is_distinctive, self._found())]))
-        self._reading = _Reading(before, count, now + REREAD_SECONDS, values)
+        self._snapshot = _Snapshot(before, count, now + REREAD_SECONDS, values)
         return values
 
     def _found(self) -> Iterator[str]:
@@ -93,7 +95,7 @@ class ProcessSecrets:
             value = os.environ.get(name, "").strip()
             yield from self._secrets_of(name, value)
             if name.upper().endswith("_FILE") and (
-                self._names.role(name[:-5]) or name.upper().endswith("_URL_FILE")
+                self._names.sensitivity(name[:-5]) or name.upper().endswith("_URL_FILE")
             ):
                 files.append(Path(value))
         for path in files:
@@ -101,8 +103,8 @@ class ProcessSecrets:
 
     def _secrets_of(self, name: str, value: str) -> Iterator[str]:
         yield from _passwords_in(value)
-        role = self._names.role(name)
-        if name == "LLM_API_KEY" or (role and _may_be_secret(value, role)):
+        sensitivity = self._names.sensitivity(name)
+        if name == "LLM_API_KEY" or (sensitivity and _may_be_secret(value, sensitivity)):
             yield value
             yield value.strip("\"'").removeprefix("Bearer ")
             yield from filter(heuristics.is_random, value.split(","))
@@ -127,15 +129,18 @@ def _compiled(values: frozenset[str]) -> KnownValues:
     return KnownValues(values)
 
 
-def _may_be_secret(value: str, role: Role) -> bool:
-    if role in (Role.VAGUE, Role.FAINT, Role.COOKIE):
-        return heuristics.is_secret(value, role, heuristics.Setting.LITERAL)
-    return not (words("reference").fullmatch(value[: heuristics.SAMPLE]) or value.startswith("${"))
+def _may_be_secret(value: str, sensitivity: Sensitivity) -> bool:
+    if sensitivity in (Sensitivity.VAGUE, Sensitivity.WEAK, Sensitivity.COOKIE):
+        return heuristics.is_secret(value, sensitivity, heuristics.Syntax.LITERAL)
+    return not (
+        word_pattern("reference").fullmatch(value[: heuristics.SAMPLE_LENGTH])
+        or value.startswith("${")
+    )
 
 
 def _is_distinctive(value: str) -> bool:
-    """Whether a value can be removed everywhere without taking ordinary words and numbers."""
-    return len(value) >= 6 and not words("ordinary_value").fullmatch(value)
+    """Tell whether a value can be removed everywhere without taking ordinary words too."""
+    return len(value) >= 6 and not word_pattern("ordinary_value").fullmatch(value)
 
 
 def _passwords_in(url: str) -> Iterator[str]:
@@ -145,7 +150,7 @@ def _passwords_in(url: str) -> Iterator[str]:
 
 
 def _forms(value: str) -> Iterator[str]:
-    """Other escapes than these are undone by the views."""
+    """Yield a value as plain text, hex and base64. `unescape` deals with other encodings."""
     data = value.encode(errors="replace")
     forms = [data.decode(), quote_plus(data), data.decode().replace(" ", "+")]
     if len(data) >= 6:

@@ -1,8 +1,11 @@
-"""What stands where a secret stood: a marker in a text, a pseudonym for an id."""
+"""Markers and pseudonyms, and how they are put in the place of secrets."""
 
 import hashlib
 import re
+from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
 
 KIND = "[a-z][a-z0-9_]{0,39}"
 _PSEUDONYM_PREFIX = "redacted-id-"
@@ -19,7 +22,7 @@ def marker(kind: str) -> str:
 
 
 def pseudonym(text: str) -> str:
-    """A stand-in for an id: the same on every machine, and its own pseudonym."""
+    """Return a stand-in for an id. It is the same on every machine, and its own pseudonym."""
     if is_pseudonym(text):
         return text
     digest = hashlib.sha256(b"agentaudit id\0" + text.encode("utf-8", "surrogatepass"))
@@ -31,7 +34,81 @@ def is_pseudonym(text: str) -> bool:
 
 
 def count_markers(text: str) -> dict[str, int]:
-    """How many markers of each kind a text holds."""
+    """Count the markers of each kind in a text."""
     if "[REDACTED:" not in text and _PSEUDONYM_PREFIX not in text:
         return {}
     return dict(Counter(MARKER.findall(text)))
+
+
+_JSON_NAME_END = re.compile(r'(\\*"): ?\Z')
+
+
+class Detection(NamedTuple):
+    """The range of a text that holds a secret."""
+
+    start: int
+    end: int
+    kind: str
+    """The marker's kind. An empty kind leaves no marker."""
+
+
+class RangeSet:
+    """Tells whether a detection lies inside one of some ranges."""
+
+    def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
+        self._starts = [-1]
+        self._ends = [-1]
+        for start, end in sorted(ranges):
+            if start <= self._ends[-1]:
+                self._ends[-1] = max(end, self._ends[-1])
+            else:
+                self._starts.append(start)
+                self._ends.append(end)
+
+    def __contains__(self, detection: Detection) -> bool:
+        return detection.end <= self._ends[bisect_right(self._starts, detection.start) - 1]
+
+
+def insert_markers(text: str, detections: list[Detection]) -> str:
+    """Put markers in the detections' places. Returns `text` itself if they hold only markers."""
+    if not detections:
+        return text
+    markers = [Detection(*found.span(), found[1]) for found in MARKER.finditer(text)]
+    done = RangeSet(detection[:2] for detection in markers)
+    fresh = [detection for detection in detections if detection not in done]
+    if not fresh:
+        return text
+    pieces, position, standing = [], 0, set(markers)
+    # Markers are merged too, so that a detection never takes half of one.
+    for detection in _merged(fresh + markers):
+        if detection not in standing:
+            pieces += [text[position : detection.start], _replacement(text, detection)]
+            position = detection.end
+    return "".join([*pieces, text[position:]])
+
+
+def _merged(detections: list[Detection]) -> list[Detection]:
+    """Join detections that overlap. The longest gives the kind; of equals, the first found."""
+    merged: list[Detection] = []
+    longest = 0
+    for detection in sorted(detections, key=lambda detection: detection.start):
+        length = detection.end - detection.start
+        if merged and detection.start < merged[-1].end:
+            start, end, kind = merged[-1]
+            if length > longest:
+                kind, longest = detection.kind, length
+            merged[-1] = Detection(start, max(end, detection.end), kind)
+        else:
+            merged.append(detection)
+            longest = length
+    return merged
+
+
+def _replacement(text: str, detection: Detection) -> str:
+    if not detection.kind:
+        return ""
+    # A marker in place of a JSON number is quoted, or the JSON would no longer parse.
+    name = _JSON_NAME_END.search(text, max(0, detection.start - 20), detection.start)
+    if name and text[detection.start : detection.end].isdigit():
+        return name[1] + marker(detection.kind) + name[1]
+    return marker(detection.kind)

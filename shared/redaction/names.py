@@ -1,4 +1,4 @@
-"""What a field's name says about its value."""
+"""Classifies a field's name by how likely its value is to be a secret."""
 
 import re
 from collections.abc import Iterable
@@ -6,13 +6,13 @@ from enum import Enum
 from functools import lru_cache
 
 from agentaudit.shared.redaction.markers import MARKER
-from agentaudit.shared.redaction.vocabulary import words
+from agentaudit.shared.redaction.patterns import word_pattern
 
 MAX_NAME_LENGTH = 200
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|[\W_]+")
 
 
-class Role(Enum):
+class Sensitivity(Enum):
     """From the surest name to the least. The less sure, the more random a value must look."""
 
     ALWAYS = "always"  # named in the user's rules
@@ -21,40 +21,47 @@ class Role(Enum):
     CREDENTIAL = "credential"  # api_key, client_secret
     TOKEN = "token"  # token, secret, auth
     VAGUE = "vague"  # maps_key
-    FAINT = "faint"  # key, which is as often a row's or a cache's
+    WEAK = "weak"  # key, which is as often a row's or a cache's
 
     @property
     def kind(self) -> str:
-        return self.value if self in (Role.PASSWORD, Role.COOKIE) else "secret"
+        if self in (Sensitivity.PASSWORD, Sensitivity.COOKIE):
+            return self.value
+        return "secret"
 
 
-def normal(name: str) -> str:
-    """`X-Api-Key`, `xApiKey` and `x api key` are all `x_api_key`."""
+def snake_case(name: str) -> str:
+    """Return `x_api_key` for `X-Api-Key`, `xApiKey` and `x api key` alike."""
     return "_".join(filter(None, _WORD_BREAK.split(name))).lower()
 
 
-class Names:
+class NameClassifier:
     def __init__(self, secret: Iterable[str] = (), harmless: Iterable[str] = ()) -> None:
-        self._secret = tuple(f"_{normal(name)}" for name in secret)
-        self._harmless = tuple(f"_{normal(name)}" for name in harmless)
-        self._cached = lru_cache(maxsize=8192)(self._role)
+        self._secret = tuple(f"_{snake_case(name)}" for name in secret)
+        self._harmless = tuple(f"_{snake_case(name)}" for name in harmless)
+        self._cached = lru_cache(maxsize=8192)(self._sensitivity)
 
-    def role(self, name: str) -> Role | None:
-        return self._cached(name) if len(name) <= MAX_NAME_LENGTH else None
+    def sensitivity(self, name: str) -> Sensitivity | None:
+        if len(name) > MAX_NAME_LENGTH:
+            return None
+        return self._cached(name)
 
     def is_excepted(self, name: str) -> bool:
-        return bool(self._harmless) and f"_{normal(name)}".endswith(self._harmless)
+        return bool(self._harmless) and f"_{snake_case(name)}".endswith(self._harmless)
 
-    def _role(self, name: str) -> Role | None:
+    def _sensitivity(self, name: str) -> Sensitivity | None:
         if self.is_excepted(name) or MARKER.search(name):  # a marker's kind names nothing
             return None
-        if self._secret and f"_{normal(name)}".endswith(self._secret):
-            return Role.ALWAYS
-        if not words("any_stem").search(name.lower()):
+        if self._secret and f"_{snake_case(name)}".endswith(self._secret):
+            return Sensitivity.ALWAYS
+        if not word_pattern("any_stem").search(name.lower()):
             return None
-        name = "_" + words("name_suffix").sub("", normal(name)[-80:])
-        if words("harmless_name").search(name):
+        name = "_" + word_pattern("name_suffix").sub("", snake_case(name)[-80:])
+        if word_pattern("harmless_name").search(name):
             return None
-        roles = (role for role in Role if role is not Role.ALWAYS)
-        role = next((role for role in roles if words(f"{role.value}_name").search(name)), None)
-        return Role.VAGUE if role and words("switch_name").search(name) else role
+        for level in Sensitivity:
+            if level is not Sensitivity.ALWAYS and word_pattern(f"{level.value}_name").search(name):
+                if word_pattern("switch_name").search(name):
+                    return Sensitivity.VAGUE
+                return level
+        return None

@@ -1,15 +1,18 @@
-"""RE2, which matches in linear time, and the care that it needs in someone else's process."""
+"""Regular expressions: RE2 made safe for a host process, and the built-in pattern files."""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import re2  # type: ignore[import-untyped]
 
 Match: TypeAlias = "re.Match[str]"  # RE2's matches have the same methods
 
-REACH = 4096
+MAX_MATCH_LENGTH = 4096
 """How far past its start a pattern is sure to be followed while it has not yet matched."""
 
 _forks = 0
@@ -57,8 +60,8 @@ class Pattern(_PerProcess):
     def _compile(self) -> Any:
         return re2.compile(self.source, _options())
 
-    def fault(self) -> str:
-        """Why RE2 refuses the pattern, if it does."""
+    def syntax_error(self) -> str:
+        """Return why RE2 refuses the pattern, or an empty string."""
         try:
             self._compiled  # noqa: B018
         except re2.error as error:
@@ -70,20 +73,24 @@ class Pattern(_PerProcess):
         return bool(self._alone.occurring(data))
 
     def matches(self, text: str) -> Iterator[tuple[int, Match]]:
-        """Each match, after the offset to add to its positions.
+        """Yield each match, after the offset to add to its positions.
 
         One RE2 search is linear, but a search for every match need not be: `a.*b|a` reads to the
         end for each `a`. So a long text is searched in overlapping windows.
         """
         position = 0
         while position < len(text):
-            offset, found = self._window(text, position, 2 * REACH)
-            limit = position + REACH if position + 2 * REACH < len(text) else len(text)
+            offset, found = self._window(text, position, 2 * MAX_MATCH_LENGTH)
+            limit = (
+                position + MAX_MATCH_LENGTH
+                if position + 2 * MAX_MATCH_LENGTH < len(text)
+                else len(text)
+            )
             position = limit
             for match in found:
                 if offset + match.start() >= limit:
                     break
-                if offset + match.end() > limit + REACH // 2:
+                if offset + match.end() > limit + MAX_MATCH_LENGTH // 2:
                     offset, match = self._whole(text, offset + match.start())
                     position = offset + match.end()
                     yield offset, match
@@ -92,12 +99,12 @@ class Pattern(_PerProcess):
                 yield offset, match
 
     def _whole(self, text: str, start: int) -> tuple[int, Match]:
-        """The match at `start`, which a window may have cut short."""
-        width = 4 * REACH
+        """Return the match at `start`, which a window may have cut short."""
+        width = 4 * MAX_MATCH_LENGTH
         while True:
             offset, found = self._window(text, start, width)
             match = next(found)
-            if start + width >= len(text) or match.end() < width - REACH:
+            if start + width >= len(text) or match.end() < width - MAX_MATCH_LENGTH:
                 return offset, match
             width *= 2
 
@@ -131,3 +138,25 @@ class PatternSet(_PerProcess):
 
 def literal(text: str) -> str:
     return str(re2.escape(text))
+
+
+@cache
+def rule_file(name: str) -> dict[str, Any]:
+    return tomllib.loads((Path(__file__).parent / "rules" / f"{name}.toml").read_text("utf-8"))
+
+
+def expand(pattern: str, extra: Mapping[str, str] | None = None) -> str:
+    """Fill each `{{name}}` from `words.toml`, with more alternatives from `extra`."""
+
+    def fill(slot: re.Match[str]) -> str:
+        more = f"|{extra[slot[1]]}" if extra and extra.get(slot[1]) else ""
+        return f"(?:{expand(rule_file('words')[slot[1]], extra)}{more})"
+
+    # A line break and the indentation after it only lay a long pattern out.
+    return re.sub(r"\{\{(\w+)\}\}", fill, re.sub(r"^  +|\n *", "", pattern))
+
+
+@cache
+def word_pattern(name: str) -> re.Pattern[str]:
+    """Compile an entry of `words.toml` with Python's `re`. Use it only on short texts."""
+    return re.compile(expand(f"{{{{{name}}}}}"), re.ASCII)

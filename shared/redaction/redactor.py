@@ -8,15 +8,14 @@ from agentaudit.shared.errors import AuditError
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.redaction.known import ProcessSecrets
 from agentaudit.shared.redaction.markers import is_pseudonym, pseudonym
-from agentaudit.shared.redaction.prescan import Survey
-from agentaudit.shared.redaction.rulebook import rulebook
+from agentaudit.shared.redaction.prescan import Prescan
+from agentaudit.shared.redaction.ruleset import UserRules, load_rules, load_user_rules
 from agentaudit.shared.redaction.scanner import MAX_PASSES, Scanner
-from agentaudit.shared.redaction.structure import Walk, may_read_secret_file
-from agentaudit.shared.redaction.user_rules import UserRules, load_user_rules
+from agentaudit.shared.redaction.structure import StructureWalker, children, may_read_secret_file
 from agentaudit.shared.settings import Settings
 
 MAX_ID_LENGTH = 256
-_SURVEYED_LEVELS = 3
+_PRESCAN_LEVELS = 3
 _T = TypeVar("_T")
 
 
@@ -25,7 +24,7 @@ class RedactionError(AuditError):
 
 
 class Redactor:
-    """Cheap to make, and safe to share between threads and across a fork."""
+    """Removes secrets. It is cheap to make, and safe between threads and across a fork."""
 
     def __init__(self, settings: Settings) -> None:
         self._pii = settings.redact_pii
@@ -33,22 +32,22 @@ class Redactor:
         self._urls = (settings.redis_url, settings.database_url)
 
     def redact(self, value: Json) -> Json:
-        """A JSON value without its secrets: the same object if it had none, else a new one."""
-        return _guarded(lambda: self._engine.value(value))
+        """Return a JSON value without its secrets. It is the same object if it had none."""
+        return _translate_errors(lambda: self._engine.value(value))
 
     def text(self, text: str) -> str:
-        return _guarded(lambda: self._engine.scanner().redact(text))
+        return _translate_errors(lambda: self._engine.scanner().redact(text))
 
     def identifier(self, text: str) -> str:
-        """The id itself, or its pseudonym if it holds a secret or is too long to index."""
+        """Return the id, or its pseudonym if it holds a secret or is too long to index."""
         if is_pseudonym(text) or (len(text) <= MAX_ID_LENGTH and self.text(text) == text):
             return text
         return pseudonym(text)
 
     def identifiers(self, texts: list[str]) -> list[str]:
-        """`identifier` of each, in one pass where that shows that all are fine."""
+        """Apply `identifier` to each id. One scan is enough when all are clean."""
         short = max(map(len, texts)) <= MAX_ID_LENGTH
-        if short and _guarded(lambda: self._engine.scanner().is_quiet("\n".join(texts))):
+        if short and _translate_errors(lambda: self._engine.scanner().is_clean("\n".join(texts))):
             return texts
         return [self.identifier(text) for text in texts]
 
@@ -59,27 +58,27 @@ class Redactor:
 
 class _Engine:
     def __init__(self, pii: bool, user: UserRules | None, urls: tuple[str, ...]) -> None:
-        self._rules = rulebook(pii, user)
-        self._knowledge = ProcessSecrets(self._rules.names, urls)
-        self._survey = Survey(self._rules.names)
+        self._rules = load_rules(pii, user)
+        self._secrets = ProcessSecrets(self._rules.names, urls)
+        self._prescan = Prescan(self._rules.names)
 
     def scanner(self) -> Scanner:
-        return Scanner(self._rules, self._knowledge.current())
+        return Scanner(self._rules, self._secrets.current())
 
     def value(self, value: Json) -> Json:
         scanner = self.scanner()
-        text, shape_matters = self._survey(value)
+        text, shape_matters = self._prescan(value)
         reads_secret_file = may_read_secret_file(text)
-        if not shape_matters and not reads_secret_file and scanner.is_quiet(text):
+        if not shape_matters and not reads_secret_file and scanner.is_clean(text):
             return value
 
         def is_clean(part: Json) -> bool:
-            text, shape_matters = self._survey(part)
-            return not shape_matters and scanner.is_quiet(text)
+            text, shape_matters = self._prescan(part)
+            return not shape_matters and scanner.is_clean(text)
 
-        walk = Walk(scanner, reads_secret_file)
+        walk = StructureWalker(scanner, reads_secret_file)
         if not reads_secret_file:
-            walk.skip(_clean_parts(value, is_clean, _SURVEYED_LEVELS))
+            walk.skip(_clean_parts(value, is_clean, _PRESCAN_LEVELS))
         for _ in range(MAX_PASSES):  # a redacted key or name may read differently
             redacted = walk.value(value)
             if redacted is value:
@@ -89,9 +88,8 @@ class _Engine:
 
 
 def _clean_parts(value: Json, is_clean: Callable[[Json], bool], levels: int) -> Iterator[Json]:
-    """The lists and dicts near the top that hold nothing to remove: a secret is mostly in one."""
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    for part in parts:
+    """Yield the lists and dicts near the top that hold nothing to remove."""
+    for part in children(value):
         if isinstance(part, dict | list):
             if is_clean(part):
                 yield part
@@ -102,7 +100,7 @@ def _clean_parts(value: Json, is_clean: Callable[[Json], bool], levels: int) -> 
 _shared_engine = lru_cache(maxsize=16)(_Engine)
 
 
-def _guarded(work: Callable[[], _T]) -> _T:
+def _translate_errors(work: Callable[[], _T]) -> _T:
     try:
         return work()
     except Exception as error:

@@ -12,13 +12,12 @@ from agentaudit.shared import jsontext
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.redaction import environment
 from agentaudit.shared.redaction.extractors import secret_columns
-from agentaudit.shared.redaction.heuristics import Setting
-from agentaudit.shared.redaction.markers import marker
-from agentaudit.shared.redaction.names import Role
+from agentaudit.shared.redaction.heuristics import Syntax
+from agentaudit.shared.redaction.markers import Detection, marker
+from agentaudit.shared.redaction.names import Sensitivity
+from agentaudit.shared.redaction.patterns import word_pattern
 from agentaudit.shared.redaction.scanner import Scanner
-from agentaudit.shared.redaction.spans import Span
-from agentaudit.shared.redaction.values import field_spans
-from agentaudit.shared.redaction.vocabulary import words
+from agentaudit.shared.redaction.values import field_detections
 
 NAME_KEYS = frozenset(
     spelling
@@ -44,13 +43,13 @@ MAX_EMBEDDINGS = 3  # JSON in a string in JSON in a string…
 _SECRET_FILE = "/run/secrets/"
 
 
-class Place(NamedTuple):
-    role: Role
-    setting: Setting = Setting.LITERAL
+class SecretField(NamedTuple):
+    sensitivity: Sensitivity
+    syntax: Syntax = Syntax.LITERAL
 
 
-def embedded(text: str) -> Json:
-    """The object or array that a text is the JSON of, or None."""
+def parse_embedded(text: str) -> Json:
+    """Return the object or array that a text is the JSON of, or None."""
     if text[:20].lstrip().startswith(("{", "[")):
         try:
             return jsontext.load(text)
@@ -59,37 +58,39 @@ def embedded(text: str) -> Json:
     return None
 
 
-class Walk:
+class StructureWalker:
     def __init__(self, scanner: Scanner, reads_secret_file: bool) -> None:
         self._scanner = scanner
-        self._role = scanner.names.role
+        self._sensitivity = scanner.names.sensitivity
         self._reads_secret_file = reads_secret_file
         self._plain: set[str] = set()  # texts that came through unchanged; keys repeat a lot
         self._clean: dict[int, Json] = {}  # holds each object, so that its id is not reused
         self._embeddings = 0
 
     def skip(self, parts: Iterable[Json]) -> None:
-        """These parts are clean in themselves. Their place may still give them away."""
+        """Pass over these clean parts, unless they stand under a sensitive name."""
         self._clean |= {id(part): part for part in parts}
 
-    def value(self, value: Json, place: Place | None = None) -> Json:
+    def value(self, value: Json, place: SecretField | None = None) -> Json:
         if place is None and id(value) in self._clean:
             return value
         if isinstance(value, str):
-            return self._inside(self._text(value, field_spans(value, *place) if place else ()))
+            return self._embedded_json(
+                self._text(value, field_detections(value, *place) if place else ())
+            )
         if isinstance(value, dict):
             return self._dict(value, place)
         if isinstance(value, list):
             return self._list(value, place)
         if type(value) is int and abs(value) < LONG_NUMBERS.stop:
-            if place and place.role not in (Role.PASSWORD, Role.ALWAYS):
+            if place and place.sensitivity not in (Sensitivity.PASSWORD, Sensitivity.ALWAYS):
                 place = None
             if place or value in LONG_NUMBERS:
                 redacted = self.value(digits := str(value), place)
                 return value if redacted is digits else redacted
         return value
 
-    def _text(self, text: str, found: Iterable[Span] = ()) -> str:
+    def _text(self, text: str, found: Iterable[Detection] = ()) -> str:
         if text in self._plain and not found:
             return text
         redacted = self._scanner.redact(text, found)
@@ -97,9 +98,9 @@ class Walk:
             self._plain.add(text)
         return redacted
 
-    def _inside(self, text: str) -> str:
-        """What only the structure gives away, such as a table's column. Else the layout stays."""
-        if self._embeddings == MAX_EMBEDDINGS or (held := embedded(text)) is None:
+    def _embedded_json(self, text: str) -> str:
+        """Redact a string that is JSON by its structure. It is written anew only if it changes."""
+        if self._embeddings == MAX_EMBEDDINGS or (held := parse_embedded(text)) is None:
             return text
         self._embeddings += 1
         try:
@@ -110,14 +111,18 @@ class Walk:
         finally:
             self._embeddings -= 1
 
-    def _dict(self, fields: dict[str, Json], place: Place | None, after_read: bool = False) -> Json:
+    def _dict(
+        self, fields: dict[str, Json], place: SecretField | None, after_read: bool = False
+    ) -> Json:
         original, fields = fields, _without_environment(fields)
         implied = self._implied(fields, after_read)
         columns = self._columns(next((fields[key] for key in HEADER_KEYS if key in fields), None))
         items = {}
         for key, item in fields.items():
-            if (role := self._role(key)) and not (key in NAME_KEYS and implied is not None):
-                inner: Place | None = Place(role)
+            if (sensitivity := self._sensitivity(key)) and not (
+                key in NAME_KEYS and implied is not None
+            ):
+                inner: SecretField | None = SecretField(sensitivity)
             else:
                 inner = (implied or {}).get(key) or self._inherited(key, place)
             if columns and isinstance(item, list) and key.lower() not in HEADER_KEYS:
@@ -130,67 +135,73 @@ class Walk:
 
     def _key(self, key: str) -> str:
         redacted = self._text(key)
-        return key if redacted is key or words("event_field").fullmatch(key) else redacted
+        return key if redacted is key or word_pattern("event_field").fullmatch(key) else redacted
 
-    def _implied(self, fields: dict[str, Json], after_read: bool) -> dict[str, Place] | None:
-        """The places that one field gives to another. None if no field is about another."""
-        places: dict[str, Place] = {}
+    def _implied(self, fields: dict[str, Json], after_read: bool) -> dict[str, SecretField] | None:
+        """Return the fields that a sibling makes secret. None if no field is about another."""
+        places: dict[str, SecretField] = {}
         holders = value_keys(fields)
         for key in sorted(NAME_KEYS.intersection(fields)) if holders else ():
-            if isinstance(fields[key], str) and (role := self._role(fields[key])):
-                places |= dict.fromkeys(holders, Place(role))
+            if isinstance(fields[key], str) and (sensitivity := self._sensitivity(fields[key])):
+                places |= dict.fromkeys(holders, SecretField(sensitivity))
         if fields.get("kind") == "Secret":
-            places |= dict.fromkeys(("data", "stringData"), Place(Role.ALWAYS))
+            places |= dict.fromkeys(("data", "stringData"), SecretField(Sensitivity.ALWAYS))
         if self._reads_secret_file and (after_read or _names_secret_file(fields)):
-            results = filter(words("result_field").fullmatch, fields)
-            places |= dict.fromkeys(results, Place(Role.PASSWORD, Setting.PROSE))
+            results = filter(word_pattern("result_field").fullmatch, fields)
+            places |= dict.fromkeys(results, SecretField(Sensitivity.PASSWORD, Syntax.PROSE))
         return places if places or holders else None
 
-    def _inherited(self, key: str, place: Place | None) -> Place | None:
-        """`{"password": {"new": …}}` is a password; `{"password": {"type": …}}` describes one."""
+    def _inherited(self, key: str, place: SecretField | None) -> SecretField | None:
+        """Classify a key under a secret's name: `new` holds a password, and `type` does not."""
         if place is None or self._scanner.names.is_excepted(key):
             return None
-        if place.role is Role.ALWAYS or words("holder_field").fullmatch(key):
+        if place.sensitivity is Sensitivity.ALWAYS or word_pattern("holder_field").fullmatch(key):
             return place
-        if place.role in (Role.VAGUE, Role.FAINT) or words("other_subject").search(key[-60:]):
+        if place.sensitivity in (Sensitivity.VAGUE, Sensitivity.WEAK) or word_pattern(
+            "other_subject"
+        ).search(key[-60:]):
             return None
-        return Place(Role.VAGUE if place.setting is Setting.PROSE else Role.TOKEN)
+        return SecretField(Sensitivity.VAGUE if place.syntax is Syntax.PROSE else Sensitivity.TOKEN)
 
-    def _list(self, items: list[Json], place: Place | None) -> Json:
+    def _list(self, items: list[Json], place: SecretField | None) -> Json:
         if environment.is_dump(_variables(items)):
             return [marker(environment.KIND)]
-        if place and place.role is not Role.ALWAYS:  # it may be a list of names or of messages
-            place = Place(place.role, Setting.PROSE)
+        if (
+            place and place.sensitivity is not Sensitivity.ALWAYS
+        ):  # it may be a list of names or of messages
+            place = SecretField(place.sensitivity, Syntax.PROSE)
         original = items
         if len(items) > 1 and (columns := self._columns(items[0])):
             if len(items[0]) == 2:  # a first column of names is a list of pairs, not a table
                 columns.pop(0, None)
             items = [items[0], *self._rows(items[1:], columns)]
-        found = self._argument_spans(items)
+        found = self._argument_detections(items)
         redacted = []
         for index, item in enumerate(items):
             before = items[index - 1] if index else None
             if index in found:
                 redacted.append(self._text(item, found[index]))
-            elif isinstance(before, str) and index % 2 and (role := self._role(before)):
-                redacted.append(self.value(item, Place(role, Setting.PROSE)))
+            elif (
+                isinstance(before, str) and index % 2 and (sensitivity := self._sensitivity(before))
+            ):
+                redacted.append(self.value(item, SecretField(sensitivity, Syntax.PROSE)))
             elif self._reads_secret_file and isinstance(item, dict):
                 redacted.append(self._dict(item, place, _names_secret_file(before)))
             else:
                 redacted.append(self.value(item, place))
         return original if _same(redacted, original) else redacted
 
-    def _columns(self, header: Json) -> dict[int, Role]:
+    def _columns(self, header: Json) -> dict[int, Sensitivity]:
         if not isinstance(header, list) or not all(isinstance(cell, str) for cell in header):
             return {}
         return secret_columns(header, self._scanner.names)
 
-    def _rows(self, rows: list[Json], columns: dict[int, Role]) -> list[Json]:
+    def _rows(self, rows: list[Json], columns: dict[int, Sensitivity]) -> list[Json]:
         """Redact the texts in a table's secret columns."""
 
         def cells(row: list[Json]) -> list[Json]:
             redacted = [
-                self.value(cell, Place(columns[index], Setting.PROSE))
+                self.value(cell, SecretField(columns[index], Syntax.PROSE))
                 if index in columns and isinstance(cell, str)
                 else cell
                 for index, cell in enumerate(row)
@@ -200,21 +211,23 @@ class Walk:
         redacted = [cells(row) if isinstance(row, list) else row for row in rows]
         return rows if _same(redacted, rows) else redacted
 
-    def _argument_spans(self, items: list[Json]) -> dict[int, list[Span]]:
+    def _argument_detections(self, items: list[Json]) -> dict[int, list[Detection]]:
         """Read a list of arguments as the command line that it stands for."""
         if not all(isinstance(item, str) for item in items) or not any(map(is_flag, items)):
             return {}
         starts = list(accumulate((len(item) + 1 for item in items), initial=0))
-        found: dict[int, list[Span]] = {}
+        found: dict[int, list[Detection]] = {}
         index = 0
-        for start, end, kind in sorted(self._scanner.spans(" ".join(items))):
+        for start, end, kind in sorted(self._scanner.detect(" ".join(items))):
             while starts[index + 1] <= start:
                 index += 1
-            span = Span(start - starts[index], min(end - starts[index], len(items[index])), kind)
-            if span.start == 0:  # a value of its own goes whole, spaces and all
-                span = span._replace(end=len(items[index]))
-            if kind and span.start < span.end:
-                found.setdefault(index, []).append(span)
+            detection = Detection(
+                start - starts[index], min(end - starts[index], len(items[index])), kind
+            )
+            if detection.start == 0:  # a value of its own goes whole, spaces and all
+                detection = detection._replace(end=len(items[index]))
+            if kind and detection.start < detection.end:
+                found.setdefault(index, []).append(detection)
         return found
 
 
@@ -223,7 +236,7 @@ def is_flag(text: str) -> bool:
 
 
 def value_keys(fields: dict[str, Json]) -> list[str]:
-    """The keys that hold a value whose name is in another field."""
+    """Return the keys that hold a value whose name is in another field."""
     typed = ["text"] if "text" in fields and not TYPED_KEYS.isdisjoint(fields) else []
     return [*VALUE_KEYS.intersection(fields), *typed]
 
@@ -235,12 +248,19 @@ def may_read_secret_file(text: str) -> bool:
 def _names_secret_file(value: Json, depth: int = 4) -> bool:
     if isinstance(value, str):
         return _SECRET_FILE in value
-    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return depth > 0 and any(_names_secret_file(item, depth - 1) for item in inside)
+    return depth > 0 and any(_names_secret_file(item, depth - 1) for item in children(value))
+
+
+def children(value: Json) -> Iterable[Json]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list):
+        return value
+    return ()
 
 
 def _without_environment(fields: dict[str, Json]) -> dict[str, Json]:
-    """Flat attributes hold a dump under one prefix, as `env.PATH`; the other keys stay."""
+    """Remove a dump of the environment. Flat attributes hold one under a prefix: `env.PATH`."""
     if not any(environment.is_system_variable(key.rpartition(".")[2]) for key in fields):
         return fields
     groups: dict[str, list[tuple[str, Json]]] = {}
@@ -256,7 +276,7 @@ def _without_environment(fields: dict[str, Json]) -> dict[str, Json]:
 
 
 def _variables(items: list[Json]) -> Iterable[tuple[str, Json]]:
-    """The items that could be variables: `A=b`, `["A", "b"]` or `{"name": "A", "value": "b"}`."""
+    """Yield the items that could be variables: `A=b`, a pair, or a name and a value."""
     for item in items:
         if isinstance(item, str):
             name, sign, value = item.partition("=")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from itertools import accumulate
 
-from agentaudit.shared.redaction.spans import Span
+from agentaudit.shared.redaction.markers import Detection
 
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "0": "\0"}
 _TAIL = "%[89ab][0-9a-f]"
@@ -62,13 +62,13 @@ class View:
     def __init__(self, text: str) -> None:
         self.text = text
 
-    def in_original(self, span: Span) -> Span:
-        return span
+    def in_original(self, detection: Detection) -> Detection:
+        return detection
 
 
 class _Decoded(View):
     def __init__(self, source: View, parts: list[str], decode: Callable[[str], str]) -> None:
-        """`parts` are the source's plain stretches and its escapes, in turns."""
+        """`parts` are the source's plain ranges and its escapes, in turns."""
         self._source = source
         self._parts = parts
         self._decoded = parts.copy()
@@ -80,16 +80,19 @@ class _Decoded(View):
         here, there = (accumulate(map(len, p), initial=0) for p in (self._decoded, self._parts))
         return list(here), list(there)
 
-    def in_original(self, span: Span) -> Span:
+    def in_original(self, detection: Detection) -> Detection:
         here, there = self._starts
-        first, last = bisect_right(here, span.start) - 1, bisect_right(here, span.end - 1) - 1
-        start = there[first] + (0 if first % 2 else span.start - here[first])
-        end = there[last + 1] if last % 2 else there[last] + span.end - here[last]
-        return self._source.in_original(Span(start, end, span.kind))
+        first, last = (
+            bisect_right(here, detection.start) - 1,
+            bisect_right(here, detection.end - 1) - 1,
+        )
+        start = there[first] + (0 if first % 2 else detection.start - here[first])
+        end = there[last + 1] if last % 2 else there[last] + detection.end - here[last]
+        return self._source.in_original(Detection(start, end, detection.kind))
 
 
 def views(text: str) -> Iterator[View]:
-    """The text itself, then each decoding that changes it."""
+    """Yield the text itself, then each decoding that changes it."""
     view = View(text)
     yield view
     idle: set[str] = set()  # the layers that have nothing to undo in this view

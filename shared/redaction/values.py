@@ -6,10 +6,10 @@ Linear time: a value is judged by a bounded sample, and read to its end only if 
 import re
 from collections.abc import Iterator
 
-from agentaudit.shared.redaction.heuristics import SAMPLE, Setting, is_message, is_secret
-from agentaudit.shared.redaction.names import Role
-from agentaudit.shared.redaction.spans import Span
-from agentaudit.shared.redaction.vocabulary import words
+from agentaudit.shared.redaction.heuristics import SAMPLE_LENGTH, Syntax, is_message, is_secret
+from agentaudit.shared.redaction.markers import Detection
+from agentaudit.shared.redaction.names import Sensitivity
+from agentaudit.shared.redaction.patterns import word_pattern
 
 _CLOSERS = {"“": "”", "‘": "’", "「": "」", "『": "』", "【": "】", "（": "）", "《": "》"}
 _OPENER = re.compile(r"""(?:[A-Z]\w{0,20}\(|[bruN@]|)(\"{3}|'{3}|["'`“‘「『【（《]|\*\*(?=\w))""")
@@ -34,98 +34,127 @@ _LIST_NEXT = re.compile(r"""["']?(?:,\s{0,80}(?=["'])|\r?\n[ \t]{0,80}- +)""")
 _BLOCK = re.compile(r"[|>][+-]?\r?\n( {1,80})(\S.*(?:\n\1.+)*)")
 _NEXT_LINE = re.compile(r"[ \t]{0,8}\r?\n\s{0,80}(?:```\w{0,12}\s{1,8})?")
 _MORE_WORDS = re.compile(r"(?: [A-Za-z0-9]{1,30}){1,24}(?= {0,8}(?:[\r\n]|$| #))")
-_GOES_ON = re.compile(r" (?![\w.-]{1,40}[=:])[A-Za-z]|[^\x00-\x7f，。；、）]")
+_SENTENCE_CONTINUES = re.compile(r" (?![\w.-]{1,40}[=:])[A-Za-z]|[^\x00-\x7f，。；、）]")
 _UNIT = re.compile(
     r" ?(?:[位个次天秒分年月元条字%]|(?:char|bit|byte|digit|token|day|time|sec|min))"
 )
 _COOKIE = re.compile(r"""[; ]{0,4}([\w.$%!#|-]{1,200})="?([!#-&(-+\--:<-\[\]-~]*+)""", re.ASCII)
 
 
-def value_spans(text: str, at: int, role: Role, setting: Setting) -> Iterator[Span]:
-    """The secrets in the value, or list of values, that starts at `at`."""
-    if role is Role.COOKIE:
-        yield from cookie_spans(text, at + text.startswith(('"', "'"), at))
-    elif block := _BLOCK.match(text, at, at + SAMPLE):
-        if is_secret(block[2].partition("\n")[0], role, Setting.LITERAL):
-            yield Span(*(_BLOCK.match(text, at) or block).span(2), role.kind)
+def value_detections(
+    text: str, at: int, sensitivity: Sensitivity, syntax: Syntax
+) -> Iterator[Detection]:
+    """Yield the secrets in the value, or list of values, that starts at `at`."""
+    if sensitivity is Sensitivity.COOKIE:
+        yield from cookie_detections(text, at + text.startswith(('"', "'"), at))
+    elif block := _BLOCK.match(text, at, at + SAMPLE_LENGTH):
+        if is_secret(block[2].partition("\n")[0], sensitivity, Syntax.LITERAL):
+            yield Detection(*(_BLOCK.match(text, at) or block).span(2), sensitivity.kind)
     elif item := _LIST_START.match(text, at):
-        while item and (span := _one(text, item.end(), role, Setting.PROSE, trust_quotes=False)):
-            yield span
-            item = _LIST_NEXT.match(text, span.end)
+        while item and (
+            detection := _single_value(
+                text, item.end(), sensitivity, Syntax.PROSE, trust_quotes=False
+            )
+        ):
+            yield detection
+            item = _LIST_NEXT.match(text, detection.end)
     elif below := _NEXT_LINE.match(text, at):
-        span = _one(text, below.end(), role, Setting.PROSE, trust_quotes=False)
-        if span and not re.match(r"""["']?:|[\w.-]+[=:]""", text[span.start : span.start + 60]):
-            yield span
-    elif span := _one(text, at, role, setting):
-        yield span
+        detection = _single_value(text, below.end(), sensitivity, Syntax.PROSE, trust_quotes=False)
+        if detection and not re.match(
+            r"""["']?:|[\w.-]+[=:]""", text[detection.start : detection.start + 60]
+        ):
+            yield detection
+    elif detection := _single_value(text, at, sensitivity, syntax):
+        yield detection
 
 
-def field_spans(value: str, role: Role, setting: Setting) -> list[Span]:
-    """The secrets in a value that stands alone, as a JSON field's does."""
-    if role is Role.COOKIE and _COOKIE.match(value):
-        return list(cookie_spans(value, 0))
-    start = scheme.end() if role is not Role.PASSWORD and (scheme := _SCHEME.match(value)) else 0
-    return [Span(start, len(value), role.kind)] if is_secret(value[start:], role, setting) else []
+def field_detections(value: str, sensitivity: Sensitivity, syntax: Syntax) -> list[Detection]:
+    """Return the secrets in a value that stands alone, as a JSON field's does."""
+    if sensitivity is Sensitivity.COOKIE and _COOKIE.match(value):
+        return list(cookie_detections(value, 0))
+    start = 0
+    if sensitivity is not Sensitivity.PASSWORD:
+        start = _end(_SCHEME, value, 0, len(value))
+    if not is_secret(value[start:], sensitivity, syntax):
+        return []
+    return [Detection(start, len(value), sensitivity.kind)]
 
 
-def cookie_spans(text: str, at: int) -> Iterator[Span]:
-    """Cookies have any name, so each value goes that is not a plain setting. Reads 16 kB."""
+def cookie_detections(text: str, at: int) -> Iterator[Detection]:
+    """Yield each cookie value that is not a plain setting, within 16 kB."""
     end = at + 16384
     while cookie := _COOKIE.match(text, at, end):
         name, value = cookie.groups()
-        role = Role.CREDENTIAL if words("session_cookie").search(name) else Role.TOKEN
-        if not words("cookie_attribute").fullmatch(name) and is_secret(value, role, Setting.BARE):
-            yield Span(*cookie.span(2), Role.COOKIE.kind)
+        sensitivity = Sensitivity.TOKEN
+        if word_pattern("session_cookie").search(name):
+            sensitivity = Sensitivity.CREDENTIAL
+        if not word_pattern("cookie_attribute").fullmatch(name) and is_secret(
+            value, sensitivity, Syntax.BARE
+        ):
+            yield Detection(*cookie.span(2), Sensitivity.COOKIE.kind)
         at = cookie.end() + text.startswith('";', cookie.end())
         if not text.startswith(";", at):
             return
 
 
-def _one(
-    text: str, at: int, role: Role, setting: Setting, trust_quotes: bool = True
-) -> Span | None:
+def _single_value(
+    text: str, at: int, sensitivity: Sensitivity, syntax: Syntax, trust_quotes: bool = True
+) -> Detection | None:
     if opener := _OPENER.match(text, at):
         at = opener.end()
-        if (end := _closing(text, at, opener[1])) is not None:
+        end = _closing(text, at, opener[1])
+        if end is not None:
             value = text[at:end]
-            if words("between_strings").match(value):
+            if word_pattern("between_strings").match(value):
                 return None
-            plain = setting is Setting.PROSE and not (trust_quotes and role is Role.PASSWORD)
-            spans = field_spans(value, role, Setting.PROSE if plain else Setting.LITERAL)
-            return Span(at + spans[0].start, end, role.kind) if spans else None
-    if role is not Role.PASSWORD and (scheme := _SCHEME.match(text, at, at + 80)):
-        at, setting = scheme.end(), Setting.PROSE
-    return _bare(text, at, role, setting)
+            if syntax is Syntax.BARE or (trust_quotes and sensitivity is Sensitivity.PASSWORD):
+                syntax = Syntax.LITERAL
+            detections = field_detections(value, sensitivity, syntax)
+            if not detections:
+                return None
+            return Detection(at + detections[0].start, end, sensitivity.kind)
+    if sensitivity is not Sensitivity.PASSWORD and (scheme := _SCHEME.match(text, at, at + 80)):
+        at, syntax = scheme.end(), Syntax.PROSE
+    return _unquoted_value(text, at, sensitivity, syntax)
 
 
 def _closing(text: str, at: int, opener: str) -> int | None:
     if body := _QUOTED.get(opener):
         end = _end(body, text, at, len(text))
         return end if text.startswith(opener, end) else None
-    end = text.find(_CLOSERS.get(opener, opener), at, at + 4 * SAMPLE)
+    end = text.find(_CLOSERS.get(opener, opener), at, at + 4 * SAMPLE_LENGTH)
     return end if end >= 0 else None
 
 
-def _bare(text: str, at: int, role: Role, setting: Setting) -> Span | None:
+def _unquoted_value(
+    text: str, at: int, sensitivity: Sensitivity, syntax: Syntax
+) -> Detection | None:
     before = text[max(0, at - 60) : at]
-    pattern = _IN_URL if re.search(r"\?(?:\S*&)?[\w.-]+=\Z", before) else _BARE
-    end = _end(pattern, text, at, at + SAMPLE)
+    pattern = _BARE
+    if re.search(r"\?(?:\S*&)?[\w.-]+=\Z", before):
+        pattern = _IN_URL
+    end = _end(pattern, text, at, at + SAMPLE_LENGTH)
     value = _trimmed(text[at:end])
     after = at + len(value)
     if not value or (value.isdigit() and _UNIT.match(text, after)):
         return None
-    if setting is Setting.BARE and value.isalpha() and not re.search(r"\S=\Z|- -|--", before):
+    if syntax is Syntax.BARE and value.isalpha() and not re.search(r"\S=\Z|- -|--", before):
         more = _MORE_WORDS.match(text, after)
-        if more and role is Role.PASSWORD and words("config_line").search(before):
-            phrase = text[at : more.end()]
-            return None if is_message(phrase) else Span(at, more.end(), role.kind)
-        if _GOES_ON.match(text, after) or text.startswith((".", "?"), after):
-            setting = Setting.PROSE
-    if not is_secret(value, role, setting):
+        if (
+            more
+            and sensitivity is Sensitivity.PASSWORD
+            and word_pattern("config_line").search(before)
+        ):
+            if is_message(text[at : more.end()]):
+                return None
+            return Detection(at, more.end(), sensitivity.kind)
+        if _SENTENCE_CONTINUES.match(text, after) or text.startswith((".", "?"), after):
+            syntax = Syntax.PROSE
+    if not is_secret(value, sensitivity, syntax):
         return None
-    if end == at + SAMPLE:
+    if end == at + SAMPLE_LENGTH:
         after = at + len(_trimmed(text[at : _end(pattern, text, at, len(text))]))
-    return Span(at, after, role.kind)
+    return Detection(at, after, sensitivity.kind)
 
 
 def _end(pattern: re.Pattern[str], text: str, at: int, limit: int) -> int:
@@ -134,7 +163,7 @@ def _end(pattern: re.Pattern[str], text: str, at: int, limit: int) -> int:
 
 
 def _trimmed(value: str) -> str:
-    """Without the punctuation of the sentence or the code around it."""
+    """Strip the punctuation that belongs to the sentence or the code around a value."""
     end = len(value)
     spare = {b: value.count(b) - value.count(a) for a, b in ("()", "[]", "{}", "<>")}
     while end:

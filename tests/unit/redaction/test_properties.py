@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
 from benchmarks.redaction_fakes import fill
-from benchmarks.redaction_fuzz import Inputs, careful, untriggered
+from benchmarks.redaction_fuzz import Inputs, untriggered, without_prescan
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 INPUTS = Inputs()
@@ -32,7 +32,7 @@ def test_twice_equals_once_and_the_argument_stays(value, pii):
 @given(values, st.booleans())
 def test_the_quick_pass_agrees_with_the_careful_walk(value, pii):
     redactor = Redactor(Settings(redact_pii=pii))
-    assert redactor.redact(value) == careful(redactor, value)
+    assert redactor.redact(value) == without_prescan(redactor, value)
 
 
 @quick

@@ -6,7 +6,7 @@ import pytest
 
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.redaction import MARKER, Redactor, count_markers, pseudonym, scanner
-from agentaudit.shared.redaction.patterns import REACH
+from agentaudit.shared.redaction.patterns import MAX_MATCH_LENGTH
 from agentaudit.shared.settings import Settings
 from benchmarks.redaction import own_cases
 from benchmarks.redaction_fakes import fill
@@ -66,10 +66,10 @@ def test_json_in_a_string_stays_json(redactor, value, expected, depth):
     assert redactor.text(value) == expected
 
 
-@pytest.mark.parametrize("edge", [REACH, 2 * REACH, 3 * REACH])
+@pytest.mark.parametrize("edge", [MAX_MATCH_LENGTH, 2 * MAX_MATCH_LENGTH, 3 * MAX_MATCH_LENGTH])
 def test_a_secret_is_found_wherever_a_window_ends(redactor, edge):
     for start in range(edge - 45, edge + 3):
-        before, after = "。" * start, " z" * REACH
+        before, after = "。" * start, " z" * MAX_MATCH_LENGTH
         assert redactor.text(before + KEY + after) == f"{before}[REDACTED:github_token]{after}"
 
 
@@ -114,10 +114,10 @@ def test_markers_are_counted_by_kind(redactor):
 
 
 def test_a_failure_raises_and_quotes_nothing(redactor, monkeypatch):
-    def fail(text, spans):
+    def fail(text, detections):
         raise ValueError(text)
 
-    monkeypatch.setattr(scanner, "cut", fail)
+    monkeypatch.setattr(scanner, "insert_markers", fail)
     with pytest.raises(AuditError) as raised:
         redactor.redact([KEY])
     assert KEY not in str(raised.value)

@@ -3,11 +3,10 @@
 import pytest
 
 from agentaudit.shared.redaction import Redactor
-from agentaudit.shared.redaction.names import Names
-from agentaudit.shared.redaction.patterns import Pattern
-from agentaudit.shared.redaction.rulebook import built_in
-from agentaudit.shared.redaction.spans import cut
-from agentaudit.shared.redaction.vocabulary import rule_file
+from agentaudit.shared.redaction.markers import insert_markers
+from agentaudit.shared.redaction.names import NameClassifier
+from agentaudit.shared.redaction.patterns import Pattern, rule_file
+from agentaudit.shared.redaction.ruleset import built_in_rule
 from agentaudit.shared.settings import Settings
 from benchmarks.redaction_fakes import fill
 
@@ -20,10 +19,10 @@ RULES = [
 
 @pytest.mark.parametrize("entry", RULES)
 def test_a_rule_catches_its_case_with_no_help_from_others(entry):
-    rule = built_in(entry)
+    rule = built_in_rule(entry)
     for seed in range(5):
         case = fill(entry["catches"], seed)
-        redacted = cut(case.value, list(rule.spans(case.value, Names())))
+        redacted = insert_markers(case.value, list(rule.detect(case.value, NameClassifier())))
         assert redacted != case.value
         assert not case.leaks(redacted)
         assert Pattern(rule.trigger).occurs_in(case.value.encode())
