@@ -6,7 +6,7 @@ class AuditError(Exception):
 
 
 class AuditWriteError(AuditError):
-    """The run is nowhere safe. Mend the cause that the message names, then record it again."""
+    """The run is nowhere safe. Fix the cause that the message names, then record it again."""
 
 
 class SetupError(AuditError):
@@ -14,7 +14,7 @@ class SetupError(AuditError):
 
 
 class InvalidEventError(AuditError):
-    """An event from a file or over HTTP cannot be taken. Mend the field named and send it again."""
+    """An event from a file or over HTTP cannot be taken. Fix the field named and send it again."""
 
     def __init__(self, cause: str, place: str = "") -> None:
         super().__init__(f"{place}: {cause}" if place else cause)

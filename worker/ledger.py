@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.ledger.checkpoint import batch_hash
+from agentaudit.shared.ledger.entry import Entry, dump_entry
 from agentaudit.shared.ledger.leaf import entry_hash, log_hash
 from agentaudit.shared.ledger.merkle import HASH_BYTES, Frontier, subtrees
 from agentaudit.shared.store.integrity.tree import subtree_hashes
@@ -32,7 +33,7 @@ _HEAD: sa.Executable = sa.select(
 
 
 class Ledger:
-    """Add leaves, then `seal` them before the transaction commits."""
+    """Adds leaves. Call `seal` before the transaction commits."""
 
     def __init__(self, connection: sa.Connection, signer: Signer) -> None:
         self._connection = connection
@@ -55,9 +56,10 @@ class Ledger:
         self._add(log_hash(row), log_id=row["id"], entry=None)
         self.next_log_id = row["id"] + 1
 
-    def add_entry(self, entry: str) -> int:
-        """Add a leaf that tells of a removal. Returns its index."""
-        self._add(entry_hash(entry), log_id=None, entry=entry)
+    def add_entry(self, entry: Entry) -> int:
+        """Add a leaf that holds the entry, and return its index."""
+        text = dump_entry(entry)
+        self._add(entry_hash(text), log_id=None, entry=text)
         return self._tree.size - 1
 
     def seal(self) -> None:

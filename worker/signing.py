@@ -40,12 +40,15 @@ class Signer:
         return replace(checkpoint, signature=self._key.sign(checkpoint.signed_text()).hex())
 
     def keyed_hash(self, text: str) -> str:
-        """A hash that someone with only the database cannot check a guess against."""
+        """Return a hash that someone with only the database cannot check a guess against."""
         return hmac.digest(self._hash_key, text.encode(), "sha256")[:16].hex()
 
 
 def require_ledger_key(engine: sa.Engine, settings: Settings) -> None:
-    """Under a key of its own, what a command writes would look forged, and match no tombstone."""
+    """Raise SetupError unless the ledger's own key is here.
+
+    Under another key, what a command writes would look forged, and match no tombstone.
+    """
     with engine.connect() as connection:
         last = last_checkpoint(connection)
     if last and not (
@@ -69,7 +72,7 @@ def _private_key(settings: Settings) -> Ed25519PrivateKey:
 
 
 def _publish(key: Ed25519PrivateKey, settings: Settings) -> None:
-    """The public file keeps earlier keys too, so that what they signed still verifies."""
+    """Add the public key to its file. Earlier keys stay, so what they signed still verifies."""
     public = key.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
     if public not in create_once(settings.public_key_path, public, mode=0o644):
         with settings.public_key_path.open("ab") as file:

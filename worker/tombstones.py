@@ -18,7 +18,7 @@ _AMONG = sa.select(tombstones).where(_LISTED)
 
 
 def add(connection: sa.Connection, signer: Signer, field: str, values: Iterable[object]) -> None:
-    """`field` is `event_id`, `user_id` or `conversation_id`. An earlier one moves up to now."""
+    """Mark values of `event_id`, `user_id` or `conversation_id` as erased, as of now."""
     now = datetime.now(UTC)
     for some in _in_parts(_digest(signer, field, value) for value in values if value != ""):
         connection.execute(tombstones.delete().where(_LISTED), {"of": some})
@@ -28,7 +28,7 @@ def add(connection: sa.Connection, signer: Signer, field: str, values: Iterable[
 def are_erased(
     connection: sa.Connection, signer: Signer, events: Sequence[Mapping[str, Any]]
 ) -> list[bool]:
-    """An erased event never comes back. An erased person may: only their earlier runs go."""
+    """Tell which events must be dropped. Of an erased person, only earlier runs are."""
     if connection.execute(_ANY).first() is None:
         return [False] * len(events)
     fields = ("event_id", "user_id", "conversation_id")

@@ -46,7 +46,7 @@ def canonical_text(value: Any) -> str | None:
 
 
 def log_hash(row: Mapping[str, Any]) -> bytes:
-    """Each field is `<length in bytes>:<UTF-8 text>,` and a null is `-,`."""
+    """Hash a log. Each field is `<length in bytes>:<UTF-8 text>,` and a null is `-,`."""
     parts = [LOG_HEADING]
     for name in SEALED_FIELDS:
         text = canonical_text(row[name])

@@ -95,7 +95,7 @@ def outage_of(engine: sa.Engine, error: sa.exc.SQLAlchemyError) -> str:
     """One line with the cause and the cure."""
     return (
         f"The database at {describe(engine)} cannot be used ({cause_of(error)})."
-        " Start or mend it, or check AUDIT_DATABASE_URL."
+        " Start or fix it, or check AUDIT_DATABASE_URL."
     )
 
 

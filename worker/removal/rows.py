@@ -45,7 +45,7 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
                 break
 
     ledger = Ledger(connection, context.signer)
-    index = ledger.add_entry(entry.model_dump_json(exclude_defaults=True))
+    index = ledger.add_entry(entry)
     ledger.seal()
     connection.execute(leaves.update().where(leaves.c.log_id.in_(taken)).values(erased_by=index))
     connection.execute(logs.delete().where(logs.c.id.in_(taken)))

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import Intake, id_key
-from agentaudit.shared.ledger.entry import Kind
+from agentaudit.shared.ledger.entry import RemovalKind
 from agentaudit.shared.spans import addition_prefix
 from agentaudit.shared.store.integrity.stored import any_text, is_index
 from agentaudit.shared.store.tables import ID_BITS, leaves, logs, position_of
@@ -20,7 +20,7 @@ _TRACE_KEY = re.compile("[0-9a-f]{32}(-[0-9a-f]{16})?")
 
 @dataclass(frozen=True)
 class Selection:
-    kind: Kind
+    kind: RemovalKind
     where: sa.ColumnElement[bool]
     owner: tuple[str, str] | None = None
     """The field that names the person or conversation, and the `id_key` of its value."""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from agentaudit.shared.ledger.checkpoint import Checkpoint, batch_hash
-from agentaudit.shared.ledger.entry import Removal
+from agentaudit.shared.ledger.entry import Removal, parse_entry
 from agentaudit.shared.ledger.leaf import entry_hash
 from agentaudit.shared.ledger.merkle import root_from_path
 from agentaudit.shared.ledger.trust import TrustedKeys
@@ -43,7 +43,7 @@ class Integrity:
 
 
 class IntegrityChecker:
-    """For one transaction or request, inside `any_text`. No damaged value makes it raise."""
+    """Checks rows for one transaction or request, inside `any_text`. Damage never raises."""
 
     def __init__(self, connection: sa.Connection, keys: TrustedKeys) -> None:
         self._connection = connection
@@ -52,7 +52,7 @@ class IntegrityChecker:
         self._removal = lru_cache(64)(self._read_removal)
 
     def check_log(self, row: Mapping[Any, Any]) -> Integrity:
-        """`row` is a log with its leaf, as `stored_log` gives it."""
+        """Check a log against the ledger. `row` includes its leaf, as `stored_log` gives it."""
         leaf, now = Leaf.of(row), stored_hash(row)
         if leaf.index is None:
             return Integrity("changed", "unsigned")
@@ -62,17 +62,17 @@ class IntegrityChecker:
         return found
 
     def removal_of(self, leaf: Leaf) -> Removal | None:
-        """The removal that the leaf points to, if it is signed and does name this leaf."""
+        """Return the removal that the leaf points to, if it is signed and does name this leaf."""
         removal = self._removal(leaf.erased_by) if is_index(leaf.erased_by) else None
         return removal if removal and removal.logs.get(leaf.log_id) == leaf.index else None
 
     def checkpoint_of(self, index: int) -> Checkpoint | None:
-        """The checkpoint that claims to have added this leaf. Its signature is not checked."""
+        """Return the checkpoint that claims to cover this leaf. Its signature is not checked."""
         query = CHECKPOINTS.where(checkpoints.c.size > index).order_by(checkpoints.c.size)
         row = self._connection.execute(query.limit(1)).mappings().first()
-        return (
-            Checkpoint(**row) if row and is_index(row["start"]) and row["start"] <= index else None
-        )
+        if row and is_index(row["start"]) and row["start"] <= index:
+            return Checkpoint(**row)
+        return None
 
     def is_included(self, index: int, leaf_hash: bytes, checkpoint: Checkpoint) -> bool:
         path = inclusion_path(self._connection, index, checkpoint.size)
@@ -93,13 +93,13 @@ class IntegrityChecker:
         return Integrity("changed", "batch", signed_at)
 
     def _read_batch(self, checkpoint: Checkpoint) -> dict[int, bytes] | None:
-        """The stored leaf hashes of the checkpoint's range. None unless it is truly signed."""
+        """Return the stored leaf hashes of the checkpoint's range, if it is validly signed."""
         if not self._keys.have_signed(checkpoint):
             return None
         query = LEAVES.where(leaves.c.leaf_index.between(checkpoint.start, checkpoint.size - 1))
         found = (Leaf(*row) for row in self._connection.execute(query))
-        places = dict.fromkeys(range(checkpoint.start, checkpoint.size), b"")
-        return places | {leaf.index: leaf.hash for leaf in found}
+        hashes = dict.fromkeys(range(checkpoint.start, checkpoint.size), b"")
+        return hashes | {leaf.index: leaf.hash for leaf in found}
 
     def _read_removal(self, index: int) -> Removal | None:
         row = self._connection.execute(LEAVES.where(leaves.c.leaf_index == index)).first()
@@ -107,4 +107,5 @@ class IntegrityChecker:
             return None
         if self._check(index, entry_hash(row.entry)).state != "intact":
             return None
-        return Removal.model_validate_json(row.entry)
+        entry = parse_entry(row.entry)
+        return entry if isinstance(entry, Removal) else None

@@ -69,7 +69,7 @@ def _both(database: str) -> sa.Select[Any]:
 
 
 def stored_log(connection: sa.Connection, log_id: int) -> sa.RowMapping | None:
-    """A log with its leaf, whose columns are null if it has none."""
+    """Return a log with its leaf, whose columns are null if it has none."""
     if not is_index(log_id):
         return None
     query = logs_with_leaves(connection.dialect.name).where(logs.c.id == log_id)
@@ -77,7 +77,7 @@ def stored_log(connection: sa.Connection, log_id: int) -> sa.RowMapping | None:
 
 
 def last_checkpoint(connection: sa.Connection) -> Checkpoint | None:
-    """Its signature is not checked."""
+    """Return the newest checkpoint. Its signature is not checked."""
     query = CHECKPOINTS.order_by(checkpoints.c.size.desc()).limit(1)
     with any_text(connection):
         row = connection.execute(query).mappings().first()
@@ -85,7 +85,7 @@ def last_checkpoint(connection: sa.Connection) -> Checkpoint | None:
 
 
 def stored_hash(row: Mapping[Any, Any]) -> bytes:
-    """The hash of a log as it is now. A value of the wrong type gives one that matches nothing."""
+    """Hash a log as it is now. A value of the wrong type gives a hash that matches nothing."""
     if all(type(row[name]) in types for name, types in _TYPES):
         return log_hash(row)
     return b"\xff" * HASH_BYTES
@@ -98,7 +98,7 @@ def is_index(value: object) -> bool:
 
 @contextmanager
 def any_text(connection: sa.Connection) -> Iterator[None]:
-    """Meanwhile, text that is not UTF-8, which SQLite will store, is read instead of raising."""
+    """Read text that is not UTF-8, which SQLite will store, instead of raising."""
     if connection.dialect.name != "sqlite":
         yield
         return

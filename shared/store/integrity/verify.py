@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from agentaudit.shared.ledger.checkpoint import Checkpoint
 from agentaudit.shared.ledger.merkle import Frontier
 from agentaudit.shared.ledger.trust import TrustedKeys
-from agentaudit.shared.store.integrity.batches import BatchVerifier, Place
+from agentaudit.shared.store.integrity.batches import BatchVerifier, LeafState
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.integrity.stored import (
     CHECKPOINTS,
@@ -27,7 +27,7 @@ _WITHOUT_LEAF = (
 
 
 class Verification:
-    """Read `violations` once, on a connection of `snapshot`. The counts are complete after that.
+    """Verifies the ledger. Read `violations` once, on a `snapshot`; the counts are then complete.
 
     The validly signed ranges must tile the leaves exactly, each leaf must be what its checkpoint
     signed, and each log must be what its leaf says, or gone by a signed entry that names it.
@@ -44,10 +44,10 @@ class Verification:
         self._keys = keys
         self._saved = saved
         self._on_leaf = on_leaf
-        self._judge = BatchVerifier(connection, IntegrityChecker(connection, keys))
+        self._batches = BatchVerifier(connection, IntegrityChecker(connection, keys))
         self._tree: Frontier | None = Frontier()  # None once a hash is beyond recovery
-        self._places = self._read_places()
-        self._next: Place | None = None
+        self._states = self._read_states()
+        self._next: LeafState | None = None
         self.size = 0
         self.logs = 0
         self.erased = 0
@@ -56,7 +56,7 @@ class Verification:
     def violations(self) -> Iterator[Violation]:
         saved_is_there = self._saved is None or self._saved.size == 0
         with any_text(self._connection):
-            self._next = next(self._places, None)
+            self._next = next(self._states, None)
             for row in self._stream(CHECKPOINTS.order_by(checkpoints.c.size)):
                 checkpoint = Checkpoint(**row)
                 if fault := self._fault_of(checkpoint):
@@ -66,7 +66,7 @@ class Verification:
                     saved_is_there |= checkpoint == self._saved
             yield from map(_unsigned, self._take(before=None))
             for row in self._stream(_WITHOUT_LEAF):
-                if row["id"] not in self._judge.relinked:
+                if row["id"] not in self._batches.relinked:
                     yield violation(Fault.ADDED, row["id"])
         if self._saved and not saved_is_there:
             fault = Fault.TAIL_CUT if self.size < self._saved.size else Fault.REBUILT
@@ -85,54 +85,56 @@ class Verification:
         yield from map(_unsigned, self._take(before=checkpoint.start))
         if checkpoint.start > self.size:
             yield Violation(Fault.CHECKPOINT_MISSING, checkpoint.start)
-            self._judge.note_lost(checkpoint.start - self.size)
+            self._batches.note_lost(checkpoint.start - self.size)
             self._tree = None
-        found: dict[int, Place] = {}
-        for place in self._take(before=checkpoint.size):
-            if found.setdefault(place.leaf.index, place) is not place:  # a key was dropped
-                yield _unsigned(place)
-        places = [
-            found.get(i) or Place.missing(i) for i in range(checkpoint.start, checkpoint.size)
+        found: dict[int, LeafState] = {}
+        for state in self._take(before=checkpoint.size):
+            if found.setdefault(state.leaf.index, state) is not state:  # a key was dropped
+                yield _unsigned(state)
+        states = [
+            found.get(i) or LeafState.missing(i) for i in range(checkpoint.start, checkpoint.size)
         ]
-        yield from self._judge.judge(checkpoint, places)
-        yield from self._check_tree(checkpoint, places)
+        yield from self._batches.verify(checkpoint, states)
+        yield from self._check_tree(checkpoint, states)
         self.size = checkpoint.size
         self.signers.add(checkpoint.public_key)
-        self.logs += sum(not place.is_entry and place.now is not None for place in places)
-        self.erased += sum(place.leaf.erased_by is not None for place in places)
+        self.logs += sum(not state.is_entry and state.current is not None for state in states)
+        self.erased += sum(state.leaf.erased_by is not None for state in states)
 
-    def _check_tree(self, checkpoint: Checkpoint, places: Sequence[Place]) -> Iterator[Violation]:
+    def _check_tree(
+        self, checkpoint: Checkpoint, states: Sequence[LeafState]
+    ) -> Iterator[Violation]:
         """The nodes and the root. They build on all before them, so only a first fault is told."""
-        for place in places:
-            if self._tree is None or place.signed is None:
+        for state in states:
+            if self._tree is None or state.signed is None:
                 self._tree = None
                 return
-            if self._tree.append(place.signed) != place.leaf.hashes and not place.is_missing:
-                yield Violation(Fault.LEAF_DAMAGED, place.leaf.index)
+            if self._tree.append(state.signed) != state.leaf.hashes and not state.is_missing:
+                yield Violation(Fault.LEAF_DAMAGED, state.leaf.index)
         if self._tree and self._tree.root().hex() != checkpoint.root:
             yield Violation(Fault.CHECKPOINT_FORKED, checkpoint.size)
             self._tree = None
 
-    def _take(self, before: int | None) -> Iterator[Place]:
-        while place := self._next:
+    def _take(self, before: int | None) -> Iterator[LeafState]:
+        while state := self._next:
             if before is not None and not (
-                is_index(place.leaf.index) and place.leaf.index < before
+                is_index(state.leaf.index) and state.leaf.index < before
             ):
                 return
-            self._next = next(self._places, None)
+            self._next = next(self._states, None)
             self._on_leaf()
-            yield place
+            yield state
 
-    def _read_places(self) -> Iterator[Place]:
+    def _read_states(self) -> Iterator[LeafState]:
         query = leaves_with_logs(self._connection.dialect.name).order_by(leaves.c.leaf_index)
-        yield from map(Place.of, self._stream(query))
+        yield from map(LeafState.of, self._stream(query))
 
     def _stream(self, query: sa.Select[Any]) -> Iterator[sa.RowMapping]:
         with self._connection.execute(query.execution_options(yield_per=ROWS_AT_ONCE)) as rows:
             yield from rows.mappings()
 
 
-def _unsigned(place: Place) -> Violation:
-    if place.now is not None and not place.is_entry:
-        return violation(Fault.ADDED, place.log_id)
-    return violation(Fault.LEAF_UNSIGNED, place.leaf.index)
+def _unsigned(state: LeafState) -> Violation:
+    if state.current is not None and not state.is_entry:
+        return violation(Fault.ADDED, state.log_id)
+    return violation(Fault.LEAF_UNSIGNED, state.leaf.index)

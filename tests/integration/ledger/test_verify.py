@@ -5,6 +5,7 @@ import subprocess
 from hashlib import sha256
 
 import pytest
+from pydantic import BaseModel
 
 from agentaudit.api.app import create_app
 from agentaudit.api.integrity import check_log, erasure_of
@@ -14,6 +15,7 @@ from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.integrity.stored import stored_hash, stored_log
 from agentaudit.shared.store.tables import leaves
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.writer import Draft, store_logs
 from tests.events import event
 from tests.servers import AGENTAUDIT, agentaudit
@@ -344,3 +346,20 @@ def test_a_proof_keeps_to_the_tokens_scenarios(store, web, run):
     codes = [web.get(f"/api/v1/logs/{n}/proof", headers=headers).status_code for n in (1, 2)]
     assert codes == [200, 404]
     assert web.get("/api/v1/logs/1/proof").status_code == 401
+
+
+@both
+def test_a_signed_entry_of_an_unknown_kind_is_accepted_and_an_edited_one_is_not(
+    trail, context, engine, sql
+):
+    class Later(BaseModel):
+        kind: str
+        logs: list[str]
+
+    with write_transaction(engine) as connection:
+        ledger = Ledger(connection, context.signer)
+        index = ledger.add_entry(Later(kind="from a later version", logs=["x"]))
+        ledger.seal()
+    assert findings(engine) == []
+    sql(f"UPDATE ledger_leaf SET entry = entry || ' ' WHERE leaf_index = {index}")
+    assert [str(found) for found in findings(engine)] == [f"ledger: leaf {index} was altered"]
