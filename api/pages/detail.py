@@ -11,7 +11,7 @@ from agentaudit.api.pages.sources import Sources
 from agentaudit.shared.analysis import MAX_ANSWER_LENGTH, analyze
 from agentaudit.shared.attachments import without_attachments
 from agentaudit.shared.explain import Sentence
-from agentaudit.shared.formats.values import Field, decoded, display
+from agentaudit.shared.formats.values import Aliases, decoded, display
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.store.queries import LogReader
 from agentaudit.shared.store.tables import AgentAuditLog
@@ -31,11 +31,11 @@ _PARTS = (
     *("user_input", "final_answer", "error_message", "structured_output", "raw_output"),
     *("retrieved_chunks", "tool_calls", "usage", "metadata"),
 )
-_TOKENS_IN = Field("input_tokens prompt_tokens inputTokens promptTokens prompt_token_count")
-_TOKENS_OUT = Field(
+_TOKENS_IN = Aliases("input_tokens prompt_tokens inputTokens promptTokens prompt_token_count")
+_TOKENS_OUT = Aliases(
     "output_tokens completion_tokens outputTokens completionTokens candidates_token_count"
 )
-_TOKENS = Field("total_tokens totalTokens total_token_count")
+_TOKENS = Aliases("total_tokens totalTokens total_token_count")
 
 
 class Stored(NamedTuple):

@@ -1,11 +1,11 @@
-"""The way in for every event: read and clean it, redact it, then hold it to the limits."""
+"""Takes in every event: normalizes it, redacts it, then truncates it to the limits."""
 
 from collections.abc import Mapping
 from typing import Any, cast
 
 from agentaudit.shared.errors import AuditWriteError, EventTooLargeError, InvalidEventError
 from agentaudit.shared.event.model import EVENT_FIELDS, Event
-from agentaudit.shared.event.normalize import MAX_EVENT_ID_LENGTH, Reader, read_id
+from agentaudit.shared.event.normalize import MAX_EVENT_ID_LENGTH, Normalizer, read_id
 from agentaudit.shared.event.text import free_name
 from agentaudit.shared.event.truncate import MARKER_ROOM, cut, cut_text, fair_share, size_of
 from agentaudit.shared.jsontext import Json
@@ -23,7 +23,7 @@ _JSON_NAMES = {list: "an array", str: "a string", bool: "true or false", type(No
 
 
 def id_key(value: object) -> str:
-    """A key for an id that gives nothing away, and is the same for the id and its stored form."""
+    """Return an opaque key that is the same for an id and for its stored form."""
     return pseudonym(read_id(value))
 
 
@@ -36,7 +36,7 @@ class Intake:
 
     def from_agent(self, fields: Mapping[str, Any]) -> Event:
         """Take whatever an agent hands over. Only a failure of redaction itself is raised."""
-        event = Reader(self._settings, strict=False).event(fields)
+        event = Normalizer(self._settings, strict=False).event(fields)
         return self._finish(cast(dict[str, Any], event), None)
 
     def from_outside(self, value: Json) -> Event:
@@ -46,7 +46,7 @@ class Intake:
             raise InvalidEventError(f"an event must be a JSON object, not {given}")
         if _is_wrapper(value):
             raise InvalidEventError("this object wraps a list of events; send the list itself")
-        event = cast(dict[str, Any], Reader(self._settings, strict=True).event(value))
+        event = cast(dict[str, Any], Normalizer(self._settings, strict=True).event(value))
         size, limit = size_of(event), self._settings.max_event_bytes
         if size > limit:
             raise EventTooLargeError(
@@ -56,9 +56,11 @@ class Intake:
         return self._finish(event, size)
 
     def lookup_ids(self, text: str) -> tuple[str, ...]:
-        """The spellings under which an id may be stored."""
+        """Return the spellings under which an id may be stored."""
         given = read_id(text)
-        return tuple(dict.fromkeys((given, pseudonym(given)))) if given else ("",)
+        if not given:
+            return ("",)
+        return tuple(dict.fromkeys((given, pseudonym(given))))
 
     def _finish(self, event: dict[str, Any], size: int | None) -> Event:
         if self._redact_ids(event) | self._redact_content(event):
@@ -98,7 +100,7 @@ class Intake:
 
 
 def _is_wrapper(value: dict[str, Json]) -> bool:
-    """Such as {"events": [...]}, which would otherwise be stored as one empty run."""
+    """Return whether this wraps a list of events, as {"events": [...]} does."""
     return EVENT_FIELDS.isdisjoint(value) and any(
         isinstance(member, list)
         and any(isinstance(item, dict) and not _RUN_FIELDS.isdisjoint(item) for item in member)
@@ -107,7 +109,7 @@ def _is_wrapper(value: dict[str, Json]) -> bool:
 
 
 def _restore_types(event: dict[str, Any]) -> None:
-    """Redaction may put a marker in the place of a whole object, list or number."""
+    """Restore the type of each field that redaction replaced whole with a marker."""
     result = event["agent_result"]
     for holder, name in ((event, "metadata"), (result, "usage")):
         if not isinstance(holder[name], dict):
@@ -116,7 +118,7 @@ def _restore_types(event: dict[str, Any]) -> None:
         if not isinstance(result[name], list):
             result[name] = [result[name]]
     if isinstance(result["latency_ms"], str):
-        _keep(event, "latency_ms", result["latency_ms"])
+        _add_to_metadata(event, "latency_ms", result["latency_ms"])
         result["latency_ms"] = None
 
 
@@ -124,12 +126,12 @@ def _shorten_labels(event: dict[str, Any], length: int) -> bool:
     result = event["agent_result"]
     too_long = [name for name in _LABELS if len(result[name]) > MAX_LABEL_LENGTH]
     for name in too_long:
-        _keep(event, name, result[name])
+        _add_to_metadata(event, name, result[name])
         result[name] = cut_text(result[name], max(0, length - MARKER_ROOM))
     return bool(too_long)
 
 
-def _keep(event: dict[str, Any], name: str, value: Json) -> None:
+def _add_to_metadata(event: dict[str, Any], name: str, value: Json) -> None:
     event["metadata"] = event["metadata"] | {free_name(name, event["metadata"]): value}
 
 
@@ -137,19 +139,19 @@ def _cut_content(event: dict[str, Any], size: int) -> None:
     for name in IDS:
         if size_of(event[name]) > max(size // 8, MAX_LABEL_LENGTH):  # only under a very low limit
             event[name] = pseudonym(event[name])
-    places = _places(event)
+    places = _content_fields(event)
     sizes = [size_of(holder[name]) for holder, name in places]
     share = max(MARKER_ROOM, fair_share(sizes, size - (size_of(event) - sum(sizes))))
     for holder, name in places:
         holder[name] = cut(holder[name], share)
 
 
-def _places(event: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+def _content_fields(event: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
     result = event["agent_result"]
     return [(event, n) for n in _CONTENT if n != "agent_result"] + [(result, n) for n in result]
 
 
 def _largest_field(event: dict[str, Any]) -> str:
-    places = _places(event) + [(event, name) for name in IDS]
+    places = _content_fields(event) + [(event, name) for name in IDS]
     holder, name = max(places, key=lambda place: size_of(place[0][place[1]]))
     return name if holder is event else f"agent_result.{name}"

@@ -1,4 +1,4 @@
-"""Fields in any accepted shape, read into a clean event that is not yet redacted."""
+"""Turns fields of any accepted shape into an event of strict JSON, not yet redacted."""
 
 import hashlib
 import uuid
@@ -8,17 +8,18 @@ from datetime import UTC, datetime
 from typing import Any
 
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
-from agentaudit.shared.event.coerce import read_latency, read_status, read_time
+from agentaudit.shared.event.coerce import read_latency, read_status
 from agentaudit.shared.event.model import EVENT_FIELDS, RESULT_FIELDS, Event, Result
-from agentaudit.shared.event.objects import (
+from agentaudit.shared.event.serializer import (
+    Serializer,
     declared_fields,
     mapping_items,
     public_attributes,
 )
-from agentaudit.shared.event.serializer import Cleaner
 from agentaudit.shared.event.text import clean_text, free_name
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.times import parse_utc_time
 
 MAX_EVENT_ID_LENGTH = 128
 
@@ -28,10 +29,10 @@ _ADDED_BY_STORAGE = ("id", "stored_at", "redactions")
 
 
 def read_id(value: object) -> str:
-    """An id as clean text. One that cleaning changes gains a digest, so two never become one."""
+    """Return an id as clean text. If cleaning changes it, a digest keeps it distinct."""
     if type(value) is not str:
         if not issubclass(type(value), str):
-            return Cleaner().text(value)
+            return Serializer().text(value)
         value = str.__str__(value)
     cleaned = clean_text(value)
     if cleaned is value:
@@ -39,14 +40,14 @@ def read_id(value: object) -> str:
     return f"{cleaned}~{hashlib.sha256(value.encode('utf-8', 'surrogatepass')).hexdigest()[:16]}"
 
 
-class Reader:
-    """Reads one event. If `strict`, it refuses what it would otherwise cut or set aside."""
+class Normalizer:
+    """Normalizes one event. If `strict`, it refuses what it would cut or move to `metadata`."""
 
     def __init__(self, settings: Settings, *, strict: bool) -> None:
         self._max_depth = settings.max_depth
         self._strict = strict
-        self._cleaner = Cleaner(settings.max_depth, settings.max_event_bytes)
-        self._set_aside: list[tuple[Any, Any]] = []
+        self._serializer = Serializer(settings.max_depth, settings.max_event_bytes)
+        self._extras: list[tuple[Any, Any]] = []
 
     def event(self, fields: Mapping[Any, Any]) -> Event:
         get = fields.get
@@ -62,17 +63,19 @@ class Reader:
             "created_at": self._time(get("created_at")),
         }
         metadata = event["metadata"]
-        for pair in self._set_aside:
+        for pair in self._extras:
             for name, value in self._value(dict([pair]), "metadata").items():
                 metadata[free_name(name, metadata)] = value
         return event
 
     def _result_fields(self, fields: Mapping[Any, Any]) -> dict[str, Any]:
-        """The result's fields, from within `agent_result` or beside it. The rest is set aside."""
+        """Return the result's fields, from within `agent_result` or beside it."""
         given = _members(fields.get("agent_result"))
         if fields.keys() <= EVENT_FIELDS and given.keys() <= RESULT_FIELDS:
             return given
-        skipped = EVENT_FIELDS.union(_ADDED_BY_STORAGE if "stored_at" in fields else ())
+        skipped = EVENT_FIELDS
+        if "stored_at" in fields:
+            skipped = skipped.union(_ADDED_BY_STORAGE)
         beside = [(name, value) for name, value in fields.items() if name not in skipped]
         result: dict[str, Any] = {}
         for name, value in [*given.items(), *beside]:
@@ -80,7 +83,7 @@ class Reader:
             if field and _is_empty(result.get(field)):
                 result[field] = value
             elif not (field and _is_empty(value)):
-                self._set_aside.append((name, value))
+                self._extras.append((name, value))
         return result
 
     def _result(self, fields: dict[str, Any]) -> Result:
@@ -113,18 +116,18 @@ class Reader:
         given = self._value(value, "created_at")
         if not _is_blank(given):
             try:
-                return read_time(given, UTC if self._strict else None)
+                return parse_utc_time(given, UTC if self._strict else None).isoformat()
             except ValueError as error:
                 if self._strict:
                     raise InvalidEventError(str(error), "created_at") from None
-                self._set_aside.append(("created_at", value))
+                self._extras.append(("created_at", value))
         return datetime.now(UTC).isoformat()
 
     def _latency(self, value: Any) -> int | float | None:
         given = self._value(value, "agent_result.latency_ms")
         latency = read_latency(given)
         if latency is None and not _is_blank(given):
-            self._set_aside.append(("latency_ms", value))
+            self._extras.append(("latency_ms", value))
         return latency
 
     def _list(self, value: Any, place: str) -> list[Json]:
@@ -132,24 +135,28 @@ class Reader:
             cleaned = self._value(value, place)
             if type(cleaned) is list:
                 return cleaned
-        return [] if _is_empty(value) else list(self._value([value], place))
+        if _is_empty(value):
+            return []
+        return list(self._value([value], place))
 
     def _dict(self, value: Any, place: str) -> dict[str, Json]:
         if type(value) is not list and type(value) is not str:
             cleaned = self._value(value, place)
             if type(cleaned) is dict:
                 return cleaned
-        return {} if _is_empty(value) else dict(self._value({"value": value}, place))
+        if _is_empty(value):
+            return {}
+        return dict(self._value({"value": value}, place))
 
     def _text(self, value: Any, place: str) -> str:
-        text = self._cleaner.text(value)
-        if self._cleaner.too_deep:
+        text = self._serializer.text(value)
+        if self._serializer.too_deep:
             self._refuse_depth(place)
         return text
 
     def _value(self, value: Any, place: str) -> Json:
-        cleaned = self._cleaner.value(value)
-        if self._cleaner.too_deep:
+        cleaned = self._serializer.value(value)
+        if self._serializer.too_deep:
             self._refuse_depth(place)
         return cleaned
 
@@ -160,7 +167,7 @@ class Reader:
 
 
 def _members(result: Any) -> dict[Any, Any]:
-    """Whatever was given as `agent_result`, by field name."""
+    """Return whatever was given as `agent_result`, by field name."""
     if type(result) is dict:
         return result.copy()
     if result is None:
@@ -175,12 +182,13 @@ def _members(result: Any) -> dict[Any, Any]:
         members = declared_fields(result) or public_attributes(result)
         for name in _RESULT_NAMES.keys() - members.keys():  # properties and class attributes
             with suppress(Exception):
-                if (value := getattr(result, name)) is not None and not callable(value):
+                value = getattr(result, name)
+                if value is not None and not callable(value):
                     members[name] = value
         if members.keys() & _RESULT_NAMES:
             return members
     except Exception:
-        pass  # the cleaner will describe it
+        pass  # the serializer will describe it
     return {"raw_output": result}
 
 

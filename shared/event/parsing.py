@@ -5,7 +5,7 @@ import math
 
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.event.decoding import wide_encoding
-from agentaudit.shared.event.objects import MAX_DIGITS
+from agentaudit.shared.event.serializer import MAX_DIGITS
 from agentaudit.shared.jsontext import Json
 
 

@@ -1,4 +1,4 @@
-"""Text that every database, page and export can hold."""
+"""Makes text safe for every database, page and export."""
 
 from collections.abc import Container
 
@@ -22,7 +22,7 @@ def has_surrogate(text: str) -> bool:
 
 
 def free_name(name: str, taken: Container[str]) -> str:
-    """`name`, or `name (2)` and so on, so that no key overwrites another."""
+    """Return `name`, or `name (2)` and so on, so that no key overwrites another."""
     candidate, number = name, 1
     while candidate in taken:
         number += 1

@@ -1,4 +1,4 @@
-"""Shortening redacted JSON to a size. The largest values give way first, and say by how much."""
+"""Truncates redacted JSON to a size. The largest values are cut first, and say by how much."""
 
 import re
 
@@ -16,12 +16,14 @@ def size_of(value: Json) -> int:
 
 
 def cut(value: Json, size: int) -> Json:
-    """`value` in at most `size` bytes of JSON, which must be at least MARKER_ROOM."""
-    return value if size_of(value) <= size else _cut(value, size)
+    """Return `value` in at most `size` bytes of JSON, which must be at least MARKER_ROOM."""
+    if size_of(value) <= size:
+        return value
+    return _cut(value, size)
 
 
 def cut_text(text: str, length: int) -> str:
-    """The first `length` characters or a few fewer, and a marker for the rest."""
+    """Return the first `length` characters or a few fewer, and a marker for the rest."""
     text, earlier = _without_marker(text)
     kept = text[:length]
     if unfinished := _OPEN_MARKER.search(kept, max(0, len(kept) - 81)):
@@ -31,7 +33,7 @@ def cut_text(text: str, length: int) -> str:
 
 
 def fair_share(sizes: list[int], room: int) -> int:
-    """The highest cap on each size under which they all fit."""
+    """Return the highest cap on each size under which they all fit."""
     for index, size in enumerate(sorted(sizes)):
         share = room // (len(sizes) - index)
         if size > share:
@@ -44,13 +46,15 @@ def _cut(value: Json, size: int) -> Json:
     room = size - MARKER_ROOM
     if type(value) is list:
         items = _fit(value, [1] * len(value), room)
-        return items + [_more(value, len(items), "items")] * (len(items) < len(value))
+        if len(items) < len(value):
+            items.append(_cut_marker(value, len(items), "items"))
+        return items
     if type(value) is dict:
         members = list(value.values())
         items = _fit(members, [size_of(key) + 2 for key in value], room)
         kept = dict(zip(value, items, strict=False))
         if len(kept) < len(value):
-            kept[free_name("…", kept)] = _more(members, len(kept), "keys")
+            kept[free_name("…", kept)] = _cut_marker(members, len(kept), "keys")
         return kept
     text = str(value)  # or a very long integer
     length = min(len(text), room)
@@ -60,7 +64,7 @@ def _cut(value: Json, size: int) -> Json:
 
 
 def _fit(members: list[Json], overheads: list[int], room: int) -> list[Json]:
-    """As many leading members as have a useful share of the room, each cut to that share."""
+    """Return as many leading members as get a useful share of the room, each cut to it."""
     sizes: list[int] = []
     least = max(MARKER_ROOM, min(_MIN_SHARE, room // 4))
     needed = 0
@@ -71,18 +75,20 @@ def _fit(members: list[Json], overheads: list[int], room: int) -> list[Json]:
             break
         sizes.append(size)
     share = fair_share(sizes, room - sum(overheads[: len(sizes)]))
-    return [m if s <= share else _cut(m, share) for m, s in zip(members, sizes, strict=False)]
+    return [cut(member, share) for member in members[: len(sizes)]]
 
 
-def _more(members: list[Json], kept: int, unit: str) -> str:
+def _cut_marker(members: list[Json], kept: int, unit: str) -> str:
+    missing = len(members) - kept
     last = members[-1]
-    earlier = _CUT.match(last) if type(last) is str else None
-    hidden = int(earlier[1]) - 1 if earlier and earlier[2] == unit else 0
-    return f"[cut: {len(members) - kept + hidden} more {unit}]"
+    earlier = type(last) is str and _CUT.match(last)
+    if earlier and earlier[2] == unit:
+        missing += int(earlier[1]) - 1
+    return f"[cut: {missing} more {unit}]"
 
 
 def _without_marker(text: str) -> tuple[str, int]:
-    """What an earlier cut kept, and how much it left out."""
+    """Return what an earlier cut kept, and how much it left out."""
     earlier = _CUT.search(text, max(0, len(text) - MARKER_ROOM))
     if earlier and earlier[2] == "characters":
         return text[: earlier.start()], int(earlier[1])

@@ -1,27 +1,27 @@
-"""Retrieved chunks, as text with a title, a source and a score."""
+"""Reads retrieved chunks: their text, title, source and score."""
 
 from dataclasses import dataclass, field
 
-from agentaudit.shared.formats.values import Field, as_number, as_text, decoded, display
+from agentaudit.shared.formats.values import Aliases, as_list, as_number, as_text, decoded, display
 from agentaudit.shared.jsontext import Json
 
 # Where frameworks put the chunk itself, when the item is only its envelope.
-_INNER = Field("node document doc segment kwargs payload _source entity chunk")
-_TEXT = Field(
+_INNER = Aliases("node document doc segment kwargs payload _source entity chunk")
+_TEXT = Aliases(
     "content text page_content pageContent content_with_weight text_resource.text content.text"
     " document.content chunk_text chunk passage snippet excerpt quote cited_text body document"
     " metadata.text 内容"
 )
-_TITLE = Field(
+_TITLE = Aliases(
     "title document_name filename file_name doc_name docnm_kwd document_keyword document_title"
     " name metadata.title metadata.document_name metadata.file_name metadata.filename meta.title"
     " extra_info.file_name document.name 标题"
 )
-_SOURCE = Field(
+_SOURCE = Aliases(
     "source url uri link path metadata.source metadata.url metadata.file_path meta.source meta.url"
     " meta.file_path extra_info.file_path location.s3Location.uri dataset_name 来源"
 )
-_SCORE = Field(
+_SCORE = Aliases(
     "score similarity relevance_score rerank_score _score document.score metadata.score"
     " metadata.relevance_score"
 )
@@ -41,9 +41,8 @@ class Chunk:
 
 
 def read_chunks(references: list[Json]) -> list[Chunk]:
-    """One chunk for each item, in order."""
-    items = references if isinstance(references, list | tuple) else [references]
-    return [] if references is None else [_read(index, raw) for index, raw in enumerate(items)]
+    """Return one chunk for each item, in order."""
+    return [_read(index, raw) for index, raw in enumerate(as_list(references))]
 
 
 def _read(index: int, raw: Json) -> Chunk:

@@ -1,34 +1,35 @@
-"""Tool calls, as steps with a name, arguments and a result."""
+"""Reads tool calls: their names, arguments, results and errors."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cached_property
 
-from agentaudit.shared.formats.values import Field, as_number, as_text, decoded, display
+from agentaudit.shared.formats.values import Aliases, as_list, as_number, as_text, decoded, display
 from agentaudit.shared.jsontext import Json
+from agentaudit.shared.times import parse_utc_time
 
 # Envelopes, whose fields count as the item's own.
-_INNER = Field("function functionCall function_call functionResponse function_response toolUse")
-_NAME = Field("name tool_name toolName tool function function_name action tool.name")
-_ARGUMENTS = Field(
+_INNER = Aliases("function functionCall function_call functionResponse function_response toolUse")
+_NAME = Aliases("name tool_name toolName tool function function_name action tool.name")
+_ARGUMENTS = Aliases(
     "arguments args input tool_input tool_kwargs raw_input.kwargs raw_input action_input inputs"
     " tool_args params parameters kwargs"
 )
-_RESULT = Field(
+_RESULT = Aliases(
     "result output observation tool_output tool_result response content blocks raw_output outputs"
     " return_value"
 )
-_ERROR = Field("error error_message exception")
-_CALL_ID = Field("tool_call_id tool_use_id call_id toolCallId toolUseId tool_id id")
-_KIND = Field("role type part_kind")
-_STARTED = Field("started_at start_time startTime start timestamp")
-_ENDED = Field("ended_at end_time endTime end finished_at")
-_OFFSET_MS = Field("offset_ms start_ms")
-_MILLISECONDS = Field("duration_ms latency_ms elapsed_ms durationMs")
-_SECONDS = Field("elapsed_time elapsed duration_s duration_seconds time_cost")
-_FAILED_FLAG = Field("is_error isError")
+_ERROR = Aliases("error error_message exception")
+_CALL_ID = Aliases("tool_call_id tool_use_id call_id toolCallId toolUseId tool_id id")
+_KIND = Aliases("role type part_kind")
+_STARTED = Aliases("started_at start_time startTime start timestamp")
+_ENDED = Aliases("ended_at end_time endTime end finished_at")
+_OFFSET_MS = Aliases("offset_ms start_ms")
+_MILLISECONDS = Aliases("duration_ms latency_ms elapsed_ms durationMs")
+_SECONDS = Aliases("elapsed_time elapsed duration_s duration_seconds time_cost")
+_FAILED_FLAG = Aliases("is_error isError")
 _FAILED_STATUSES = ("error", "failed", "failure")
 _RESULT_KINDS = ("tool", "function", "tool_result", "tool-result", "tool-return")
 _CALL_BLOCKS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_result", "mcp_tool_result")
@@ -40,7 +41,7 @@ _UNDERSTOOD = frozenset({"status"}).union(
 
 @dataclass(frozen=True)
 class ToolCall:
-    """One step. If its shape is not `known`, `result` is the whole item.
+    """One call. If its shape is not `known`, `result` is the whole item.
 
     `index` is the item's place in the stored list. The calls of one message share it, and a
     result that was sent apart takes its call's.
@@ -67,35 +68,31 @@ class ToolCall:
 
 
 def read_tool_calls(tool_calls: list[Json]) -> list[ToolCall]:
-    """The steps in order, each joined to its result. A result with no call is a step too."""
-    if tool_calls is None:
-        return []
-    steps: list[ToolCall] = []
+    """Return the calls in order, each joined to its result. A result with no call is kept."""
+    calls: list[ToolCall] = []
     # Ids repeat in real logs, so each names a queue of the calls that still await a result.
     waiting: defaultdict[str, deque[int]] = defaultdict(deque)
-    for index, raw in enumerate(
-        tool_calls if isinstance(tool_calls, list | tuple) else [tool_calls]
-    ):
+    for index, raw in enumerate(as_list(tool_calls)):
         for item in _items(raw):
             if not isinstance(item, dict):
-                steps.append(_read_other(index, item))
+                calls.append(_read_other(index, item))
                 continue
             fields = _flattened(item)
-            step = _read(index, fields, item)
-            key = step.call_id or step.name
-            if _is_result(fields, step):
+            call = _read(index, fields, item)
+            key = call.call_id or call.name
+            if _is_result(fields, call):
                 if waiting[key]:
                     place = waiting[key].popleft()
-                    steps[place] = _joined(steps[place], step)
+                    calls[place] = _joined(calls[place], call)
                     continue
-            elif step.known and step.result is None and not step.error:
-                waiting[key].append(len(steps))
-            steps.append(step)
-    return steps
+            elif call.known and call.result is None and not call.error:
+                waiting[key].append(len(calls))
+            calls.append(call)
+    return calls
 
 
 def _items(raw: Json) -> Iterator[Json]:
-    """The calls and results in one stored item: a whole message may hold several."""
+    """Yield the calls and results in one stored item: a whole message may hold several."""
     if isinstance(raw, str) and isinstance(inner := decoded(raw), dict):
         raw = inner
     if isinstance(raw, list) and len(raw) == 2 and isinstance(raw[0], dict) and "tool" in raw[0]:
@@ -149,7 +146,7 @@ def _read(index: int, fields: dict[str, Json], item: Json) -> ToolCall:
     status = fields.get("status")
     if not error and (flagged or (isinstance(status, str) and status.lower() in _FAILED_STATUSES)):
         error, result = display(result) or "error", None
-    started_at = _instant(_STARTED.first(fields))
+    started_at = _time(_STARTED.first(fields))
     duration_ms = _duration_ms(fields, started_at)
     offset_ms = _OFFSET_MS.number(fields)
     return ToolCall(
@@ -157,10 +154,10 @@ def _read(index: int, fields: dict[str, Json], item: Json) -> ToolCall:
     )
 
 
-def _is_result(fields: dict[str, Json], step: ToolCall) -> bool:
-    if not step.known or step.arguments is not None:
+def _is_result(fields: dict[str, Json], call: ToolCall) -> bool:
+    if not call.known or call.arguments is not None:
         return False
-    if step.result is not None or step.error:
+    if call.result is not None or call.error:
         return True
     return "function" not in fields and _KIND.label(fields) in _RESULT_KINDS
 
@@ -188,21 +185,15 @@ def _duration_ms(fields: dict[str, Json], started_at: datetime | None) -> float 
     duration = _MILLISECONDS.number(fields)
     if duration is None and (seconds := _SECONDS.number(fields)) is not None:
         duration = as_number(seconds * 1000)
-    if duration is None and started_at and (ended_at := _instant(_ENDED.first(fields))):
+    if duration is None and started_at and (ended_at := _time(_ENDED.first(fields))):
         duration = (ended_at - started_at).total_seconds() * 1000
     return None if duration is None or duration < 0 else duration
 
 
-def _instant(value: Json) -> datetime | None:
-    """ISO text (UTC if it names no zone), or Unix time in any unit from seconds to nanoseconds."""
+def _time(value: Json) -> datetime | None:
     if value is None:
         return None
     try:
-        if (seconds := as_number(value)) is not None:
-            while seconds > 1e11:
-                seconds /= 1000
-            return datetime.fromtimestamp(seconds, UTC) if seconds > 1e8 else None
-        moment = datetime.fromisoformat(value)
-        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    except (ValueError, TypeError, OverflowError, OSError):
+        return parse_utc_time(value)
+    except ValueError:
         return None

@@ -14,7 +14,7 @@ _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(u0000)|(ud[89a-f]..)|.)", re.
 _TEXT_BLOCK_TYPES = ("text", "input_text", "output_text")
 
 
-class Field:
+class Aliases:
     """The names that one field goes by, best first. A dot steps into a nested object."""
 
     def __init__(self, names: str) -> None:
@@ -55,6 +55,15 @@ class Field:
         return None
 
 
+def as_list(value: Json) -> list[Json]:
+    """Return a list as it is, null as no items, and any other value as one item."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if value is None:
+        return []
+    return [value]
+
+
 def as_number(value: Json) -> float | None:
     if type(value) not in (int, float, str):
         return None
@@ -66,7 +75,7 @@ def as_number(value: Json) -> float | None:
 
 
 def as_text(value: Json) -> str | None:
-    """A string, or the text of content blocks. None if that would leave something out."""
+    """Return a string, or the text of content blocks. None if that would leave something out."""
     if isinstance(value, str):
         return value
     if not isinstance(value, list) or not value or not all(map(_is_text_block, value)):
@@ -83,7 +92,7 @@ def _is_text_block(block: Json) -> bool:
 
 
 def decoded(value: Json) -> Json:
-    """The JSON that a string holds; anything else as it is. A bare number stays text."""
+    """Return the JSON that a string holds, and anything else as it is. A bare number stays text."""
     for _ in range(2):  # senders often encode twice
         if not isinstance(value, str) or not _OPENS_JSON.match(value):
             break
@@ -106,7 +115,7 @@ def _load(text: str) -> Json:
 
 
 def display(value: Json) -> str:
-    """What a page shows: text as it is, nothing for null, and indented JSON for the rest."""
+    """Return text as it is, nothing for null, and indented JSON for the rest."""
     if value is None:
         return ""
     if isinstance(value, str):

@@ -10,7 +10,6 @@ from redis import Redis
 
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import parse_json
-from agentaudit.shared.event.coerce import read_time
 from agentaudit.shared.outcomes import Outcome
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import Script
@@ -18,6 +17,7 @@ from agentaudit.shared.queue.jobs import SENDER_FIELDS, Job, Sender, pack, unpac
 from agentaudit.shared.queue.leases import Leases
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import check_spans
+from agentaudit.shared.times import parse_utc_time
 from agentaudit.worker.traces.staging import key_suffix
 
 Run = dict[str, Any]
@@ -161,7 +161,7 @@ def _run(fields: Mapping[str, Any], job: Job) -> Run:
     }
     for given in (fields.get("created_at"), job.created_at):
         with suppress(ValueError):
-            return run | {"created_at": read_time(given, UTC)}
+            return run | {"created_at": parse_utc_time(given).isoformat()}
     return run | {"created_at": _time(0)}
 
 

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from datetime import UTC, date, datetime, time, tzinfo
+from datetime import UTC, datetime, time, tzinfo
 from typing import Any, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from agentaudit.shared.errors import AuditError
+from agentaudit.shared.times import parse_time
 
 LAST_POSITION = 2**63 - 1
 
@@ -81,9 +81,11 @@ class Filters(BaseModel):
     def _instant(cls, value: object, info: ValidationInfo) -> datetime | None:
         if value is None:
             return None
-        moment = _read_time(
-            str(value).strip(), time.max if info.field_name == "until" else time.min
-        )
+        text = _LOST_PLUS.sub(r"\1+\2", str(value).strip())
+        try:
+            moment = parse_time(text, time.max if info.field_name == "until" else time.min)
+        except ValueError:
+            raise ValueError("should be a date or time such as 2026-12-25T08:00:00Z") from None
         moment = moment.replace(tzinfo=moment.tzinfo or _zone(info.data.get("tz", "UTC")))
         try:
             return moment.astimezone(UTC)
@@ -105,12 +107,3 @@ def cursor_at(position: int, newer: bool) -> str:
 
 def _zone(name: str) -> tzinfo:
     return UTC if name == "UTC" else ZoneInfo(name)
-
-
-def _read_time(text: str, time_of_day: time) -> datetime:
-    with suppress(ValueError):
-        return datetime.combine(date.fromisoformat(text), time_of_day)
-    try:
-        return datetime.fromisoformat(_LOST_PLUS.sub(r"\1+\2", text.upper()))
-    except ValueError:
-        raise ValueError("should be a date or time such as 2026-12-25T08:00:00Z") from None
