@@ -1,14 +1,14 @@
-"""The list and detail pages. They are drawn on the server; a small script only adds comfort."""
+"""The pages. They are rendered on the server, and work without their small scripts."""
 
 from flask import Flask
 from jinja2 import StrictUndefined
 
-from agentaudit.api.pages import catalogs, formats, preferences
-from agentaudit.api.pages.health import QueueWatch
+from agentaudit.api.pages import catalogs, detail_routes, humanize, list_routes, preferences
+from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.marking import plain, with_matches
-from agentaudit.api.pages.routes import blueprint
+from agentaudit.api.pages.queue_banner import QueueMonitor
 
-__all__ = ["init_app"]
+__all__ = ["detail_routes", "init_app", "list_routes"]  # importing a routes module registers it
 
 
 def init_app(app: Flask) -> None:
@@ -21,8 +21,8 @@ def init_app(app: Flask) -> None:
         lambda one, many, n: catalogs.translate_plural(preferences.language(), one, many, n),
         newstyle=True,
     )
-    jinja.filters.update(formats.FILTERS, plain=plain, with_matches=with_matches)
+    jinja.filters.update(humanize.FILTERS, plain=plain, with_matches=with_matches)
     jinja.globals.update(preferences.GLOBALS)
-    app.extensions["agentaudit.queue_watch"] = QueueWatch()
+    app.extensions["agentaudit.queue_monitor"] = QueueMonitor()
     app.after_request(preferences.remember)
     app.register_blueprint(blueprint)

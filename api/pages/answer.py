@@ -15,7 +15,7 @@ _Mark = int | TextRange | Citation  # a sentence's number, a figure with no sour
 
 
 def draw_answer(answer: str, sentences: list[Sentence], sources: Sources) -> Markup:
-    marks = Marks(_spans(sentences))
+    marks = Marks(_ranges(sentences))
     html: list[Markup] = []
     last_piece: dict[int, int] = {}
     for part in markdown.render(answer):
@@ -31,13 +31,13 @@ def draw_answer(answer: str, sentences: list[Sentence], sources: Sources) -> Mar
                 )
                 last_piece[number] = len(html)
             html.append(piece)
-    draw_marks = get_template_attribute("marks.html", "marks")
+    draw_marks = get_template_attribute("detail/marks.html", "marks")
     for number, place in last_piece.items():
         html[place] += draw_marks(number, sentences[number], sources.links[number])
     return Markup().join(html)
 
 
-def _spans(sentences: list[Sentence]) -> Iterator[tuple[int, int, _Mark]]:
+def _ranges(sentences: list[Sentence]) -> Iterator[tuple[int, int, _Mark]]:
     for number, sentence in enumerate(sentences):
         if sentence.verdict != "no_claim":
             yield sentence.start, sentence.end, number
@@ -52,7 +52,9 @@ def _inner(text: Markup, over: list[_Mark]) -> Markup:
     for mark in over:
         by_kind[type(mark)].append(mark)
     if by_kind[Citation]:
-        return Markup(get_template_attribute("marks.html", "citation")(text, by_kind[Citation]))
-    return (
-        Markup(get_template_attribute("marks.html", "figure")(text)) if by_kind[TextRange] else text
-    )
+        return Markup(
+            get_template_attribute("detail/marks.html", "citation")(text, by_kind[Citation])
+        )
+    if by_kind[TextRange]:
+        return Markup(get_template_attribute("detail/marks.html", "figure")(text))
+    return text

@@ -14,7 +14,7 @@ def translate(language: str, text: str) -> str:
 
 
 def translate_plural(language: str, one: str, many: str, count: int) -> str:
-    """Chinese has one form for every count."""
+    """Translate a message with a count. Chinese has one form for every count."""
     return _catalog(language).get(one, one if count == 1 else many)
 
 

@@ -117,7 +117,7 @@ def _lightened(log: AgentAuditLog) -> AgentAuditLog:
 
 
 def _repairs(log: AgentAuditLog) -> dict[str, Any]:
-    """Values of the right type, for the columns that an edit behind our back left otherwise."""
+    """Return values of the right type for the columns that an edit in the database has damaged."""
     values = {field.name: getattr(log, field.name) for field in fields(log)}
     repairs: dict[str, Any] = {n: str(values[n]) for n in _TEXTS if not isinstance(values[n], str)}
     repairs |= {n: kind() for n, kind in _CONTAINERS.items() if not isinstance(values[n], kind)}

@@ -12,14 +12,14 @@ from agentaudit.api.pages.marking import Marks, plain
 CONTEXT = 160  # characters that stay in sight on each side of a passage
 OPENING = 260  # and at the start of a text with no passage
 MIN_FOLD_LENGTH = 300
-BRIEF = 64  # a value this short is marked as a whole row
-DEEPEST = 6
+MAX_BRIEF_LENGTH = 64  # a value this short is marked as a whole row
+MAX_DEPTH = 6
 
 _ROW = re.compile(r'( *)(?:"([^"\\]*+(?:\\.[^"\\]*+)*+)": )?(.*?),?$', re.MULTILINE)
 _OUTER_BRACKETS = re.compile(r"(?: *[\[{]\n)+")
 _ESCAPE = re.compile(r'\\(["\\nrt])')
 _ESCAPED = {"n": "\n", "r": "", "t": "\t"}
-_PAUSE = re.compile(r"\n|[。！？；]|[.!?] ")
+_BREAK = re.compile(r"\n|[。！？；]|[.!?] ")
 
 
 @dataclass(eq=False)
@@ -33,10 +33,10 @@ class Highlight:
     anchor: str
 
 
-class Room(NamedTuple):
-    """In characters. A longer fold is cut, and the opening is in sight wherever passages lie."""
+class Limits(NamedTuple):
+    """How much of a text shows. A longer fold is cut; the opening always shows."""
 
-    longest_fold: int
+    max_fold: int
     opening: int = 0
 
 
@@ -47,64 +47,65 @@ class Block(NamedTuple):
 
 
 class Excerpt:
-    """With `fields`, the text is indented JSON, and is drawn as rows of names and values."""
+    """A text in blocks. With `fields` it is indented JSON, drawn as rows of names and values."""
 
     def __init__(
-        self, text: str, passages: list[Highlight], name: str, fields: bool, room: Room
+        self, text: str, highlights: list[Highlight], name: str, fields: bool, limits: Limits
     ) -> None:
         self.fields = fields
         self._text = text
         self._name = name
-        self._marks = Marks((passage.start, passage.end, passage) for passage in passages)
+        self._marks = Marks((highlight.start, highlight.end, highlight) for highlight in highlights)
         self._placed: set[Highlight] = set()
-        self._room = room
-        self.blocks = list(self._blocks(passages))
+        self._limits = limits
+        self.blocks = list(self._blocks(highlights))
 
-    def _blocks(self, passages: list[Highlight]) -> Iterator[Block]:
+    def _blocks(self, highlights: list[Highlight]) -> Iterator[Block]:
         done = 0
-        for start, end in self._windows(passages):
+        for start, end in self._windows(highlights):
             yield from self._fold(done, start)
             yield Block("shown", end - start, self._html(start, end))
             done = end
         yield from self._fold(done, len(self._text))
 
-    def _windows(self, passages: list[Highlight]) -> list[list[int]]:
+    def _windows(self, highlights: list[Highlight]) -> list[list[int]]:
         context = CONTEXT // 2 if self.fields else CONTEXT
-        wanted = sorted((p.start - context, p.end + context) for p in passages)
-        if self._room.opening or not passages:
-            wanted.insert(0, (0, self._room.opening or OPENING))
+        wanted = sorted((p.start - context, p.end + context) for p in highlights)
+        if self._limits.opening or not highlights:
+            wanted.insert(0, (0, self._limits.opening or OPENING))
         windows: list[list[int]] = []
         for start, end in wanted:
-            start = 0 if start < MIN_FOLD_LENGTH else self._pause_before(start)
-            end = (
-                len(self._text)
-                if len(self._text) - end < MIN_FOLD_LENGTH
-                else self._pause_after(end)
-            )
+            start, end = self._break_before(start), self._break_after(end)
             if windows and start - windows[-1][1] < MIN_FOLD_LENGTH:
                 windows[-1][1] = max(windows[-1][1], end)
             else:
                 windows.append([start, end])
         return windows
 
-    def _pause_before(self, place: int) -> int:
-        return max(self._pauses(place - MIN_FOLD_LENGTH, place), default=place)
+    def _break_before(self, place: int) -> int:
+        if place < MIN_FOLD_LENGTH:
+            return 0
+        return max(self._breaks(place - MIN_FOLD_LENGTH, place), default=place)
 
-    def _pause_after(self, place: int) -> int:
-        return min(self._pauses(place, place + MIN_FOLD_LENGTH), default=place)
+    def _break_after(self, place: int) -> int:
+        if len(self._text) - place < MIN_FOLD_LENGTH:
+            return len(self._text)
+        return min(self._breaks(place, place + MIN_FOLD_LENGTH), default=place)
 
-    def _pauses(self, start: int, end: int) -> list[int]:
-        ends = [pause.end() for pause in _PAUSE.finditer(self._text, start, end)]
+    def _breaks(self, start: int, end: int) -> list[int]:
+        ends = [found.end() for found in _BREAK.finditer(self._text, start, end)]
         return [end for end in ends if not self.fields or self._text[end - 1] == "\n"]
 
     def _fold(self, start: int, end: int) -> Iterator[Block]:
-        if end - start > self._room.longest_fold:
+        if end - start > self._limits.max_fold:
             yield Block("cut", end - start, Markup())
         elif end > start:
             yield Block("folded", end - start, self._html(start, end))
 
     def _html(self, start: int, end: int) -> Markup:
-        return Markup().join(self._rows(start, end)) if self.fields else self._marked(start, end)
+        if self.fields:
+            return Markup().join(self._rows(start, end))
+        return self._marked(start, end)
 
     def _rows(self, start: int, end: int) -> Iterator[Markup]:
         brackets = _OUTER_BRACKETS.match(self._text)
@@ -115,8 +116,12 @@ class Excerpt:
             if key is None and value in ("", "{", "[", "}", "]"):
                 opens_item = opens_item or value in ("{", "[")
                 continue
-            depth = min(max(len(indent) // 2 - outermost, 0), DEEPEST)
-            classes = f"depth-{depth}" + " item" * opens_item + " brief" * (len(value) <= BRIEF)
+            depth = min(max(len(indent) // 2 - outermost, 0), MAX_DEPTH)
+            classes = (
+                f"depth-{depth}"
+                + " item" * opens_item
+                + " brief" * (len(value) <= MAX_BRIEF_LENGTH)
+            )
             cells = Markup().join(self._cells(row))
             yield Markup('<div class="row {}">{}</div>').format(classes, cells)
             opens_item = False
@@ -133,18 +138,18 @@ class Excerpt:
     def _marked(self, start: int, end: int) -> Markup:
         return Markup().join(self._piece(*piece) for piece in self._marks.pieces(start, end))
 
-    def _piece(self, start: int, end: int, passages: list[Highlight]) -> Markup:
+    def _piece(self, start: int, end: int, highlights: list[Highlight]) -> Markup:
         html = self._shown(self._text[start:end])
-        if not passages:
+        if not highlights:
             return html
         anchor = f"{self._name}-{start}"
-        for passage in set(passages) - self._placed:
-            passage.anchor = anchor
-        self._placed.update(passages)
+        for highlight in set(highlights) - self._placed:
+            highlight.anchor = anchor
+        self._placed.update(highlights)
         return Markup('<mark id="{}" class="passage{}" data-sentences="{}">{}</mark>').format(
             anchor,
-            "" if any(passage.supports for passage in passages) else " near",
-            " ".join(dict.fromkeys(str(passage.sentence) for passage in passages)),
+            "" if any(highlight.supports for highlight in highlights) else " near",
+            " ".join(dict.fromkeys(str(highlight.sentence) for highlight in highlights)),
             html,
         )
 

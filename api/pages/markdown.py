@@ -34,7 +34,7 @@ class Text(NamedTuple):
 
 
 def _emphasis_beside_chinese(state: StateInline, silent: bool) -> bool:
-    """CommonMark wants a space after `**注意：**`, and Chinese has none."""
+    """Allow bold beside Chinese. CommonMark wants a space after `**注意：**`; Chinese has none."""
     start, first = state.pos, len(state.delimiters)
     if state.src[start] != "*" or not emphasis.tokenize(state, silent):
         return False
@@ -46,7 +46,7 @@ def _emphasis_beside_chinese(state: StateInline, silent: bool) -> bool:
 
 
 class _Parser(MarkdownIt):
-    """It keeps every address as written. `_address` decides what becomes a link."""
+    """A parser that keeps every address as written. `_address` decides what becomes a link."""
 
     def validateLink(self, url: str) -> bool:
         return True
@@ -67,7 +67,7 @@ def _parser(tables: bool) -> MarkdownIt:
 
 
 def _tables_fit(source: str) -> bool:
-    """Short rows are padded to the header's width, so little text can ask for millions of cells."""
+    """Say whether tables are cheap to parse. Padding can turn little text into a million cells."""
     lines = _LINE_END.split(source)
     return len(lines) * max(line.count("|") for line in lines) <= _MAX_CELLS
 
@@ -134,15 +134,15 @@ class _Renderer:
 
 
 def _address(address: str) -> Markup:
-    """It follows the link's words, since those may hold links to sources."""
+    """Draw a link's address. It follows the link's words, which may hold links to sources."""
     if _OPENS_ELSEWHERE.match(address):
         link = '<a class="outside" href="{0}" title="{0}" aria-label="{0}" rel="noreferrer">↗</a>'
         return Markup(link).format(address)
     if STAND_IN.fullmatch(address):
         return Markup(" {}").format(plain(address))
-    return (
-        Markup(' <span class="muted">({})</span>').format(plain(address)) if address else Markup()
-    )
+    if not address:
+        return Markup()
+    return Markup(' <span class="muted">({})</span>').format(plain(address))
 
 
 def _tag(token: Token) -> Markup:

@@ -13,12 +13,12 @@ from agentaudit.shared.redaction import MARKER
 from agentaudit.shared.store.queries import match_spans
 
 _Mark = TypeVar("_Mark")
-_STANDS_IN = re.compile(f"{STAND_IN.pattern}|{MARKER.pattern}")
+_PLACEHOLDER = re.compile(f"{STAND_IN.pattern}|{MARKER.pattern}")
 
 
 def plain(text: str) -> Markup:
-    """For an element's content, never an attribute: quotes stay, so that JSON reads as JSON."""
-    return Markup(_STANDS_IN.sub(_chip, html.escape(text, quote=False)))
+    """Escape text for an element's content. Quotes stay, so never use it in an attribute."""
+    return Markup(_PLACEHOLDER.sub(_chip, html.escape(text, quote=False)))
 
 
 def _chip(found: re.Match[str]) -> str:
@@ -28,18 +28,18 @@ def _chip(found: re.Match[str]) -> str:
 
 
 class Marks(Generic[_Mark]):
-    """Spans of one text, which may overlap."""
+    """Marked ranges of one text, which may overlap."""
 
-    def __init__(self, spans: Iterable[tuple[int, int, _Mark]]) -> None:
-        spans = list(spans)
-        self._cuts = sorted({0, *(place for start, end, _ in spans for place in (start, end))})
+    def __init__(self, ranges: Iterable[tuple[int, int, _Mark]]) -> None:
+        ranges = list(ranges)
+        self._cuts = sorted({0, *(place for start, end, _ in ranges for place in (start, end))})
         self._from_cut: list[list[_Mark]] = [[] for _ in self._cuts]
-        for start, end, mark in spans:
+        for start, end, mark in ranges:
             for cut in range(bisect_left(self._cuts, start), bisect_left(self._cuts, end)):
                 self._from_cut[cut].append(mark)
 
     def pieces(self, start: int, end: int) -> Iterator[tuple[int, int, list[_Mark]]]:
-        """The stretches from `start` to `end`, each with the marks that cover all of it."""
+        """Yield the pieces from `start` to `end`, each with the marks that cover all of it."""
         cut = bisect_right(self._cuts, start)
         while start < end:
             stop = min(self._cuts[cut], end) if cut < len(self._cuts) else end
@@ -48,9 +48,9 @@ class Marks(Generic[_Mark]):
 
 
 def with_matches(text: str, search: str) -> Markup:
-    """The text, with the words of a search marked."""
-    spans = match_spans(text, search) if search else []
-    pieces = Marks((start, end, True) for start, end in spans).pieces(0, len(text))
+    """Return the text as HTML, with the words of a search marked."""
+    ranges = match_spans(text, search) if search else []
+    pieces = Marks((start, end, True) for start, end in ranges).pieces(0, len(text))
     return Markup().join(
         Markup("<mark>{}</mark>").format(plain(text[start:end]))
         if marks

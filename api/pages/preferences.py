@@ -21,18 +21,18 @@ def language() -> str:
 
 
 def theme() -> str:
-    """Empty while the page follows the system."""
+    """Return the chosen colours, or nothing while the page follows the system."""
     return _chosen("theme")
 
 
 def zone() -> ZoneInfo:
-    """A link with dates names its zone, so that it means the same to everyone."""
+    """Return the reader's zone. A link's own comes first, so that it means the same to all."""
     names = (request.args.get("tz", ""), unquote(request.cookies.get("audit_tz", "")))
     return ZoneInfo(next((name for name in names if name in _zones()), "UTC"))
 
 
 def here(**changes: str) -> str:
-    """This page's address with some of its query changed. An empty value removes a name."""
+    """Return this page's address with its query changed. An empty value removes a name."""
     kept = [(k, v) for k, v in request.args.items(multi=True) if k not in (*changes, *_CHOICES)]
     query = urlencode([(name, value) for name, value in (*kept, *changes.items()) if value])
     return f"?{query}"

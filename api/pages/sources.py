@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from agentaudit.api.pages.excerpts import Excerpt, Highlight, Room
+from agentaudit.api.pages.excerpts import Excerpt, Highlight, Limits
 from agentaudit.shared.analysis import Run
 from agentaudit.shared.explain import Sentence, Source
 from agentaudit.shared.formats import Chunk, ToolCall, read_chunks, read_tool_calls
 from agentaudit.shared.store.tables import AgentAuditLog
 
 MAX_CARDS = 100  # of each kind; one that the answer points to is always shown
-QUESTION_ROOM = Room(longest_fold=20_000, opening=1200)
-FOLDED_IN_ALL = 150_000  # characters, which the cards share evenly
+QUESTION_LIMITS = Limits(max_fold=20_000, opening=1200)
+MAX_FOLDED_TOTAL = 150_000  # characters, which the cards share evenly
 
 
 @dataclass(eq=False)
 class Card:
-    """`number` is what the answer's marks call it. Only this run's question has none."""
+    """One source. `number` is what the answer's marks call it; this run's question has none."""
 
     number: int | None
     item: Chunk | ToolCall | str
@@ -27,7 +27,7 @@ class Card:
     cited: bool = False
     doubted: bool = False
     """A sentence has its wording, but another figure or the opposite sense."""
-    passages: defaultdict[str, list[Highlight]] = field(default_factory=lambda: defaultdict(list))
+    highlights: defaultdict[str, list[Highlight]] = field(default_factory=lambda: defaultdict(list))
     parts: dict[str, Excerpt] = field(default_factory=dict)
 
     @property
@@ -41,9 +41,9 @@ class Card:
     @property
     def sentences(self) -> set[int]:
         """The sentences that it supports."""
-        return {p.sentence for part in self.passages.values() for p in part if p.supports}
+        return {p.sentence for part in self.highlights.values() for p in part if p.supports}
 
-    def draw(self, room: Room) -> None:
+    def draw(self, limits: Limits) -> None:
         item = self.item
         if isinstance(item, ToolCall):
             texts = {
@@ -57,7 +57,7 @@ class Card:
         else:
             texts = {"text": (item if isinstance(item, str) else item.text, False)}
         self.parts = {
-            part: Excerpt(text, self.passages[part], f"{self.anchor}-{part}", fields, room)
+            part: Excerpt(text, self.highlights[part], f"{self.anchor}-{part}", fields, limits)
             for part, (text, fields) in texts.items()
             if text
         }
@@ -65,7 +65,7 @@ class Card:
 
 class Link(NamedTuple):
     card: Card
-    passage: Highlight
+    highlight: Highlight
 
 
 class Bar(NamedTuple):
@@ -95,13 +95,13 @@ class Sources:
         self.links = [self._link(number, sentence) for number, sentence in enumerate(sentences)]
         self.chunks, self.steps = _shown(self.all_chunks), _shown(self.all_steps)
         self.earlier = list(self._earlier.values())
-        self.question.draw(QUESTION_ROOM)
+        self.question.draw(QUESTION_LIMITS)
         cards = [*self.chunks, *self.steps, *self.earlier]
         for card in cards:
-            card.draw(Room(FOLDED_IN_ALL // max(len(cards), 5)))
+            card.draw(Limits(MAX_FOLDED_TOTAL // max(len(cards), 5)))
 
     def timeline(self) -> tuple[list[Bar], float]:
-        """The steps whose start is known, and the milliseconds that the whole width stands for."""
+        """Return a bar for each step whose start is known, and the axis's length in ms."""
         calls = {card: card.item for card in self.steps if isinstance(card.item, ToolCall)}
         starts = {
             card: call.offset_ms for card, call in calls.items() if call.offset_ms is not None
@@ -131,13 +131,16 @@ class Sources:
             if citation.index is not None:
                 self.all_chunks[citation.index].cited = True
         links: dict[Card, Link] = {}
-        for source in sentence.sources[:1] if sentence.reason == "wording" else sentence.sources:
+        sources = sentence.sources
+        if sentence.reason == "wording":
+            sources = sources[:1]  # only the closest is worth showing
+        for source in sources:
             card = self._card(source)
             card.doubted |= sentence.reason in ("figure", "conflict")
             supports = sentence.verdict == "supported"
-            passage = Highlight(source.start, source.end, number, supports, card.anchor)
-            card.passages[source.part].append(passage)
-            links.setdefault(card, Link(card, passage))
+            highlight = Highlight(source.start, source.end, number, supports, card.anchor)
+            card.highlights[source.part].append(highlight)
+            links.setdefault(card, Link(card, highlight))
         return list(links.values())
 
     def _card(self, source: Source) -> Card:
@@ -159,7 +162,7 @@ class Sources:
 
 
 def _shown(cards: list[Card]) -> list[Card]:
-    return [c for place, c in enumerate(cards) if place < MAX_CARDS or c.passages or c.cited]
+    return [c for place, c in enumerate(cards) if place < MAX_CARDS or c.highlights or c.cited]
 
 
 def _has_fields(value: object) -> bool:

@@ -20,7 +20,7 @@ class TraceNotices(NamedTuple):
     addition_ids: tuple[int, ...] = ()
 
 
-def trace_of(log: AgentAuditLog, reader: LogReader, connection: sa.Connection) -> TraceNotices:
+def trace_notices(log: AgentAuditLog, reader: LogReader, connection: sa.Connection) -> TraceNotices:
     """Anyone may send metadata, so nothing in it is taken for granted."""
     otel = log.metadata.get("otel") if isinstance(log.metadata, dict) else None
     if not isinstance(otel, dict):

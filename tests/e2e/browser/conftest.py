@@ -2,9 +2,13 @@
 
 import os
 import shutil
+import threading
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
+from werkzeug.serving import make_server
+
+from agentaudit.api.app import create_app
 
 NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 FLAGS = [
@@ -15,6 +19,21 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+
+expect.set_options(timeout=60_000)  # it ends a hang, and claims no speed
+
+
+@pytest.fixture
+def site(engine):
+    """Serve the app from this process, and give its address."""
+    app = create_app()
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    thread = threading.Thread(target=server.serve_forever)
+    thread.start()
+    yield f"http://127.0.0.1:{server.port}"
+    server.shutdown()
+    thread.join()
+    app.extensions["agentaudit"].engine.dispose()
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +64,7 @@ def new_page(browser):
         usual = {
             "locale": "en-US",
             "timezone_id": "UTC",
+            "reduced_motion": "reduce",  # a pointer would race a smooth scroll
             "viewport": {"width": 1440, "height": 900},
         }
         contexts.append(browser.new_context(**usual | options))

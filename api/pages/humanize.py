@@ -14,7 +14,7 @@ _MARKDOWN = re.compile(r"\*\*|`{3}|^#{1,6} |\|?(?: ?:?-{3,}:? ?\|)+", re.MULTILI
 
 
 def moment(value: object, length: int = 19) -> Markup:
-    """The first `length` characters of the reader's local time. The script writes the same."""
+    """Return the first `length` characters of the reader's local time, as base.js writes it."""
     if not isinstance(value, datetime):
         return Markup("—")
     try:
@@ -42,12 +42,12 @@ def number(count: float) -> str:
 
 
 def unmarked(markdown: object) -> str:
-    """For a line of preview, which is too short to parse: without the loudest Markdown."""
+    """Strip the most visible Markdown from a preview, which is too short to parse."""
     return _MARKDOWN.sub("", str(markdown))
 
 
 def bars(stats: Stats) -> list[Bucket]:
-    """A young list's few buckets, after the empty time that led up to them."""
+    """Return the chart's buckets, with empty ones in front if there are few."""
     missing = MIN_BARS - len(stats.buckets) if stats.complete else 0
     first, width = stats.buckets[0].start, timedelta(seconds=stats.bucket_seconds)
     return [Bucket(first - n * width, 0, 0) for n in range(missing, 0, -1)] + stats.buckets
