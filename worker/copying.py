@@ -3,15 +3,14 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import sqlalchemy as sa
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.disk import sync_folder
 from agentaudit.shared.errors import AuditError, SetupError
-from agentaudit.shared.event import Event
-from agentaudit.shared.store import search
+from agentaudit.shared.store.backlog import progress
 from agentaudit.shared.store.database import (
     cause_of,
     describe,
@@ -20,6 +19,7 @@ from agentaudit.shared.store.database import (
     write_transaction,
 )
 from agentaudit.shared.store.tables import JsonText, logs, schema
+from agentaudit.worker import derived
 from agentaudit.worker.migrations import migrate
 from agentaudit.worker.traces import tables as staging
 
@@ -38,13 +38,14 @@ def copy_database(source: sa.Engine, target: sa.Engine, on_logs: Callable[[int],
         with translate_db_errors(target), write_transaction(target) as new:
             if version != new.scalar(_VERSION):
                 raise SetupError("The database is of another version. Run `agentaudit migrate`.")
+            new.execute(progress.delete())  # the migrations' rows give way to the source's
             if any(new.scalar(sa.select(sa.exists().select_from(t))) for t in schema.sorted_tables):
                 raise AuditError(f"The database at {describe(target)} is not empty. Use a new one.")
             for table in schema.sorted_tables:
                 for rows in _read(old, table):
                     new.execute(table.insert(), rows)
-                    if table is logs:  # each kind of database has an index of its own kind
-                        search.add(new, {row["position"]: _document(row) for row in rows})
+                    if table is logs:
+                        _derive(new, rows)
                         on_logs(len(rows))
             if target.name == "postgresql":
                 _settle_postgres(new)
@@ -86,19 +87,16 @@ def _read(connection: sa.Connection, table: sa.Table) -> Iterator[Sequence[dict[
         raise _unreadable(table) from None
 
 
-def _document(row: dict[str, Any]) -> search.Document:
-    try:
-        result = {
-            "answer": row["final_answer"],
-            "error": row["error_message"],
-            "tool_calls": jsontext.load(row["tool_calls"]),
-            "references": jsontext.load(row["retrieved_chunks"]),
-        }
-        return search.document(
-            cast(Event, {"user_input": row["user_input"], "agent_result": result})
-        )
-    except (ValueError, TypeError):
-        raise _unreadable(logs) from None
+def _derive(connection: sa.Connection, rows: Sequence[dict[str, Any]]) -> None:
+    """Store what is derived with each log. Its form depends on the kind of database."""
+    computed = {}
+    for row in rows:
+        try:
+            parsed = {name: jsontext.load(row[name]) for name in ("tool_calls", "retrieved_chunks")}
+            computed[derived.LogKey(row["id"], row["position"])] = derived.compute(row | parsed)
+        except (ValueError, TypeError):
+            raise _unreadable(logs) from None
+    derived.store(connection, computed)
 
 
 def _unreadable(table: sa.Table) -> AuditError:

@@ -28,6 +28,7 @@ from agentaudit.shared.queue.leases import LEASE_SECONDS, ClaimedJob, Leases
 from agentaudit.shared.store.database import cause_of, outage_of
 from agentaudit.worker.batch import BatchHandler
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.migrations import migrate
 from agentaudit.worker.periodic import PeriodicTasks
 from agentaudit.worker.removal.retention import Retention
@@ -51,8 +52,13 @@ class BatchWorker(SimpleWorker):
         self._leases = Leases(context.settings, redis)
         self._handler = BatchHandler(context, self._leases)
         self._traces = TraceStorer(context, redis)
+        self._builder = Builder(context.settings, context.engine, self._events_wait)
         self._periodic = PeriodicTasks(
-            {self._traces.store_settled: 0.4, Retention(context, redis).apply: 5}
+            {
+                self._traces.store_settled: 0.4,
+                Retention(context, redis).apply: 5,
+                self._builder.build_some: 0,
+            }
         )
         self._held: Sequence[ClaimedJob] = ()
         self._migrated = False
@@ -110,10 +116,18 @@ class BatchWorker(SimpleWorker):
             self._outage, self._pause = "", FIRST_PAUSE_SECONDS
         if claims or more_tasks:
             return
-        if burst and not self.connection.zcard(keys.LEASES) and not self._traces.is_expecting():
+        if burst and self._is_finished():
             self._stopping = True
         else:  # moving the head onto itself waits for a job without taking it
             self.connection.blmove(keys.QUEUE, keys.QUEUE, IDLE_SECONDS, "LEFT", "LEFT")  # type: ignore[arg-type]
+
+    def _events_wait(self) -> bool:
+        return bool(self.connection.llen(keys.QUEUE))
+
+    def _is_finished(self) -> bool:
+        if self.connection.zcard(keys.LEASES) or self._traces.is_expecting():
+            return False
+        return not self._builder.is_pending()
 
     def _back_off(self, outage: str, burst: bool) -> None:
         self._held = ()

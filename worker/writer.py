@@ -1,4 +1,4 @@
-"""The one write path: a log, its leaf and its search words are stored together or not at all."""
+"""The one write path: a log, its leaf and its derived data are stored together or not at all."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ import sqlalchemy as sa
 from agentaudit.shared.event import Event
 from agentaudit.shared.outcomes import Outcome
 from agentaudit.shared.redaction import Redactor
-from agentaudit.shared.store import search
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.tables import logs, position_of
+from agentaudit.worker import derived
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.rows import row_of
@@ -31,11 +31,13 @@ class Draft:
 
     event: Event
     row: dict[str, Any]
-    words: Any
+    computed: derived.Computed
 
     @classmethod
     def of(cls, event: Event) -> "Draft":
-        return cls(event, row_of(event), search.document(event))
+        row, result = row_of(event), event["agent_result"]
+        parsed = {"tool_calls": result["tool_calls"], "retrieved_chunks": result["references"]}
+        return cls(event, row, derived.compute(row | parsed))
 
 
 def store_logs(context: WorkerContext, drafts: Sequence[Draft]) -> list[Outcome]:
@@ -55,7 +57,7 @@ def write_logs(
     known: dict[str, Mapping[Any, Any]] = {row["event_id"]: row for row in found.mappings()}
     ledger = Ledger(connection, context.signer)
     now = datetime.now(UTC)
-    rows, words, outcomes = [], {}, []
+    rows, computed, outcomes = [], {}, []
 
     for draft, erased in zip(drafts, are_erased(connection, context.signer, events), strict=True):
         if earlier := known.get(draft.event["event_id"]):
@@ -68,13 +70,13 @@ def write_logs(
             row = {**draft.row, "id": log_id, "position": position, "stored_at": now}
             ledger.add_log(row)
             rows.append(row)
-            words[position] = draft.words
+            computed[derived.LogKey(log_id, position)] = draft.computed
             known[row["event_id"]] = row
             outcomes.append(Outcome("stored", log_id))
 
     if rows:
         connection.execute(logs.insert(), rows)
-        search.add(connection, words)
+        derived.store(connection, computed)
         ledger.seal()
     return outcomes
 

@@ -1,4 +1,4 @@
-"""Removing logs: the row, its salt and its search words go, and a signed entry says so."""
+"""Removing logs: the row, its salt and its derived data go, and a signed entry says so."""
 
 from datetime import UTC, datetime
 
@@ -7,11 +7,10 @@ import sqlalchemy as sa
 from agentaudit.shared.ledger.entry import Removal
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.settings import MIB
-from agentaudit.shared.store import search
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
-from agentaudit.shared.store.integrity.stored import any_text, is_index, logs_with_leaves
+from agentaudit.shared.store.integrity.stored import any_text, logs_with_leaves
 from agentaudit.shared.store.tables import leaves, logs
-from agentaudit.worker import tombstones
+from agentaudit.worker import derived, tombstones
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.removal.selection import Selection
@@ -29,11 +28,11 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
     checker = IntegrityChecker(connection, TrustedKeys.read(context.settings.public_key_path))
     entry = Removal(removed_at=datetime.now(UTC), kind=selection.kind, logs={})
     query = logs_with_leaves(connection.dialect.name).where(logs.c.id.in_(log_ids))
-    taken, positions, event_ids, size = [], [], [], 0
+    taken, keys, event_ids, size = [], [], [], 0
     with any_text(connection), connection.execute(query.execution_options(yield_per=8)) as rows:
         for row in rows.mappings():
             taken.append(row["id"])
-            positions.append(row["position"])
+            keys.append(derived.LogKey(row["id"], row["position"]))
             event_ids.append(row["event_id"])
             if row["leaf_index"] is not None:
                 entry.logs[row["id"]] = row["leaf_index"]
@@ -48,7 +47,8 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
     index = ledger.add_entry(entry)
     ledger.seal()
     connection.execute(leaves.update().where(leaves.c.log_id.in_(taken)).values(erased_by=index))
+    with any_text(connection):
+        derived.remove(connection, keys)
     connection.execute(logs.delete().where(logs.c.id.in_(taken)))
-    search.remove(connection, list(filter(is_index, positions)))
     tombstones.add(connection, context.signer, "event_id", event_ids)
     return len(taken)

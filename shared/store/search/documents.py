@@ -1,15 +1,22 @@
 """Which texts of a run are searched."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple, get_args
 
-from agentaudit.shared.event import Event
 from agentaudit.shared.formats import Chunk, ToolCall, read_chunks, read_tool_calls
 from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.store.search.words import terms_of, words_of
 
+VERSION = "1"
+"""Change it when `document` gives other words or tools, and the worker rebuilds the index."""
+
 MAX_TOOL_NAME_LENGTH = 256  # PostgreSQL refuses long index keys
+
+SearchedField = Literal[
+    "user_input", "final_answer", "error_message", "tool_calls", "retrieved_chunks"
+]
+FIELDS: tuple[SearchedField, ...] = get_args(SearchedField)
 
 
 class Document(NamedTuple):
@@ -19,17 +26,16 @@ class Document(NamedTuple):
     tools: frozenset[str]
 
 
-def document(event: Event) -> Document:
-    """What is indexed of an event. The worker makes it before it takes the write lock."""
-    result = event["agent_result"]
-    calls = read_tool_calls(result["tool_calls"])
+def document(log: Mapping[Any, Any]) -> Document:
+    """Return what is indexed of a log, given its `FIELDS` with their JSON parsed."""
+    calls = read_tool_calls(log["tool_calls"])
     words = words_of(
         (
-            event["user_input"],
-            result["answer"],
-            result["error"],
+            log["user_input"],
+            log["final_answer"],
+            log["error_message"],
             " ".join(tool_texts(calls)),
-            " ".join(chunk_texts(read_chunks(result["references"]))),
+            " ".join(chunk_texts(read_chunks(log["retrieved_chunks"]))),
         )
     )
     tools = frozenset(call.name[:MAX_TOOL_NAME_LENGTH] for call in calls if call.name)

@@ -44,22 +44,36 @@ def add(connection: sa.Connection, documents: Mapping[int, Document]) -> None:
 
 
 def remove(connection: sa.Connection, positions: Sequence[int]) -> None:
-    """Stop these logs being found. Their terms stay in the index's files until `scrub`."""
+    """Remove these logs from the index. Their terms stay in its files until `scrub`."""
     ordered = sorted(positions)
     for start in range(0, len(ordered), _LOGS_AT_ONCE):
         some = ordered[start : start + _LOGS_AT_ONCE]
         if connection.dialect.name == "sqlite":
-            stored = sa.select(log_words).where(log_words.c.position.in_(some))
-            for position, words in connection.execute(stored.order_by(log_words.c.position)):
-                connection.exec_driver_sql(
-                    "INSERT INTO log_search_index (log_search_index, rowid, terms)"
-                    " VALUES ('delete', ?, ?)",
-                    (position, terms_of(words.split())),
-                )
+            _remove_from_fts(connection, some)
         else:
             connection.execute(log_terms.delete().where(log_terms.c.position.in_(some)))
         for table in (log_words, log_tools):
             connection.execute(table.delete().where(table.c.position.in_(some)))
+
+
+def _remove_from_fts(connection: sa.Connection, positions: Sequence[int]) -> None:
+    """Tell FTS5 each log's terms again. It calls itself corrupt if told of a log that it lacks."""
+    stored = sa.select(log_words).where(log_words.c.position.in_(positions))
+    indexed = []
+    for position, words in connection.execute(stored.order_by(log_words.c.position)).all():
+        terms = terms_of(words.split())
+        first_term = terms.partition(" ")[0]
+        found = connection.exec_driver_sql(
+            "SELECT 1 FROM log_search_index WHERE log_search_index MATCH ? AND rowid = ?",
+            (f'"{first_term}"', position),
+        )
+        if found.first():
+            indexed.append((position, terms))
+    if indexed:
+        connection.exec_driver_sql(
+            "INSERT INTO log_search_index (log_search_index, rowid, terms) VALUES ('delete', ?, ?)",
+            indexed,
+        )
 
 
 def scrub(connection: sa.Connection) -> None:

@@ -28,6 +28,7 @@ COMMANDS = {
     "prune": "removal",
     "backup": "copying",
     "copy": "copying",
+    "reindex": "reindex",
     "redact": "redact",
 }
 

@@ -1,0 +1,55 @@
+"""`reindex`."""
+
+import sys
+import time
+
+import click
+import sqlalchemy as sa
+
+from agentaudit.shared.errors import AuditError
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import check_ready, open_database, translate_db_errors
+from agentaudit.shared.store.tables import logs
+from agentaudit.worker.derived import KINDS
+from agentaudit.worker.derived.builder import Builder
+from agentaudit.worker.migrations import migrate
+
+LOCK_WAIT_SECONDS = 60  # storing comes first
+POLL_SECONDS = 0.2
+
+_SIZE = sa.select(sa.func.count(), sa.func.max(logs.c.id))
+
+
+@click.command()
+def reindex() -> None:
+    """Rebuild all derived data, such as the search index, while everything runs.
+
+    If it is interrupted, the worker finishes the job.
+    """
+    settings = Settings.load()
+    engine = open_database(settings, lock_wait=LOCK_WAIT_SECONDS)
+    click.get_current_context().call_on_close(engine.dispose)
+    check_ready(engine)
+    with translate_db_errors(engine):
+        migrate(engine)
+        builder = Builder(settings, engine)
+        builder.start_rebuilds(everything=True)
+        with engine.connect() as connection:
+            total, last_id = connection.execute(_SIZE).one()
+        _build_all(builder, last_id or 0, total * len(KINDS))
+    if builder.passed_over:
+        raise AuditError(
+            "Some logs could not be read, and were passed over. Their ids are above."
+            " Run `agentaudit verify`."
+        )
+    click.echo(f"Rebuilt the derived data. Logs: {total}.")
+
+
+def _build_all(builder: Builder, last_id: int, steps: int) -> None:
+    hidden = not sys.stderr.isatty()
+    with click.progressbar(length=steps, label="Rebuilding", file=sys.stderr, hidden=hidden) as bar:
+        while builder.is_pending(last_id):
+            before = builder.built
+            if not builder.build_some():  # a worker has claimed the rest
+                time.sleep(POLL_SECONDS)
+            bar.update(builder.built - before)

@@ -1,0 +1,39 @@
+"""Derived data: one list of kinds, which writing, erasing, copying and rebuilding go through."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from agentaudit.worker.derived.backlog import Backlog
+from agentaudit.worker.derived.kind import DerivedKind, LogKey, LogRow
+from agentaudit.worker.derived.search import SearchIndex
+
+__all__ = ["KINDS", "Computed", "LogKey", "compute", "remove", "store"]
+
+KINDS: list[DerivedKind[Any, Any]] = [SearchIndex()]
+
+Computed = dict[str, Any]
+"""One log's results, by the name of their kind."""
+
+
+def compute(log: LogRow) -> Computed:
+    """Work out the data that is stored with a new log. Call it before taking the write lock."""
+    return {kind.name: kind.compute(log) for kind in KINDS if kind.in_transaction}
+
+
+def store(connection: sa.Connection, computed: Mapping[LogKey, Computed]) -> None:
+    """Store what `compute` gave, in the transaction that stores the logs."""
+    for kind in KINDS:
+        if kind.in_transaction:
+            kind.store(connection, {key: results[kind.name] for key, results in computed.items()})
+
+
+def remove(connection: sa.Connection, keys: Sequence[LogKey]) -> None:
+    """Remove all derived data of these logs. Call it just before their rows are deleted."""
+    log_ids = [key.id for key in keys]
+    for kind in KINDS:
+        backlog = Backlog(connection, kind)
+        backlog.add(kind.dependents(connection, log_ids))
+        backlog.discard(log_ids)
+        kind.remove(connection, keys)

@@ -1,0 +1,130 @@
+"""Building derived data outside the write path: after the commit, or anew.
+
+A batch is claimed in one short transaction, computed with no lock, and stored in another. If the
+process dies in between, the lease runs out and its logs are tried again, one at a time. A log
+that has been tried too often is passed over.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import snapshot, write_transaction
+from agentaudit.worker.derived import KINDS
+from agentaudit.worker.derived.backlog import MAX_ID, Backlog, Task
+from agentaudit.worker.derived.kind import DerivedKind, read_keys
+from agentaudit.worker.writer import is_outage
+
+log = logging.getLogger("agentaudit.worker")
+
+MAX_ATTEMPTS = 3  # one in its batch, which may be another log's fault, and two alone
+MIN_BATCH_SECONDS = 0.05  # so that a steady trickle of events does not stop all progress
+MAX_BATCH_SECONDS = 1.0
+
+Kind = DerivedKind[Any, Any]
+
+
+class Builder:
+    def __init__(
+        self, settings: Settings, engine: sa.Engine, events_wait: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._settings = settings
+        self._engine = engine
+        self._events_wait = events_wait
+        self._versions_checked = False
+        self.built = 0
+        self.passed_over = 0
+
+    def start_rebuilds(self, *, everything: bool = False) -> None:
+        """Start to rebuild each kind whose version has changed, or every kind."""
+        with write_transaction(self._engine) as connection:
+            for kind in KINDS:
+                backlog, version = Backlog(connection, kind), kind.version(self._settings)
+                if everything or backlog.version() != version:
+                    backlog.start_rebuild(version)
+        self._versions_checked = True
+
+    def build_some(self) -> bool:
+        """Build one batch, unless events wait. Return whether to call again at once."""
+        if self._events_wait():
+            return True
+        if not self._versions_checked:
+            self.start_rebuilds()
+        with self._engine.connect() as connection:
+            due = [kind for kind in KINDS if Backlog(connection, kind).has_work()]
+        for kind in due:
+            self._build_batch(kind)
+        return bool(due)
+
+    def is_pending(self, last_id: int = MAX_ID) -> bool:
+        """Return whether a log up to that id waits, even one that another worker has claimed."""
+        with self._engine.connect() as connection:
+            return any(Backlog(connection, kind).is_pending(last_id) for kind in KINDS)
+
+    def _build_batch(self, kind: Kind) -> None:
+        with write_transaction(self._engine) as connection:
+            tasks = Backlog(connection, kind).claim()
+        results = self._compute_batch(kind, tasks)
+        begun, not_begun = tasks[: len(results)], tasks[len(results) :]
+        try:
+            self._store(kind, begun, not_begun, results)
+        except Exception as error:
+            if is_outage(error):
+                raise
+            log.error("The %s of a batch could not be stored: %s", kind.name, type(error).__name__)
+            with write_transaction(self._engine) as connection:
+                Backlog(connection, kind).retry(begun)
+                Backlog(connection, kind).release(not_begun)
+
+    def _compute_batch(self, kind: Kind, tasks: Sequence[Task]) -> dict[int, Any]:
+        """Return the results of the first tasks, by log id: as many as there is time for."""
+        results = {}
+        started = time.monotonic()
+        for task in tasks:
+            results[task.log_id] = self._compute(kind, task)
+            spent = time.monotonic() - started
+            if spent > MAX_BATCH_SECONDS or (spent > MIN_BATCH_SECONDS and self._events_wait()):
+                break
+        return results
+
+    def _compute(self, kind: Kind, task: Task) -> Any:
+        """Return one log's result, or None if it is to be passed over."""
+        if task.attempts >= MAX_ATTEMPTS:
+            return None
+        try:
+            with snapshot(self._engine) as connection:
+                if not read_keys(connection, [task.log_id]):
+                    return None
+                given = kind.read(connection, self._settings, task.log_id)
+            return kind.compute(given)
+        except Exception as error:
+            if is_outage(error):
+                raise
+            log.error("The %s of log %d failed: %s", kind.name, task.log_id, type(error).__name__)
+            return None
+
+    def _store(
+        self, kind: Kind, begun: Sequence[Task], not_begun: Sequence[Task], results: dict[int, Any]
+    ) -> None:
+        with write_transaction(self._engine) as connection:
+            backlog = Backlog(connection, kind)
+            backlog.release(not_begun)
+            attempts = {task.log_id: task.attempts for task in backlog.still_valid(begun)}
+            backlog.discard(list(attempts))
+            storing = {}
+            for key in read_keys(connection, list(attempts)):
+                result = results[key.id]
+                if result is None:
+                    log.warning("Log %d is passed over by the %s.", key.id, kind.name)
+                    self.passed_over += 1
+                    if attempts[key.id] <= MAX_ATTEMPTS:  # past that, the fallback fails too
+                        result = kind.fallback(connection, key.id)
+                if result is not None:
+                    storing[key] = result
+            kind.remove(connection, list(storing))
+            kind.store(connection, storing)
+        self.built += len(storing)
