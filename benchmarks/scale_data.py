@@ -147,7 +147,10 @@ class Filler:
 
 @functools.cache
 def _first_documents():
-    return {position_of(time_of(n), n + 1): search.document(made_up_event(n)) for n in range(DAY)}
+    return {
+        position_of(time_of(n), n + 1): Draft.of(made_up_event(n)).computed["search"]
+        for n in range(DAY)
+    }
 
 
 def keep_ingesting(settings, rate, ready, stop):
