@@ -8,7 +8,8 @@ from agentaudit.api.export import download
 from agentaudit.api.integrity import erasure_of
 from agentaudit.api.problems import Problem
 from agentaudit.shared import jsontext
-from agentaudit.shared.explain import Sentence, explain
+from agentaudit.shared.analysis import analyze
+from agentaudit.shared.explain import Sentence
 from agentaudit.shared.store.queries import FilterError, Filters
 from agentaudit.shared.store.queries.exporting import log_json
 from agentaudit.shared.store.tables import AgentAuditLog
@@ -39,11 +40,10 @@ def get_log(log_id: int) -> Response:
 def explain_log(log_id: int) -> Response:
     """Trace each sentence of a log's answer to its sources, earlier turns included."""
     log = _log(log_id)
-    earlier = log_reader().earlier(log)
-    sentences = explain(
-        log.final_answer, log.retrieved_chunks, log.tool_calls, log.user_input, earlier=earlier
+    analysis = analyze(log, log_reader().earlier(log))
+    found = Explanation.model_construct(
+        sentences=analysis.sentences, earlier_ids=[turn.id for turn in analysis.earlier]
     )
-    found = Explanation.model_construct(sentences=sentences, earlier_ids=[t.id for t in earlier])
     return _reply(jsontext.dump_bytes(found))
 
 
