@@ -1,19 +1,30 @@
 """The values that the list's controls offer."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from agentaudit.shared.scope import Scope
-from agentaudit.shared.store.queries.results import Choices
 from agentaudit.shared.store.queries.rows import among
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import logs
 
-_MOST = 200
+_MAX_VALUES = 200
 _MAX_NAME_LENGTH = 200
 _COLUMNS = (logs.c.model_name, logs.c.status, log_tools.c.name)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Values for the list's controls, sorted."""
+
+    scenarios: dict[str, str]
+    """Each id, with the name that its newest log gives it."""
+    models: list[str]
+    statuses: list[str]
+    tools: list[str]
 
 
 def all_choices(connection: sa.Connection) -> Choices:
@@ -22,7 +33,7 @@ def all_choices(connection: sa.Connection) -> Choices:
 
 
 def scoped_choices(connection: sa.Connection, scope: Scope, positions: Sequence[int]) -> Choices:
-    """No index lists the values within a scope, so these are those of the logs given."""
+    """Return the values of the logs given, since no index lists the values within a scope."""
 
     def values(column: sa.ColumnClause[Any]) -> list[str]:
         assert column.table is not None
@@ -38,18 +49,18 @@ def scoped_choices(connection: sa.Connection, scope: Scope, positions: Sequence[
         rows = connection.execute(query.where(among(connection, logs.c.position, positions)))
         names = {row[0]: row[1] for row in rows}
     used = {one: name for one, name in names.items() if one and name is not None}
-    return Choices(used, *(values(column)[:_MOST] for column in _COLUMNS))
+    return Choices(used, *(values(column)[:_MAX_VALUES] for column in _COLUMNS))
 
 
 def _distinct(column: sa.ColumnClause[Any]) -> sa.Select[Any]:
-    """Hops through the column's index from each value to the next, where DISTINCT reads it all."""
+    """Select a column's distinct values by a skip scan. DISTINCT would read its whole index."""
 
     def after(value: Any) -> sa.ScalarSelect[Any]:
         return sa.select(column).where(column > value).order_by(column).limit(1).scalar_subquery()
 
     hops = sa.select(after("").label("value")).cte(recursive=True)
     hops = hops.union_all(sa.select(after(hops.c.value)).where(hops.c.value.is_not(None)))
-    return sa.select(hops.c.value).where(hops.c.value.is_not(None)).limit(_MOST)
+    return sa.select(hops.c.value).where(hops.c.value.is_not(None)).limit(_MAX_VALUES)
 
 
 def _name_of(scenario_id: Any) -> sa.Select[Any]:

@@ -18,7 +18,7 @@ _LOST_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d(?::?\d\d)?)$")  # a bare + in 
 
 
 class FilterError(AuditError):
-    """A parameter of the list cannot be read. Mend the one that the message names."""
+    """A parameter of the list cannot be read. Fix the one that the message names."""
 
     def __init__(self, parameter: str, cause: str) -> None:
         super().__init__(f"{parameter}: {cause}")
@@ -48,7 +48,7 @@ class Filters(BaseModel):
 
     @classmethod
     def from_query(cls, query: Mapping[str, Any]) -> Self:
-        """Empty values are absent, and other parameters are ignored. Raises FilterError."""
+        """Read the filters, or raise FilterError. Empty values and other names are ignored."""
         given = {name: query.get(name) for name in cls.model_fields}
         try:
             return cls.model_validate({k: v for k, v in given.items() if v not in (None, "")})

@@ -6,16 +6,14 @@ import sqlalchemy as sa
 
 from agentaudit.shared.event import Intake
 from agentaudit.shared.scope import Scope
-from agentaudit.shared.store.queries.choices import all_choices, scoped_choices
+from agentaudit.shared.store.queries.choices import Choices, all_choices, scoped_choices
 from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters, cursor_at
-from agentaudit.shared.store.queries.results import Choices, Page, Stats, Summary
+from agentaudit.shared.store.queries.finder import LogFinder, has_row
 from agentaudit.shared.store.queries.rows import LOG_COLUMNS, read_batches, read_rows, read_sizes
-from agentaudit.shared.store.queries.scanning import Found, scan
 from agentaudit.shared.store.queries.search_query import SearchQuery
-from agentaudit.shared.store.queries.searching import holds_words, search
-from agentaudit.shared.store.queries.selection import Selection, has_row
-from agentaudit.shared.store.queries.stats import read_stats
-from agentaudit.shared.store.queries.summaries import add_snippets, read_summaries
+from agentaudit.shared.store.queries.searching import Found, holds_words, scan_logs, search_index
+from agentaudit.shared.store.queries.stats import Stats, read_stats
+from agentaudit.shared.store.queries.summaries import Page, Summary, add_snippets, read_summaries
 from agentaudit.shared.store.search.index import log_words
 from agentaudit.shared.store.tables import AgentAuditLog, logs, position_of
 
@@ -39,34 +37,38 @@ class LogReader:
         self._scope = scope
 
     def page(self, filters: Filters) -> Page:
+        """Return the page of matches that the filters' cursor points to."""
         start, newer = filters.start
         found, stopped_at = self._find(filters, filters.limit + 1, start, newer)
         shown = found[: filters.limit]
-        onward_from = shown[-1] if len(found) > len(shown) else stopped_at
-        onward = None if onward_from is None else cursor_at(onward_from, newer)
-        back = None
+        onward = back = None
+        if len(found) > len(shown):
+            onward = cursor_at(shown[-1], newer)
+        elif stopped_at is not None:
+            onward = cursor_at(stopped_at, newer)
         if start is not None:  # the way back includes the log at the cursor itself
-            back = cursor_at(min(max(start + (1 if newer else -1), 0), LAST_POSITION), not newer)
+            step = 1 if newer else -1
+            back = cursor_at(min(max(start + step, 0), LAST_POSITION), not newer)
         summaries = read_summaries(self._connection, sorted(shown, reverse=True))
         add_snippets(self._connection, summaries, SearchQuery(filters.q), filters.deep)
-        cursors = (back, onward) if newer else (onward, back)
-        return Page(list(summaries.values()), *cursors, partial=stopped_at is not None)
+        items, partial = list(summaries.values()), stopped_at is not None
+        if newer:
+            return Page(items, back, onward, partial)
+        return Page(items, onward, back, partial)
 
     def get(self, log_id: int) -> AgentAuditLog | None:
-        if not _fits(log_id):
+        if not _is_valid_id(log_id):
             return None
-        query = sa.select(*LOG_COLUMNS).where(logs.c.id == log_id, *self._select().conditions())
+        query = sa.select(*LOG_COLUMNS).where(logs.c.id == log_id, *self._finder().conditions())
         row = self._connection.execute(query).first()
         return None if row is None else AgentAuditLog(*row)
 
     def neighbours(self, log: AgentAuditLog) -> tuple[int | None, int | None]:
-        """The ids of the next newer log and the next older one."""
-        newer, older = (self._beside(log, _NO_FILTERS, 1, newer) for newer in (True, False))
-        ids = {at: one for one, at in read_rows(self._connection, [logs.c.id], newer + older)}
-        return ids.get(newer[0]) if newer else None, ids.get(older[0]) if older else None
+        """Return the ids of the next newer log and the next older one."""
+        return self._neighbour(log, newer=True), self._neighbour(log, newer=False)
 
     def conversation(self, log: AgentAuditLog) -> list[Summary]:
-        """This log and the turns around it, oldest first. Empty if it names no conversation."""
+        """Return this log and the turns around it, oldest first, if it names a conversation."""
         if not log.conversation_id:
             return []
         same = Filters(conversation_id=log.conversation_id)
@@ -75,7 +77,7 @@ class LogReader:
         return list(read_summaries(self._connection, positions).values())
 
     def earlier(self, log: AgentAuditLog) -> list[AgentAuditLog]:
-        """The last turns before this log, oldest first, less any that are too large to trace."""
+        """Return the last turns before this log, oldest first, except those too large to trace."""
         if not log.conversation_id:
             return []
         before = self._beside(log, Filters(conversation_id=log.conversation_id), _EARLIER_TURNS)
@@ -88,7 +90,7 @@ class LogReader:
         return [AgentAuditLog(*row[:-1]) for row in rows]
 
     def stats(self, filters: Filters) -> Stats:
-        """Of the newest matches, whichever page the cursor is on."""
+        """Return figures of the newest matches, whichever page the cursor is on."""
         window = SEARCH_STATS_WINDOW if filters.q.strip() else STATS_WINDOW
         found, stopped_at = self._find(filters, window + 1)
         complete = len(found) <= window and stopped_at is None
@@ -101,13 +103,13 @@ class LogReader:
         return scoped_choices(self._connection, self._scope, newest)
 
     def latest_id(self) -> int:
-        """What to give `count_newer`, to count the logs stored from now on."""
+        """Return the id to give `count_newer`, to count the logs stored from now on."""
         return self._connection.scalar(self._arrivals(_NO_FILTERS).limit(1)) or 0
 
     def count_newer(self, log_id: int, filters: Filters) -> int:
-        """How many of the last arrivals came after that log and match, judged by the index."""
+        """Count the matches that were stored after that log, among the last arrivals."""
         search_query = SearchQuery(filters.q)
-        if not _fits(log_id) or search_query.pieces != search_query.words:
+        if not _is_valid_id(log_id) or search_query.pieces != search_query.words:
             return 0
         query = self._arrivals(filters).where(logs.c.id > log_id)
         if search_query.words:
@@ -116,7 +118,7 @@ class LogReader:
         return len(self._connection.scalars(query).all())
 
     def stream(self, filters: Filters) -> Iterator[AgentAuditLog]:
-        """Every match, oldest first, so that sending them again keeps their order.
+        """Yield every match, oldest first, so that sending them again keeps their order.
 
         Logs stored after the start are left out. No transaction is open while the caller has a
         log in hand, so a slow download holds up neither the worker nor an erasure.
@@ -132,32 +134,38 @@ class LogReader:
                 return
             start = found[-1] if stopped_at is None else stopped_at
 
-    def _select(self, filters: Filters = _NO_FILTERS) -> Selection:
-        return Selection(self._connection, self._intake, self._scope, filters)
+    def _finder(self, filters: Filters = _NO_FILTERS) -> LogFinder:
+        return LogFinder(self._connection, self._intake, self._scope, filters)
 
     def _find(
         self, filters: Filters, limit: int, start: int | None = None, newer: bool = False
     ) -> Found:
-        selection, search_query = self._select(filters), SearchQuery(filters.q)
-        bounds = selection.bounds(start, newer)
+        finder, search_query = self._finder(filters), SearchQuery(filters.q)
+        bounds = finder.bounds(start, newer)
         if not search_query.pieces:
-            return Found(selection.positions(bounds, limit))
+            return Found(finder.positions(bounds, limit))
         if filters.deep or not search_query.words:
-            return scan(selection, search_query, filters.deep, bounds, limit)
-        return Found(search(selection, search_query, bounds, limit))
+            return scan_logs(finder, search_query, filters.deep, bounds, limit)
+        return Found(search_index(finder, search_query, bounds, limit))
 
     def _beside(
         self, log: AgentAuditLog, filters: Filters, limit: int, newer: bool = False
     ) -> list[int]:
         return self._find(filters, limit, _position(log), newer).positions
 
+    def _neighbour(self, log: AgentAuditLog, newer: bool) -> int | None:
+        positions = self._beside(log, _NO_FILTERS, 1, newer)
+        for log_id, _ in read_rows(self._connection, [logs.c.id], positions):
+            return int(log_id)
+        return None
+
     def _last_id(self) -> int:
         return self._connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
 
     def _arrivals(self, filters: Filters) -> sa.Select[int]:
-        """The ids of the last logs stored that meet the filters, last first."""
+        """Select the ids of the last logs stored that meet the filters, last first."""
         recent = logs.c.id > self._last_id() - _LAST_ARRIVALS
-        query = sa.select(logs.c.id).where(recent, *self._select(filters).conditions())
+        query = sa.select(logs.c.id).where(recent, *self._finder(filters).conditions())
         return query.order_by(logs.c.id.desc())
 
 
@@ -165,5 +173,5 @@ def _position(log: AgentAuditLog) -> int:
     return position_of(log.created_at, log.id)
 
 
-def _fits(log_id: int) -> bool:
+def _is_valid_id(log_id: int) -> bool:
     return 0 <= log_id < 2**63

@@ -19,7 +19,7 @@ _BATCH_BYTES = 2 * 1024 * 1024
 def among(
     connection: sa.Connection, position: sa.ColumnElement[int], positions: Sequence[int]
 ) -> sa.ColumnElement[bool]:
-    """`IN`, with one parameter however many the positions: binding each costs more than its row."""
+    """Return an `IN` test with a single parameter. Binding each position would be slower."""
     listed = json.dumps(positions)
     if connection.dialect.name == "sqlite":
         return position.in_(sa.select(sa.func.json_each(listed).table_valued("value").c.value))
@@ -31,7 +31,7 @@ def among(
 def read_rows(
     connection: sa.Connection, columns: Iterable[sa.ColumnElement[Any]], positions: Sequence[int]
 ) -> list[Sequence[Any]]:
-    """In the order given, each with its position last. One erased meanwhile is left out."""
+    """Return the rows that still exist, in the order given, each with its position last."""
     query = sa.select(*columns, logs.c.position).where(
         among(connection, logs.c.position, positions)
     )
@@ -42,7 +42,7 @@ def read_rows(
 def read_sizes(
     connection: sa.Connection, columns: Iterable[sa.ColumnElement[Any]], positions: Sequence[int]
 ) -> list[Sequence[Any]]:
-    """The bytes of text in those columns, and the position."""
+    """Return each log's bytes of text in those columns, and its position."""
     texts = [c for c in columns if isinstance(getattr(c.type, "impl", c.type), sa.Text)]
     if connection.dialect.name == "sqlite":
         sizes = [sa.func.length(text.cast(sa.LargeBinary)) for text in texts]
@@ -54,7 +54,7 @@ def read_sizes(
 def read_batches(
     connection: sa.Connection, columns: Sequence[sa.ColumnElement[Any]], positions: Sequence[int]
 ) -> Iterator[list[Sequence[Any]]]:
-    """`read_rows`, a few megabytes at a time."""
+    """Yield what `read_rows` would return, a few megabytes at a time."""
     batch: list[int] = []
     held = 0
     for size, position in read_sizes(connection, columns, positions):

@@ -26,14 +26,14 @@ class SearchQuery:
         return {word: word if is_unspaced(word) else f" {word}" for word in self.words}
 
     def missing(self, text: str, pieces: list[str] | None = None) -> list[str]:
-        """Those of the pieces that the text lacks."""
+        """Return those of the pieces that the text lacks."""
         folded = fold(text)
         asked = self.pieces if pieces is None else pieces
         return [piece for piece in asked if next(_starts(folded, piece), None) is None]
 
 
 def match_spans(text: str, q: str) -> list[tuple[int, int]]:
-    """Where the query's words stand in the text: in order, and not overlapping."""
+    """Return where the query's words stand in the text: in order, and not overlapping."""
     folded = fold(text)
     found = sorted((at, at + len(piece)) for piece in _pieces(q) for at in _starts(folded, piece))
     spans: list[tuple[int, int]] = []
@@ -46,7 +46,7 @@ def match_spans(text: str, q: str) -> list[tuple[int, int]]:
 
 
 def first_match(text: str, pieces: list[str]) -> int | None:
-    """Where the first of the pieces to be found starts."""
+    """Return where the first of the pieces to be found starts."""
     folded = fold(text)
     found = ((at, at + len(piece)) for piece in pieces for at in _starts(folded, piece))
     return next((start for start, _ in _unfolded(text, found)), None)
@@ -59,14 +59,15 @@ def _pieces(q: str) -> list[str]:
 
 def _starts(folded: str, piece: str) -> Iterator[int]:
     anywhere = not _is_letter(piece)
-    at = -1
-    while (at := folded.find(piece, at + 1)) >= 0:
+    at = folded.find(piece)
+    while at >= 0:
         if anywhere or at == 0 or not _is_letter(folded, at - 1):
             yield at
+        at = folded.find(piece, at + 1)
 
 
 def _unfolded(text: str, spans: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Ordered spans of the folded text as spans of the text: `ß` folds to two letters."""
+    """Map ordered ranges of the folded text back to the text: `ß` folds to two letters."""
     if text.isascii():
         yield from spans
         return
@@ -79,7 +80,7 @@ def _unfolded(text: str, spans: Iterable[tuple[int, int]]) -> Iterator[tuple[int
 
 
 def _advance(text: str, start: int, room: int) -> tuple[int, int]:
-    """The end of the longest text from `start` that folds into `room`, and its folded length."""
+    """Return where the longest text from `start` that folds into `room` ends, and its size."""
 
     def length(end: int) -> int:
         return len(fold(text[start:end]))

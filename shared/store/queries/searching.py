@@ -2,20 +2,27 @@
 
 Both databases read all of a prefix's entries before they give the first, so the index is slow for
 just those words that the nearest logs are full of. A search therefore reads the stored words of
-the nearest logs for as long as that pays, and asks the index for the rest.
+the nearest logs for as long as that pays, and asks the index for the rest. What the index
+does not hold, such as chunk text, is found by a scan of the logs themselves.
 """
 
 import json
+import time
+from collections.abc import Iterator
 from operator import add
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import TSQUERY
 
-from agentaudit.shared.store.queries.rows import among
+from agentaudit.shared.formats import read_chunks, read_tool_calls
+from agentaudit.shared.formats.values import decoded
+from agentaudit.shared.store.queries.finder import Condition, LogFinder, PositionRange, has_row
+from agentaudit.shared.store.queries.rows import among, read_batches
 from agentaudit.shared.store.queries.search_query import SearchQuery
-from agentaudit.shared.store.queries.selection import Condition, PositionRange, Selection, has_row
+from agentaudit.shared.store.search.documents import FIELDS, SearchedField, chunk_texts, tool_texts
 from agentaudit.shared.store.search.index import PART, log_terms, log_words
-from agentaudit.shared.store.search.words import MAX_TERM_LENGTH, is_unspaced
+from agentaudit.shared.store.search.words import MAX_TERM_LENGTH, fold, is_unspaced
 from agentaudit.shared.store.tables import logs
 
 _SAMPLE = 500  # logs whose words are read before the index is asked
@@ -24,17 +31,27 @@ _COMMON = 0.1  # the share of logs from which a word is not worth asking the ind
 _MAX_WORDS = 8  # of those given to the index; all are checked against the stored words
 _MAX_TERMS = 24
 
+SCAN_SECONDS = 3.0
+_SCAN_STEP = 200
+_AS_STORED = [sa.type_coerce(logs.c[name], sa.Text) for name in FIELDS]
 
-def search(
-    selection: Selection, search_query: SearchQuery, bounds: PositionRange, limit: int
+
+class Found(NamedTuple):
+    positions: list[int]
+    stopped_at: int | None = None
+    """The last position read, if time ran out."""
+
+
+def search_index(
+    finder: LogFinder, search_query: SearchQuery, bounds: PositionRange, limit: int
 ) -> list[int]:
-    """The first positions within the bounds that meet the filters and hold every word."""
-    connection = selection.connection
+    """Return the first positions within the bounds that meet the filters and hold every word."""
+    connection = finder.connection
     found: list[int] = []
     read: list[int] = []
     size = _SAMPLE
     while len(read) + size <= _MAX_READ:
-        nearest = selection.positions(bounds, size)
+        nearest = finder.positions(bounds, size)
         matching = sa.select(log_words.c.position).where(
             among(connection, log_words.c.position, nearest), holds_words(connection, search_query)
         )
@@ -47,30 +64,28 @@ def search(
             break
         size = max(_SAMPLE, (limit - len(found)) * len(read) // len(found))
 
-    words = _telling_words(connection, search_query, read[-_SAMPLE:])
+    words = _selective_words(connection, search_query, read[-_SAMPLE:])
     if found and connection.dialect.name == "postgresql":
         # GIN gives matches in no order, so ask first for twice as far as they are likely to reach.
         reach = read[-1] + 2 * (read[-1] - read[0]) * limit // len(found)
-        found += _ask_index(selection, search_query, words, bounds.up_to(reach), limit - len(found))
+        found += _ask_index(finder, search_query, words, bounds.up_to(reach), limit - len(found))
         bounds = bounds.beyond(reach)
     if bounds and len(found) < limit:
-        found += _ask_index(selection, search_query, words, bounds, limit - len(found))
+        found += _ask_index(finder, search_query, words, bounds, limit - len(found))
     return found
 
 
 def holds_words(connection: sa.Connection, search_query: SearchQuery) -> Condition:
-    """The exact test, of a row of `log_words`. A query may have more words than SQL has room."""
+    """Return the exact test of a row of `log_words`, for any number of words."""
     needles = list(search_query.needles.values())
     if len(needles) <= _MAX_WORDS:
         return sa.and_(*(_holds(connection, needle) for needle in needles))
-    each = (
-        sa.func.json_each(json.dumps(needles))
-        if connection.dialect.name == "sqlite"
-        else sa.func.json_array_elements_text(sa.cast(needles, sa.JSON))
-    ).table_valued("value")
-    return ~sa.exists().select_from(each).where(~_holds(connection, each.c.value)).correlate(
-        log_words
-    )
+    if connection.dialect.name == "sqlite":
+        each = sa.func.json_each(json.dumps(needles)).table_valued("value")
+    else:
+        each = sa.func.json_array_elements_text(sa.cast(needles, sa.JSON)).table_valued("value")
+    one_is_missing = sa.exists().select_from(each).where(~_holds(connection, each.c.value))
+    return ~one_is_missing.correlate(log_words)
 
 
 def _holds(connection: sa.Connection, needle: str | sa.ColumnElement[str]) -> Condition:
@@ -78,10 +93,10 @@ def _holds(connection: sa.Connection, needle: str | sa.ColumnElement[str]) -> Co
     return find(log_words.c.words, needle) > 0
 
 
-def _telling_words(
+def _selective_words(
     connection: sa.Connection, search_query: SearchQuery, sample: list[int]
 ) -> list[str]:
-    """The words worth asking the index for: the uncommon ones, if there are any."""
+    """Return the words worth asking the index for: the uncommon ones, if there are any."""
     words = sorted(search_query.words, key=len, reverse=True)[:_MAX_WORDS]
     if len(words) == 1:
         return words
@@ -93,13 +108,13 @@ def _telling_words(
 
 
 def _ask_index(
-    selection: Selection,
+    finder: LogFinder,
     search_query: SearchQuery,
     words: list[str],
     bounds: PositionRange,
     limit: int,
 ) -> list[int]:
-    connection = selection.connection
+    connection = finder.connection
     position: sa.ColumnElement[int]
     if connection.dialect.name == "sqlite":
         position = log_terms.c.rowid
@@ -119,14 +134,14 @@ def _ask_index(
         ordered = sa.select(candidates).distinct()
         position = ordered.order_by(bounds.order(candidates.c.position)).subquery().c.position
         query = sa.select(position)
-    if not selection.is_everything:
-        query = query.where(has_row(logs, position, *selection.conditions()))
+    if not finder.is_everything:
+        query = query.where(has_row(logs, position, *finder.conditions()))
     query = query.where(has_row(log_words, position, holds_words(connection, search_query)))
     return list(connection.scalars(query.order_by(bounds.order(position)).limit(limit)))
 
 
 def _terms(words: list[str], quoted: str, prefix_mark: str) -> list[str]:
-    """Words hold no ASCII but letters and digits, so quotes alone keep them from being syntax."""
+    """Return the index terms. Words hold no ASCII punctuation, so quoting makes them literal."""
     terms: list[str] = []
     for word in words:
         if len(word) > 1 and is_unspaced(word):
@@ -134,3 +149,52 @@ def _terms(words: list[str], quoted: str, prefix_mark: str) -> list[str]:
         else:
             terms.append(quoted.format(word[:MAX_TERM_LENGTH]) + prefix_mark)
     return list(dict.fromkeys(terms))[:_MAX_TERMS]
+
+
+def scan_logs(
+    finder: LogFinder, search_query: SearchQuery, deep: bool, bounds: PositionRange, limit: int
+) -> Found:
+    """Search by reading the logs themselves, for a limited time."""
+    deadline = time.monotonic() + SCAN_SECONDS
+    found: list[int] = []
+    while nearest := finder.positions(bounds, _SCAN_STEP):
+        for batch in read_batches(finder.connection, _AS_STORED, nearest):
+            for *stored, position in batch:
+                if _matches(stored, search_query, deep):
+                    found.append(position)
+                    if len(found) == limit:
+                        return Found(found)
+            if batch and time.monotonic() > deadline:
+                return Found(found, batch[-1][-1])
+        bounds = bounds.beyond(nearest[-1])
+    return Found(found)
+
+
+def searched_texts(stored: list[Any], deep: bool) -> Iterator[tuple[SearchedField, str]]:
+    """Yield the texts that a search looks at, given the stored text of each of `FIELDS`."""
+    for field, text in zip(FIELDS, stored, strict=True):
+        if field == "tool_calls":
+            yield from ((field, part) for part in tool_texts(read_tool_calls(_items(text)), deep))
+        elif field == "retrieved_chunks":
+            yield from ((field, part) for part in chunk_texts(read_chunks(_items(text)), deep))
+        else:
+            yield field, text
+
+
+def _items(text: str) -> list[Any]:
+    items = decoded(text)
+    return items if isinstance(items, list) else []
+
+
+def _matches(stored: list[str], search_query: SearchQuery, deep: bool) -> bool:
+    # Most logs are ruled out with no parsing. An escape may hide a word, so it rules out nothing.
+    if not any("\\u" in text for text in stored):
+        folded = "\n".join(map(fold, stored))
+        if not all(word in folded for word in search_query.words):
+            return False
+    missing = search_query.pieces
+    for _, text in searched_texts(stored, deep):
+        missing = search_query.missing(text, missing)
+        if not missing:
+            return True
+    return False

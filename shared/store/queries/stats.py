@@ -4,11 +4,11 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 
 import sqlalchemy as sa
 
-from agentaudit.shared.store.queries.results import Bucket, Stats
 from agentaudit.shared.store.queries.rows import read_rows
 from agentaudit.shared.store.tables import ID_BITS, logs
 
@@ -19,6 +19,32 @@ _WIDTHS = (
     *(days * _DAY for days in (1, 2, 7, 14, 28, 91, 364, 3640)),
 )
 _A_MONDAY = datetime(1970, 1, 5, tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    start: datetime
+    runs: int
+    failed: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Figures of the matching logs or, unless `complete`, of the newest `runs` of them."""
+
+    runs: int
+    failed: int
+    complete: bool
+    median_ms: float | None
+    p95_ms: float | None
+    buckets: list[Bucket]
+    """Oldest first, with the empty ones. They start on the clock of the filters' zone."""
+    bucket_seconds: int
+
+    @property
+    def failure_rate(self) -> float | None:
+        """From 0 to 1."""
+        return self.failed / self.runs if self.runs else None
 
 
 def read_stats(
@@ -42,7 +68,7 @@ def read_stats(
 
 
 def _buckets(runs: list[int], failed: list[int], width: timedelta, zone: tzinfo) -> list[Bucket]:
-    """Counted on the zone's clock, so that a day runs from midnight to midnight."""
+    """Count the runs on the zone's clock, so that a day runs from midnight to midnight."""
     origin = _A_MONDAY.replace(tzinfo=zone)
 
     def counted(seconds: list[int]) -> Counter[int]:

@@ -1,17 +1,18 @@
 """Logs as a list shows them."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
+from datetime import datetime
 from itertools import accumulate
 from typing import Any
 from unicodedata import east_asian_width
 
 import sqlalchemy as sa
 
-from agentaudit.shared.store.queries.results import Snippet, Summary
 from agentaudit.shared.store.queries.rows import read_rows
-from agentaudit.shared.store.queries.scanning import FIELDS, searched_texts
 from agentaudit.shared.store.queries.search_query import SearchQuery, first_match
+from agentaudit.shared.store.queries.searching import searched_texts
+from agentaudit.shared.store.search.documents import FIELDS, SearchedField
 from agentaudit.shared.store.tables import logs
 
 _LENGTH = 200  # characters of a long text that a summary holds
@@ -19,6 +20,49 @@ _VISIBLE = 54  # of those, how many any list has room for; a Chinese one takes t
 _BEFORE_MATCH = 24
 _SNIPPET_REACH = 200_000  # characters of each field in which a snippet is looked for
 _SNIPPETS_AT_ONCE = 25
+
+
+@dataclass(frozen=True)
+class Snippet:
+    """The text around a match that the summary does not show."""
+
+    field: SearchedField
+    text: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A log in a list. Long texts are cut, and then end with an ellipsis."""
+
+    id: int
+    event_id: str
+    scenario_id: str
+    scenario_name: str
+    conversation_id: str
+    user_id: str
+    created_at: datetime
+    status: str
+    model_name: str
+    latency_ms: float | None
+    user_input: str
+    final_answer: str
+    error_message: str
+    snippet: Snippet | None = None
+
+
+@dataclass(frozen=True)
+class Page:
+    """Logs, newest first.
+
+    If `partial`, a search that reads whole logs has used up its time: the page may be short or
+    empty, and its cursor carries on from where the search stopped.
+    """
+
+    items: list[Summary]
+    next_cursor: str | None
+    previous_cursor: str | None
+    partial: bool
+
 
 _CUT = ("scenario_name", "user_input", "final_answer", "error_message")
 _NAMES = [field.name for field in fields(Summary) if field.name != "snippet"]
@@ -30,7 +74,7 @@ _SEARCHED = [sa.func.substr(logs.c[name], 1, _SNIPPET_REACH) for name in FIELDS]
 
 
 def read_summaries(connection: sa.Connection, positions: Sequence[int]) -> dict[int, Summary]:
-    """By position, in the order given."""
+    """Return the summaries by position, in the order given."""
     summaries = {}
     for *values, position in read_rows(connection, _COLUMNS, positions):
         named: dict[str, Any] = dict(zip(_NAMES, values, strict=True))
@@ -43,16 +87,12 @@ def read_summaries(connection: sa.Connection, positions: Sequence[int]) -> dict[
 def add_snippets(
     connection: sa.Connection, summaries: dict[int, Summary], search_query: SearchQuery, deep: bool
 ) -> None:
-    """Show a word that the opening of the question and of the answer do not."""
-    unseen = {
-        position: pieces
-        for position, one in summaries.items()
-        if (
-            pieces := search_query.missing(
-                f"{_opening(one.user_input)}\n{_opening(one.final_answer)}"
-            )
-        )
-    }
+    """Give a snippet to each summary whose opening lines do not show all the words."""
+    unseen = {}
+    for position, summary in summaries.items():
+        shown = f"{_opening(summary.user_input)}\n{_opening(summary.final_answer)}"
+        if pieces := search_query.missing(shown):
+            unseen[position] = pieces
     positions = list(unseen)
     for start in range(0, len(positions), _SNIPPETS_AT_ONCE):
         some = positions[start : start + _SNIPPETS_AT_ONCE]
@@ -68,13 +108,16 @@ def _opening(text: str) -> str:
 
 def _snippet(stored: list[str], pieces: list[str], deep: bool) -> Snippet | None:
     for field, text in searched_texts(stored, deep):
-        if (at := first_match(text, pieces)) is not None:
-            start = max(0, at - _BEFORE_MATCH)
-            return Snippet(
-                field, "…" * (start > 0) + _cut(text[start : start + _LENGTH + 1]).strip()
-            )
+        at = first_match(text, pieces)
+        if at is None:
+            continue
+        start = max(0, at - _BEFORE_MATCH)
+        excerpt = _cut(text[start : start + _LENGTH + 1]).strip()
+        return Snippet(field, f"…{excerpt}" if start else excerpt)
     return None
 
 
 def _cut(text: str) -> str:
-    return text if len(text) <= _LENGTH else text[:_LENGTH] + "…"
+    if len(text) <= _LENGTH:
+        return text
+    return text[:_LENGTH] + "…"

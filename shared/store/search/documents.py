@@ -57,7 +57,7 @@ def chunk_texts(chunks: list[Chunk], deep: bool = False) -> Iterator[str]:
 
 
 def _leaves(value: Json) -> Iterator[str]:
-    """Keys and values as a person reads them: in JSON text, `\\n` would join the next word."""
+    """Yield keys and values as a person reads them. In JSON text, `\\n` would join a word."""
     pending = [value]
     while pending:
         value = pending.pop()

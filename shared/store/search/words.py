@@ -32,7 +32,7 @@ is_unspaced = re.compile(f"[{_UNSPACED}]").match
 
 
 def fold(text: str) -> str:
-    """Without differences of letter case, width or composition."""
+    """Remove differences of letter case, width or composition."""
     if text.isascii():
         return text.lower()
     for wide, plain in _WIDE_PUNCTUATION:  # so that most Chinese skips the slow normalisation
@@ -42,7 +42,7 @@ def fold(text: str) -> str:
 
 
 def words_of(texts: Iterable[str]) -> list[str]:
-    """The distinct words, folded."""
+    """Return the distinct words, folded."""
     words: list[str] = []
     for text in map(fold, texts):
         if text.isascii():
@@ -53,7 +53,7 @@ def words_of(texts: Iterable[str]) -> list[str]:
 
 
 def terms_of(words: Iterable[str]) -> str:
-    """A word is its own term. An unspaced run `abc` gives `ab bc c`: one at each character."""
+    """Return the index terms: each word itself, and `ab bc c` for an unspaced run `abc`."""
     terms, runs = [], []
     for word in words:
         if word.isascii() or not is_unspaced(word):
@@ -64,7 +64,7 @@ def terms_of(words: Iterable[str]) -> str:
 
 
 def _pairs(runs: list[str]) -> str:
-    """Made by copying with strides, since a Python string for each pair is slow."""
+    """Return all pairs of characters. Strided copies are quicker than a string for each."""
     text = array("I", (" ".join(runs) + " ").encode("utf-32-le"))
     spaced = text[-1:] * (3 * len(text) - 3)
     spaced[0::3], spaced[1::3] = text[:-1], text[1:]

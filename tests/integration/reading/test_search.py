@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from agentaudit.shared.store import search
 from agentaudit.shared.store.database import write_transaction
-from agentaudit.shared.store.queries import Filters, Snippet, scanning, searching
+from agentaudit.shared.store.queries import Filters, Snippet, searching
 from agentaudit.shared.store.tables import logs
 from tests.events import event
 
@@ -123,8 +123,8 @@ def test_the_deep_search_reads_chunks_and_results(store, find):
 
 def test_a_deep_search_out_of_time_carries_on(store, reader, monkeypatch):
     store(*(said(str(n), references=["needle" if n % 4 == 0 else "hay"]) for n in range(10)))
-    monkeypatch.setattr(scanning, "SCAN_SECONDS", -1)
-    monkeypatch.setattr(scanning, "_STEP", 1)
+    monkeypatch.setattr(searching, "SCAN_SECONDS", -1)
+    monkeypatch.setattr(searching, "_SCAN_STEP", 1)
     filters = Filters(q="needle", deep=True)
     first = reader.page(filters)
     assert (first.items, first.partial) == ([], True)

@@ -1,4 +1,4 @@
-"""The logs that meet the filters and lie within a token's scope, walked by position."""
+"""Finds the logs that meet the filters and lie within a scope, in order of position."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -50,8 +50,8 @@ class PositionRange:
         return position.asc() if self.ascending else position.desc()
 
 
-class Selection:
-    """Every filter but the search. One leads, through its index; the others are checked."""
+class LogFinder:
+    """Applies every filter but the search. One drives, by its index; the others are checked."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Selection:
         return whole if beyond is None else whole.beyond(beyond)
 
     def conditions(self, without: str | None = None) -> list[Condition]:
-        """Tests of a row of `logs`, written so that no planner takes an index for them."""
+        """Return tests of a row of `logs`, written so that no planner uses an index for them."""
         found: list[Condition] = []
         for name, values in self._values.items():
             if name == without:
@@ -94,7 +94,7 @@ class Selection:
         return found
 
     def positions(self, bounds: PositionRange, limit: int) -> list[int]:
-        """The first positions within the bounds that meet the filters."""
+        """Return the first positions within the bounds that meet the filters."""
         return self._walk(
             self._driving_filter, self.conditions(without=self._driving_filter), bounds, limit
         )
@@ -134,13 +134,13 @@ class Selection:
 def has_row(
     table: sa.TableClause, position: sa.ColumnElement[int], *conditions: Condition
 ) -> Condition:
-    """One look-up for each row in turn. Given a join or EXISTS, a planner may read the table."""
+    """Test for a row by one lookup. Given a join or EXISTS, a planner may scan the table."""
     found = sa.select(table.c.position).where(table.c.position == position, *conditions)
     return found.limit(1).scalar_subquery().is_not(None)
 
 
 def _values_of(filters: Filters, intake: Intake, scope: Scope) -> Mapping[str, tuple[str, ...]]:
-    """For each filter given, the stored values that meet it."""
+    """Return the stored values that meet each filter given."""
     values = {name: intake.lookup_ids(text) for name in _IDS if (text := getattr(filters, name))}
     for name, allowed in scope.column_values().items():
         values[name] = tuple(value for value in values.get(name, allowed) if value in allowed)
