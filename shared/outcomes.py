@@ -1,5 +1,6 @@
 """What can become of an event, as the worker and the sender each see it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,9 +10,12 @@ State = Literal["spooled", "queued", "stored", "failed", "unknown"]
 class Outcome(NamedTuple):
     """How the worker's attempt to store a job ended."""
 
-    kind: Literal["stored", "repeated", "erased", "failed"]
+    kind: Literal["stored", "repeated", "erased", "failed", "settled"]
+    """`settled` is for a trace's job, which gives any number of logs and leaves no status."""
     log_id: int | None = None
     error: str = ""
+    counts: Mapping[str, int] = {}
+    """What a `settled` job adds to the queue's counters."""
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,9 @@ class Span(TypedDict):
 
 MAX_SPAN_LEVELS = 110  # in a list of spans; the decoders allow fewer
 
+TRACE_KEY = re.compile("[0-9a-f]{32}(-[0-9a-f]{16})?")
+"""A trace's id and, from a token with a scope, a digest of that scope."""
+
 _FORMS = {
     "trace_id": re.compile("[0-9a-f]{32}"),
     "span_id": re.compile("[0-9a-f]{16}"),

@@ -1,9 +1,12 @@
 """Looking at a stored trail as `verify`, or someone with the disk, would."""
 
 from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.queue.leases import Leases
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import snapshot
 from agentaudit.shared.store.integrity.verify import Verification
+from agentaudit.worker.batch import BatchHandler
+from agentaudit.worker.traces import TraceScheduler
 
 
 def findings_on(connection, saved=None):
@@ -43,3 +46,12 @@ def span(trace, number, text, user_id=""):
         "attributes": {"openinference.span.kind": "LLM", "input.value": text, "output.value": text},
         "events": [],
     }
+
+
+def settle_traces(context, redis, now):
+    """Queue the traces that are due at this time, and handle their jobs as a worker would."""
+    leases = Leases(context.settings, redis)
+    scheduler = TraceScheduler(context, redis)
+    scheduler.schedule_at(now)
+    while jobs := leases.claim():
+        BatchHandler(context, leases).handle(jobs)

@@ -46,6 +46,8 @@ class BatchHandler:
             try:
                 batch.append(self._prepare(job))
             except Exception as error:
+                if is_outage(error):
+                    raise
                 self.dead_letter(job, self._cause(error))
         if batch:
             self._store(batch)
@@ -54,7 +56,7 @@ class BatchHandler:
         context = self._context
         call = unpack(job.data, context.settings)
         payload = read_payload(call, job.id, context.intake, context.redactor)
-        return _ReadyJob(job, payload, HANDLERS[type(payload)].prepare(payload))
+        return _ReadyJob(job, payload, HANDLERS[type(payload)].prepare(context, payload))
 
     def _store(self, batch: Sequence[_ReadyJob]) -> None:
         try:

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.outcomes import Outcome
-from agentaudit.shared.queue.payloads import EventPayload, Payload, SpansPayload
+from agentaudit.shared.queue.payloads import EventPayload, Payload, SpansPayload, TracePayload
 from agentaudit.worker import traces
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.writer import Draft, write_logs
@@ -18,11 +18,11 @@ from agentaudit.worker.writer import Draft, write_logs
 class Handler:
     write: Callable[[sa.Connection, WorkerContext, Sequence[Any]], list[Outcome]]
     """Stores what was prepared, in the batch's transaction. Returns an outcome for each."""
-    prepare: Callable[[Any], Any] = lambda payload: payload
+    prepare: Callable[[WorkerContext, Any], Any] = lambda context, payload: payload
     """Does the work on one payload that needs no write lock."""
 
 
-def _draft_log(payload: EventPayload) -> Draft:
+def _draft_log(context: WorkerContext, payload: EventPayload) -> Draft:
     return Draft.of(payload.event)
 
 
@@ -38,4 +38,5 @@ def _stage_spans(
 HANDLERS: dict[type[Payload], Handler] = {
     EventPayload: Handler(write_logs, prepare=_draft_log),
     SpansPayload: Handler(_stage_spans),
+    TracePayload: Handler(traces.write_settlements, prepare=traces.prepare_settlement),
 }

@@ -32,7 +32,7 @@ from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.migrations import migrate
 from agentaudit.worker.periodic import PeriodicTasks
 from agentaudit.worker.removal.retention import Retention
-from agentaudit.worker.traces.storing import TraceStorer
+from agentaudit.worker.traces import TraceScheduler
 
 log = logging.getLogger("agentaudit.worker")
 
@@ -51,11 +51,11 @@ class BatchWorker(SimpleWorker):
         self._context = context
         self._leases = Leases(context.settings, redis)
         self._handler = BatchHandler(context, self._leases)
-        self._traces = TraceStorer(context, redis)
+        self._traces = TraceScheduler(context, redis)
         self._builder = Builder(context.settings, context.engine, self._events_wait)
         self._periodic = PeriodicTasks(
             {
-                self._traces.store_settled: 0.4,
+                self._traces.schedule_traces: 0.4,
                 Retention(context, redis).apply: 5,
                 self._builder.build_some: 0,
             }

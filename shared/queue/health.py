@@ -50,12 +50,6 @@ def read_health(redis: Redis) -> QueueHealth:
     )
 
 
-def count(redis: Redis, counter: str, amount: int = 1) -> None:
-    """Add to one of `COUNTERS`."""
-    if amount:
-        redis.hincrby(keys.COUNTERS, counter, amount)
-
-
 def _age(time: bytes) -> float:
     try:
         return (datetime.now(UTC) - datetime.fromisoformat(time.decode())).total_seconds()

@@ -13,6 +13,7 @@ from agentaudit.shared import jsontext
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import Event, id_key
 from agentaudit.shared.jsontext import Json
+from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import Script
 from agentaudit.shared.settings import MIB, Settings
 
@@ -133,3 +134,12 @@ def enqueue(redis: Redis, jobs: Iterable[Job]) -> None:
         event_key = id_key(job.sender.event_id)
         arguments += (job.id, pack(job.call), job.created_at, *job.sender, event_key)
     _ENQUEUE(redis, *arguments)
+
+
+def job_statuses(redis: Redis, job_ids: Sequence[str]) -> dict[str, str]:
+    """Return RQ's status of each job, such as `queued` or `failed`, or "" if it is gone."""
+    with redis.pipeline(transaction=False) as pipeline:
+        for job_id in job_ids:
+            pipeline.hget(keys.JOB + job_id, "status")
+        statuses = [(status or b"").decode() for status in pipeline.execute()]
+    return dict(zip(job_ids, statuses, strict=True))

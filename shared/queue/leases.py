@@ -8,9 +8,8 @@ from redis import Redis
 from agentaudit.shared import jsontext
 from agentaudit.shared.event import id_key
 from agentaudit.shared.outcomes import Outcome
-from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import Script
-from agentaudit.shared.queue.jobs import BATCH_BYTES, BATCH_JOBS, Job, Sender, pack, rq_now
+from agentaudit.shared.queue.jobs import BATCH_BYTES, BATCH_JOBS, Sender, rq_now
 from agentaudit.shared.queue.status import ERASED, FAILURES_KEPT
 from agentaudit.shared.settings import Settings
 
@@ -110,7 +109,10 @@ for i = 2, #ARGV, 4 do
   unlease(id)
   redis.call('ZREM', DEAD, id)
   redis.call('DEL', JOB .. id)
-  if event_key ~= '' then
+  if counter == 'settled' then
+    redis.call('DEL', STATUS .. event_key)
+    for name, count in pairs(cjson.decode(status)) do counts[name] = (counts[name] or 0) + count end
+  elseif event_key ~= '' then
     note(id, event_key, status, 'EX', ARGV[1])
     counts[counter] = (counts[counter] or 0) + 1
   end
@@ -181,6 +183,8 @@ class Leases:
                 else {"state": "stored", "log_id": outcome.log_id}
             )
             note = jsontext.dump_bytes({**status, "scenario_id": sender.scenario_id})
+            if outcome.kind == "settled":
+                note = jsontext.dump_bytes(dict(outcome.counts))
             arguments += (job_id, outcome.kind, sender.event_id and id_key(sender.event_id), note)
         _ACKNOWLEDGE(self._redis, self._notice_seconds, *arguments)
 
@@ -190,11 +194,6 @@ class Leases:
         _DEAD_LETTER(
             self._redis, job_id, data, error, rq_now(), self._notice_seconds, *sender, event_key
         )
-
-    def add_dead_letter(self, job: Job, error: str) -> None:
-        """Make a dead letter of a redacted job that was never on the queue."""
-        self._redis.hset(keys.JOB + job.id, "status", "started")
-        self.dead_letter(job.id.encode(), job.sender, pack(job.call), error)
 
     def tell_delay(self, error: str) -> None:
         """Tell the conversation of each waiting event, once. The untold ones are at the tail."""

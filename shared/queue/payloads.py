@@ -16,7 +16,7 @@ from agentaudit.shared.event.normalize import read_id
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.queue.jobs import FORMAT, FUNCTION, NOBODY, OUR_SPANS, Job, Sender, pack
 from agentaudit.shared.redaction import Redactor
-from agentaudit.shared.spans import MAX_SPAN_LEVELS, redact_spans
+from agentaudit.shared.spans import MAX_SPAN_LEVELS, TRACE_KEY, redact_spans
 
 MAX_JOB_DEPTH = 190  # levels; above any limit that may be set before a replay
 
@@ -69,7 +69,28 @@ class SpansPayload:
         return OUR_SPANS
 
 
-Payload = EventPayload | SpansPayload
+@dataclass(frozen=True)
+class TracePayload:
+    """A trace that has settled. Its spans are in the database, under the key `trace`."""
+
+    trace: str
+    scenario_id: str
+    conversation: str
+    """The `id_key` of the conversation to notify of a failure."""
+
+    @classmethod
+    def read(cls, unread: UnreadPayload) -> Self:
+        key, *sender = (read_id(unread.content.get(field.name)) for field in fields(cls))
+        if not TRACE_KEY.fullmatch(key):
+            raise _unknown_kind()
+        return cls(key, *unread.redactor.identifiers(sender))
+
+    @property
+    def sender(self) -> Sender:
+        return Sender(self.trace, self.scenario_id, self.conversation)
+
+
+Payload = EventPayload | SpansPayload | TracePayload
 KINDS: dict[str, type[Payload]] = {fields(kind)[0].name: kind for kind in get_args(Payload)}
 
 

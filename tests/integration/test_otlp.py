@@ -19,8 +19,7 @@ from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.redaction import pseudonym
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.tables import logs
-from agentaudit.worker.traces import tables
-from agentaudit.worker.traces.storing import TraceStorer
+from agentaudit.worker.traces import TraceScheduler, tables
 from tests.servers import agentaudit, eventually
 from tests.unit.traces.otlp import (
     ANSWER,
@@ -184,14 +183,14 @@ def test_a_backlog_does_not_cut_a_trace(engine, context, post, work, redis_serve
     post(*children[1:])
     behind = redis_server.client.rpop(keys.QUEUE)
     with pytest.MonkeyPatch.context() as patch:  # a worker stages the first job, then stops
-        patch.setattr(TraceStorer, "store_settled", lambda self: False)
-        patch.setattr(TraceStorer, "is_expecting", lambda self: False)
+        patch.setattr(TraceScheduler, "schedule_traces", lambda self: False)
+        patch.setattr(TraceScheduler, "is_expecting", lambda self: False)
         work()
     redis_server.client.rpush(keys.QUEUE, behind)
     quiet_at = datetime.now(UTC) + timedelta(seconds=Settings.load().trace_quiet_seconds)
     eventually(lambda: datetime.now(UTC) > quiet_at)
 
-    TraceStorer(context, redis_server.client).store_settled()
+    TraceScheduler(context, redis_server.client).schedule_traces()
     assert not rows(engine)
     work()
     [log] = rows(engine)

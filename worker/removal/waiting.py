@@ -55,7 +55,12 @@ class Contents:
         self._payload: dict[str, Any] = {}
         try:
             self._payload = payload = parse_json(job.call)[2][0]
-            named = [payload["event"]] if "event" in payload else list(_traces(payload))
+            if "spans" in payload:
+                named = list(_traces(payload))
+            elif "trace" in payload:
+                named = [{"event_id": payload["trace"]}]
+            else:
+                named = [payload["event"]]
             self.runs = [_run(fields, job) for fields in named]
         except (AuditError, LookupError, TypeError, AttributeError, ValueError, OverflowError):
             self._payload = {}

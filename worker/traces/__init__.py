@@ -1,12 +1,14 @@
-"""OpenTelemetry spans wait here until their trace has settled, and leave as one event.
+"""OpenTelemetry spans wait here until their trace has settled, and leave as logs.
 
-`stage` takes spans that `shared.spans.redact_spans` has checked and redacted. `settle` gives the
-events, and the traces that must become dead letters. Both run under the write lock, in the
-transaction of whatever goes with them, so a worker that dies leaves all of it or none, and spans
-that come again change nothing.
+1. `staging`: redacted spans join their trace, in the transaction of the job that brought them.
+2. `scheduling`: a trace that has waited long enough gets a job of its own.
+3. `settling`: that job assembles and redacts the trace with no lock, and then commits its logs
+   together with the removal of its spans. It crashes, is retried and fails like any other job.
 """
 
-from agentaudit.worker.traces.settling import Refusal, Settled, forget, is_due, settle
+from agentaudit.worker.traces.erasure import forget
+from agentaudit.worker.traces.scheduling import TraceScheduler
+from agentaudit.worker.traces.settling import prepare_settlement, write_settlements
 from agentaudit.worker.traces.staging import stage
 
-__all__ = ["Refusal", "Settled", "forget", "is_due", "settle", "stage"]
+__all__ = ["TraceScheduler", "forget", "prepare_settlement", "stage", "write_settlements"]

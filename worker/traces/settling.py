@@ -1,180 +1,180 @@
-"""Traces that have waited long enough leave staging, as events."""
+"""A settled trace's job: its spans become logs, and leave staging in the same transaction."""
 
 import logging
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
 
+from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import id_key
 from agentaudit.shared.formats.otlp.assembly import assemble, unread, work_in
 from agentaudit.shared.formats.otlp.tree import read_tree
-from agentaudit.shared.queue.jobs import Job, Sender
+from agentaudit.shared.outcomes import Outcome
+from agentaudit.shared.queue.payloads import TracePayload
 from agentaudit.shared.scope import Scope
-from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import Span, addition_prefix, out_of_scope
+from agentaudit.shared.store.database import snapshot
 from agentaudit.shared.store.tables import logs
+from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.traces.staging import (
-    MAX_WAITING_BYTES,
     Phase,
-    Trace,
+    StagedTrace,
     digest,
+    read_traces,
     remove_spans,
+    remove_spans_through,
     save,
     waiting_spans,
 )
-from agentaudit.worker.traces.tables import traces
+from agentaudit.worker.writer import Draft, write_logs
 
 log = logging.getLogger("agentaudit.worker")
 
-MAX_TRACES = 200  # in one transaction
-REMEMBERED_FOR = timedelta(days=7)
-
-_DUE = {
-    phase: sa.select(traces)
-    .where(traces.c.phase == phase.value, traces.c.touched_at <= sa.bindparam("before"))
-    .order_by(traces.c.touched_at)
-    .limit(sa.bindparam("most", type_=sa.Integer))
-    for phase in Phase
-}
 _FIRST_LOG = sa.select(
     logs.c.scenario_name, logs.c.user_input, logs.c.conversation_id, logs.c.user_id
-).where(logs.c.event_id == sa.bindparam("key"), logs.c.scenario_id == sa.bindparam("scenario"))
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """A trace outside its sender's scope. `job` holds its spans, and is to be a dead letter."""
-
-    job: Job
-    error: str
+).where(
+    logs.c.event_id.in_(sa.bindparam("ids", expanding=True)),
+    logs.c.scenario_id == sa.bindparam("scenario"),
+)
 
 
 @dataclass
-class Settled:
-    events: list[dict[str, Any]] = field(default_factory=list)
-    refused: list[Refusal] = field(default_factory=list)
-    skipped: int = 0
-    more: bool = False
+class Settlement:
+    """What is to become of a trace, as it was when its spans were read."""
+
+    trace: StagedTrace
+    last_row_id: int
+    """Rows of spans after this one came too late for it."""
+    phase: Phase
+    drafts: list[Draft] = field(default_factory=list)
 
 
-def is_due(connection: sa.Connection, settings: Settings, now: datetime) -> bool:
-    """Whether `settle` has anything to do. It needs no lock."""
-    return bool(_due(connection, settings, now, most=1))
+def prepare_settlement(context: WorkerContext, payload: TracePayload) -> Settlement | None:
+    """Assemble and redact a queued trace, with no lock. Return None if it is no longer queued.
 
-
-def settle(connection: sa.Connection, settings: Settings, now: datetime) -> Settled:
-    """Take some of the traces that are due.
-
-    A trace is quiet only if its other spans are not still on the queue. So while jobs wait or
-    are leased, give as `now` the time at which the oldest of them was enqueued.
+    Raises AuditError for a trace outside its sender's scope.
     """
-    due = _due(connection, settings, now, MAX_TRACES + 1)
-    taken = _within_bounds(due)
-    settled = Settled(more=len(taken) < len(due))
-    live = [trace for trace in taken if trace.phase in (Phase.READY, Phase.OPEN)]
-    spans = waiting_spans(connection, [trace.key for trace in live]) if live else {}
-    kept = [t for t in live if _settle(connection, t, spans[t.key], settled, now)]
-    still_waiting = {trace.key for trace in kept if trace.phase != Phase.DONE}
-    remove_spans(connection, [trace.key for trace in taken if trace.key not in still_waiting])
-    save(connection, kept, replacing=[trace.key for trace in taken])
-    return settled
+    with snapshot(context.engine) as connection:
+        trace = read_traces(connection, [payload.trace]).get(payload.trace)
+        if trace is None or not trace.job_id:
+            return None
+        rows = dict(waiting_spans(connection, trace.key))
+        first = first_log(connection, trace)
 
-
-def forget(connection: sa.Connection, matches: Callable[[dict[str, Any]], bool]) -> int:
-    """Remove each waiting trace whose event would match, and drop what still comes of it.
-
-    Late spans whose first log is gone are removed too.
-    """
-    rows = connection.execute(sa.select(traces).where(traces.c.phase != Phase.DONE.value)).all()
-    count = 0
-    for trace in map(Trace.of, rows):
-        spans = waiting_spans(connection, [trace.key])[trace.key]
-        event = _named(connection, trace, spans, _read(spans)[0])
-        if event is None or matches(event):
-            trace.finish(event["scenario_id"] if event else "", datetime.now(UTC))
-            remove_spans(connection, [trace.key])
-            save(connection, [trace], replacing=[trace.key])
-            count += 1
-    return count
-
-
-def _due(connection: sa.Connection, settings: Settings, now: datetime, most: int) -> list[Trace]:
-    timeout = timedelta(seconds=settings.trace_timeout_seconds)
-    waits = {
-        Phase.OPEN: timeout,
-        Phase.READY: timedelta(seconds=settings.trace_quiet_seconds),
-        Phase.SKIPPED: timeout,
-        Phase.DONE: REMEMBERED_FOR,
-    }
-    due: list[Trace] = []
-    for phase, wait in waits.items():
-        if len(due) < most:
-            rows = connection.execute(_DUE[phase], {"before": now - wait, "most": most - len(due)})
-            due += map(Trace.of, rows)
-    return due
-
-
-def _within_bounds(due: list[Trace]) -> list[Trace]:
-    size = 0
-    for count, trace in enumerate(due):
-        size += trace.waiting_bytes
-        if count == MAX_TRACES or (count and size > MAX_WAITING_BYTES // 4):
-            return due[:count]
-    return due
-
-
-def _settle(
-    connection: sa.Connection, trace: Trace, spans: list[Span], settled: Settled, now: datetime
-) -> bool:
-    """Move the trace to its next phase. Returns whether it is still to be remembered."""
-    assembled, kinds = _read(spans)
-    timed_out = trace.phase == Phase.OPEN
-    if trace.logged_in is None:
-        if not kinds:
-            settled.skipped += not trace.counted
-            trace.phase, trace.counted = Phase.SKIPPED, True
-            return not timed_out
-        # A tool's server reports its part long before the agent that called it.
-        if not timed_out and kinds <= {"tool", "retriever"} and all(s["parent_id"] for s in spans):
-            trace.phase = Phase.OPEN
-            return True
-
-    event = _named(connection, trace, spans, assembled)
-    if event is None:
-        settled.skipped += 1
-    elif Scope.of(trace.scenarios).allows(event["scenario_id"]):
-        settled.events.append(event)
+    spans = list(chain.from_iterable(rows.values()))
+    event, kinds = _read(spans)
+    if not event.get("created_at"):
+        event["created_at"] = datetime.fromtimestamp(trace.waiting_since, UTC).isoformat()
+    if trace.logged_in is not None:
+        if first is None:  # it was erased, and the rest of its trace goes with it
+            return Settlement(trace, max(rows), Phase.DONE)
+        event = _addition(trace, spans, event, first)
+    elif not kinds:
+        return Settlement(trace, max(rows), Phase.SKIPPED)
+    elif not trace.timed_out and _awaits_agent(spans, kinds):
+        return Settlement(trace, max(rows), Phase.OPEN)
     else:
-        settled.refused.append(_refusal(trace, spans, event))
+        event["event_id"] = trace.key
+    if not Scope.of(trace.scenarios).allows(event["scenario_id"]):
+        raise AuditError(out_of_scope(event["scenario_id"]))
+    return Settlement(trace, max(rows), Phase.DONE, [Draft.of(context.intake.from_agent(event))])
+
+
+def write_settlements(
+    connection: sa.Connection, context: WorkerContext, settlements: Sequence[Settlement | None]
+) -> list[Outcome]:
+    """Store the logs and update their traces, inside a transaction of `write_transaction`.
+
+    Raises AuditError if a log is refused, so that nothing is committed and its spans stay.
+    """
+    now = datetime.now(UTC)
+    current = read_traces(connection, [each.trace.key for each in settlements if each])
+    outcomes: list[Outcome] = []
+    drafts: list[Draft] = []
+    kept, changed, emptied = [], [], []
+    for settlement in settlements:
+        trace = current.pop(settlement.trace.key, None) if settlement else None
+        # Another worker may have stored it meanwhile, or an erasure may have removed it.
+        if settlement is None or trace is None or trace.job_id != settlement.trace.job_id:
+            outcomes.append(Outcome("settled"))
+            continue
+        drafts += settlement.drafts
+        is_skipped = settlement.phase != Phase.OPEN and not (settlement.drafts or trace.counted)
+        outcomes.append(Outcome("settled", counts={"skipped_traces": int(is_skipped)}))
+        changed.append(trace.key)
+        if _advance(connection, trace, settlement, now):
+            emptied.append(trace.key)
+        if not (trace.phase == Phase.SKIPPED and trace.timed_out):
+            kept.append(trace)
+    remove_spans(connection, emptied)
+    save(connection, kept, replacing=changed)
+
+    written = write_logs(connection, context, drafts)
+    for outcome in written:
+        if outcome.kind == "failed":
+            raise AuditError(outcome.error)
+    counts = Counter[str](outcome.kind for outcome in written)
+    counts.update(outcomes[0].counts)
+    return [Outcome("settled", counts=counts), *outcomes[1:]]
+
+
+def first_log(connection: sa.Connection, trace: StagedTrace) -> sa.Row[Any] | None:
+    """Return the log that the trace's earlier spans became, unless it was removed."""
+    if trace.logged_in is None:
+        return None
+    values = {"ids": [trace.key, id_key(trace.key)], "scenario": trace.logged_in}
+    return connection.execute(_FIRST_LOG, values).first()
+
+
+def _advance(
+    connection: sa.Connection, trace: StagedTrace, settlement: Settlement, now: datetime
+) -> bool:
+    """Move the trace to its next phase. Return whether all its waiting spans are to be removed."""
+    before = settlement.trace
+    late_spans = trace.waiting_spans - before.waiting_spans  # they came while it was assembled
+    if settlement.phase == Phase.DONE:
+        late_bytes = trace.waiting_bytes - before.waiting_bytes
+        scenario_id = settlement.drafts[0].event["scenario_id"] if settlement.drafts else ""
+        trace.finish(scenario_id, now)
+        if late_spans:
+            remove_spans_through(connection, trace.key, settlement.last_row_id)
+            trace.waiting_spans, trace.waiting_bytes = late_spans, late_bytes
+            trace.waiting_since = now.timestamp()
+    else:
+        trace.phase, trace.job_id = settlement.phase, ""
+        trace.counted |= settlement.phase == Phase.SKIPPED
+    if late_spans:
+        trace.phase = Phase.READY
         return False
-    trace.finish(assembled["scenario_id"], now)
-    return True
+    return trace.phase == Phase.DONE or (trace.phase == Phase.SKIPPED and trace.timed_out)
+
+
+def _awaits_agent(spans: list[Span], kinds: set[str]) -> bool:
+    """A tool's server reports its part long before the agent that called it."""
+    return kinds <= {"tool", "retriever"} and all(span["parent_id"] for span in spans)
 
 
 def _read(spans: list[Span]) -> tuple[dict[str, Any], set[str]]:
-    """The spans' event, and the kinds of work in them."""
+    """Return the spans' event, and the kinds of work in them."""
     try:
-        steps = read_tree(spans)
-        return assemble(steps), {step.kind for step in work_in(steps)}
+        nodes = read_tree(spans)
+        return assemble(nodes), {node.kind for node in work_in(nodes)}
+    except MemoryError:
+        raise
     except Exception as error:  # its text may quote a span
         log.error("A trace could not be read (%s), and is stored raw.", type(error).__name__)
         return unread(spans), {"unknown"}
 
 
-def _named(
-    connection: sa.Connection, trace: Trace, spans: list[Span], event: dict[str, Any]
-) -> dict[str, Any] | None:
-    """The event as the trace's first log or as an addition. None if the first was removed."""
-    if not event.get("created_at"):
-        event = event | {"created_at": datetime.fromtimestamp(trace.waiting_since, UTC).isoformat()}
-    if trace.logged_in is None:
-        return event | {"event_id": trace.key}
-    first = connection.execute(_FIRST_LOG, {"key": trace.key, "scenario": trace.logged_in}).first()
-    if first is None:
-        return None
+def _addition(
+    trace: StagedTrace, spans: list[Span], event: dict[str, Any], first: sa.Row[Any]
+) -> dict[str, Any]:
+    """Return the event of late spans, linked to their trace's first log."""
     otel = event["metadata"]["otel"] | {"incomplete": False, "addition_to": trace.key}
     if first.user_input:  # so content is being captured, whatever these few spans hold
         otel.pop("content_missing", None)
@@ -190,12 +190,3 @@ def _named(
         "user_id": first.user_id or event["user_id"],
         "metadata": {"otel": otel},
     }
-
-
-def _refusal(trace: Trace, spans: list[Span], event: dict[str, Any]) -> Refusal:
-    error = out_of_scope(event["scenario_id"])
-    log.warning("The trace %s was refused. %s", trace.key, error)
-    # Told within the sender's own scope, never in the one that it asked for.
-    own_scenario = next(iter(trace.scenarios or ()), "")
-    sender = Sender(trace.key, own_scenario, id_key(event["conversation_id"]))
-    return Refusal(Job(Job.for_spans(spans, trace.scenarios).call, sender), error)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import InvalidEventError
+from agentaudit.shared.event import id_key
 from agentaudit.shared.spans import Span, check_spans
 from agentaudit.worker.traces import tables
 
@@ -27,20 +28,22 @@ _KEYS = sa.bindparam("keys", expanding=True, type_=sa.Text)
 _READ = sa.select(tables.traces).where(tables.traces.c.key.in_(_KEYS))
 _DELETE = sa.delete(tables.traces).where(tables.traces.c.key.in_(_KEYS))
 _DELETE_SPANS = sa.delete(tables.spans).where(tables.spans.c.key.in_(_KEYS))
-_READ_SPANS = sa.select(tables.spans.c.key, tables.spans.c.spans).where(
-    tables.spans.c.key.in_(_KEYS)
-)
+_READ_SPANS = sa.select(tables.spans).where(tables.spans.c.key == sa.bindparam("key"))
 
 
 class Phase(StrEnum):
     OPEN = "open"  # waits for its root, until the timeout
     READY = "ready"  # waits only to be quiet
     SKIPPED = "skipped"  # no agent's run so far; its spans stay until the timeout
+    QUEUED = "queued"  # a job is to store it
+    FAILED = "failed"  # that job is a dead letter, and the spans stay for its replay
     DONE = "done"  # remembered, without content, to tell a repeated span from a late one
 
 
 @dataclass
-class Trace:
+class StagedTrace:
+    """What is known of a trace apart from its spans. New fields need a default, for old rows."""
+
     key: str
     phase: str
     touched_at: datetime
@@ -53,6 +56,9 @@ class Trace:
     waiting_spans: int = 0
     waiting_bytes: int = 0
     waiting_since: float = 0
+    conversation_key: str = ""  # whom to tell of a failure
+    job_id: str = ""  # only the job with this id may store it
+    timed_out: bool = False
 
     @classmethod
     def of(cls, row: sa.Row[tuple[object, ...]]) -> Self:
@@ -79,11 +85,16 @@ class Trace:
         self.waiting_spans += len(spans)
         self.waiting_bytes += size
         self.touched_at = now
+        for span in spans:
+            if span["conversation_id"] and not (self.conversation_key and span["parent_id"]):
+                self.conversation_key = id_key(span["conversation_id"])
 
         # A parent ends after its children, so one that has not come is still running. Only the
         # root's coming ends that wait, since senders may leave out spans in between.
         has_root = any(not span["parent_id"] for span in spans)
         self.rooted |= has_root or any(span["entry"] for span in spans)
+        if self.job_id:
+            return
         if has_root or (self.rooted and not self.awaited):
             self.phase = Phase.READY
         elif self.phase != Phase.READY:
@@ -99,6 +110,7 @@ class Trace:
         self.phase, self.touched_at, self.awaited = Phase.DONE, now, []
         self.logged_in = self.logged_in or scenario_id
         self.waiting_spans = self.waiting_bytes = self.waiting_since = 0
+        self.conversation_key = self.job_id = ""
 
 
 def stage(
@@ -117,10 +129,10 @@ def stage(
     keys = list(by_key)
     for start in range(0, len(keys), _KEYS_AT_ONCE):
         some = keys[start : start + _KEYS_AT_ONCE]
-        known = {row.key: Trace.of(row) for row in connection.execute(_READ, {"keys": some})}
+        known = read_traces(connection, some)
         changed, rows = [], []
         for key in some:
-            trace = known.get(key) or Trace(key, Phase.OPEN, now, scope)
+            trace = known.get(key) or StagedTrace(key, Phase.OPEN, now, scope)
             if new := trace.unseen(by_key[key]):
                 text = jsontext.dump(new)
                 trace.add(new, len(text), now)
@@ -131,7 +143,13 @@ def stage(
             connection.execute(tables.spans.insert(), rows)
 
 
-def save(connection: sa.Connection, traces: Sequence[Trace], replacing: Sequence[str]) -> None:
+def read_traces(connection: sa.Connection, keys: Sequence[str]) -> dict[str, StagedTrace]:
+    return {row.key: StagedTrace.of(row) for row in connection.execute(_READ, {"keys": keys})}
+
+
+def save(
+    connection: sa.Connection, traces: Sequence[StagedTrace], replacing: Sequence[str]
+) -> None:
     """Remove the traces whose keys are in `replacing`, and write `traces`."""
     if replacing:
         connection.execute(_DELETE, {"keys": replacing})
@@ -139,16 +157,20 @@ def save(connection: sa.Connection, traces: Sequence[Trace], replacing: Sequence
         connection.execute(tables.traces.insert(), [trace.row() for trace in traces])
 
 
-def waiting_spans(connection: sa.Connection, keys: Sequence[str]) -> dict[str, list[Span]]:
-    spans: dict[str, list[Span]] = {key: [] for key in keys}
-    for key, text in connection.execute(_READ_SPANS, {"keys": keys}):
-        spans[key] += jsontext.load(text)
-    return spans
+def waiting_spans(connection: sa.Connection, key: str) -> Iterator[tuple[int, list[Span]]]:
+    """Yield each row of a trace's spans, with its id."""
+    with connection.execute(_READ_SPANS, {"key": key}) as rows:
+        for row in rows:
+            yield row.id, jsontext.load(row.spans)
 
 
 def remove_spans(connection: sa.Connection, keys: Sequence[str]) -> None:
     if keys:
         connection.execute(_DELETE_SPANS, {"keys": keys})
+
+
+def remove_spans_through(connection: sa.Connection, key: str, last_row_id: int) -> None:
+    connection.execute(_DELETE_SPANS.where(tables.spans.c.id <= last_row_id), {"keys": [key]})
 
 
 def key_suffix(scope: Iterable[str] | None) -> str:

@@ -21,10 +21,9 @@ from agentaudit.worker import traces
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal import rows
 from agentaudit.worker.removal.retention import Retention
-from agentaudit.worker.writer import Draft, write_logs
 from tests.events import event, fake_key
 from tests.servers import RedisServer
-from tests.trails import files_holding, findings, span
+from tests.trails import files_holding, findings, settle_traces, span
 
 both = pytest.mark.usefixtures("both_databases")
 
@@ -44,17 +43,14 @@ def job(context):
 
 
 @pytest.fixture
-def settle(context):
+def settle(context, redis_server):
     """Stage spans, and store every trace that waits."""
 
     def settle(*spans):
         now = datetime.now(UTC)
         with write_transaction(context.engine) as connection:
             traces.stage(connection, spans, None, now)
-            events = traces.settle(connection, context.settings, now + timedelta(hours=1)).events
-            write_logs(
-                connection, context, [Draft.of(context.intake.from_agent(e)) for e in events]
-            )
+        settle_traces(context, redis_server.client, now + timedelta(hours=1))
 
     return settle
 

@@ -1,26 +1,32 @@
 """Staging and settling against the real databases and write path, with a clock of our own."""
 
-import json
+from collections import namedtuple
 from datetime import UTC, datetime, timedelta
 
 import pytest
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import InvalidEventError
+from agentaudit.shared.event import id_key
+from agentaudit.shared.queue import dead_letters
+from agentaudit.shared.queue.health import read_health
+from agentaudit.shared.queue.payloads import TracePayload
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker import traces
-from agentaudit.worker.traces import settling, staging, tables
-from agentaudit.worker.writer import Draft, write_logs
+from agentaudit.worker.traces import scheduling, settling, staging, tables
+from tests.trails import settle_traces
 from tests.unit.traces.otlp import ANSWER, QUESTION, TRACE, agent_run, decoded, span, tool
 
+Settled = namedtuple("Settled", "events skipped", defaults=([], 0))
 QUIET, TIMEOUT = 2, 300
 REMOTE = {"parentSpanId": "f" * 16, "flags": 0x301}
 
 
 class Stage:
-    def __init__(self, context):
+    def __init__(self, context, redis):
         self.context = context
+        self.redis = redis
         self.now = datetime.now(UTC)
 
     def send(self, *spans, scenarios=None):
@@ -28,14 +34,32 @@ class Stage:
             traces.stage(connection, decoded(*spans), scenarios, self.now)
 
     def wait(self, seconds):
+        """Return the events that were stored meanwhile, and how many traces were skipped."""
         self.now += timedelta(seconds=seconds)
+        events, write_logs = [], settling.write_logs
+
+        def spy(connection, context, drafts):
+            events.extend(draft.event for draft in drafts)
+            return write_logs(connection, context, drafts)
+
+        before = read_health(self.redis).counters
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(settling, "write_logs", spy)
+            settle_traces(self.context, self.redis, self.now)
+        after = read_health(self.redis).counters
+        assert after["stored"] - before["stored"] == len(events)
+        return Settled(events, after["skipped_traces"] - before["skipped_traces"])
+
+    def queue(self, seconds):
+        self.now += timedelta(seconds=seconds)
+        traces.TraceScheduler(self.context, self.redis).schedule_at(self.now)
+
+    def prepare(self):
+        return traces.prepare_settlement(self.context, TracePayload(TRACE, "", ""))
+
+    def write(self, settlement):
         with write_transaction(self.context.engine) as connection:
-            due = traces.is_due(connection, self.context.settings, self.now)
-            settled = traces.settle(connection, self.context.settings, self.now)
-            drafts = [Draft.of(self.context.intake.from_agent(e)) for e in settled.events]
-            assert all(end.kind == "stored" for end in write_logs(connection, self.context, drafts))
-        assert due or settled == traces.Settled()
-        return settled
+            traces.write_settlements(connection, self.context, [settlement])
 
     def rows(self, table):
         with self.context.engine.connect() as connection:
@@ -47,8 +71,8 @@ class Stage:
 
 
 @pytest.fixture
-def stage(context):
-    return Stage(context)
+def stage(context, redis_server):
+    return Stage(context, redis_server.client)
 
 
 def test_split_shuffled_and_repeated_spans_give_one_log(both_databases, stage):
@@ -61,7 +85,7 @@ def test_split_shuffled_and_repeated_spans_give_one_log(both_databases, stage):
     assert not stage.rows(tables.spans)
 
     stage.send(*agent_run())
-    assert stage.wait(TIMEOUT) == traces.Settled()
+    assert stage.wait(TIMEOUT) == Settled()
 
 
 def test_what_is_remembered_holds_no_content_and_expires(stage):
@@ -69,7 +93,7 @@ def test_what_is_remembered_holds_no_content_and_expires(stage):
     stage.wait(QUIET)
     [row] = stage.rows(tables.traces)
     assert not any(text in row.state for text in (QUESTION, "u-7", "c-1"))
-    stage.wait(settling.REMEMBERED_FOR.total_seconds())
+    stage.wait(scheduling.REMEMBERED_FOR.total_seconds() + 60)
     assert not stage.rows(tables.traces)
 
 
@@ -109,9 +133,9 @@ def test_a_root_settles_a_trace_that_lacks_a_span_in_between(stage):
 
 def test_a_trace_with_no_agent_in_it_is_counted_once(stage):
     stage.send(span(1), span(2, 1, {"openinference.span.kind": "EMBEDDING"}))
-    assert stage.wait(QUIET) == traces.Settled(skipped=1)
+    assert stage.wait(QUIET) == Settled(skipped=1)
     stage.send(span(1), span(3, 1))
-    assert stage.wait(QUIET) == stage.wait(TIMEOUT) == traces.Settled()
+    assert stage.wait(QUIET) == stage.wait(TIMEOUT) == Settled()
     assert not stage.rows(tables.spans) and not stage.rows(tables.traces)
 
 
@@ -149,18 +173,57 @@ def test_a_trace_that_never_ends_is_stored_in_parts(stage, monkeypatch):
         assert len(event["agent_result"]["tool_calls"]) == 3
 
 
-def test_a_trace_outside_the_scope_is_refused_with_its_spans(stage):
+def test_a_trace_outside_the_scope_keeps_its_spans_as_long_as_its_dead_letter(stage):
     stage.send(*agent_run(), scenarios=["billing"])
-    settled = stage.wait(QUIET)
-    [refusal] = settled.refused
-    assert not settled.events
-    assert "'refunds' is outside" in refusal.error
-    assert refusal.job.sender.scenario_id == "billing"
-    payload = json.loads(refusal.job.call)[2][0]
-    assert (len(payload["spans"]), payload["scenarios"]) == (4, ["billing"])
+    assert not stage.wait(QUIET).events
+    [letter] = dead_letters.dead_letters(stage.redis)
+    assert "'refunds' is outside" in letter.error
+    assert letter.sender[1:] == ("billing", id_key("c-1"))
+    stage.wait(0)
+    stage.wait(TIMEOUT)
+    assert stage.rows(tables.spans)
 
-    stage.send(*agent_run(), scenarios=["billing"])  # as a replay would
-    assert stage.wait(QUIET).refused
+    dead_letters.discard(stage.redis, letter)
+    stage.wait(TIMEOUT)
+    assert not stage.rows(tables.spans) and not list(dead_letters.dead_letters(stage.redis))
+
+
+def test_a_trace_is_assembled_and_redacted_while_another_holds_the_lock(both_databases, stage):
+    stage.send(*agent_run())
+    stage.queue(QUIET)
+    with write_transaction(stage.context.engine):
+        [draft] = stage.prepare().drafts
+    assert draft.event["agent_result"]["answer"] == ANSWER
+
+
+def test_two_workers_with_one_trace_store_it_once_and_lose_no_late_span(both_databases, stage):
+    stage.send(*agent_run())
+    stage.queue(QUIET)
+    first = stage.prepare()
+    stage.send(span(9, 1, tool("send_email", call_id="call_9")))
+    second = stage.prepare()
+    stage.write(first)
+    stage.write(second)
+    [log] = stage.rows(logs)
+    assert log.metadata["otel"]["span_count"] == 4
+    [addition] = stage.wait(TIMEOUT).events
+    assert [call["name"] for call in addition["agent_result"]["tool_calls"]] == ["send_email"]
+
+
+def test_a_trace_that_is_erased_while_it_is_assembled_is_not_stored(stage):
+    stage.send(*agent_run())
+    stage.queue(QUIET)
+    settlement = stage.prepare()
+    assert stage.forget("u-7") == 1
+    stage.write(settlement)
+    assert not stage.rows(logs)
+
+
+def test_a_job_that_redis_lost_is_made_again(stage):
+    stage.send(*agent_run())
+    stage.queue(QUIET)
+    stage.redis.flushall()
+    assert len(stage.wait(0).events) == 1
 
 
 def test_one_scope_cannot_add_to_anothers_trace(stage):
@@ -189,10 +252,10 @@ def test_an_unreadable_trace_is_stored_raw_and_blocks_nothing(stage, monkeypatch
 
 
 def test_settling_takes_a_bounded_number(stage, monkeypatch):
-    monkeypatch.setattr(settling, "MAX_TRACES", 2)
+    monkeypatch.setattr(scheduling, "MAX_TRACES", 2)
     stage.send(*(one for n in range(1, 4) for one in agent_run(f"{n:032x}")))
     first, second = stage.wait(QUIET), stage.wait(0)
-    assert [(len(s.events), s.more) for s in (first, second)] == [(2, True), (1, False)]
+    assert (len(first.events), len(second.events)) == (2, 1)
 
 
 def test_forgetting_a_person_drops_the_rest_of_their_trace_too(both_databases, stage):
@@ -218,7 +281,7 @@ def test_late_spans_of_a_removed_log_are_dropped(stage):
     with write_transaction(stage.context.engine) as connection:
         connection.execute(logs.delete())
     stage.send(span(9, 1, tool()))
-    assert stage.wait(QUIET) == traces.Settled(skipped=1)
+    assert stage.wait(QUIET) == Settled(skipped=1)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,45 @@
+"""Erasure of the traces that wait. It goes by the ids on their spans, and assembles nothing."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from agentaudit.shared.formats.otlp.tree import instant
+from agentaudit.worker.traces.settling import first_log
+from agentaudit.worker.traces.staging import Phase, StagedTrace, remove_spans, save, waiting_spans
+from agentaudit.worker.traces.tables import traces
+
+
+def forget(connection: sa.Connection, matches: Callable[[dict[str, Any]], bool]) -> int:
+    """Remove each waiting trace that names a matching run, and drop what still comes of it.
+
+    Late spans whose first log is gone are removed too. Return how many traces went.
+    """
+    rows = connection.execute(sa.select(traces).where(traces.c.phase != Phase.DONE.value)).all()
+    count = 0
+    for trace in map(StagedTrace.of, rows):
+        first = first_log(connection, trace)
+        is_orphan = trace.logged_in is not None and first is None
+        if is_orphan or any(map(matches, _runs(connection, trace, first))):
+            trace.finish("", datetime.now(UTC))
+            remove_spans(connection, [trace.key])
+            save(connection, [trace], replacing=[trace.key])
+            count += 1
+    return count
+
+
+def _runs(
+    connection: sa.Connection, trace: StagedTrace, first: sa.Row[Any] | None
+) -> list[dict[str, Any]]:
+    """Return a run, as tombstones know them, for each user and conversation that it names."""
+    owners = {(first.user_id, first.conversation_id)} if first else set()
+    start_ns = int(trace.waiting_since * 1e9)
+    for _, spans in waiting_spans(connection, trace.key):
+        for span in spans:
+            owners.add((span["user_id"], span["conversation_id"]))
+            if 0 < span["start_ns"] < start_ns:
+                start_ns = span["start_ns"]
+    run = {"event_id": trace.key, "created_at": instant(start_ns)}
+    return [run | {"user_id": user, "conversation_id": chat} for user, chat in owners]

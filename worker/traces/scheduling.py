@@ -1,0 +1,135 @@
+"""A trace that has waited long enough gets a job. No span is read here, so none can crash it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import sqlalchemy as sa
+from redis import Redis
+
+from agentaudit.shared.queue.health import read_health
+from agentaudit.shared.queue.jobs import Job, enqueue, job_statuses
+from agentaudit.shared.queue.payloads import TracePayload, job_for
+from agentaudit.shared.store.database import write_transaction
+from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.traces.staging import (
+    MAX_WAITING_BYTES,
+    Phase,
+    StagedTrace,
+    read_traces,
+    remove_spans,
+    save,
+)
+from agentaudit.worker.traces.tables import traces
+
+MAX_TRACES = 200  # in one transaction
+REMEMBERED_FOR = timedelta(days=7)
+
+_IN_PHASE = (
+    sa.select(traces)
+    .where(traces.c.phase == sa.bindparam("phase"))
+    .order_by(traces.c.touched_at)
+    .limit(sa.bindparam("limit", type_=sa.Integer))
+)
+_DUE = _IN_PHASE.where(traces.c.touched_at <= sa.bindparam("before"))
+
+
+class TraceScheduler:
+    def __init__(self, context: WorkerContext, redis: Redis) -> None:
+        self._engine = context.engine
+        self._redis = redis
+        timeout = timedelta(seconds=context.settings.trace_timeout_seconds)
+        self._waits = {
+            Phase.OPEN: timeout,
+            Phase.READY: timedelta(seconds=context.settings.trace_quiet_seconds),
+            Phase.SKIPPED: timeout,
+            Phase.FAILED: timeout,
+            Phase.DONE: REMEMBERED_FOR,
+        }
+
+    def is_expecting(self) -> bool:
+        """Return whether a trace waits only to be quiet, so that a burst should not end yet."""
+        return self._is_due(datetime.now(UTC) + self._waits[Phase.READY])
+
+    def schedule_traces(self) -> bool:
+        """Queue the traces that are due. Return whether there is more to do at once."""
+        # A trace is quiet only up to the oldest job that is not stored yet, which may be its own.
+        lag = timedelta(seconds=read_health(self._redis).oldest_seconds)
+        return self.schedule_at(datetime.now(UTC) - lag)
+
+    def schedule_at(self, now: datetime) -> bool:
+        was_due = self._is_due(now)
+        if was_due:
+            with write_transaction(self._engine) as connection:
+                self._advance(connection, _within_bounds(self._due(connection, now)), now)
+        return self._enqueue_missing_jobs() or was_due
+
+    def _is_due(self, now: datetime) -> bool:
+        with self._engine.connect() as connection:
+            return bool(self._due(connection, now, limit=1))
+
+    def _due(self, connection: sa.Connection, now: datetime, limit: int = 0) -> list[StagedTrace]:
+        due: list[StagedTrace] = []
+        for phase, wait in self._waits.items():
+            room = (limit or MAX_TRACES) - len(due)
+            if room:
+                values = {"phase": phase.value, "before": now - wait, "limit": room}
+                due += map(StagedTrace.of, connection.execute(_DUE, values))
+        return due
+
+    def _advance(self, connection: sa.Connection, due: list[StagedTrace], now: datetime) -> None:
+        """Mark the waiting traces as queued, and delete those that have expired."""
+        failed = [trace.job_id for trace in due if trace.phase == Phase.FAILED]
+        statuses = job_statuses(self._redis, failed)
+        kept, expired = [], []
+        for trace in due:
+            if trace.phase in (Phase.OPEN, Phase.READY):
+                trace.timed_out = trace.phase == Phase.OPEN
+                trace.phase = Phase.QUEUED
+                trace.job_id = f"{trace.key}-{os.urandom(4).hex()}"
+            elif not statuses.get(trace.job_id):  # a dead letter's spans go when it has gone
+                expired.append(trace.key)
+                continue
+            trace.touched_at = now
+            kept.append(trace)
+        remove_spans(connection, expired)
+        save(connection, kept, replacing=[trace.key for trace in due])
+
+    def _enqueue_missing_jobs(self) -> bool:
+        """Give each queued trace its job, also after a crash or if Redis has lost it."""
+        with self._engine.connect() as connection:
+            rows = connection.execute(_IN_PHASE, {"phase": Phase.QUEUED.value, "limit": MAX_TRACES})
+            queued = [StagedTrace.of(row) for row in rows]
+        statuses = job_statuses(self._redis, [trace.job_id for trace in queued])
+        missing = [trace for trace in queued if not statuses[trace.job_id]]
+        failed = [trace for trace in queued if statuses[trace.job_id] == "failed"]
+        if missing:
+            enqueue(self._redis, map(_job, missing))
+        if failed:
+            self._mark_failed(failed)
+        return bool(missing or failed)
+
+    def _mark_failed(self, failed: Sequence[StagedTrace]) -> None:
+        job_ids = {trace.job_id for trace in failed}
+        with write_transaction(self._engine) as connection:
+            current = read_traces(connection, [trace.key for trace in failed]).values()
+            changed = [replace(t, phase=Phase.FAILED) for t in current if t.job_id in job_ids]
+            save(connection, changed, replacing=[trace.key for trace in changed])
+
+
+def _within_bounds(due: list[StagedTrace]) -> list[StagedTrace]:
+    """Return as many as one batch should hold in memory, and at least one."""
+    size = 0
+    for count, trace in enumerate(due):
+        size += trace.waiting_bytes
+        if count and size > MAX_WAITING_BYTES // 4:
+            return due[:count]
+    return due
+
+
+def _job(trace: StagedTrace) -> Job:
+    # A failure is told within the sender's own scope, never in the one that it asked for.
+    own_scenario = next(iter(trace.scenarios or ()), "")
+    payload = TracePayload(trace.key, own_scenario, trace.conversation_key)
+    return replace(job_for(payload), id=trace.job_id)
