@@ -1,18 +1,15 @@
 """Liveness, readiness and Prometheus metrics."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Literal
 
 from flask import Blueprint, Response, current_app
 from pydantic import BaseModel, Field
-from redis import RedisError
 
 from agentaudit.api.access import monitors, public
 from agentaudit.api.access.guard import guard_of
 from agentaudit.api.context import caller, services
 from agentaudit.api.problems import RETRY_SECONDS, Problem
-from agentaudit.shared.queue.health import QueueHealth, read_health
 
 blueprint = Blueprint("health", __name__)
 
@@ -56,7 +53,7 @@ def healthz() -> dict[str, str]:
 @public
 def readyz() -> Response:
     """Answer 200 if logs can be read, and 503 if not."""
-    database, redis = _database_is_up(), _queue() is not None
+    database, redis = _database_is_up(), services().outbox.health() is not None
     state = Readiness(
         status="unready" if not database else "ready" if redis else "degraded",
         database=database,
@@ -78,7 +75,7 @@ def metrics() -> Response:
 
 
 def _figures() -> dict[str, float]:
-    queue = _queue()
+    queue = services().outbox.health()
     spooled, spool_bytes = services().outbox.spool.usage()
     figures: dict[str, float] = {
         "redis_up": int(queue is not None),
@@ -103,13 +100,6 @@ def _exposition(figures: dict[str, float]) -> Iterator[str]:
             yield f"# HELP agentaudit_{name} {meaning}\n"
             yield f"# TYPE agentaudit_{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
             yield f"agentaudit_{name} {figures[name]}\n"
-
-
-def _queue() -> QueueHealth | None:
-    if redis := services().outbox.redis_if_up():
-        with suppress(RedisError):
-            return read_health(redis)
-    return None
 
 
 def _database_is_up() -> bool:

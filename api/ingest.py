@@ -151,7 +151,7 @@ def _find(event_id: str) -> EventStatus:
 
 
 def _need_redis() -> None:
-    if services().outbox.redis_if_up() is None:
+    if not services().outbox.is_available:
         raise Problem(503, "queue_away", "Only Redis can tell, and it is away. Ask again soon.")
 
 

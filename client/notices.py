@@ -69,8 +69,8 @@ class Notices:
             if status.state in OVERDUE:
                 event_id, scenario_id, _ = watch.sender
                 failures.append(Failure(event_id, scenario_id, OVERDUE[status.state], True))
-            # While Redis is away nothing is known of a queued event, so it stays watched.
-            if status.state != "unknown" or self._outbox.redis_if_up():
+            # During an outage nothing is known of a queued event, so it stays watched.
+            if status.state != "unknown" or self._outbox.is_available:
                 with suppress(ValueError):
                     watches.remove(watch)
         return failures

@@ -37,3 +37,13 @@ class Failure:
     scenario_id: str
     error: str
     will_retry: bool
+
+
+@dataclass(frozen=True)
+class QueueHealth:
+    depth: int
+    """Jobs that wait or are being stored."""
+    oldest_seconds: float
+    workers: int
+    dead_letters: int
+    counters: dict[str, int]

@@ -13,18 +13,18 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
 from redis import Redis, RedisError
-from rq import SimpleWorker, worker_registration
+from rq import SimpleWorker
 from rq.serializers import JSONSerializer
 
 from agentaudit.shared.errors import SetupError
-from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import describe_outage
-from agentaudit.shared.queue.leases import LEASE_SECONDS, ClaimedJob, Leases
+from agentaudit.shared.queue.heartbeat import Heartbeat
+from agentaudit.shared.queue.keys import QUEUE_NAME
+from agentaudit.shared.queue.leases import ClaimedJob, Leases
 from agentaudit.shared.store.database import cause_of, outage_of
 from agentaudit.worker.batch import BatchHandler
 from agentaudit.worker.context import WorkerContext
@@ -45,14 +45,14 @@ MAX_PAUSE_SECONDS = 2
 class BatchWorker(SimpleWorker):
     def __init__(self, context: WorkerContext, redis: Redis) -> None:
         super().__init__(
-            [keys.QUEUE_NAME], connection=redis, serializer=JSONSerializer, worker_ttl=LEASE_SECONDS
+            [QUEUE_NAME], connection=redis, serializer=JSONSerializer, prepare_for_work=False
         )
-        self.birth_date = datetime.now(UTC)
+        self._heartbeat = Heartbeat(redis, self.name)
         self._context = context
         self._leases = Leases(context.settings, redis)
         self._handler = BatchHandler(context, self._leases)
         self._traces = TraceScheduler(context, redis)
-        self._builder = Builder(context.settings, context.engine, self._events_wait)
+        self._builder = Builder(context.settings, context.engine, self._leases.any_waiting)
         self._periodic = PeriodicTasks(
             {
                 self._traces.schedule_traces: 0.4,
@@ -81,7 +81,7 @@ class BatchWorker(SimpleWorker):
             ended.set()
             heart.join(HEARTBEAT_SECONDS)
             with suppress(RedisError):
-                self.register_death()  # type: ignore[no-untyped-call]
+                self._heartbeat.unregister()
         return True
 
     def request_stop(self, signum: object = None, frame: object = None) -> None:
@@ -95,7 +95,7 @@ class BatchWorker(SimpleWorker):
                 # Chat is told the kind of trouble, and only the operator where the database is.
                 cause = self._context.redactor.text(cause_of(error, brief=True))
                 self._leases.release(self._held)
-                self._leases.tell_delay(f"The audit database cannot be written ({cause}).")
+                self._leases.notify_delay(f"The audit database cannot be written ({cause}).")
                 self._back_off(outage_of(self._context.engine, error), burst)
         except RedisError as error:
             self._back_off(describe_outage(self._context.settings, error), burst)
@@ -106,26 +106,23 @@ class BatchWorker(SimpleWorker):
         if not self._migrated:
             migrate(self._context.engine)
             self._migrated = True
-        self._held = claims = self._leases.claim()
-        self._handler.handle(claims)
+        self._held = jobs = self._leases.claim()
+        self._handler.handle(jobs)
         self._held = ()
-        self.successful_job_count += len(claims)
+        self.successful_job_count += len(jobs)
         more_tasks = self._periodic.run_due()
         if self._outage:
             log.info("Storing again.")
             self._outage, self._pause = "", FIRST_PAUSE_SECONDS
-        if claims or more_tasks:
+        if jobs or more_tasks:
             return
         if burst and self._is_finished():
             self._stopping = True
-        else:  # moving the head onto itself waits for a job without taking it
-            self.connection.blmove(keys.QUEUE, keys.QUEUE, IDLE_SECONDS, "LEFT", "LEFT")  # type: ignore[arg-type]
-
-    def _events_wait(self) -> bool:
-        return bool(self.connection.llen(keys.QUEUE))
+        else:
+            self._leases.wait_for_job(IDLE_SECONDS)
 
     def _is_finished(self) -> bool:
-        if self.connection.zcard(keys.LEASES) or self._traces.is_expecting():
+        if self._leases.any_held() or self._traces.is_expecting():
             return False
         return not self._builder.is_pending()
 
@@ -146,16 +143,7 @@ class BatchWorker(SimpleWorker):
             ended.wait(HEARTBEAT_SECONDS)
 
     def _beat(self) -> None:
-        """Renew the leases, and register whole each time, in case Redis has forgotten us."""
-        if held := self._held:
+        held = self._held
+        if held:
             self._leases.renew(held)
-        self.last_heartbeat = datetime.now(UTC)
-        state = {
-            "state": "busy" if held else "idle",
-            "successful_job_count": self.successful_job_count,
-        }
-        with self.connection.pipeline() as pipeline:
-            pipeline.hset(self.key, mapping=self.serialize() | state)
-            pipeline.expire(self.key, LEASE_SECONDS)
-            worker_registration.register(self, pipeline)
-            pipeline.execute()
+        self._heartbeat.beat(bool(held), self.successful_job_count)

@@ -6,10 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
 from flask import current_app
-from redis import RedisError
 
 from agentaudit.api.context import Services, services
-from agentaudit.shared.queue.health import read_health
 
 TIMEOUT_SECONDS = 0.4
 
@@ -46,11 +44,7 @@ def queue_warning() -> QueueWarning | None:
 
 
 def _check_queue(app: Services) -> QueueWarning | None:
-    redis = app.outbox.redis_if_up()
-    try:
-        health = read_health(redis) if redis else None
-    except RedisError:
-        health = None
+    health = app.outbox.health()
     if health is None:
         return QueueWarning("unavailable")
     if not health.workers:

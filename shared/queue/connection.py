@@ -17,7 +17,7 @@ from agentaudit.shared.settings import Settings
 
 
 def open_redis(settings: Settings, timeout: float = 5) -> Redis:
-    """A client that has not connected yet, and that tries each command once."""
+    """Return a client that has not connected yet, and that tries each command once."""
     try:
         redis = Redis.from_url(
             settings.effective_redis_url,
@@ -44,10 +44,10 @@ def check_version(redis: Redis) -> None:
 
 
 def describe_outage(settings: Settings, error: Exception) -> str:
-    """One line with the cause and the cure."""
+    """Return one line with the cause and the cure."""
     cause = Redactor(settings).text(" ".join(str(error).split()).rstrip("."))
     if settings.redis_url:
-        return f"Redis cannot be used ({cause}). Start or mend it, or check AUDIT_REDIS_URL."
+        return f"Redis cannot be used ({cause}). Start or fix it, or check AUDIT_REDIS_URL."
     return (
         f"The Redis of this data folder cannot be used ({cause})."
         " Run `agentaudit up`, or check AUDIT_DATA_DIR and AUDIT_REDIS_URL."

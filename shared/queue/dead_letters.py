@@ -55,7 +55,7 @@ def dead_letters(redis: Redis) -> Iterator[DeadLetter]:
 
 
 def content(redis: Redis, letter: DeadLetter) -> bytes:
-    """The job's data, as `payloads.unpack` takes it."""
+    """Return the job's data, as `jobs.unpack` takes it."""
     data: Any = redis.hget(keys.JOB.encode() + letter.id, "data")
     return data or b""
 

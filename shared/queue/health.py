@@ -1,26 +1,16 @@
 """The state of the queue, for `status`, the metrics and the list page's banner."""
 
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from redis import Redis, ResponseError
 
+from agentaudit.shared.outcomes import QueueHealth
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import Script
 
 COUNTERS = ("stored", "repeated", "erased", "failed", "delayed", "skipped_traces")
 DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
-
-
-@dataclass(frozen=True)
-class QueueHealth:
-    depth: int
-    """Jobs that wait or are being stored."""
-    oldest_seconds: float
-    workers: int
-    dead_letters: int
-    counters: dict[str, int]
 
 
 _HEALTH = Script("""
@@ -58,7 +48,7 @@ def _age(time: bytes) -> float:
 
 
 def durability_warnings(redis: Redis) -> list[str]:
-    """Each setting under which this Redis may lose an event that it has acknowledged."""
+    """Name each setting under which this Redis may lose an event that it has acknowledged."""
     try:
         actual: dict[str, str] = {}
         for name in DURABLE:

@@ -11,7 +11,9 @@ QUEUE = f"rq:queue:{QUEUE_NAME}"
 JOB = "rq:job:"
 STARTED = f"rq:wip:{QUEUE_NAME}"
 DEAD = f"rq:failed:{QUEUE_NAME}"
+WORKER = "rq:worker:"
 WORKERS = f"rq:workers:{QUEUE_NAME}"
+ALL_WORKERS = "rq:workers"
 
 # Apart from STARTED, because `rq info` fails the started jobs whose score has passed.
 LEASES = "agentaudit:leases"

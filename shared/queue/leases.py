@@ -1,4 +1,4 @@
-"""Taking jobs from the queue and giving an account of each. Every step is one Lua script."""
+"""Claiming jobs from the queue and acknowledging them. Every step is one Lua script."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from redis import Redis
 from agentaudit.shared import jsontext
 from agentaudit.shared.event import id_key
 from agentaudit.shared.outcomes import Outcome
+from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import Script
 from agentaudit.shared.queue.jobs import BATCH_BYTES, BATCH_JOBS, Sender, rq_now
 from agentaudit.shared.queue.status import ERASED, FAILURES_KEPT
@@ -29,14 +30,14 @@ class ClaimedJob:
 _STEPS = f"""
 local now = redis.call('TIME')
 now = now[1] + now[2] / 1e6
-local until_then = now + {LEASE_SECONDS}
+local expires_at = now + {LEASE_SECONDS}
 
 local function unlease(id)
   redis.call('ZREM', STARTED, id .. ':batch')
   return redis.call('ZREM', LEASES, id) == 1
 end
 
-local function put_back(id, push)
+local function requeue(id, push)
   if unlease(id) and redis.call('EXISTS', JOB .. id) == 1 then
     redis.call('HSET', JOB .. id, 'status', 'queued')
     redis.call(push, QUEUE, id)
@@ -44,7 +45,7 @@ local function put_back(id, push)
 end
 
 -- When an event id was sent again meanwhile, its status belongs to that later job.
-local function note(id, event_key, status, ...)
+local function set_status(id, event_key, status, ...)
   local current = redis.call('GET', STATUS .. event_key)
   local job = current and cjson.decode(current).job
   if not job or job == id or redis.call('EXISTS', JOB .. job) == 0 then
@@ -52,7 +53,7 @@ local function note(id, event_key, status, ...)
   end
 end
 
-local function tell(event, scenario, conversation, error, will_retry, seconds)
+local function notify(event, scenario, conversation, error, will_retry, seconds)
   if conversation and conversation ~= '' then
     redis.call('XADD', FAILURES .. conversation, 'MAXLEN', {FAILURES_KEPT}, '*', 'event_id',
       event or '', 'scenario_id', scenario or '', 'error', error, 'will_retry', will_retry)
@@ -61,14 +62,14 @@ local function tell(event, scenario, conversation, error, will_retry, seconds)
 end
 """
 
-# A job that has seen a crash is taken alone, so the next crash names the guilty one. That one
+# A job that has seen a crash is taken alone, so the next crash identifies its cause. That one
 # goes to the tail, so that the others need not wait for it.
 _CLAIM = Script(f"""{_STEPS}
 local expired = redis.call('ZRANGEBYSCORE', LEASES, '-inf', now)
 for _, id in ipairs(expired) do
   local again = redis.call('EXISTS', JOB .. id) == 1
     and redis.call('HINCRBY', JOB .. id, 'audit_crashes', 1) > 1
-  put_back(id, again and 'RPUSH' or 'LPUSH')
+  requeue(id, again and 'RPUSH' or 'LPUSH')
 end
 
 local claims, bytes = {{}}, 0
@@ -83,7 +84,7 @@ while #claims < {BATCH_JOBS} and bytes < {BATCH_BYTES} do
       redis.call('LPUSH', QUEUE, id)
       break
     end
-    redis.call('ZADD', LEASES, until_then, id)
+    redis.call('ZADD', LEASES, expires_at, id)
     redis.call('ZADD', STARTED, '+inf', id .. ':batch')
     redis.call('HSET', JOB .. id, 'status', 'started')
     claims[#claims + 1] = {{id, job[1] or '', crashes, job[3] or '', job[4] or '', job[5] or ''}}
@@ -95,11 +96,11 @@ return claims
 """)
 
 _RENEW = Script(f"""{_STEPS}
-for _, id in ipairs(ARGV) do redis.call('ZADD', LEASES, 'XX', until_then, id) end
+for _, id in ipairs(ARGV) do redis.call('ZADD', LEASES, 'XX', expires_at, id) end
 """)
 
 _RELEASE = Script(f"""{_STEPS}
-for i = #ARGV, 1, -1 do put_back(ARGV[i], 'LPUSH') end
+for i = #ARGV, 1, -1 do requeue(ARGV[i], 'LPUSH') end
 """)
 
 _ACKNOWLEDGE = Script(f"""{_STEPS}
@@ -113,7 +114,7 @@ for i = 2, #ARGV, 4 do
     redis.call('DEL', STATUS .. event_key)
     for name, count in pairs(cjson.decode(status)) do counts[name] = (counts[name] or 0) + count end
   elseif event_key ~= '' then
-    note(id, event_key, status, 'EX', ARGV[1])
+    set_status(id, event_key, status, 'EX', ARGV[1])
     counts[counter] = (counts[counter] or 0) + 1
   end
 end
@@ -132,12 +133,12 @@ redis.call('HSET', JOB .. id, 'data', data, 'origin', QUEUE_NAME, 'status', 'fai
 if redis.call('ZADD', DEAD, '+inf', id) == 0 then return end
 redis.call('HINCRBY', COUNTERS, 'failed', 1)
 if event ~= '' then
-  note(id, event_key, cjson.encode({{state='failed', error=error, scenario_id=scenario}}))
+  set_status(id, event_key, cjson.encode({{state='failed', error=error, scenario_id=scenario}}))
 end
-tell(event, scenario, conversation, error, 0, seconds)
+notify(event, scenario, conversation, error, 0, seconds)
 """)
 
-_TELL_DELAY = Script(f"""{_STEPS}
+_NOTIFY_DELAY = Script(f"""{_STEPS}
 local error, seconds, skip, count = unpack(ARGV)
 local told = 0
 for _, id in ipairs(redis.call('LRANGE', QUEUE, -skip - count, -skip - 1)) do
@@ -145,7 +146,7 @@ for _, id in ipairs(redis.call('LRANGE', QUEUE, -skip - count, -skip - 1)) do
       and redis.call('HSETNX', JOB .. id, 'audit_delay_told', 1) == 1 then
     local job = redis.call('HMGET', JOB .. id,
       'audit_event', 'audit_scenario', 'audit_conversation')
-    tell(job[1], job[2], job[3], error, 1, seconds)
+    notify(job[1], job[2], job[3], error, 1, seconds)
     told = told + 1
   end
 end
@@ -166,12 +167,23 @@ class Leases:
             for job_id, data, crashes, *sender in _CLAIM(self._redis)
         ]
 
-    def renew(self, claims: Sequence[ClaimedJob]) -> None:
-        _RENEW(self._redis, *(claim.id for claim in claims))
+    def any_waiting(self) -> bool:
+        return bool(self._redis.llen(keys.QUEUE))
 
-    def release(self, claims: Sequence[ClaimedJob]) -> None:
-        """Put jobs back at the head of the queue, in their order and without blame."""
-        _RELEASE(self._redis, *(claim.id for claim in claims))
+    def any_held(self) -> bool:
+        """Return whether any worker holds a lease."""
+        return bool(self._redis.zcard(keys.LEASES))
+
+    def wait_for_job(self, seconds: float) -> None:
+        # Moving the head onto itself waits for a job without taking it.
+        self._redis.blmove(keys.QUEUE, keys.QUEUE, seconds, "LEFT", "LEFT")  # type: ignore[arg-type]
+
+    def renew(self, jobs: Sequence[ClaimedJob]) -> None:
+        _RENEW(self._redis, *(job.id for job in jobs))
+
+    def release(self, jobs: Sequence[ClaimedJob]) -> None:
+        """Put jobs back at the head of the queue, in their order and without counting a crash."""
+        _RELEASE(self._redis, *(job.id for job in jobs))
 
     def acknowledge(self, done: Sequence[tuple[bytes, Sender, Outcome]]) -> None:
         """Delete jobs whose transaction has committed, and note what became of their events."""
@@ -195,8 +207,8 @@ class Leases:
             self._redis, job_id, data, error, rq_now(), self._notice_seconds, *sender, event_key
         )
 
-    def tell_delay(self, error: str) -> None:
-        """Tell the conversation of each waiting event, once. The untold ones are at the tail."""
+    def notify_delay(self, error: str) -> None:
+        """Notify the conversation of each waiting event, once. The new ones are at the tail."""
         skip, count = 0, 500  # a few at a time, since Redis does nothing else meanwhile
-        while _TELL_DELAY(self._redis, error, self._notice_seconds, skip, count):
+        while _NOTIFY_DELAY(self._redis, error, self._notice_seconds, skip, count):
             skip += count

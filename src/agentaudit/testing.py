@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
-from unittest.mock import patch
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.event import Event, id_key
@@ -20,19 +18,36 @@ def capture() -> Iterator[list[Event]]:
 
     Nothing is sent or spooled. Each event's status is `stored`, and no failure comes.
     """
-    events: list[Event] = []
+    transport = _CaptureTransport()
+    previous, Outbox.override = Outbox.override, transport
+    try:
+        yield transport.events
+    finally:
+        Outbox.override = previous
 
-    def send(_: Outbox, jobs: Sequence[Job]) -> str:
-        events.extend(jsontext.load(job.call)[2][0]["event"] for job in jobs)
-        return "queued"
 
-    def statuses(_: Outbox, event_ids: Sequence[str]) -> list[EventStatus]:
-        log_ids = {id_key(event["event_id"]): n for n, event in enumerate(events, start=1)}
-        found = ((event_id, log_ids.get(id_key(event_id))) for event_id in event_ids)
-        return [EventStatus(event_id, "stored" if n else "unknown", n) for event_id, n in found]
+class _CaptureTransport:
+    def __init__(self) -> None:
+        self.events: list[Event] = []
 
-    def failures(_: Outbox, conversation_id: Any, cursor: str) -> tuple[list[Failure], str]:
+    def send(self, jobs: Sequence[Job], timeout: float) -> None:
+        for job in jobs:
+            payload = jsontext.load(job.call)[2][0]
+            if "event" in payload:
+                self.events.append(payload["event"])
+
+    def statuses(self, event_ids: Sequence[str], timeout: float) -> list[EventStatus]:
+        log_ids = {id_key(event["event_id"]): n for n, event in enumerate(self.events, start=1)}
+        statuses = []
+        for event_id in event_ids:
+            log_id = log_ids.get(id_key(event_id))
+            statuses.append(EventStatus(event_id, "stored" if log_id else "unknown", log_id))
+        return statuses
+
+    def failures(
+        self, conversation_id: object, cursor: str, timeout: float
+    ) -> tuple[list[Failure], str]:
         return [], cursor
 
-    with patch.multiple(Outbox, send=send, statuses=statuses, failures=failures, drain=lambda _: 0):
-        yield events
+    def health(self, timeout: float) -> None:
+        return None

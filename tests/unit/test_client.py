@@ -5,7 +5,7 @@ import fakeredis
 import pytest
 
 from agentaudit import AgentResult, AuditClient, AuditWriteError
-from agentaudit.shared.queue import keys, outbox
+from agentaudit.shared.queue import keys, outbox, redis_transport
 from agentaudit.shared.redaction import Redactor
 from agentaudit.testing import capture
 from tests.events import fake_key
@@ -15,10 +15,12 @@ from tests.servers import eventually
 @pytest.fixture
 def server(monkeypatch):
     server = fakeredis.FakeServer()
-    monkeypatch.setattr(outbox, "open_redis", lambda *_: fakeredis.FakeRedis(server=server))
+    monkeypatch.setattr(
+        redis_transport, "open_redis", lambda *_: fakeredis.FakeRedis(server=server)
+    )
     # fakeredis's Lua has no cjson, so the one script of the client is left to the real Redis.
     monkeypatch.setattr(
-        outbox,
+        redis_transport,
         "enqueue",
         lambda redis, jobs: [redis.ping(), *(redis.rpush(keys.QUEUE, job.call) for job in jobs)],
     )

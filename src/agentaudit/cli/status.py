@@ -6,8 +6,9 @@ import click
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import SetupError
+from agentaudit.shared.outcomes import QueueHealth
 from agentaudit.shared.queue.connection import open_redis, translate_redis_errors
-from agentaudit.shared.queue.health import QueueHealth, durability_warnings, read_health
+from agentaudit.shared.queue.health import durability_warnings, read_health
 from agentaudit.shared.queue.spool import Spool
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import check_ready, describe, open_database

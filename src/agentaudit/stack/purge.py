@@ -9,17 +9,18 @@ from redis import RedisError
 
 from agentaudit.shared.errors import AuditWriteError, SetupError
 from agentaudit.shared.queue.connection import describe_outage, open_redis
+from agentaudit.shared.queue.erasure import list_jobs
 from agentaudit.shared.queue.jobs import Job
 from agentaudit.shared.queue.spool import Spool
 from agentaudit.shared.store.database import cause_of
-from agentaudit.stack.running import redis_meanwhile
+from agentaudit.stack.running import temporary_redis
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal import files, waiting
 from agentaudit.worker.removal.remover import Remover
 from agentaudit.worker.removal.selection import Selection
 
-READER_PATIENCE_SECONDS = 30
-REDIS_PATIENCE_SECONDS = 600
+READER_TIMEOUT_SECONDS = 30
+REDIS_TIMEOUT_SECONDS = 600
 
 
 class Purge:
@@ -43,8 +44,8 @@ class Purge:
         settings = self._settings
         if not settings.redis_url and not self._redis_answers():
             if (settings.data_dir / "redis").exists():
-                with suppress(SetupError):  # then Redis is told of as out of reach
-                    self._stack.enter_context(redis_meanwhile(settings))
+                with suppress(SetupError):  # then Redis is reported as unavailable
+                    self._stack.enter_context(temporary_redis(settings))
             else:
                 self._use_redis = False  # none has ever run on this data folder
         return self
@@ -79,7 +80,7 @@ class Purge:
                     path.unlink(missing_ok=True)
                     self.jobs += 1
         except (AuditWriteError, OSError) as error:
-            self.left.append(f"The text may still be in the spool. Mend this: {error}")
+            self.left.append(f"The text may still be in the spool. Fix this: {error}")
         if self._use_redis:
             with self._trying_redis():
                 self.jobs += waiting.drop_jobs(self._redis, self._settings, are_erased)
@@ -96,7 +97,7 @@ class Purge:
             )
         if self._use_redis:
             with self._trying_redis():
-                if not files.rewrite_redis(self._redis, REDIS_PATIENCE_SECONDS):
+                if not files.rewrite_redis(self._redis, REDIS_TIMEOUT_SECONDS):
                     self.left.append(
                         "The text may still be in Redis's files, which it did not rewrite."
                         " Its log says why."
@@ -111,7 +112,7 @@ class Purge:
                 self.notes.append(
                     "Remnants stay in the database's file until a removal without --no-rewrite."
                 )
-            if not files.empty_wal(self._engine, READER_PATIENCE_SECONDS):
+            if not files.empty_wal(self._engine, READER_TIMEOUT_SECONDS):
                 self.left.append(
                     "The text is still in the database's files, since something keeps reading an"
                     " earlier state, such as `verify` or `backup`. Let it end."
@@ -126,7 +127,7 @@ class Purge:
         yield from (job for _, job in self._spool.jobs())
         if self._use_redis:
             with self._trying_redis():
-                yield from (job for _, job in waiting.jobs_in(self._redis, self._settings))
+                yield from (job for _, job in list_jobs(self._redis, self._settings))
 
     def _redis_answers(self) -> bool:
         with suppress(RedisError):

@@ -60,7 +60,7 @@ def private_redis(settings: Settings) -> Part:
         except RedisError:
             return False
 
-    def last_words() -> str:
+    def exit_reason() -> str:
         return log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else ""
 
-    return Part("Redis", command, is_ready, last_words)
+    return Part("Redis", command, is_ready, exit_reason)

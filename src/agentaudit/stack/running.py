@@ -17,12 +17,12 @@ from agentaudit.stack.supervisor import Part, PartFailedError, Supervisor, log, 
 
 @contextmanager
 def running_stack(settings: Settings) -> Iterator[Supervisor]:
-    """Redis, a worker and the web app: ready inside the block, and ended after it."""
+    """Run Redis, a worker and the web app for the length of the block."""
     listen(settings.host, settings.port).close()
     redis = open_redis(settings)
     is_ready = False
     try:
-        with _alone(settings), Supervisor() as supervisor:
+        with _lock_data_dir(settings), Supervisor() as supervisor:
             if not settings.redis_url:
                 supervisor.start(private_redis(settings))
             with translate_redis_errors(settings):
@@ -51,17 +51,17 @@ def running_stack(settings: Settings) -> Iterator[Supervisor]:
 
 
 @contextmanager
-def redis_meanwhile(settings: Settings) -> Iterator[None]:
-    """Only the private Redis, for a command that needs its data while no stack runs."""
-    with _alone(settings), Supervisor() as supervisor:
+def temporary_redis(settings: Settings) -> Iterator[None]:
+    """Run only the private Redis, for a command that needs its data while no stack runs."""
+    with _lock_data_dir(settings), Supervisor() as supervisor:
         with suppress(PartFailedError):  # the command finds that Redis does not answer
             supervisor.start(private_redis(settings))
         yield
 
 
 @contextmanager
-def _alone(settings: Settings) -> Iterator[None]:
-    """Two private Redis servers on one file would ruin it."""
+def _lock_data_dir(settings: Settings) -> Iterator[None]:
+    """Keep other stacks off the data folder: two Redis servers on one file would ruin it."""
     if sys.platform == "win32":
         raise SetupError("This command needs Linux, macOS or WSL. On Windows, use Docker Compose.")
     import fcntl

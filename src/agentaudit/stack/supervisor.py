@@ -28,7 +28,7 @@ class Part:
     name: str
     command: Sequence[str]
     is_ready: Callable[[], bool]
-    last_words: Callable[[], str] = str
+    exit_reason: Callable[[], str] = str
     """Why it ended, for a part that does not print that itself."""
 
 
@@ -76,8 +76,8 @@ class Supervisor:
         for child in children:
             while not child.part.is_ready():
                 if child.process.poll() is not None:
-                    if words := child.part.last_words():
-                        raise SetupError(f"{child.part.name} did not start: {words}")
+                    if reason := child.part.exit_reason():
+                        raise SetupError(f"{child.part.name} did not start: {reason}")
                     raise PartFailedError
                 time.sleep(0.02)
 
@@ -85,10 +85,10 @@ class Supervisor:
         while True:
             for child in self._children:
                 if child.process.poll() is not None:
-                    self._revive(child)
+                    self._restart(child)
             time.sleep(0.1)
 
-    def _revive(self, child: _Child) -> None:
+    def _restart(self, child: _Child) -> None:
         now = time.monotonic()
         if child.restart_at is None:
             # One that keeps dying is given more and more time.

@@ -177,7 +177,7 @@ def test_a_long_reader_is_waited_for_or_told_of(store, run, data_dir, monkeypatc
         reader.execute("BEGIN")
         reader.execute("SELECT * FROM agent_audit_log").fetchall()
         with monkeypatch.context() as patch:
-            patch.setattr(purge, "READER_PATIENCE_SECONDS", 0)
+            patch.setattr(purge, "READER_TIMEOUT_SECONDS", 0)
             result = run("erase", "--user", "u", "--yes")
         assert (result.exit_code, "keeps reading" in result.stderr) == (1, True)
         assert files_holding(data_dir, "quokkaquokka")

@@ -1,0 +1,48 @@
+"""The transport that writes straight to Redis."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from redis import Redis, RedisError
+
+from agentaudit.shared.outcomes import EventStatus, Failure, QueueHealth
+from agentaudit.shared.queue.connection import describe_outage, open_redis
+from agentaudit.shared.queue.health import read_health
+from agentaudit.shared.queue.jobs import Job, enqueue
+from agentaudit.shared.queue.status import read_failures, read_statuses
+from agentaudit.shared.queue.transport import TransportError
+from agentaudit.shared.settings import Settings
+
+
+class RedisTransport:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        timeout = settings.redis_timeout_seconds
+        self._by_timeout = {timeout: open_redis(settings, timeout)}  # refuses a wrong URL at once
+
+    def send(self, jobs: Sequence[Job], timeout: float) -> None:
+        with self._redis(timeout) as redis:
+            enqueue(redis, jobs)
+
+    def statuses(self, event_ids: Sequence[str], timeout: float) -> list[EventStatus]:
+        with self._redis(timeout) as redis:
+            return read_statuses(redis, event_ids)
+
+    def failures(
+        self, conversation_id: object, cursor: str, timeout: float
+    ) -> tuple[list[Failure], str]:
+        with self._redis(timeout) as redis:
+            return read_failures(redis, conversation_id, cursor)
+
+    def health(self, timeout: float) -> QueueHealth:
+        with self._redis(timeout) as redis:
+            return read_health(redis)
+
+    @contextmanager
+    def _redis(self, timeout: float) -> Iterator[Redis]:
+        if timeout not in self._by_timeout:
+            self._by_timeout[timeout] = open_redis(self._settings, timeout)
+        try:
+            yield self._by_timeout[timeout]
+        except RedisError as error:
+            raise TransportError(describe_outage(self._settings, error)) from None
