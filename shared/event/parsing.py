@@ -4,7 +4,6 @@ import json
 import math
 
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
-from agentaudit.shared.event.decoding import wide_encoding
 from agentaudit.shared.event.serializer import MAX_DIGITS
 from agentaudit.shared.jsontext import Json
 
@@ -16,7 +15,7 @@ def parse_json(data: str | bytes) -> Json:
     """
     try:
         if not isinstance(data, str):
-            data = data.decode(wide_encoding(data) or "utf-8", "surrogatepass")
+            data = data.decode(json.detect_encoding(data), "surrogatepass")
         return DECODER.decode(data.removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
         failure = syntax_error(error.msg, error.lineno, error.colno)

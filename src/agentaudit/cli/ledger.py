@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError
+from agentaudit.shared.event.decoding import bytes_as_text
 from agentaudit.shared.ledger.checkpoint import Checkpoint, batch_hash
 from agentaudit.shared.ledger.merkle import Frontier
 from agentaudit.shared.ledger.proof import Proof
@@ -123,8 +124,7 @@ def _reading(settings: Settings) -> Iterator[sa.Connection]:
 def _read_checkpoint(file: BinaryIO) -> Checkpoint:
     try:
         # A shell on Windows saves what a command prints as UTF-16.
-        data = file.read()
-        text = data.decode("utf-16" if data.startswith(b"\xff\xfe") else "utf-8-sig")
+        text = bytes_as_text(file.read())
         saved = TypeAdapter(Checkpoint).validate_json(text)
         if TrustedKeys.named_by(saved).have_signed(saved):
             return saved

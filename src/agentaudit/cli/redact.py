@@ -1,6 +1,5 @@
 """`agentaudit redact`: standard input without its secrets."""
 
-import codecs
 import json
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import click
 
 from agentaudit.shared import jsontext
+from agentaudit.shared.event.decoding import detect_encoding
 from agentaudit.shared.redaction import Redactor, count_markers
 from agentaudit.shared.settings import Settings
 
@@ -25,26 +25,16 @@ def redact(pii: bool | None, rules: Path | None) -> None:
     """
     redactor = Redactor(Settings.load(redact_pii=pii, redact_rules=rules))
     data = sys.stdin.buffer.read()
-    encoding = _encoding(data)
-    text = data.decode(encoding, "replace" if encoding == "utf-16" else "surrogateescape")
+    encoding = detect_encoding(data)
+    text = data.decode(encoding, "surrogateescape")
     lines = text.split("\n")
-    parts = lines if all(_is_json(line) for line in lines if line.strip()) else [text]
+    parts = [text]
+    if all(_is_json(line) for line in lines if line.strip()):
+        parts = lines
     redacted = "\n".join(_redact(redactor, part) for part in parts)
     click.echo(redacted.encode(encoding, "surrogateescape"), nl=False)
     counts = ", ".join(f"{count} {kind}" for kind, count in count_markers(redacted).items())
     click.echo(f"Removed: {counts or 'nothing'}", err=True)
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding in "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8", "gb18030":
-        try:
-            data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        return encoding
-    return "utf-8"
 
 
 def _is_json(text: str) -> bool:

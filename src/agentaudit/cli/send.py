@@ -28,8 +28,22 @@ AHEAD_OF_WORKERS = 5000  # jobs; so that a huge file does not fill Redis's memor
 T = TypeVar("T")
 
 
+def _check_encoding(_context: click.Context, _option: click.Option, name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except (LookupError, UnicodeError):
+        raise click.BadParameter("no such text encoding. Try gbk, big5 or cp1252.") from None
+    return name
+
+
 @click.command()
 @click.argument("files", type=click.File("rb"), nargs=-1, required=True)
+@click.option(
+    "--encoding",
+    metavar="NAME",
+    callback=_check_encoding,
+    help="The files' encoding, such as big5.",
+)
 @click.option("--wait", is_flag=True, help="Wait until each event is stored or has failed.")
 @click.option(
     "--timeout",
@@ -38,14 +52,14 @@ T = TypeVar("T")
     show_default=True,
     help="Stop waiting after so many seconds in which nothing moved.",
 )
-def send(files: Sequence[BinaryIO], wait: bool, timeout: float) -> None:
+def send(files: Sequence[BinaryIO], encoding: str | None, wait: bool, timeout: float) -> None:
     """Queue the events of FILES (- is standard input). Exits with 0 only if all were taken."""
     settings = Settings.load()
     outbox = Outbox(settings, min_timeout=5)
     tally: Counter[str] = Counter()
     with tempfile.TemporaryFile() as taken:  # places and redacted ids, for --wait
         try:
-            for batch in in_batches(_read(files, settings, tally)):
+            for batch in in_batches(_read(files, encoding, settings, tally)):
                 _keep_pace(outbox, settings)
                 try:
                     tally[outbox.send([job for _, job in batch])] += len(batch)
@@ -62,12 +76,13 @@ def send(files: Sequence[BinaryIO], wait: bool, timeout: float) -> None:
 
 
 def _read(
-    files: Sequence[BinaryIO], settings: Settings, tally: Counter[str]
+    files: Sequence[BinaryIO], encoding: str | None, settings: Settings, tally: Counter[str]
 ) -> Iterator[tuple[str, Job]]:
     intake = Intake(settings, Redactor(settings))
     for file in files:
         prefix = f"{click.format_filename(file.name)}, " if len(files) > 1 else ""
-        for line, value in _with_progress(read_events(file, settings.max_event_bytes), file):
+        values = read_events(file, settings.max_event_bytes, encoding)
+        for line, value in _with_progress(values, file):
             try:
                 if isinstance(value, InvalidEventError):
                     raise value

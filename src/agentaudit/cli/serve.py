@@ -40,7 +40,7 @@ def serve() -> None:
 
 
 def _count_tokens(settings: Settings) -> int | None:
-    """None if the database is not set up, which a worker that starts beside us is about to do."""
+    """Count the tokens. None if the database is not set up yet, as a new worker is about to."""
     engine = open_database(settings, readonly=True)
     if engine.name == "sqlite" and not Path(describe(engine)).exists():
         return None

@@ -33,7 +33,7 @@ def token() -> None:
 @click.argument("name")
 @click.option("--role", type=click.Choice(get_args(Role)), required=True, help="What it may do.")
 @click.option(
-    "--scenario", "scenarios", multiple=True, metavar="ID", help="Hold it to this. Repeat for more."
+    "--scenario", "scenarios", multiple=True, metavar="ID", help="Restrict it to this. Repeatable."
 )
 @click.option("--if-none", is_flag=True, help="Do nothing if any token was ever made.")
 def create(name: str, role: Role, scenarios: tuple[str, ...], if_none: bool) -> None:
