@@ -4,12 +4,12 @@ from flask import Flask
 
 from agentaudit.api import health, ingest, logs, openapi, otlp, pages
 from agentaudit.api.access import routes as access
-from agentaudit.api.access.access_log import note_view
+from agentaudit.api.access.access_log import log_request
 from agentaudit.api.access.guard import Guard
 from agentaudit.api.context import Services, close_database
 from agentaudit.api.headers import add_headers
 from agentaudit.api.integrity import integrity
-from agentaudit.api.problems import answer_errors
+from agentaudit.api.problems import register_error_handler
 from agentaudit.api.proxies import BehindProxy
 from agentaudit.shared.event import Intake
 from agentaudit.shared.queue.outbox import Outbox
@@ -32,9 +32,9 @@ def create_app(settings: Settings | None = None) -> Flask:
     app.teardown_appcontext(close_database)
     app.wsgi_app = BehindProxy(app, settings)  # type: ignore[method-assign]
     Guard(app, services)
-    app.after_request(note_view)
+    app.after_request(log_request)
     app.after_request(add_headers)
-    answer_errors(app)
+    register_error_handler(app)
 
     # routes
     app.register_blueprint(access.blueprint)

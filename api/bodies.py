@@ -1,4 +1,4 @@
-"""Request bodies, held to one limit before and after decompression."""
+"""Request bodies, with one limit before and after decompression."""
 
 import zlib
 
@@ -12,7 +12,7 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 
 def read_body() -> bytes:
-    """The body, decompressed. Raises a Problem (an HTTPException): 400, 413 or 415."""
+    """Return the body, decompressed. Raises a Problem (an HTTPException): 400, 413 or 415."""
     limit = services().settings.max_body_bytes
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
@@ -25,7 +25,9 @@ def read_body() -> bytes:
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
     body = _read(limit)
-    return body if encoding in ("", "identity") else _decompress(body, limit)
+    if encoding in ("", "identity"):
+        return body
+    return _decompress(body, limit)
 
 
 def _read(limit: int) -> bytes:
@@ -60,7 +62,7 @@ def _decompress(packed: bytes, limit: int) -> bytes:
 
 
 def _framing(start: bytes) -> int:
-    """Told by the first bytes, since some senders leave zlib's framing off `deflate`."""
+    """Return zlib's `wbits` for a stream. Some senders leave zlib's framing off `deflate`."""
     if start == b"\x1f\x8b":
         return _GZIP
     is_zlib = start[0] & 0x0F == 8 and int.from_bytes(start) % 31 == 0

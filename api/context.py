@@ -41,13 +41,13 @@ def services() -> Services:
 
 
 def caller() -> Caller:
-    """Set by the guard, before any guarded route runs."""
+    """Return the caller, whom the guard has identified before the route runs."""
     found: Caller = g.caller
     return found
 
 
 def database() -> sa.Connection:
-    """Opened on first use, and closed with the request."""
+    """Return this request's connection, which is opened on first use."""
     if "connection" not in g:
         g.connection = services().engine.connect()
     found: sa.Connection = g.connection
@@ -55,7 +55,7 @@ def database() -> sa.Connection:
 
 
 def log_reader() -> LogReader:
-    """The logs that the caller may see."""
+    """Return a reader of the logs that the caller may see."""
     return LogReader(database(), services().intake, caller().scope)
 
 

@@ -19,8 +19,8 @@ def download(format_name: str, filters: Filters) -> Response:
         detail = f"format: should be {' or '.join(FORMATS)}"
         raise Problem(400, "bad_request", detail, place="format")
     chosen = FORMATS[format_name]
-    pieces = _pieces(services(), caller().scope, chosen, filters)
-    next(pieces)  # a database that is away must be an error, while there is time to say so
+    pieces = _stream(services(), caller().scope, chosen, filters)
+    next(pieces)  # a database that is unavailable must be an error, while there is time to say so
     name = f"audit-logs-{datetime.now(UTC):%Y%m%d-%H%M%S}.{format_name}"
     return Response(
         pieces,
@@ -29,8 +29,8 @@ def download(format_name: str, filters: Filters) -> Response:
     )
 
 
-def _pieces(app: Services, scope: Scope, chosen: Format, filters: Filters) -> Iterator[bytes]:
-    """It outlives the request, so it has a connection of its own.
+def _stream(app: Services, scope: Scope, chosen: Format, filters: Filters) -> Iterator[bytes]:
+    """Yield the export in pieces. It outlives the request, so it has its own connection.
 
     An error later on breaks the download off, so that a short file never looks whole.
     """

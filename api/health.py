@@ -54,12 +54,13 @@ def healthz() -> dict[str, str]:
 def readyz() -> Response:
     """Answer 200 if logs can be read, and 503 if not."""
     database, redis = _database_is_up(), services().outbox.health() is not None
-    state = Readiness(
-        status="unready" if not database else "ready" if redis else "degraded",
-        database=database,
-        redis=redis,
-    )
-    status, headers = (200, {}) if database else (503, {"Retry-After": str(RETRY_SECONDS)})
+    state = Readiness(status="ready", database=database, redis=redis)
+    status, headers = 200, {}
+    if not database:
+        state.status = "unready"
+        status, headers = 503, {"Retry-After": str(RETRY_SECONDS)}
+    elif not redis:
+        state.status = "degraded"
     return Response(state.model_dump_json(), status, headers, mimetype="application/json")
 
 
@@ -68,7 +69,7 @@ def readyz() -> Response:
 def metrics() -> Response:
     """Give the queue's figures in Prometheus's text format."""
     if not caller().scope.is_everything:
-        detail = "The metrics span all scenarios, so they need a token that is held to none."
+        detail = "The metrics span all scenarios, so they need a token with no restriction."
         raise Problem(403, "out_of_scope", detail)
     text = "".join(_exposition(_figures()))
     return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")
@@ -103,9 +104,9 @@ def _exposition(figures: dict[str, float]) -> Iterator[str]:
 
 
 def _database_is_up() -> bool:
-    """Every page starts by reading the tokens, so that is the test."""
+    """Try to read the tokens, as every page does first."""
     try:
-        guard_of(current_app).keyring.current()
+        guard_of(current_app).token_cache.current()
     except Problem:
         return False
     return True

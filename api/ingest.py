@@ -97,14 +97,14 @@ def event_status(event_id: str) -> Response:
 @blueprint.get("/failures")
 @any_role
 def failures() -> Response:
-    """Tell of a conversation's events that are not stored."""
+    """List a conversation's events that are not stored."""
     cursor = request.args.get("cursor") or FIRST_CURSOR
     if not _CURSOR.fullmatch(cursor):
         detail = "cursor: send the `next_cursor` of an earlier answer, or none."
         raise Problem(400, "bad_request", detail, place="cursor")
     conversation_id = request.args.get("conversation_id", "")
     found, end = services().outbox.failures(conversation_id, cursor)
-    _need_redis()
+    _require_redis()
     scope = caller().scope
     allowed = [item for item in found if scope.allows(item.scenario_id, conversation_id)]
     items = [FailureReply(**vars(item)) for item in allowed]
@@ -128,7 +128,7 @@ def _read_event(value: Json, within: str) -> Event:
         raise type(error)(error.cause, f"{within}.{error.place}".strip(".")) from None
     if not caller().scope.allows(event["scenario_id"], event["conversation_id"]):
         place = f"{within}.scenario_id".strip(".")
-        detail = f"{place}: not one of the scenarios that this token is held to"
+        detail = f"{place}: not one of the scenarios that this token is restricted to"
         raise Problem(403, "out_of_scope", detail, place=place)
     return event
 
@@ -146,13 +146,13 @@ def _find(event_id: str) -> EventStatus:
     stored = find_stored(database(), event_id, services().intake.lookup_ids(event_id))
     if stored and scope.allows(stored.scenario_id):
         return stored
-    _need_redis()
+    _require_redis()
     return EventStatus(event_id, "unknown")
 
 
-def _need_redis() -> None:
+def _require_redis() -> None:
     if not services().outbox.is_available:
-        raise Problem(503, "queue_away", "Only Redis can tell, and it is away. Ask again soon.")
+        raise Problem(503, "queue_away", "Redis is unavailable. Try again soon.")
 
 
 def _reply(model: BaseModel, status: int = 200) -> Response:

@@ -70,7 +70,7 @@ class Problem(HTTPException):
 
 
 def problem_of(error: Exception) -> HTTPException:
-    """What to answer for any error. One that is our own fault is logged."""
+    """Return the HTTP error for any exception. One that is our own fault is logged."""
     match error:
         case HTTPException():
             return error
@@ -85,18 +85,18 @@ def problem_of(error: Exception) -> HTTPException:
         case sa.exc.OperationalError() | sa.exc.InterfaceError() | sa.exc.TimeoutError():
             cause = services().redactor.text(cause_of(error))
             log.error("The database cannot be used: %s", ascii(cause))
-            return database_away()
-    log.error("%s failed.\n%s", request.endpoint, trace_of(error))
+            return database_unavailable()
+    log.error("%s failed.\n%s", request.endpoint, safe_traceback(error))
     return Problem(500, "server_error", "The server failed. Its log says where.")
 
 
-def database_away() -> Problem:
+def database_unavailable() -> Problem:
     detail = "The database cannot be read now. Try again soon; `agentaudit status` says why."
     return Problem(503, "database_away", detail)
 
 
-def trace_of(error: BaseException) -> str:
-    """A traceback without the error's message, which may quote users' text."""
+def safe_traceback(error: BaseException) -> str:
+    """Return a traceback without the error's message, which may quote users' text."""
     return "".join(traceback.format_tb(error.__traceback__)) + type(error).__qualname__
 
 
@@ -104,11 +104,11 @@ def is_for_programs() -> bool:
     return f"{request.path}/".startswith(_FOR_PROGRAMS)
 
 
-def answer_errors(app: Flask) -> None:
-    app.register_error_handler(Exception, _answer)
+def register_error_handler(app: Flask) -> None:
+    app.register_error_handler(Exception, _error_response)
 
 
-def _answer(error: Exception) -> Response:
+def _error_response(error: Exception) -> Response:
     problem = problem_of(error)
     status = problem.code or 500
     details = ProblemDetails(

@@ -21,7 +21,7 @@ from waitress.server import BaseWSGIServer, create_server
 from waitress.utilities import Error, RequestEntityTooLarge
 
 from agentaudit.api.access.guard import guard_of
-from agentaudit.api.problems import MEDIA_TYPE, RETRY_SECONDS, ProblemDetails, trace_of
+from agentaudit.api.problems import MEDIA_TYPE, RETRY_SECONDS, ProblemDetails, safe_traceback
 from agentaudit.shared.settings import MIB, Settings
 
 THREADS = 8
@@ -53,7 +53,7 @@ def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
     )
     assert isinstance(server, BaseWSGIServer)
     server.channel_class = type("Channel", (_Channel,), {"limit": settings.max_body_bytes})
-    threading.Thread(target=guard_of(app).keyring.watch, name="tokens", daemon=True).start()
+    threading.Thread(target=guard_of(app).token_cache.watch, name="tokens", daemon=True).start()
 
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -176,6 +176,6 @@ def _requests_of(channel: _Channel) -> list[HTTPRequestParser]:
 def _without_users_text(record: logging.LogRecord) -> bool:
     """For an error in a streamed answer, waitress would log the path and the error's message."""
     if record.exc_info and record.exc_info[1]:
-        record.msg, record.args = "An answer broke off.\n%s", (trace_of(record.exc_info[1]),)
+        record.msg, record.args = "An answer broke off.\n%s", (safe_traceback(record.exc_info[1]),)
         record.exc_info = record.exc_text = None
     return True

@@ -23,7 +23,7 @@ def create_token(
     role: Role,
     scenarios: Sequence[str] = (),
 ) -> str:
-    """Give a new token, which cannot be seen again. Call it under the write lock."""
+    """Return a new token, which cannot be seen again. Call it under the write lock."""
     if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
         raise AuditError(
             f"A name is 1 to {MAX_NAME_LENGTH} printable characters, with no space at either end."
@@ -49,7 +49,7 @@ def create_token(
 
 
 def revoke_token(connection: sa.Connection, name: str) -> None:
-    """The row stays: it is what keeps the app closed when the last token is revoked."""
+    """Revoke a token. Its row stays, which keeps the app closed when the last one is revoked."""
     named = [token.digest for token in read_tokens(connection) if token.name == name]
     if not named:  # the name is not repeated, since it may be the token itself
         raise AuditError("No token has that name. See `agentaudit token list`.")

@@ -1,4 +1,4 @@
-"""Who may do what. A route needs a `read` token, unless one of these marks says otherwise."""
+"""Who may do what. A route needs a `read` token, unless one of these decorators says otherwise."""
 
 from agentaudit.api.access.decorators import any_role, monitors, public, writes
 

@@ -18,29 +18,35 @@ log = logging.getLogger("agentaudit.access")
 _PARAMETER = re.compile(r"[a-z_]{1,16}")
 
 
-def note(what: str, token_name: str | None) -> None:
-    """`token=null` is someone without a token: this machine, before any is made, or a stranger."""
+def log_access(what: str, token_name: str | None) -> None:
+    """Write one line. `token=null` is someone who has not signed in, or needs no token yet."""
     name = json.dumps(token_name, ensure_ascii=False)
     log.info("%s token=%s from=%s", what, name, quote(request.remote_addr or "-", safe=":"))
 
 
-def note_view(response: Response) -> Response:
+def log_request(response: Response) -> Response:
     """Log each request for logs, and each refusal. Sends, polls and scrapes would drown them."""
-    access = access_to(current_app, request.endpoint) if request.endpoint else None
+    if request.endpoint is None:
+        return response
+    access = access_to(current_app, request.endpoint)
     if access and (access.shows_logs or response.status_code in (401, 403)):
         name = g.caller.name if "caller" in g else None
-        note(f"{request.method} {_route()} {response.status_code}", name)
+        log_access(f"{request.method} {_route()} {response.status_code}", name)
     return response
 
 
 def _route() -> str:
-    """The route, with the numbers in its path and the names of its filters."""
+    """Return the route, with the numbers in its path and the names of its filters."""
     values = request.view_args or {}
 
     def fill(part: re.Match[str]) -> str:
         value = values.get(part[1])
-        return str(value) if isinstance(value, int) else f"<{part[1]}>"
+        if isinstance(value, int):
+            return str(value)
+        return f"<{part[1]}>"
 
     path = re.sub(r"<(?:[^>]*:)?(\w+)>", fill, str(request.url_rule))
     names = [name for name, value in request.args.items() if value and _PARAMETER.fullmatch(name)]
-    return f"{path}?{'&'.join(names[:20])}" if names else path
+    if not names:
+        return path
+    return f"{path}?{'&'.join(names[:20])}"

@@ -34,11 +34,11 @@ class Cookies:
                 continue
         return None
 
-    def give(self, response: Response, digest: str) -> None:
+    def set(self, response: Response, digest: str) -> None:
         value = self._signer.sign(digest).decode()
         response.set_cookie(NAME, value, max_age=LIFETIME_SECONDS, **_attributes())
 
-    def take_back(self, response: Response) -> None:
+    def clear(self, response: Response) -> None:
         response.delete_cookie(NAME, **_attributes())
 
     @cached_property

@@ -8,8 +8,8 @@ from werkzeug import Response
 from agentaudit.api.access.cookies import Cookies
 from agentaudit.api.access.decorators import Access, access_to
 from agentaudit.api.access.origins import FIRST_TOKEN, is_cross_site, why_not_local
-from agentaudit.api.access.rate_limit import Attempts
-from agentaudit.api.access.token_cache import Keyring
+from agentaudit.api.access.rate_limit import SignInLimiter
+from agentaudit.api.access.token_cache import TokenCache
 from agentaudit.api.context import Caller, Services
 from agentaudit.api.problems import Problem, is_for_programs
 from agentaudit.shared.scope import EVERYTHING, NOTHING
@@ -23,9 +23,9 @@ _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
 class Guard:
     def __init__(self, app: Flask, services: Services) -> None:
-        self.keyring = Keyring(services.engine)
+        self.token_cache = TokenCache(services.engine)
         self.cookies = Cookies(services.settings)
-        self.attempts = Attempts()
+        self.limiter = SignInLimiter()
         app.extensions["agentaudit.guard"] = self
         app.before_request(self._check)
 
@@ -41,9 +41,11 @@ class Guard:
     def _admit(self, access: Access) -> Response | None:
         bearer = bearer_token()
         digest = digest_of(bearer) if bearer else self.cookies.digest()
-        tokens = self.keyring.current() if access.shows_logs else self.keyring.last_known(digest)
+        tokens = (
+            self.token_cache.current() if access.shows_logs else self.token_cache.last_known(digest)
+        )
         if not tokens:
-            refuse_strangers()
+            require_local_request()
             g.caller = THIS_MACHINE
             return None
         token = tokens.get(digest or "")
@@ -66,13 +68,15 @@ def guard_of(app: Flask) -> Guard:
 
 
 def bearer_token() -> str:
-    """Another scheme is ignored: it belongs to a proxy with a sign-in of its own."""
+    """Return the request's token. Another scheme belongs to a proxy's sign-in, and is ignored."""
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
-    return secret.strip() if scheme.lower() == "bearer" else ""
+    if scheme.lower() != "bearer":
+        return ""
+    return secret.strip()
 
 
-def refuse_strangers() -> None:
-    """The rule until a first token is made."""
+def require_local_request() -> None:
+    """Refuse other machines. This is the rule until a first token is made."""
     if cause := why_not_local():
         raise Problem(
             403,

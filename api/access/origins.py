@@ -12,7 +12,7 @@ _CLIENT_HEADERS = ("client-ip", "connecting-ip")
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone: a name that merely resolves to this machine may be a stranger's."""
+    """Judge a host by its spelling. A name that only resolves to this machine may be anyone's."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -32,7 +32,7 @@ def why_not_local() -> str | None:
 
 
 def is_cross_site() -> bool:
-    """Browsers name a request's source in headers that no page can set. Programs send neither."""
+    """Say whether another site's page sent the request, by headers that no page can set."""
     if site := request.headers.get("Sec-Fetch-Site"):
         return site not in ("same-origin", "none")
     origin = request.headers.get("Origin")

@@ -10,7 +10,7 @@ WINDOW_SECONDS = 60
 MAX_ADDRESSES = 10_000
 
 
-class Attempts:
+class SignInLimiter:
     def __init__(self) -> None:
         self._failures: dict[str, list[float]] = {}  # the latest to fail comes last
         self._lock = threading.Lock()
@@ -21,7 +21,7 @@ class Attempts:
             return 0
         return max(0, math.ceil(times[0] + WINDOW_SECONDS - time.monotonic()))
 
-    def note_failure(self, address: str) -> None:
+    def record_failure(self, address: str) -> None:
         key = _network(address)
         with self._lock:
             times = [*self._failures.pop(key, []), time.monotonic()]
@@ -31,7 +31,7 @@ class Attempts:
 
 
 def _network(address: str) -> str:
-    """One machine commonly has a whole IPv6 /64."""
+    """Return what is counted as one sender. A machine commonly has a whole IPv6 /64."""
     try:
         parsed = ipaddress.IPv6Address(address)
     except ValueError:

@@ -6,9 +6,9 @@ from urllib.parse import quote
 from flask import Blueprint, Response, current_app, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
-from agentaudit.api.access.access_log import note
+from agentaudit.api.access.access_log import log_access
 from agentaudit.api.access.decorators import public
-from agentaudit.api.access.guard import guard_of, refuse_strangers
+from agentaudit.api.access.guard import guard_of, require_local_request
 from agentaudit.shared.store.tokens import digest_of
 
 blueprint = Blueprint("access", __name__)
@@ -24,27 +24,27 @@ _OWN_PATH = re.compile(r"/(?!/)[!-\[\]-~]*")
 def sign_in() -> ResponseReturnValue:
     request.max_content_length = MAX_FORM_BYTES
     guard = guard_of(current_app)
-    tokens = guard.keyring.current()
+    tokens = guard.token_cache.current()
     if not tokens:
-        refuse_strangers()
+        require_local_request()
         return redirect(_destination(), 303)
     if request.method != "POST":
         return _form(None, 200)
 
     address = request.remote_addr or ""
-    if seconds := guard.attempts.seconds_to_wait(address):
+    if seconds := guard.limiter.seconds_to_wait(address):
         return _form("rate_limited", 429), {"Retry-After": str(seconds)}
     token = tokens.get(digest_of(request.form.get("token", "")))
     if token is None or token.revoked_at:
-        guard.attempts.note_failure(address)
-        note("sign-in refused", token.name if token else None)
+        guard.limiter.record_failure(address)
+        log_access("sign-in refused", token.name if token else None)
         return _form("invalid", 401), {"WWW-Authenticate": "Bearer"}
     if token.role != "read":
-        note("sign-in refused", token.name)
+        log_access("sign-in refused", token.name)
         return _form("write_only", 403)
-    note("signed in", token.name)
+    log_access("signed in", token.name)
     response = redirect(_destination(), 303)
-    guard.cookies.give(response, token.digest)
+    guard.cookies.set(response, token.digest)
     return response
 
 
@@ -52,7 +52,7 @@ def sign_in() -> ResponseReturnValue:
 @public
 def sign_out() -> ResponseReturnValue:
     response = redirect(f"{quote(request.script_root)}/sign-in", 303)
-    guard_of(current_app).cookies.take_back(response)
+    guard_of(current_app).cookies.clear(response)
     return response
 
 

@@ -1,4 +1,4 @@
-"""The tokens: read anew for each request, and remembered for when the database is away."""
+"""The tokens: read anew for each request, and remembered for a database outage."""
 
 import logging
 import threading
@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import sqlalchemy as sa
 
-from agentaudit.api.problems import Problem, database_away
+from agentaudit.api.problems import Problem, database_unavailable
 from agentaudit.shared.store.database import cause_of
 from agentaudit.shared.store.tokens import Token, read_tokens
 
@@ -22,7 +22,7 @@ Tokens = dict[str, Token]
 """By digest, revoked ones included: none at all means that none was ever made."""
 
 
-class Keyring:
+class TokenCache:
     """Reads in a thread, so that a database which hangs cannot hold up every request.
 
     During an outage only one read is under way at a time, and no sender waits for it.
@@ -31,26 +31,26 @@ class Keyring:
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
         self._last: Tokens | None = None
-        self._away = False
+        self._unavailable = False
         self._reading: Future[Tokens] | None = None
 
     def current(self) -> Tokens:
-        """The tokens as of now. Raises a 503 while the database is away."""
+        """Return the tokens as of now. Raises a 503 while the database is unavailable."""
         try:
             if reading := self._start_reading():
                 return reading.result(TIMEOUT_SECONDS)
         except sa.exc.SQLAlchemyError as error:
-            self._note_outage(cause_of(error))
+            self._record_outage(cause_of(error))
         except TimeoutError:
-            self._note_outage("it does not answer")
-        raise database_away()
+            self._record_outage("it does not answer")
+        raise database_unavailable()
 
     def last_known(self, digest: str | None) -> Tokens:
-        """As `current`, but a caller who was known before an outage is known during it."""
+        """Return the current tokens or, during an outage, the last that held this digest."""
         last = self._last
         if last is None or (last and digest not in last):
             return self.current()
-        if self._away:
+        if self._unavailable:
             self._start_reading()
         else:
             with suppress(Problem):
@@ -65,7 +65,7 @@ class Keyring:
             time.sleep(WATCH_EVERY_SECONDS)
 
     def _start_reading(self) -> Future[Tokens] | None:
-        if self._away and self._reading and not self._reading.done():
+        if self._unavailable and self._reading and not self._reading.done():
             return None
         reading = self._reading = Future[Tokens]()
         # Not an executor's thread, for which the process would wait at exit.
@@ -79,12 +79,12 @@ class Keyring:
         except Exception as error:
             reading.set_exception(error)
             return
-        if self._away:
+        if self._unavailable:
             log.info("The database is back.")
-        self._last, self._away = found, False
+        self._last, self._unavailable = found, False
         reading.set_result(found)
 
-    def _note_outage(self, cause: str) -> None:
-        if not self._away:
+    def _record_outage(self, cause: str) -> None:
+        if not self._unavailable:
             log.error("The database cannot be used (%s).", cause)
-        self._away = True
+        self._unavailable = True

@@ -21,7 +21,7 @@ class Token:
     name: str
     role: str
     scenarios: tuple[str, ...] | None
-    """The scenario ids, as stored, that it is held to, or None for all."""
+    """The scenario ids, as stored, that it is restricted to, or None for all."""
     created_at: datetime
     revoked_at: datetime | None
 
@@ -31,12 +31,12 @@ class Token:
 
 
 def digest_of(secret: str) -> str:
-    """A quick hash is enough: a token is random, and too long to guess."""
+    """Hash a token. A quick hash is enough, since a token is random and too long to guess."""
     return hashlib.sha256(secret.strip().encode(errors="replace")).hexdigest()
 
 
 def read_tokens(connection: sa.Connection) -> list[Token]:
-    """Every token that was ever made, oldest first."""
+    """Return every token that was ever made, oldest first."""
     rows = connection.execute(sa.select(tokens).order_by(tokens.c.created_at))
     return [Token(**{**row._asdict(), "scenarios": _scope(row.scenarios)}) for row in rows]
 

@@ -6,17 +6,14 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import IO, BinaryIO, TypeVar
 
 import click
-from redis import RedisError
 
 from agentaudit.client.files import read_events
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError, AuditWriteError, InvalidEventError
 from agentaudit.shared.event import Intake
-from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.jobs import Job, in_batches
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.queue.status import ERASED
@@ -108,13 +105,11 @@ def _with_progress(items: Iterable[T], file: BinaryIO) -> Iterator[T]:
 
 
 def _keep_pace(outbox: Outbox, settings: Settings) -> None:
-    with suppress(RedisError):
-        while redis := outbox.redis_if_up():
-            health = read_health(redis)
-            moving = health.workers and health.oldest_seconds < 4 * settings.overdue_seconds
-            if health.depth < AHEAD_OF_WORKERS or not moving:
-                return
-            time.sleep(0.05)
+    while health := outbox.health():
+        moving = health.workers and health.oldest_seconds < 4 * settings.overdue_seconds
+        if health.depth < AHEAD_OF_WORKERS or not moving:
+            return
+        time.sleep(0.05)
 
 
 def _wait(outbox: Outbox, taken: IO[bytes], tally: Counter[str], timeout: float) -> None:
@@ -155,7 +150,6 @@ def _still_waiting(
 
 
 def _depth(outbox: Outbox) -> int:
-    with suppress(RedisError):
-        if redis := outbox.redis_if_up():
-            return read_health(redis).depth
+    if health := outbox.health():
+        return health.depth
     return sys.maxsize

@@ -109,10 +109,10 @@ def test_behind_a_declared_proxy_the_limit_is_the_clients(open_app, make_token):
 
 def test_the_limit_remembers_only_so_many_addresses(monkeypatch):
     monkeypatch.setattr(rate_limit, "MAX_ADDRESSES", 2)
-    limit = rate_limit.Attempts()
+    limit = rate_limit.SignInLimiter()
     for address in "abc":
         for _ in range(rate_limit.MAX_FAILURES):
-            limit.note_failure(address)
+            limit.record_failure(address)
     assert [bool(limit.seconds_to_wait(address)) for address in "abc"] == [False, True, True]
 
 
