@@ -3,13 +3,13 @@
 from flask import Blueprint, Response, request
 from pydantic import BaseModel, Field
 
-from agentaudit.api.context import caller, database, log_reader
+from agentaudit.api.context import caller, database, log_reader, services
 from agentaudit.api.export import download
-from agentaudit.api.integrity import erasure_of
 from agentaudit.api.problems import Problem
 from agentaudit.shared import jsontext
 from agentaudit.shared.analysis import analyze
 from agentaudit.shared.explain import Sentence
+from agentaudit.shared.store.integrity.lookup import erasure_of
 from agentaudit.shared.store.queries import FilterError, Filters
 from agentaudit.shared.store.queries.exporting import log_json
 from agentaudit.shared.store.tables import AgentAuditLog
@@ -64,7 +64,9 @@ def _log(log_id: int) -> AgentAuditLog:
     if log := log_reader().get(log_id):
         return log
     # An erased log has no scenario left, so a token held to some is told nothing of it.
-    if caller().scope.is_everything and (erased_at := erasure_of(database(), log_id)):
+    if caller().scope.is_everything and (
+        erased_at := erasure_of(database(), services().settings, log_id)
+    ):
         raise Problem(404, "erased", f"This log was erased at {erased_at:%Y-%m-%dT%H:%M:%SZ}.")
     raise Problem(404, "not_found", "There is no such log.")
 

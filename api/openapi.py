@@ -16,12 +16,12 @@ from agentaudit.api.access import public
 from agentaudit.api.access.decorators import access_to
 from agentaudit.api.health import Readiness
 from agentaudit.api.ingest import Accepted, FailuresReply, StatusReply
-from agentaudit.api.integrity import Proof
 from agentaudit.api.logs import Explanation
 from agentaudit.api.otlp import replies
 from agentaudit.shared import jsontext
 from agentaudit.shared.event import Event
 from agentaudit.shared.jsontext import Json
+from agentaudit.shared.ledger.proof import Proof
 from agentaudit.shared.store.queries import Filters, Page
 from agentaudit.shared.store.queries.exporting import FORMATS
 from agentaudit.shared.store.tables import AgentAuditLog

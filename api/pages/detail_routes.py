@@ -4,11 +4,11 @@ from flask import render_template
 from flask.typing import ResponseReturnValue
 
 from agentaudit.api.context import caller, database, log_reader, services
-from agentaudit.api.integrity import check_log, erasure_of
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.detail import build_detail_view
 from agentaudit.api.pages.traces import trace_notices
 from agentaudit.api.problems import Problem
+from agentaudit.shared.store.integrity.lookup import check_log, erasure_of
 
 
 @blueprint.get("/audit/<int:log_id>/")
@@ -17,7 +17,11 @@ def detail(log_id: int) -> ResponseReturnValue:
     log = reader.get(log_id)
     if log is None:
         # Its scenario went with it, so a scoped token cannot be told that it ever was.
-        erased_at = erasure_of(database(), log_id) if caller().scope.is_everything else None
+        erased_at = (
+            erasure_of(database(), services().settings, log_id)
+            if caller().scope.is_everything
+            else None
+        )
         if erased_at is None:
             raise Problem(404, "not_found", "There is no such log.")
         return render_template("erased.html", log_id=log_id, erased_at=erased_at), 410

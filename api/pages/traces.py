@@ -4,11 +4,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from agentaudit.shared.spans import addition_prefix
+from agentaudit.shared.store.lookup import find_additions
 from agentaudit.shared.store.queries import Filters, LogReader
-from agentaudit.shared.store.tables import AgentAuditLog, logs
-
-MAX_ADDITIONS = 10
+from agentaudit.shared.store.tables import AgentAuditLog
 
 
 class TraceNotices(NamedTuple):
@@ -33,19 +31,8 @@ def trace_notices(log: AgentAuditLog, reader: LogReader, connection: sa.Connecti
         content_setting=setting,
         is_addition=bool(original),
         original_id=originals[0].id if originals else None,
-        addition_ids=_additions(log, connection),
+        addition_ids=find_additions(connection, log),
     )
-
-
-def _additions(log: AgentAuditLog, connection: sa.Connection) -> tuple[int, ...]:
-    """Their event ids begin with this log's. They share its scenario, and so its readers."""
-    prefix = addition_prefix(log.event_id)
-    query = sa.select(logs.c.id).where(
-        logs.c.event_id.between(prefix, f"{prefix}z"),  # lets either database use the index
-        logs.c.event_id.startswith(prefix, autoescape=True),
-        sa.func.substr(logs.c.scenario_id, 1) == log.scenario_id,  # and keeps it off this one's
-    )
-    return tuple(sorted(connection.scalars(query.limit(MAX_ADDITIONS))))
 
 
 def _text(value: object) -> str:

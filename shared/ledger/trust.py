@@ -35,15 +35,25 @@ class TrustedKeys:
             ) from None
 
     @classmethod
+    def read_or_empty(cls, path: Path) -> Self:
+        try:
+            return cls.read(path)
+        except SetupError:
+            return cls()
+
+    @classmethod
     def named_by(cls, checkpoint: Checkpoint) -> Self:
-        """For a checkpoint that the user vouches for. Raises ValueError."""
+        """Trust the key of a checkpoint that the user vouches for. Raises ValueError."""
         return cls([Ed25519PublicKey.from_public_bytes(bytes.fromhex(checkpoint.public_key))])
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
     def __contains__(self, public_key: object) -> bool:
         return public_key in self._keys
 
     def have_signed(self, checkpoint: Checkpoint) -> bool:
-        """The fields may hold anything that an editor of the database can write."""
+        """Check the signature. The fields may hold anything that an editor can write."""
         key, signature = self._keys.get(checkpoint.public_key), checkpoint.signature
         if not (key and isinstance(signature, str) and _SIGNATURE.fullmatch(signature)):
             return False

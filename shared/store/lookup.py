@@ -1,4 +1,4 @@
-"""Asking the database whether an event is stored."""
+"""Finding logs by their event ids."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,11 @@ import sqlalchemy as sa
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.outcomes import EventStatus
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.spans import addition_prefix
 from agentaudit.shared.store.database import open_database
-from agentaudit.shared.store.tables import logs
+from agentaudit.shared.store.tables import AgentAuditLog, logs
+
+MAX_ADDITIONS = 10
 
 
 def find_stored(
@@ -17,6 +20,17 @@ def find_stored(
     query = sa.select(logs.c.id, logs.c.scenario_id).where(logs.c.event_id.in_(spellings))
     row = connection.execute(query).first()
     return row and EventStatus(event_id, "stored", row.id, scenario_id=row.scenario_id)
+
+
+def find_additions(connection: sa.Connection, log: AgentAuditLog) -> tuple[int, ...]:
+    """Return the logs made from this trace's late spans. They share its scenario."""
+    prefix = addition_prefix(log.event_id)
+    query = sa.select(logs.c.id).where(
+        logs.c.event_id.between(prefix, f"{prefix}z"),  # lets either database use the index
+        logs.c.event_id.startswith(prefix, autoescape=True),
+        sa.func.substr(logs.c.scenario_id, 1) == log.scenario_id,  # and keeps it off this one's
+    )
+    return tuple(sorted(connection.scalars(query.limit(MAX_ADDITIONS))))
 
 
 def stored_status(

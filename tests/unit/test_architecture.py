@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 import tomllib
@@ -9,13 +10,36 @@ import pytest
 import agentaudit
 
 ROOT = Path(__file__).parents[2]
+SHARED = {"pure", "queue", "store"}
 MAY_IMPORT = {
-    "shared": {"shared"},
-    "client": {"shared", "client"},
-    "worker": {"shared", "worker"},
-    "api": {"shared", "client", "api"},
+    "pure": {"pure"},
+    "queue": {"pure", "queue"},
+    "store": {"pure", "store"},
+    "client": {*SHARED, "client"},
+    "worker": {*SHARED, "worker"},
+    "api": {*SHARED, "api"},
     "demo": {"demo", *agentaudit.__all__},
 }
+# Library: the rooms that may import it.
+LIBRARIES = {
+    "redis": {"queue", "worker"},
+    "rq": {"worker"},
+    "sqlalchemy": {"store", "worker", "api"},
+    "alembic": {"worker"},
+    "flask": {"api", "demo"},
+    "werkzeug": {"api", "demo"},
+}
+
+
+def room_of(parts):
+    if parts[0] != "shared":
+        return parts[0]
+    return parts[1] if parts[1] in SHARED else "pure"
+
+
+def files_in(room):
+    paths = (ROOT / ("shared" if room in SHARED else room)).rglob("*.py")
+    return [path for path in paths if room_of(path.relative_to(ROOT).parts) == room]
 
 
 def imports_of(path):
@@ -28,15 +52,30 @@ def imports_of(path):
 
 
 @pytest.mark.parametrize("room", MAY_IMPORT)
-def test_each_folder_imports_only_what_it_may(room):
-    used = {
-        (path.name, name.split(".")[1])
-        for path in (ROOT / room).rglob("*.py")
-        for name in imports_of(path)
-        if name.startswith("agentaudit.")
-    }
-    assert used
-    assert {(file, name) for file, name in used if name not in MAY_IMPORT[room]} == set()
+def test_each_room_imports_only_what_it_may(room):
+    imports = {(path, name) for path in files_in(room) for name in imports_of(path)}
+    assert imports
+    wrong = set()
+    for path, name in imports:
+        package, *parts = name.split(".")
+        if package == "agentaudit" and room_of(parts) not in MAY_IMPORT[room]:
+            wrong.add((path.name, name))
+        if room not in LIBRARIES.get(package, {room}):
+            wrong.add((path.name, name))
+    assert wrong == set()
+
+
+@pytest.mark.parametrize("room", [room for room in MAY_IMPORT if room != "queue"])
+def test_only_the_queue_knows_redis_keys_and_lua(room):
+    knows = re.compile(
+        r"redis\.call\(|queue\.keys import (?!QUEUE_NAME\n)|queue import .*\bkeys\b|\"rq:"
+    )
+    assert [path.name for path in files_in(room) if knows.search(path.read_text("utf-8"))] == []
+
+
+def test_the_web_app_builds_no_query():
+    builds = re.compile(r"\bsa\.(select|text|exists)\(|exec_driver_sql|\.execute\(")
+    assert [path.name for path in files_in("api") if builds.search(path.read_text("utf-8"))] == []
 
 
 def test_recording_loads_none_of_the_servers_libraries():

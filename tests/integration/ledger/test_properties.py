@@ -10,9 +10,9 @@ import sqlalchemy as sa
 from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
-from agentaudit.api.integrity import check_log
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import open_database, write_transaction
+from agentaudit.shared.store.integrity.lookup import check_log
 from agentaudit.shared.store.integrity.stored import any_text, last_checkpoint
 from agentaudit.shared.store.tables import checkpoints, leaves, logs
 from agentaudit.worker.context import WorkerContext

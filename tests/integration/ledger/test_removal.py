@@ -7,7 +7,6 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from agentaudit.api.integrity import erasure_of
 from agentaudit.shared.event import id_key
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.dead_letters import dead_letters
@@ -16,6 +15,7 @@ from agentaudit.shared.queue.spool import Spool
 from agentaudit.shared.queue.status import read_failures, read_statuses
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.integrity.lookup import erasure_of
 from agentaudit.stack import purge
 from agentaudit.worker import traces
 from agentaudit.worker.context import WorkerContext
@@ -77,7 +77,7 @@ def test_erase_removes_just_those_logs(store, run, kept, engine, sql, choice, le
     [(entry,)] = sql("SELECT entry FROM ledger_leaf WHERE entry IS NOT NULL")
     assert json.loads(entry).keys() == {"removed_at", "kind", "logs"}
     with engine.connect() as connection:
-        times = [erasure_of(connection, n) for n in range(1, 5)]
+        times = [erasure_of(connection, Settings.load(), n) for n in range(1, 5)]
     assert [time is None for time in times] == [name in left for name in "abcd"]
     assert all(before <= time <= datetime.now(UTC) for time in times if time)
 

@@ -8,10 +8,10 @@ import pytest
 from pydantic import BaseModel
 
 from agentaudit.api.app import create_app
-from agentaudit.api.integrity import check_log, erasure_of
 from agentaudit.shared.ledger.merkle import Frontier
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.integrity.lookup import check_log, erasure_of
 from agentaudit.shared.store.integrity.stored import stored_hash, stored_log
 from agentaudit.shared.store.tables import leaves
 from agentaudit.worker.context import WorkerContext
@@ -163,7 +163,12 @@ def test_a_true_erasure_cannot_cover_another_log(trail, sql, engine, run):
     )
     assert blamed(engine) == {(6, "FALSELY_ERASED")}
     with engine.connect() as connection:
-        assert [bool(erasure_of(connection, n)) for n in (4, 5, 6, 2**70)] == [1, 0, 0, 0]
+        assert [bool(erasure_of(connection, Settings.load(), n)) for n in (4, 5, 6, 2**70)] == [
+            1,
+            0,
+            0,
+            0,
+        ]
 
 
 @both

@@ -1,0 +1,58 @@
+"""What the ledger says of one log: whether it is intact or erased, and its proof."""
+
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from agentaudit.shared.ledger.leaf import SEALED_FIELDS, canonical_text
+from agentaudit.shared.ledger.proof import Proof
+from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.integrity.checker import Integrity, IntegrityChecker
+from agentaudit.shared.store.integrity.stored import LEAVES, Leaf, any_text, is_index, stored_log
+from agentaudit.shared.store.integrity.tree import inclusion_path
+from agentaudit.shared.store.tables import leaves
+
+
+def check_log(connection: sa.Connection, settings: Settings, log_id: int) -> Integrity:
+    """Hash the row as it is stored now, and check its proof and the signature."""
+    keys = TrustedKeys.read_or_empty(settings.public_key_path)
+    with any_text(connection):
+        row = stored_log(connection, log_id)
+        if row is None:
+            return Integrity("changed", "missing")
+        found = IntegrityChecker(connection, keys).check_log(row)
+    if found.reason == "unknown_key" and not keys:
+        return Integrity("unverifiable", "no_key")
+    return found
+
+
+def erasure_of(connection: sa.Connection, settings: Settings, log_id: int) -> datetime | None:
+    """Return when the log was erased or pruned, if a signed entry says so."""
+    if not is_index(log_id):
+        return None
+    checker = IntegrityChecker(connection, TrustedKeys.read_or_empty(settings.public_key_path))
+    with any_text(connection):
+        row = connection.execute(LEAVES.where(leaves.c.log_id == log_id)).first()
+        removal = checker.removal_of(Leaf(*row)) if row else None
+    return removal.removed_at if removal else None
+
+
+def proof_of(connection: sa.Connection, keys: TrustedKeys, log_id: int) -> Proof | None:
+    """Return the log with its proof, or None if the ledger gives no valid one."""
+    checker = IntegrityChecker(connection, keys)
+    with any_text(connection):
+        row = stored_log(connection, log_id)
+        if row is None or checker.check_log(row).state != "intact":
+            return None
+        index = row["leaf_index"]
+        checkpoint = checker.checkpoint_of(index)
+    if checkpoint is None:
+        return None
+    proof = Proof(
+        log={name: canonical_text(row[name]) for name in SEALED_FIELDS},
+        leaf_index=index,
+        path=[sibling.hex() for sibling in inclusion_path(connection, index, checkpoint.size)],
+        checkpoint=checkpoint,
+    )
+    return None if proof.flaw(keys) else proof
