@@ -31,8 +31,12 @@ class Caller:
     name: str | None
     """The token's name, or None on this machine before any token is made."""
     role: str | None
-    """None for someone who has not signed in, and for this machine, which needs no role."""
+    """None for someone who has not signed in."""
     scope: Scope
+
+    @property
+    def may_review(self) -> bool:
+        return self.role == "review"
 
 
 def services() -> Services:

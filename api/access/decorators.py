@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from flask import Flask
 
-from agentaudit.shared.store.tokens import Role
+from agentaudit.shared.store.tokens import READING_ROLES, Role
 
 _View = TypeVar("_View", bound=Callable[..., object])
 
@@ -16,7 +16,7 @@ class Access(NamedTuple):
     """If so, each call is logged, and is refused unless its token can be checked right now."""
 
 
-READS = Access(("read",), shows_logs=True)
+READS = Access(READING_ROLES, shows_logs=True)
 
 
 def public(view: _View) -> _View:
@@ -29,14 +29,19 @@ def writes(view: _View) -> _View:
     return _with_access(view, Access(("write",)))
 
 
+def reviews(view: _View) -> _View:
+    """Require the `review` role."""
+    return _with_access(view, Access(("review",), shows_logs=True))
+
+
 def any_role(view: _View) -> _View:
     """Accept every role, for a route that tells what became of an event."""
-    return _with_access(view, Access(("read", "write")))
+    return _with_access(view, Access((*READING_ROLES, "write")))
 
 
 def monitors(view: _View) -> _View:
     """Require a role that reads, for a route that shows only figures."""
-    return _with_access(view, Access(("read",)))
+    return _with_access(view, Access(READING_ROLES))
 
 
 def access_to(app: Flask, endpoint: str) -> Access | None:

@@ -16,7 +16,7 @@ from agentaudit.shared.scope import EVERYTHING, NOTHING
 from agentaudit.shared.store.tokens import digest_of
 
 NOBODY = Caller(None, None, NOTHING)
-THIS_MACHINE = Caller(None, None, EVERYTHING)
+THIS_MACHINE = Caller(None, "review", EVERYTHING)  # until a first token, it may also send
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 

@@ -9,7 +9,7 @@ from flask.typing import ResponseReturnValue
 from agentaudit.api.access.access_log import log_access
 from agentaudit.api.access.decorators import public
 from agentaudit.api.access.guard import guard_of, require_local_request
-from agentaudit.shared.store.tokens import digest_of
+from agentaudit.shared.store.tokens import READING_ROLES, digest_of
 
 blueprint = Blueprint("access", __name__)
 
@@ -39,7 +39,7 @@ def sign_in() -> ResponseReturnValue:
         guard.limiter.record_failure(address)
         log_access("sign-in refused", token.name if token else None)
         return _form("invalid", 401), {"WWW-Authenticate": "Bearer"}
-    if token.role != "read":
+    if token.role not in READING_ROLES:
         log_access("sign-in refused", token.name)
         return _form("write_only", 403)
     log_access("signed in", token.name)

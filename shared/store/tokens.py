@@ -10,7 +10,8 @@ import sqlalchemy as sa
 from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.tables import tokens
 
-Role = Literal["read", "write"]
+Role = Literal["read", "review", "write"]
+READING_ROLES: tuple[Role, ...] = ("read", "review")
 
 PREFIX = "sk-audit-"  # our redactor and other secret scanners know `sk-`
 

@@ -45,8 +45,10 @@ def create(name: str, role: Role, scenarios: tuple[str, ...], if_none: bool) -> 
             return
         secret = create_token(connection, Redactor(Settings.load()), name, role, scenarios)
     click.echo(secret)
-    use = "Paste it into the sign-in page" if role == "read" else "Send it as a Bearer token"
-    _say(f"{use}. It cannot be shown again.")
+    if role == "write":
+        _say("Send it as a Bearer token. It cannot be shown again.")
+    else:
+        _say("Paste it into the sign-in page. It cannot be shown again.")
     if is_first:
         _say("From now on the web app asks everyone for a token, on this machine too.")
 

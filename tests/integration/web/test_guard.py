@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from agentaudit.api.access import public
+from agentaudit.api.access import public, reviews
 from tests.events import event, fake_key
 
 PUBLIC = {
@@ -56,14 +56,24 @@ def test_the_walk_finds_an_open_route_and_a_new_route_is_closed(web, make_token)
     assert unguarded(web) == {"/open"}
 
 
-@pytest.mark.parametrize("role", ["read", "write"])
+@pytest.mark.parametrize("role", ["read", "review", "write"])
 def test_each_role_opens_only_its_routes(web, store, bearer, role):
     store(event())
     headers = bearer("li", role)
     for rule, method, path in walk(web):
         allowed = rule in ASKING or (rule in SENDING) == (role == "write")
+        if rule.endswith("/reviews") and method != "GET":
+            allowed = role == "review"
         with web.open(path, method=method, headers=headers) as reply:
             assert (reply.status_code not in (401, 403)) == allowed, (method, rule)
+
+
+def test_reviewing_needs_its_role_or_a_stack_with_no_tokens(web, bearer):
+    web.application.add_url_rule("/api/judge", "judge", reviews(lambda: "kept"), methods=["POST"])
+    assert web.post("/api/judge").status_code == 200
+    for role, status in [("read", 403), ("write", 403), ("review", 200)]:
+        assert web.post("/api/judge", headers=bearer(role, role)).status_code == status
+    assert web.post("/api/judge").status_code == 401
 
 
 def test_a_scope_holds_on_every_route(both_databases, redis_server, web, store, bearer):
