@@ -1,14 +1,58 @@
 """Works out what a log's answer rests on, for the page, the JSON route and the worker alike."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, get_args
 
-from agentaudit.shared.attachments import STAND_IN, without_attachments
-from agentaudit.shared.explain import Sentence, explain
+from agentaudit.shared.attachments import without_attachments
+from agentaudit.shared.explain import Argument, Sentence, explain_run
+from agentaudit.shared.formats import Chunk, ToolCall, read_chunks, read_tool_calls
 from agentaudit.shared.jsontext import Json
 
+VERSION = 1  # raise it when findings would change, so that stored ones are rebuilt
 MAX_ANSWER_LENGTH = 50_000  # characters
+
+FindingName = Literal[
+    "false_success",
+    "contradiction",
+    "unsourced_figure",
+    "unsupported_claim",
+    "bad_citation",
+    "unsourced_argument",
+    "tool_error",
+    "secret_removed",
+    "unread",
+]
+FINDING_NAMES: tuple[FindingName, ...] = get_args(FindingName)  # the gravest first
+
+_BY_REASON: dict[str, FindingName] = {
+    "figure": "unsourced_figure",
+    "conflict": "contradiction",
+    "wording": "unsupported_claim",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that needs a look. `sentence` and `step` are positions, where one is concerned."""
+
+    name: FindingName
+    sentence: int | None = None
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class History:
+    """A conversation's earlier turns, oldest first, and what is amiss with them."""
+
+    turns: Sequence[Any] = ()
+    unread: bool = False
+    """A limit left some turns out."""
+    erased: bool = False
+    """An earlier turn was erased or pruned."""
+    changed: frozenset[int] = frozenset()
+    """The ids of the turns that differ from what the ledger sealed."""
 
 
 @dataclass(frozen=True)
@@ -17,9 +61,18 @@ class Run:
 
     id: int
     user_input: str
-    final_answer: str
     retrieved_chunks: list[Json]
     tool_calls: list[Json]
+    final_answer: str = ""  # left out of an earlier turn, as are its instructions
+    instructions: str = ""
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        return read_chunks(self.retrieved_chunks)
+
+    @cached_property
+    def calls(self) -> list[ToolCall]:
+        return read_tool_calls(self.tool_calls)
 
 
 @dataclass(frozen=True)
@@ -29,27 +82,75 @@ class Analysis:
     run: Run
     earlier: list[Run]
     sentences: list[Sentence]
+    arguments: list[Argument]
+    findings: list[Finding]
+    retrieved: list[str]
+    """This run's documents, each by its chunk's source, else its title."""
+    relied_on: list[str]
+    """The documents that a supported sentence rests on, an earlier turn's included."""
+    nothing_to_compare: bool
+    """No turn has a chunk or a tool result, so an unsupported sentence is not a finding."""
+    earlier_unread: bool
+    earlier_erased: bool
+    earlier_changed: list[int]
+
+    @property
+    def finding_names(self) -> list[FindingName]:
+        """Each name once, the gravest first."""
+        return list(dict.fromkeys(finding.name for finding in self.findings))
 
 
-def analyze(log: Any, earlier: Iterable[Any] = ()) -> Analysis:
-    """Trace a log's answer. Each log is anything with the attributes of `AgentAuditLog`."""
-    run = _read_run(log)
-    turns = [_read_run(turn) for turn in earlier]
-    # An attachment's size is not a figure of the answer.
-    answer = STAND_IN.sub(lambda found: " " * len(found[0]), run.final_answer[:MAX_ANSWER_LENGTH])
-    sentences = explain(answer, run.retrieved_chunks, run.tool_calls, run.user_input, earlier=turns)
-    return Analysis(run, turns, sentences)
+def analyze(log: Any, earlier: History | Iterable[Any] = ()) -> Analysis:
+    """Trace a log's answer and tool calls. A log is anything with `AgentAuditLog`'s attributes."""
+    history = earlier if isinstance(earlier, History) else History(list(earlier))
+    run = replace(
+        _read_turn(log),
+        final_answer=_text(log.final_answer),
+        instructions=_text(_instructions(log)),
+    )
+    turns = [_read_turn(turn) for turn in history.turns]
+    explanation = explain_run(run.final_answer[:MAX_ANSWER_LENGTH], run, turns)
+    sentences = explanation.sentences
+    if history.unread or history.erased:
+        sentences = [replace(s, complete=False) if s.reason else s for s in sentences]
+    comparable = any(map(_has_evidence, [run, *turns]))
+
+    findings = [*_run_findings(log, run), *_sentence_findings(sentences, comparable)]
+    # An id may have come from the text that is missing, so no call is accused then.
+    if explanation.complete and not (history.unread or history.erased):
+        findings += _argument_findings(explanation.arguments)
+    findings.sort(key=lambda finding: FINDING_NAMES.index(finding.name))
+    return Analysis(
+        run=run,
+        earlier=turns,
+        sentences=sentences,
+        arguments=explanation.arguments,
+        findings=findings,
+        retrieved=_document_names(run.chunks),
+        relied_on=_document_names(_chunks_relied_on(sentences, run, turns)),
+        nothing_to_compare=not comparable,
+        earlier_unread=history.unread,
+        earlier_erased=history.erased,
+        earlier_changed=sorted(history.changed),
+    )
 
 
-def _read_run(log: Any) -> Run:
+def _read_turn(log: Any) -> Run:
     """Replace attachments by stand-ins, and repair values that an edit left of a wrong type."""
     return Run(
         id=log.id,
         user_input=_text(log.user_input),
-        final_answer=_text(log.final_answer),
         retrieved_chunks=_list(log.retrieved_chunks),
         tool_calls=_list(log.tool_calls),
     )
+
+
+def _instructions(log: Any) -> Any:
+    """Return the log's instructions. The first release kept them in `metadata`."""
+    metadata = _dict(log.metadata)
+    kept = (metadata.get("instructions"), metadata.get("system_prompt"))
+    older = next((value for value in kept if value and isinstance(value, str)), "")
+    return getattr(log, "instructions", "") or older
 
 
 def _text(value: Any) -> str:
@@ -59,3 +160,52 @@ def _text(value: Any) -> str:
 def _list(value: Any) -> list[Json]:
     items = without_attachments(value)
     return items if isinstance(items, list) else []
+
+
+def _dict(value: Any) -> dict[str, Json]:
+    return value if isinstance(value, dict) else {}
+
+
+def _has_evidence(run: Run) -> bool:
+    if any(chunk.text for chunk in run.chunks):
+        return True
+    return any(call.result is not None or call.error for call in run.calls)
+
+
+def _run_findings(log: Any, run: Run) -> Iterator[Finding]:
+    for step, call in enumerate(run.calls):
+        if call.error:
+            yield Finding("tool_error", step=step)
+    if _dict(log.redactions):
+        yield Finding("secret_removed")
+    if _dict(log.metadata).get("unread"):
+        yield Finding("unread")
+
+
+def _sentence_findings(sentences: list[Sentence], comparable: bool) -> Iterator[Finding]:
+    for number, sentence in enumerate(sentences):
+        if sentence.reason and comparable:
+            yield Finding(_BY_REASON[sentence.reason], number)
+        if sentence.why == "failed_call":
+            failure = sentence.sources[0]
+            yield Finding("false_success", number, failure.step if failure.turn is None else None)
+        if not all(citation.supports for citation in sentence.citations):
+            yield Finding("bad_citation", number)
+
+
+def _argument_findings(arguments: list[Argument]) -> list[Finding]:
+    steps = {one.step for one in arguments if one.kind == "id" and one.source is None}
+    return [Finding("unsourced_argument", step=step) for step in sorted(steps)]
+
+
+def _chunks_relied_on(sentences: list[Sentence], run: Run, turns: list[Run]) -> Iterator[Chunk]:
+    for sentence in sentences:
+        for source in sentence.sources:
+            if sentence.verdict == "supported" and source.kind == "reference":
+                owner = run if source.turn is None else turns[source.turn]
+                yield owner.chunks[source.index]
+
+
+def _document_names(chunks: Iterable[Chunk]) -> list[str]:
+    names = (chunk.source or chunk.title for chunk in chunks)
+    return list(dict.fromkeys(filter(None, names)))

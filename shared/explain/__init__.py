@@ -1,6 +1,26 @@
-"""Traces each sentence of an answer to its sources by matching wording. It calls no model."""
+"""Traces an answer's sentences and a run's tool calls to their sources. It calls no model."""
 
-from agentaudit.shared.explain.engine import explain
-from agentaudit.shared.explain.results import Citation, Sentence, Source, TextRange
+from agentaudit.shared.explain.engine import explain, explain_run
+from agentaudit.shared.explain.results import (
+    Argument,
+    Calculation,
+    Citation,
+    Operand,
+    Sentence,
+    Source,
+    TextRange,
+    Why,
+)
 
-__all__ = ["Citation", "Sentence", "Source", "TextRange", "explain"]
+__all__ = [
+    "Argument",
+    "Calculation",
+    "Citation",
+    "Operand",
+    "Sentence",
+    "Source",
+    "TextRange",
+    "Why",
+    "explain",
+    "explain_run",
+]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from agentaudit.shared.attachments import STAND_IN
 from agentaudit.shared.explain import prefilter
 from agentaudit.shared.explain.citations import CitationChecker
 from agentaudit.shared.explain.claims import Claim, read_claim
@@ -12,7 +13,7 @@ from agentaudit.shared.explain.documents import as_text, gather
 from agentaudit.shared.explain.evidence import Evidence, is_evidence
 from agentaudit.shared.explain.matching import Context
 from agentaudit.shared.explain.passages import read_passages
-from agentaudit.shared.explain.results import Citation, Sentence, TextRange, Verdict
+from agentaudit.shared.explain.results import Citation, Explanation, Sentence, TextRange, Verdict
 from agentaudit.shared.explain.sentences import Piece, shortened, split_answer
 from agentaudit.shared.explain.terms import Term
 from agentaudit.shared.explain.verdicts import judge, sources_of
@@ -31,6 +32,7 @@ def explain(
     user_input: str = "",
     *,
     earlier: Iterable[Any] = (),
+    instructions: str = "",
 ) -> list[Sentence]:
     """One item for each sentence of the answer, with the passages that its wording matches.
 
@@ -38,7 +40,7 @@ def explain(
     turns, oldest first: mappings or objects with `user_input`, `references` (or
     `retrieved_chunks`) and `tool_calls`.
     """
-    answer = as_text(answer)
+    answer = STAND_IN.sub(lambda found: " " * len(found[0]), as_text(answer))
     claims, unread = _read_claims(answer)
     sentences = []
     if claims:
@@ -54,6 +56,13 @@ def explain(
     if answer[unread:].strip():
         sentences.append(Sentence(unread, len(answer), "no_claim", complete=False))
     return sentences
+
+
+def explain_run(answer: str, run: Any, earlier: Iterable[Any] = ()) -> Explanation:
+    sentences = explain(
+        answer, run.retrieved_chunks, run.tool_calls, run.user_input, earlier=earlier
+    )
+    return Explanation(sentences, [], True)
 
 
 def _read_claims(answer: str) -> tuple[dict[Piece, Claim], int]:
@@ -113,7 +122,11 @@ def _trace(
         return Sentence(start, end, "no_claim", (), _spans(unsourced, start), citations)
     verdict: Verdict = "unsupported" if judgment.reason else "supported"
     sources, spans = sources_of(judgment.passages), _spans(judgment.unsourced, start)
-    return Sentence(start, end, verdict, sources, spans, citations, judgment.reason)
+    sentence = Sentence(start, end, verdict, sources, spans, citations, judgment.reason)
+    if judgment.reason:
+        why: Any = {"wording": "not_found", "figure": "figure_not_found", "conflict": "other_value"}
+        return replace(sentence, risk=0.6, why=why[judgment.reason])
+    return replace(sentence, match="close", why="same_wording")
 
 
 def _spans(terms: list[Term], offset: int) -> tuple[TextRange, ...]:

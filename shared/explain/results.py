@@ -4,9 +4,27 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Verdict = Literal["supported", "unsupported", "no_claim"]
+MatchDegree = Literal["close", "calculated", "loose"]
 Reason = Literal["wording", "figure", "conflict"]
-Kind = Literal["reference", "tool_call", "user_input"]
+Kind = Literal["reference", "tool_call", "user_input", "instructions"]
 Part = Literal["text", "result", "arguments", "error"]
+Why = Literal[
+    "same_wording",  # close: a source says it in much the same words
+    "same_values",  # close: its values are those of a tool's result
+    "user_said",  # close or loose: it repeats what the user said, and nothing else confirms it
+    "arithmetic",  # calculated: a figure follows from others, as `calculations` shows
+    "reworded",  # loose: its words are in the sources, but not together
+    "partly_found",  # loose: some of its words are in no source
+    "not_found",  # wording: too little of it is in the sources
+    "empty_field",  # wording: the field that it speaks of is null
+    "figure_not_found",  # figure: a number, date, time or id is in no source
+    "other_value",  # conflict: the source gives another value for the same thing
+    "other_sign",  # conflict: the source's figure has the opposite sign
+    "other_currency",  # conflict: the source's amount is in another currency
+    "opposite",  # conflict: the source says the opposite
+    "user_guess",  # conflict: the figure is the user's, and a tool or document gives another
+    "failed_call",  # conflict: it reports as done what a failed call did not do
+]
 
 
 class _Item:
@@ -22,11 +40,11 @@ class TextRange(_Item):
 
 @dataclass(frozen=True)
 class Source(_Item):
-    """A passage of `Chunk.text`, of a tool call's display text (`part`), or of the question.
+    """A passage of a chunk, a tool call's display text (`part`), the question or the instructions.
 
-    `index` is the item's place in the stored list, and 0 for the question. `turn` is None for
-    this run, or a position in `earlier`. One stored message may hold several tool calls, so
-    `step` gives the call's position in `read_tool_calls`.
+    `index` is the item's place in the stored list, and 0 for the question and the instructions.
+    `turn` is None for this run, or a position in `earlier`. One stored message may hold several
+    tool calls, so `step` gives the call's position in `read_tool_calls`.
     """
 
     kind: Kind
@@ -49,12 +67,32 @@ class Citation(_Item):
 
 
 @dataclass(frozen=True)
-class Sentence(_Item):
-    """A span of the answer, and where its wording came from.
+class Operand(_Item):
+    """A figure within a calculation's `expression`, and the passage that gives it."""
 
-    `reason` says why it is unsupported: too little of its `wording` was found, a `figure` is in
-    no source, or a source is in `conflict` with it. `complete` is False if a size limit left
-    text unread that might change the verdict.
+    start: int
+    end: int
+    source: Source
+
+
+@dataclass(frozen=True)
+class Calculation(_Item):
+    """A figure of the answer that equals an `expression` of sourced figures: `122 + 121`."""
+
+    start: int
+    end: int
+    expression: str
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Sentence(_Item):
+    """A span of the answer, and where it came from.
+
+    `risk` is the chance that a person would mark it as unsourced or wrong. A supported sentence
+    has a `match`, an unsupported one a `reason`, and both a `why`. `missing` holds the words of a
+    loose or unsupported sentence that are in no source. `complete` is False if text was left
+    unread that might change the verdict.
     """
 
     start: int
@@ -65,3 +103,31 @@ class Sentence(_Item):
     citations: tuple[Citation, ...] = ()
     reason: Reason | None = None
     complete: bool = True
+    match: MatchDegree | None = None
+    risk: float = 0.0
+    why: Why | None = None
+    missing: tuple[TextRange, ...] = ()
+    calculations: tuple[Calculation, ...] = ()
+
+
+@dataclass(frozen=True)
+class Argument(_Item):
+    """An id or a figure in the `arguments_text` of the tool call at `step`, and its origin.
+
+    `source` is None if nothing before the call gave it.
+    """
+
+    step: int
+    start: int
+    end: int
+    kind: Literal["id", "figure"]
+    source: Source | None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The answer's sentences and the calls' arguments. `complete` is False if text was unread."""
+
+    sentences: list[Sentence]
+    arguments: list[Argument]
+    complete: bool

@@ -1,0 +1,70 @@
+"""Loads the earlier turns of a log's conversation, for the page, the JSON route and the worker."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from agentaudit.shared.analysis import History
+from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.scope import EVERYTHING, Scope
+from agentaudit.shared.store.integrity.checker import IntegrityChecker
+from agentaudit.shared.store.integrity.stored import any_text, logs_with_leaves
+from agentaudit.shared.store.queries.rows import among, read_rows, read_sizes
+from agentaudit.shared.store.tables import logs, position_of
+
+MAX_TURNS = 200
+MAX_BYTES = 2 * 1024 * 1024
+
+# What an earlier turn gives to `analyze`. Its answer and its instructions are never sources.
+_COLUMNS = [logs.c.id, logs.c.user_input, logs.c.retrieved_chunks, logs.c.tool_calls]
+
+
+def load_history(
+    connection: sa.Connection,
+    log: Any,
+    keys: TrustedKeys | None = None,
+    scope: Scope = EVERYTHING,
+) -> History:
+    """Return the turns before a log, as many of the latest as the limits allow.
+
+    With `keys`, each is checked against the ledger. Findings do not depend on that check.
+    """
+    if not log.conversation_id:
+        return History()
+    before = logs.c.position < position_of(log.created_at, log.id)
+    query = sa.select(logs.c.position).where(before, *_same_conversation(log, scope))
+    query = query.order_by(logs.c.position.desc()).limit(MAX_TURNS + 1)
+    positions = connection.scalars(query).all()
+    if not positions:
+        return History()
+
+    kept, room = [], MAX_BYTES
+    for size, position in read_sizes(connection, _COLUMNS, positions[:MAX_TURNS]):
+        if size <= room:
+            kept.append(position)
+            room -= size
+    return History(
+        turns=read_rows(connection, _COLUMNS, kept[::-1]),
+        unread=len(kept) < len(positions),
+        changed=_changed(connection, kept, keys) if keys else frozenset(),
+    )
+
+
+def _same_conversation(log: Any, scope: Scope) -> list[sa.ColumnElement[bool]]:
+    """Return the conditions for a log's other turns. Another user's are never among them."""
+    # `concat` keeps the planner on the conversation's index.
+    conditions = [logs.c.conversation_id == log.conversation_id]
+    if log.user_id:
+        conditions.append(logs.c.user_id.concat("").in_(["", log.user_id]))
+    for name, allowed in scope.column_values().items():
+        conditions.append(logs.c[name].concat("").in_(allowed))
+    return conditions
+
+
+def _changed(connection: sa.Connection, positions: list[int], keys: TrustedKeys) -> frozenset[int]:
+    checker = IntegrityChecker(connection, keys)
+    query = logs_with_leaves(connection.dialect.name)
+    query = query.where(among(connection, logs.c.position, positions))
+    with any_text(connection), connection.execute(query.execution_options(yield_per=8)) as rows:
+        changed = (row for row in rows.mappings() if checker.check_log(row).state == "changed")
+        return frozenset(row["id"] for row in changed)
