@@ -5,12 +5,16 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 from flask import current_app, g
 
+from agentaudit.shared.analysis import History
 from agentaudit.shared.event import Intake
+from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.scope import Scope
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.history import load_history
 from agentaudit.shared.store.queries import LogReader
+from agentaudit.shared.store.tables import AgentAuditLog
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,12 @@ def database() -> sa.Connection:
 def log_reader() -> LogReader:
     """Return a reader of the logs that the caller may see."""
     return LogReader(database(), services().intake, caller().scope)
+
+
+def history_of(log: AgentAuditLog) -> History:
+    """Return the earlier turns that the caller may see, checked against the ledger."""
+    keys = TrustedKeys.read_or_empty(services().settings.public_key_path)
+    return load_history(database(), log, keys, caller().scope)
 
 
 def close_database(_: BaseException | None) -> None:

@@ -3,12 +3,12 @@
 from flask import Blueprint, Response, request
 from pydantic import BaseModel, Field
 
-from agentaudit.api.context import caller, database, log_reader, services
+from agentaudit.api.context import caller, database, history_of, log_reader, services
 from agentaudit.api.export import download
 from agentaudit.api.problems import Problem
 from agentaudit.shared import jsontext
-from agentaudit.shared.analysis import analyze
-from agentaudit.shared.explain import Sentence
+from agentaudit.shared.analysis import Finding, analyze
+from agentaudit.shared.explain import Argument, Sentence
 from agentaudit.shared.store.integrity.lookup import erasure_of
 from agentaudit.shared.store.queries import FilterError, Filters
 from agentaudit.shared.store.queries.exporting import log_json
@@ -22,6 +22,14 @@ class Explanation(BaseModel):
 
     sentences: list[Sentence]
     earlier_ids: list[int] = Field(description="The logs that a source's `turn` is an index into.")
+    arguments: list[Argument] = Field(description="Where each id and figure of a call came from.")
+    findings: list[Finding]
+    retrieved: list[str] = Field(description="This run's documents, by source or else title.")
+    relied_on: list[str] = Field(description="The documents that a supported sentence rests on.")
+    nothing_to_compare: bool = Field(description="No turn has a chunk or a tool result.")
+    earlier_unread: bool = Field(description="A limit left earlier turns out.")
+    earlier_erased: bool = Field(description="An earlier turn was erased or pruned.")
+    earlier_changed: list[int] = Field(description="Earlier logs that differ from the ledger.")
 
 
 @blueprint.get("/logs")
@@ -40,10 +48,9 @@ def get_log(log_id: int) -> Response:
 def explain_log(log_id: int) -> Response:
     """Trace each sentence of a log's answer to its sources, earlier turns included."""
     log = _log(log_id)
-    analysis = analyze(log, log_reader().earlier(log))
-    found = Explanation.model_construct(
-        sentences=analysis.sentences, earlier_ids=[turn.id for turn in analysis.earlier]
-    )
+    analysis = analyze(log, history_of(log))
+    values = vars(analysis) | {"earlier_ids": [turn.id for turn in analysis.earlier]}
+    found = {name: values[name] for name in Explanation.model_fields}
     return _reply(jsontext.dump_bytes(found))
 
 

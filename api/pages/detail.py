@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from agentaudit.api.context import history_of
 from agentaudit.api.pages.answer import draw_answer
 from agentaudit.api.pages.sources import Sources
 from agentaudit.shared.analysis import MAX_ANSWER_LENGTH, analyze
@@ -89,7 +90,7 @@ def build_detail_view(log: AgentAuditLog, reader: LogReader) -> DetailView:
     light = _lightened(log)
     repairs = _repairs(light)
     shown = replace(light, **repairs)
-    analysis = analyze(log, reader.earlier(shown))
+    analysis = analyze(log, history_of(shown))
     answer = shown.final_answer[:MAX_ANSWER_LENGTH]
     sentences = analysis.sentences
     sources = Sources(shown, analysis.earlier, sentences)

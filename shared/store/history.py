@@ -46,7 +46,7 @@ def load_history(
     return History(
         turns=read_rows(connection, _COLUMNS, kept[::-1]),
         unread=len(kept) < len(positions),
-        changed=_changed(connection, kept, keys) if keys else frozenset(),
+        changed=_changed(connection, kept, keys) if keys is not None else frozenset(),
     )
 
 

@@ -9,7 +9,7 @@ from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.queries.choices import Choices, all_choices, scoped_choices
 from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters, cursor_at
 from agentaudit.shared.store.queries.finder import LogFinder, has_row
-from agentaudit.shared.store.queries.rows import LOG_COLUMNS, read_batches, read_rows, read_sizes
+from agentaudit.shared.store.queries.rows import LOG_COLUMNS, read_batches, read_rows
 from agentaudit.shared.store.queries.search_query import SearchQuery
 from agentaudit.shared.store.queries.searching import Found, holds_words, scan_logs, search_index
 from agentaudit.shared.store.queries.stats import Stats, read_stats
@@ -21,8 +21,6 @@ STATS_WINDOW = 1000  # the newest matches that the figures cover
 SEARCH_STATS_WINDOW = 200  # a search pays far more for each
 
 _TURNS_AROUND = 25
-_EARLIER_TURNS = 20
-_EARLIER_BYTES = 2 * 1024 * 1024
 _LAST_ARRIVALS = 2000  # the logs among which new ones are counted
 _EXPORT_STEP = 1000
 _NO_FILTERS = Filters()
@@ -75,19 +73,6 @@ class LogReader:
         after, before = (self._beside(log, same, _TURNS_AROUND, newer) for newer in (True, False))
         positions = [*reversed(before), _position(log), *after]
         return list(read_summaries(self._connection, positions).values())
-
-    def earlier(self, log: AgentAuditLog) -> list[AgentAuditLog]:
-        """Return the last turns before this log, oldest first, except those too large to trace."""
-        if not log.conversation_id:
-            return []
-        before = self._beside(log, Filters(conversation_id=log.conversation_id), _EARLIER_TURNS)
-        kept, room = [], _EARLIER_BYTES
-        for size, position in read_sizes(self._connection, LOG_COLUMNS, before):
-            if size <= room:
-                kept.append(position)
-                room -= size
-        rows = read_rows(self._connection, LOG_COLUMNS, kept[::-1])
-        return [AgentAuditLog(*row[:-1]) for row in rows]
 
     def stats(self, filters: Filters) -> Stats:
         """Return figures of the newest matches, whichever page the cursor is on."""

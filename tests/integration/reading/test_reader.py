@@ -97,7 +97,6 @@ def test_a_scope_holds_on_every_query(store, reader_for):
     assert reader.neighbours(reader.get(4)) == (6, 2)
     assert reader.neighbours(reader.get(6)) == (None, 4)
     assert [one.id for one in reader.conversation(reader.get(4))] == [2, 4, 6]
-    assert [log.id for log in reader.earlier(reader.get(6))] == [2, 4]
     names = dict.fromkeys("ab", "Refund help")
     assert reader.choices() == Choices(names, *[["a", "b"]] * 3)
     assert (reader.latest_id(), reader.count_newer(2, Filters())) == (6, 2)
@@ -116,13 +115,11 @@ def test_a_scope_holds_in_the_index(store, reader_for, monkeypatch):
 
 def test_a_long_conversation_is_bounded(store, reader):
     turns = [event(str(n), conversation_id="c") for n in range(80)]
-    turns[38]["agent_result"]["raw_output"] = "large " * 400_000
     ids = store(*turns, event("alone"), event("also alone"))
     log = reader.get(ids[40])
     assert [one.id for one in reader.conversation(log)] == ids[15:66]
-    assert [one.id for one in reader.earlier(log)] == [*ids[20:38], ids[39]]
     alone = reader.get(ids[-1])
-    assert reader.conversation(alone) == reader.earlier(alone) == []
+    assert reader.conversation(alone) == []
 
 
 def test_stats(store, reader, monkeypatch):
