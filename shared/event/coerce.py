@@ -10,6 +10,8 @@ _STATUSES = {
     "success": "success successful succeeded succeed ok okay done complete completed finished "
     "passed pass true 成功 完成 已完成 正常",
     "failed": "failed fail failure error errored err exception false 失败 失敗 错误 錯誤 异常 出错",
+    "paused": "paused 暂停 已暂停",
+    "blocked": "blocked 拦截 已拦截",
 }
 _STATUS_BY_SPELLING = {word: name for name, words in _STATUSES.items() for word in words.split()}
 

@@ -8,6 +8,7 @@ from agentaudit.shared.event.model import EVENT_FIELDS, Event
 from agentaudit.shared.event.normalize import MAX_EVENT_ID_LENGTH, Normalizer, read_id
 from agentaudit.shared.event.text import free_name
 from agentaudit.shared.event.truncate import MARKER_ROOM, cut, cut_text, fair_share, size_of
+from agentaudit.shared.formats.steps import as_step
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.redaction import Redactor, pseudonym
 from agentaudit.shared.settings import Settings
@@ -114,9 +115,10 @@ def _restore_types(event: dict[str, Any]) -> None:
     for holder, name in ((event, "metadata"), (result, "usage")):
         if not isinstance(holder[name], dict):
             holder[name] = {"value": holder[name]}
-    for name in ("references", "tool_calls"):
+    for name in ("references", "tool_calls", "steps"):
         if not isinstance(result[name], list):
             result[name] = [result[name]]
+    result["steps"] = list(map(as_step, result["steps"]))
     if isinstance(result["latency_ms"], str):
         _add_to_metadata(event, "latency_ms", result["latency_ms"])
         result["latency_ms"] = None
@@ -144,6 +146,7 @@ def _cut_content(event: dict[str, Any], size: int) -> None:
     share = max(MARKER_ROOM, fair_share(sizes, size - (size_of(event) - sum(sizes))))
     for holder, name in places:
         holder[name] = cut(holder[name], share)
+    event["agent_result"]["steps"] = list(map(as_step, event["agent_result"]["steps"]))
 
 
 def _content_fields(event: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:

@@ -1,10 +1,12 @@
 """What an agent hands over, and the canonical event that it becomes."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
 from typing_extensions import TypedDict
 
+from agentaudit.shared import jsontext
 from agentaudit.shared.jsontext import Json
 
 
@@ -26,6 +28,8 @@ class AgentResult(BaseModel):
     status: SkipValidation[str] = ""
     error: SkipValidation[str] = ""
     usage: SkipValidation[dict[str, Any]] = Field(default_factory=dict)
+    instructions: SkipValidation[str] = ""
+    steps: SkipValidation[list[dict[str, Any]]] = Field(default_factory=list)
 
     if TYPE_CHECKING:
 
@@ -42,6 +46,8 @@ class AgentResult(BaseModel):
             status: object = ...,
             error: object = ...,
             usage: object = ...,
+            instructions: object = ...,
+            steps: object = ...,
             **further: object,
         ) -> None: ...
 
@@ -66,6 +72,8 @@ class Result(TypedDict):
     status: str
     error: str
     usage: dict[str, Json]
+    instructions: str
+    steps: list[Json]
 
 
 class Event(TypedDict):
@@ -84,3 +92,44 @@ class Event(TypedDict):
 
 RESULT_FIELDS = Result.__required_keys__
 EVENT_FIELDS = Event.__required_keys__
+UNREAD = "unread"
+
+_MAX_KEYS_NAMED = 12
+
+
+def is_unread(run: Mapping[str, Any]) -> bool:
+    """Return whether a log or an event has content that could not be read as a run."""
+    if run.get("agent_result", run).get("status") == UNREAD:
+        return True
+    metadata = run.get("metadata")
+    otel = isinstance(metadata, dict) and metadata.get("otel")
+    return isinstance(otel, dict) and otel.get("unread") is True
+
+
+def unread_warning(event: Event) -> str:
+    """Return what to tell the sender of an unread event. It names keys, and no values."""
+    content = event["agent_result"]["raw_output"] or event["metadata"]
+    found = ""
+    if isinstance(content, dict) and content:
+        keys = [key[:40] for key in list(content)[:_MAX_KEYS_NAMED]]
+        found = f" Its keys include {jsontext.dump(keys)}."
+    return (
+        f"No answer was found in this result, so the run is kept with the status `unread`.{found}"
+        " Pass the framework's finished result, or one with an `answer` field."
+    )
+
+
+def is_failure(status: str, error: str = "") -> bool:
+    """Return whether a run failed. A status of the sender's own is a failure if it has an error."""
+    if status in ("success", "paused", "blocked", UNREAD):
+        return False
+    return status == "failed" or bool(error.strip())
+
+
+def instructions_of(log: Mapping[str, Any]) -> str:
+    """Return a log's instructions. One stored by release 1.0 has them in its metadata."""
+    metadata = log.get("metadata")
+    if not isinstance(metadata, dict):
+        metadata = {}
+    texts = (log.get("instructions"), metadata.get("instructions"), metadata.get("system_prompt"))
+    return next((text for text in texts if text and isinstance(text, str)), "")

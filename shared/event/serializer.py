@@ -6,6 +6,7 @@ import sys
 from array import array
 from collections import UserString
 from collections.abc import Iterator, Mapping, MappingView, Sequence, Set
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -80,6 +81,13 @@ class Serializer:
             return clean_text(value)
         if value is None:
             return ""
+        with suppress(Exception):
+            if (
+                is_orm_row(value)
+                and not isinstance(value, BaseModel)
+                and not dataclasses.is_dataclass(value)
+            ):
+                value = _describe(value)  # such as a user's name, given as `user_id`
         return _as_text(self.value(value))
 
     def _clean(self, value: Any, levels: int) -> Json:
@@ -261,6 +269,9 @@ def unwrap(value: Any) -> Any:
     fields = declared_fields(value)
     if fields is not None:
         return fields
+    if hasattr(type(value), "_fetch_all"):  # Django's QuerySet, which even `str()` would run
+        rows = vars(value).get("_result_cache")
+        return f"[{type_name(value)}: not read]" if rows is None else list(rows)
     if isinstance(value, Mapping):
         return mapping_items(value)
     if isinstance(value, Iterator):
@@ -280,8 +291,10 @@ def unwrap(value: Any) -> Any:
 
 
 def declared_fields(value: Any) -> dict[str, Any] | None:
-    """Return the fields of a pydantic model, dataclass, attrs class, named tuple or namespace."""
+    """Return the fields of an ORM row, pydantic model, dataclass, named tuple or the like."""
     kind = type(value)
+    if is_orm_row(value) and not isinstance(value, BaseModel):
+        return _columns(value)
     if isinstance(value, BaseModel):  # not model_dump(), which would drain a generator
         names = [name for name, field in kind.model_fields.items() if not field.exclude]
         held = vars(value)
@@ -290,13 +303,35 @@ def declared_fields(value: Any) -> dict[str, Any] | None:
         names = [field.name for field in dataclasses.fields(kind)]
     elif hasattr(kind, "__attrs_attrs__"):
         names = [field.name for field in kind.__attrs_attrs__]
-    elif isinstance(value, tuple) and hasattr(kind, "_fields"):
-        names = kind._fields
+    elif isinstance(value, Sequence) and hasattr(kind, "_fields"):
+        names = value._fields  # type: ignore[attr-defined]
     elif isinstance(value, SimpleNamespace) or hasattr(kind, "__fields_set__"):  # pydantic 1
         return dict(vars(value))
     else:
         return None
     return {name: _attribute(value, name) for name in names}
+
+
+def is_orm_row(value: Any) -> bool:
+    kind = type(value)
+    return hasattr(kind, "__mapper__") or hasattr(getattr(kind, "_meta", None), "concrete_fields")
+
+
+def _columns(row: Any) -> dict[str, Any]:
+    """Return a Django or SQLAlchemy row's columns, as far as they are loaded. No query is run."""
+    loaded = {name: value for name, value in vars(row).items() if not name.startswith("_")}
+    mapper = getattr(type(row), "__mapper__", None)
+    if mapper is None:
+        names = [field.attname for field in type(row)._meta.concrete_fields]
+    else:
+        names = mapper.column_attrs.keys()
+        # A commit unloads every column, but the row's key is still known.
+        keys = (mapper.get_property_by_column(column).key for column in mapper.primary_key)
+        identity = vars(row)["_sa_instance_state"].identity or ()
+        loaded = dict(zip(keys, identity, strict=False)) | loaded
+        for name in mapper.relationships.keys():  # noqa: SIM118
+            loaded.pop(name, None)
+    return dict.fromkeys(names, "[not loaded]") | loaded
 
 
 def public_attributes(value: Any) -> dict[str, Any]:

@@ -6,12 +6,24 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
-from agentaudit.shared.formats.values import Aliases, as_list, as_number, as_text, decoded, display
+from agentaudit.shared.formats.tool_errors import call_error
+from agentaudit.shared.formats.values import (
+    Aliases,
+    as_list,
+    as_number,
+    as_text,
+    decoded,
+    display,
+    without_empty,
+)
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.times import parse_utc_time
 
 # Envelopes, whose fields count as the item's own.
-_INNER = Aliases("function functionCall function_call functionResponse function_response toolUse")
+_INNER = Aliases(
+    "function functionCall function_call functionResponse function_response toolUse"
+    " toolResult tool_call custom"
+)
 _NAME = Aliases("name tool_name toolName tool function function_name action tool.name")
 _ARGUMENTS = Aliases(
     "arguments args input tool_input tool_kwargs raw_input.kwargs raw_input action_input inputs"
@@ -21,7 +33,6 @@ _RESULT = Aliases(
     "result output observation tool_output tool_result response content blocks raw_output outputs"
     " return_value"
 )
-_ERROR = Aliases("error error_message exception")
 _CALL_ID = Aliases("tool_call_id tool_use_id call_id toolCallId toolUseId tool_id id")
 _KIND = Aliases("role type part_kind")
 _STARTED = Aliases("started_at start_time startTime start timestamp")
@@ -29,13 +40,18 @@ _ENDED = Aliases("ended_at end_time endTime end finished_at")
 _OFFSET_MS = Aliases("offset_ms start_ms")
 _MILLISECONDS = Aliases("duration_ms latency_ms elapsed_ms durationMs")
 _SECONDS = Aliases("elapsed_time elapsed duration_s duration_seconds time_cost")
-_FAILED_FLAG = Aliases("is_error isError")
-_FAILED_STATUSES = ("error", "failed", "failure")
+_SUB_AGENT = Aliases("sub_agent")
+_FAILED_KINDS = ("tool-error", "error-text", "error-json")
+# Where the providers' built-in tools, such as `file_search_call`, keep theirs.
+_BUILT_IN_ARGUMENTS = Aliases("queries action code")
+_BUILT_IN_RESULT = Aliases("results")
 _RESULT_KINDS = ("tool", "function", "tool_result", "tool-result", "tool-return")
 _CALL_BLOCKS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_result", "mcp_tool_result")
-_UNDERSTOOD = frozenset({"status"}).union(
-    *(f.keys for f in (_INNER, _NAME, _ERROR, _CALL_ID, _KIND, _STARTED, _ENDED, _OFFSET_MS)),
-    *(f.keys for f in (_MILLISECONDS, _SECONDS, _FAILED_FLAG, _ARGUMENTS, _RESULT)),
+_UNDERSTOOD = frozenset(
+    {"status", "error", "error_message", "exception", "is_error", "isError"}
+).union(
+    *(f.keys for f in (_INNER, _NAME, _CALL_ID, _KIND, _STARTED, _ENDED, _OFFSET_MS)),
+    *(f.keys for f in (_MILLISECONDS, _SECONDS, _SUB_AGENT, _ARGUMENTS, _RESULT)),
 )
 
 
@@ -44,7 +60,8 @@ class ToolCall:
     """One call. If its shape is not `known`, `result` is the whole item.
 
     `index` is the item's place in the stored list. The calls of one message share it, and a
-    result that was sent apart takes its call's.
+    result that was sent apart takes its call's. `sub_agent` names the agent that answered the
+    call, if one did: the result is then a model's own words, and no evidence.
     """
 
     index: int
@@ -57,6 +74,7 @@ class ToolCall:
     offset_ms: float | None = None
     call_id: str = ""
     known: bool = True
+    sub_agent: str = ""
 
     @cached_property
     def arguments_text(self) -> str:
@@ -65,6 +83,42 @@ class ToolCall:
     @cached_property
     def result_text(self) -> str:
         return display(self.result)
+
+    def with_result(self, reply: "ToolCall") -> "ToolCall":
+        """Return this call joined to a result that was sent apart."""
+        return replace(
+            self,
+            result=reply.result,
+            error=reply.error,
+            duration_ms=reply.duration_ms if self.duration_ms is None else self.duration_ms,
+            sub_agent=self.sub_agent or reply.sub_agent,
+        )
+
+    def to_json(self) -> dict[str, Json]:
+        """Return the call as an item of `tool_calls`."""
+        item = {"name": self.name, "arguments": {} if self.arguments is None else self.arguments}
+        if self.result is not None:
+            item["result"] = self.result
+        rest = {"error": self.error, "id": self.call_id, "sub_agent": self.sub_agent}
+        return item | without_empty(rest | {"duration_ms": self.duration_ms})
+
+
+def read_tool_call(item: dict[str, Json]) -> ToolCall:
+    """Return the call, the result or both that a message or a content block holds."""
+    call = _read_fields(0, _flattened(_flattened(item)))
+    kind = _KIND.label(item)
+    if call.name:
+        return call
+    if kind.endswith("_call"):
+        return replace(
+            call,
+            name=kind.removesuffix("_call"),
+            arguments=_BUILT_IN_ARGUMENTS.first(item),
+            result=call.result or _BUILT_IN_RESULT.first(item),
+        )
+    if kind.startswith("tool-") and "state" in item:  # Vercel's, as shown in a browser
+        return replace(call, name=kind.removeprefix("tool-"))
+    return call
 
 
 def read_tool_calls(tool_calls: list[Json]) -> list[ToolCall]:
@@ -83,7 +137,7 @@ def read_tool_calls(tool_calls: list[Json]) -> list[ToolCall]:
             if _is_result(fields, call):
                 if waiting[key]:
                     place = waiting[key].popleft()
-                    calls[place] = _joined(calls[place], call)
+                    calls[place] = calls[place].with_result(call)
                     continue
             elif call.known and call.result is None and not call.error:
                 waiting[key].append(len(calls))
@@ -132,25 +186,41 @@ def _read_other(index: int, item: Json) -> ToolCall:
 
 
 def _read(index: int, fields: dict[str, Json], item: Json) -> ToolCall:
-    name, call_id = _NAME.label(fields), _CALL_ID.label(fields)
-    arguments, result = _payload(_ARGUMENTS.first(fields)), _payload(_RESULT.first(fields))
-    error = _error_text(_ERROR.first(fields))
-    if arguments is None and result is None and not error:
-        known = bool(name or call_id) and fields.keys() <= _UNDERSTOOD
+    call = _read_fields(index, fields)
+    if call.arguments is None and call.result is None and not call.error:
+        known = bool(call.name or call.call_id) and fields.keys() <= _UNDERSTOOD
     else:
-        known = bool(name or call_id or "raw_input" in fields or fields.get("role") == "tool")
+        known = (
+            bool(call.name or call.call_id) or "raw_input" in fields or fields.get("role") == "tool"
+        )
     if not known:
-        return ToolCall(index, name, result=item, known=False)
+        return ToolCall(index, call.name, result=item, known=False)
+    return call
 
-    flagged = _FAILED_FLAG.first(fields) is True or fields.get("error") is True
-    status = fields.get("status")
-    if not error and (flagged or (isinstance(status, str) and status.lower() in _FAILED_STATUSES)):
-        error, result = display(result) or "error", None
+
+def _read_fields(index: int, fields: dict[str, Json]) -> ToolCall:
+    result = _RESULT.first(fields)
+    kind = fields.get("type")
+    if isinstance(result, dict) and result.keys() == {"type", "value"} and "toolCallId" in fields:
+        kind, result = result["type"], result["value"]  # Vercel's envelope
+    if kind in _FAILED_KINDS:
+        fields = fields | {"is_error": True}
+    result = _payload(result)
+    error = call_error(fields, result)
+    if error and error == display(result):
+        result = None
     started_at = _time(_STARTED.first(fields))
-    duration_ms = _duration_ms(fields, started_at)
-    offset_ms = _OFFSET_MS.number(fields)
     return ToolCall(
-        index, name, arguments, result, error, duration_ms, started_at, offset_ms, call_id
+        index,
+        name=_NAME.label(fields),
+        arguments=_payload(_ARGUMENTS.first(fields)),
+        result=result,
+        error=error,
+        duration_ms=_duration_ms(fields, started_at),
+        started_at=started_at,
+        offset_ms=_OFFSET_MS.number(fields),
+        call_id=_CALL_ID.label(fields),
+        sub_agent=_SUB_AGENT.label(fields),
     )
 
 
@@ -162,11 +232,6 @@ def _is_result(fields: dict[str, Json], call: ToolCall) -> bool:
     return "function" not in fields and _KIND.label(fields) in _RESULT_KINDS
 
 
-def _joined(call: ToolCall, reply: ToolCall) -> ToolCall:
-    duration_ms = reply.duration_ms if call.duration_ms is None else call.duration_ms
-    return replace(call, result=reply.result, error=reply.error, duration_ms=duration_ms)
-
-
 def _payload(value: Json) -> Json:
     text = as_text(value)
     value = decoded(value if text is None else text)
@@ -175,10 +240,6 @@ def _payload(value: Json) -> Json:
         if isinstance(inner := decoded(inner), dict | list):
             return {key: inner}
     return value
-
-
-def _error_text(error: Json) -> str:
-    return "" if not error or error is True else display(decoded(error))
 
 
 def _duration_ms(fields: dict[str, Json], started_at: datetime | None) -> float | None:

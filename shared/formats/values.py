@@ -26,8 +26,11 @@ class Aliases:
         )
 
     def values(self, item: dict[str, Json]) -> list[Json]:
-        found = []
-        for path in self._paths_among(self.keys.intersection(item)):
+        found: list[Json] = []
+        keys = self.keys.intersection(item)
+        if not keys:
+            return found
+        for path in self._paths_among(keys):
             if path[0] in item:  # OpenInference keeps the dots in its keys
                 value = item[path[0]]
             else:
@@ -53,6 +56,15 @@ class Aliases:
             if (number := as_number(value)) is not None:
                 return number
         return None
+
+
+def by_word(**groups: str) -> dict[str, str]:
+    """Return the name of each word's group, given each group's words."""
+    return {word: name for name, words in groups.items() for word in words.split()}
+
+
+def without_empty(fields: dict[str, Json]) -> dict[str, Json]:
+    return {name: value for name, value in fields.items() if value not in (None, "", [], {})}
 
 
 def as_list(value: Json) -> list[Json]:

@@ -26,6 +26,8 @@ EMPTY_RESULT = {
     "status": "success",
     "error": "",
     "usage": {},
+    "instructions": "",
+    "steps": [],
 }
 
 
@@ -97,7 +99,7 @@ class Lazy:
         (AgentResult(final_answer="yes"), {"answer": "yes"}, {}),
         (Outcome("yes", 2), {"answer": "yes"}, {"cost": 2}),
         (Lazy(), {"answer": "yes"}, {}),
-        ([1, 2], {"raw_output": [1, 2]}, {}),
+        ([1, 2], {"raw_output": [1, 2], "status": "unread"}, {}),
         (OSError("down"), {"error": "OSError: down", "status": "failed"}, {}),
         ({"references": {"text": "t"}}, {"references": [{"text": "t"}]}, {}),
         (
@@ -123,7 +125,10 @@ def test_a_result_that_resists_being_read_is_still_a_run(intake):
 
     event = intake.from_agent(dict.fromkeys(Event.__annotations__, Hostile()))
     assert event["user_input"] == "[Hostile: unreadable]"
-    assert event["agent_result"] == EMPTY_RESULT | {"raw_output": "[Hostile: unreadable]"}
+    assert event["agent_result"] == EMPTY_RESULT | {
+        "raw_output": "[Hostile: unreadable]",
+        "status": "unread",
+    }
     assert_canonical(intake, event)
 
 

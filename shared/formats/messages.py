@@ -1,0 +1,324 @@
+"""Reads chat messages and content blocks, in any provider's or framework's shape."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+from agentaudit.shared.formats.chunks import read_chunks
+from agentaudit.shared.formats.tool_calls import ToolCall, read_tool_call
+from agentaudit.shared.formats.usage import Usage, read_usage
+from agentaudit.shared.formats.values import Aliases, as_list, by_word, decoded
+from agentaudit.shared.jsontext import Json
+
+_ROLES = by_word(
+    user="user human humanmessage user-prompt customer",
+    assistant="assistant ai model chatbot bot gpt aimessage aimessagechunk",
+    tool="tool function toolmessage tool-response tool-return observation",
+    system="system developer systemmessage system-prompt",
+)
+_BLOCK_KINDS = by_word(
+    text="text input_text output_text refusal summary_text reasoning_text text-content",
+    reasoning="reasoning thinking redacted_thinking",
+    media="image image_url image-url input_image audio input_audio video file input_file blob uri"
+    " document binary",
+    call="tool_call tool-call tool_use function builtin-tool-call dynamic-tool",
+    result="tool_result tool-result tool-error tool-return builtin-tool-return retry-prompt"
+    " tool_call_response server_tool_call_response function_response",
+    approval="mcp_approval_request tool-approval-request",
+    source="source source-url source-document search_result",
+    marker="step-start mcp_list_tools",
+)
+# Built-in tools each have a type of their own, such as `file_search_call`.
+_KINDS_BY_SUFFIX = {
+    "call": ("_call", "_tool_use"),
+    "result": ("_call_output", "_tool_result"),
+}
+# Gemini's and Bedrock's blocks have no type, only one of these keys.
+_KINDS_BY_KEY = by_word(
+    call="functionCall function_call toolUse tool_call",
+    result="functionResponse function_response toolResult",
+    media="inline_data inlineData file_data fileData image",
+    reasoning="thought reasoningContent",
+)
+_MESSAGES = Aliases(
+    "messages new_message message choices generations candidates contents content output outputs"
+    " input inputs update prompt kwargs args"
+)
+_ROLE = Aliases("role from")
+_TYPE = Aliases("type block_type part_kind kind")
+_CONTENT = Aliases("content contents parts blocks message text value audio.transcript")
+_TEXT = Aliases("text content refusal thinking summary reasoning reasoningContent.reasoningText")
+_REFUSAL = Aliases("refusal additional_kwargs.refusal")
+_REASONING = Aliases(
+    "reasoning_content reasoning thinking reasoningText additional_kwargs.reasoning_content"
+)
+_CALLS = Aliases("tool_calls toolCalls function_call additional_kwargs.tool_calls")
+_RESULTS = Aliases("toolResults invalid_tool_calls")
+_CHUNKS = Aliases("artifact citations results")
+_MODEL = Aliases(
+    "model_name response_metadata.model_name response_metadata.model response.modelId model"
+    " model.modelId"
+)
+_USAGE = Aliases("usage_metadata usage response_metadata.token_usage response_metadata.usage")
+_AGENT = Aliases("agent name")
+# How frameworks open a tool's result that they send in the user's name.
+_OBSERVATIONS = ("Observation:", "Tool result:", "<tool_response>")
+_THINK_TAGS = re.compile(r"<(think|thinking)>(.*?)(?:</\1>|\Z)\s*", re.DOTALL)
+_THINK_START = re.compile(r"\s*<think(?:ing)?>")
+_THINK_END = "\n</think>\n"
+_SENTENCE_ENDS = tuple(".!?。！？")
+
+
+@dataclass
+class Message:
+    """One message. `role` is `system`, `user`, `assistant`, `tool` or `other`."""
+
+    role: str
+    text: str = ""
+    reasoning: str = ""
+    media: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+    results: list[ToolCall] = field(default_factory=list)
+    approvals: list[Json] = field(default_factory=list)
+    chunks: list[Json] = field(default_factory=list)
+    unknown: list[Json] = field(default_factory=list)  # blocks of no known kind
+    instructions: str = ""  # those in force, where a framework notes them on each message
+    agent: str = ""
+    model: str = ""
+    usage: Usage | None = None
+
+    @property
+    def text_or_media(self) -> str:
+        return self.text or " ".join(f"[{kind}]" for kind in self.media)
+
+    @property
+    def question(self) -> str:
+        """What a person asked here. Tools' results also come in the user's name."""
+        if self.role != "user" or self.results or self.text.startswith(_OBSERVATIONS):
+            return ""
+        return self.text_or_media
+
+
+def read_messages(value: Json, role: str = "") -> list[Message]:
+    """Return the messages in a value. With `role`, content that names none is in that role."""
+    content = decoded(value)
+    if role and are_blocks(content):
+        return [read_message({"content": content}, role)]
+    found = _find(content)
+    if found or not role:
+        return found
+    if isinstance(content, str):
+        return [read_message({"content": value}, role)]
+    messages = []
+    for item in content if isinstance(content, list) else []:
+        fields = item.get("message", item) if isinstance(item, dict) else None
+        if isinstance(fields, dict) and (_CONTENT.values(fields) or _CALLS.values(fields)):
+            messages.append(read_message(fields, role))
+    return messages
+
+
+def read_message(fields: dict[str, Json], role: str) -> Message:
+    """Return the message that an object holds, in the given role."""
+    message = Message(role, model=_MODEL.label(fields), chunks=_chunks(fields))
+    if isinstance(fields.get("instructions"), str):
+        message.instructions = fields["instructions"]
+    content = next(filter(None, _CONTENT.values(fields)), None)
+    if isinstance(content, str) and content.startswith("[{") and are_blocks(decoded(content)):
+        content = decoded(content)
+    blocks = as_list(content)
+    if role == "tool" and not any(_kind(block) == "result" for block in blocks):
+        message.results.append(_result(fields | {"result": content}))
+        return message
+    _add_blocks(message, blocks)
+    message.text = message.text or _REFUSAL.label(fields)
+    calls = _objects(next(filter(None, _CALLS.values(fields)), None))
+    if calls:  # some repeat them among the blocks
+        listed = [read_tool_call(call) for call in calls]
+        ids = {call.call_id for call in listed}
+        message.calls = [c for c in message.calls if c.call_id and c.call_id not in ids] + listed
+    message.results = message.results or list(map(_result, _objects(_RESULTS.first(fields))))
+    if role == "assistant":
+        message.text, tagged = split_reasoning(message.text)
+        message.reasoning = message.reasoning or _REASONING.label(fields) or tagged
+        message.usage = next(filter(None, map(read_usage, _USAGE.values(fields))), None)
+        message.agent = _AGENT.label(fields)
+    return message
+
+
+def read_reply(value: Json) -> Message | None:
+    """Return a model's reply, if the value is one message of its own or a list of blocks."""
+    if are_blocks(value):
+        message = read_message({"content": value}, "assistant")
+    elif isinstance(value, dict) and _role(_without_envelope(value)) == "assistant":
+        message = read_message(_without_envelope(value), "assistant")
+    else:
+        return None
+    # A structured answer may be a list such as [{"text": "a"}], or have a `role` of its own.
+    is_typed = isinstance(value, dict) or all(map(_TYPE.label, value))
+    if is_typed and (message.text or message.reasoning):
+        return message
+    return None
+
+
+def are_blocks(value: Json) -> bool:
+    """Return whether a value is a list of content blocks, all of known kinds."""
+    return isinstance(value, list) and bool(value) and all(map(_kind, value))
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """Return a model's answer, and the reasoning that it wrote before it in `<think>` tags."""
+    if _THINK_START.match(text):
+        thoughts = [thought.strip() for _, thought in _THINK_TAGS.findall(text)]
+        return _THINK_TAGS.sub("", text).strip(), "\n\n".join(filter(None, thoughts))
+    # Some chat templates put the opening tag in the prompt.
+    if _THINK_END in text and text.count("think>") == 1:
+        reasoning, _, answer = text.partition(_THINK_END)
+        return answer.strip(), reasoning.strip()
+    return text, ""
+
+
+def _find(value: Json) -> list[Message]:
+    if isinstance(value, list):
+        if len(value) == 2 and isinstance(value[0], str) and value[0] in _ROLES:
+            return [read_message({"content": value[1]}, _ROLES[value[0]])]
+        return [message for item in value for message in _find(item)]
+    if not isinstance(value, dict):
+        return []
+    fields = _without_envelope(value)
+    if fields.get("kind") == "request":  # pydantic-ai: each part is a message
+        shared = {"instructions": fields.get("instructions")}
+        parts = [part | shared for part in _objects(fields.get("parts"))]
+        return [_read_item(part, "tool") or read_message(part, _role(part)) for part in parts]
+    role = _role(fields)
+    if role:
+        return [read_message(fields, role)]
+    item = "type" in fields and _read_item(fields, "assistant")
+    if item:
+        return [item]
+    for inner in _MESSAGES.values(fields):
+        found = _find(inner)
+        if found:
+            return found
+    return []
+
+
+def _read_item(fields: dict[str, Json], role: str) -> Message | None:
+    """Read a block that stands among messages, as in OpenAI's Responses."""
+    kind = _kind(fields)
+    if kind in ("", "text", "media", "source") or fields.get("type") == "function":
+        return None
+    outer = {name: fields.get(name) for name in ("agent", "model", "instructions")}
+    return read_message(outer | {"content": [fields]}, "tool" if kind == "result" else role)
+
+
+def _without_envelope(item: dict[str, Json]) -> dict[str, Json]:
+    """Return a message without the envelope of LangChain's two serialized forms."""
+    path = item.get("id")
+    if isinstance(item.get("kwargs"), dict) and path and isinstance(path, list):
+        return {"type": path[-1], **item["kwargs"]}
+    if isinstance(item.get("data"), dict) and "type" in item:
+        return {"type": item["type"], **item["data"]}
+    return item
+
+
+def _role(fields: dict[str, Json]) -> str:
+    role = _ROLE.label(fields).lower()
+    if role in _ROLES:
+        return _ROLES[role]
+    if fields.get("kind") == "response" and "parts" in fields:
+        return "assistant"
+    kind = _TYPE.label(fields).lower()
+    if "content" in fields and kind in _ROLES:
+        return _ROLES[kind]
+    if "part_kind" in fields or (isinstance(fields.get("role"), str) and _CONTENT.values(fields)):
+        return "other"
+    return ""
+
+
+def _kind(block: Json) -> str:
+    if not isinstance(block, dict):
+        return ""
+    block = _opened(block)
+    name = _TYPE.label(block)
+    if not name:
+        for key, kind in _KINDS_BY_KEY.items():
+            if block.get(key):
+                return kind
+        keys = {key for key, value in block.items() if value is not None}
+        return "text" if keys - {"thoughtSignature", "thought_signature"} == {"text"} else ""
+    if name in _BLOCK_KINDS:
+        return _BLOCK_KINDS[name]
+    if name.startswith("tool-") and "toolCallId" in block:  # Vercel's, as shown in a browser
+        return "call"
+    return next((kind for kind, ends in _KINDS_BY_SUFFIX.items() if name.endswith(ends)), "")
+
+
+def _opened(block: dict[str, Json]) -> dict[str, Json]:
+    inner = block.get("message_content")  # OpenInference's envelope
+    return {"type": "text"} | inner if isinstance(inner, dict) else block
+
+
+def _add_blocks(message: Message, blocks: list[Json]) -> None:
+    texts, thoughts = [], []
+    for block in blocks:
+        if isinstance(block, str):
+            texts.append(block)
+            continue
+        kind = _kind(block)
+        if not kind:
+            message.unknown.append(block)
+            continue
+        block = _opened(block)
+        message.chunks += _chunks(block)
+        match kind:
+            case "text":
+                texts.append(_text(block))
+            case "reasoning":
+                thoughts.append(_text(block))
+            case "media":
+                message.media.append(str(block.get("modality") or _TYPE.label(block) or "file"))
+            case "call":
+                message.calls.append(read_tool_call(block))
+            case "result":
+                message.results.append(_result(block))
+            case "approval":
+                message.approvals.append(block)
+            case "source":
+                message.chunks.append(block)
+    message.text = _join(list(filter(None, texts)), message.role)
+    message.reasoning = "\n\n".join(filter(None, thoughts))
+
+
+def _join(texts: list[str], role: str) -> str:
+    """Join text blocks. A model splits its sentences wherever a citation begins or ends."""
+    if role != "assistant":
+        return "\n".join(texts)
+    pieces: list[str] = []
+    for text in texts:
+        if pieces and pieces[-1].endswith(_SENTENCE_ENDS) and text[0].isalpha():
+            pieces.append("\n")
+        pieces.append(text)
+    return "".join(pieces)
+
+
+def _text(block: dict[str, Json]) -> str:
+    text = next(filter(None, _TEXT.values(block)), "")
+    if isinstance(text, str):
+        return text
+    return "\n\n".join(_TEXT.label(part) for part in _objects(text))
+
+
+def _result(fields: dict[str, Json]) -> ToolCall:
+    call = read_tool_call(fields)
+    if fields.get("part_kind") == "retry-prompt":
+        return replace(call, result=None, error=call.error or call.result_text)
+    return call
+
+
+def _chunks(fields: dict[str, Json]) -> list[Json]:
+    """Return the retrieved documents that a message or a block carries beside its content."""
+    chunks = read_chunks(_objects(_CHUNKS.first(fields)))
+    return [chunk.raw for chunk in chunks if chunk.known]
+
+
+def _objects(value: Json) -> list[dict[str, Json]]:
+    return [item for item in as_list(decoded(value)) if isinstance(item, dict)]

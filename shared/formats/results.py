@@ -1,0 +1,261 @@
+"""Reads a framework's own result, as an object or as its JSON, by the shapes in results.toml.
+
+Only the parts that a shape names are touched. The rest of a result object may lead to a model's
+client and its keys, or to the application's whole state.
+"""
+
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import MemberDescriptorType, MethodType
+from typing import Any
+
+from agentaudit.shared.formats.messages import Message, read_messages
+from agentaudit.shared.formats.turns import read_turn
+from agentaudit.shared.formats.usage import read_usage
+from agentaudit.shared.formats.values import as_list, as_number, without_empty
+from agentaudit.shared.jsontext import Json
+
+Shape = dict[str, Any]
+
+_MAX_ENVELOPES = 3
+_TEXT_FIELDS = ("user_input", "answer", "instructions", "model_name", "status")
+_OUTCOME_FIELDS = ("answer", "tool_calls", "structured_output", "error", "status")
+_ERROR_PREFIX = "**ERROR**"  # RAGFlow sends an error as the answer
+
+
+@dataclass
+class FrameworkResult:
+    """The flat `fields` of an event that were read, and the `rest` of the result's members.
+
+    If the result is a `state`, its members are the application's own and not a framework's.
+    """
+
+    fields: dict[str, Json]
+    rest: dict[str, Any]
+    state: bool = False
+
+    @property
+    def has_outcome(self) -> bool:
+        """Whether it tells how the run ended."""
+        return any(name in self.fields for name in _OUTCOME_FIELDS)
+
+
+class ResultReader:
+    """Reads results, given functions that serialize an object and that list its members."""
+
+    def __init__(
+        self,
+        to_json: Callable[[Any], Json],
+        members: Callable[[Any], dict[str, Any]],
+        question: str = "",
+    ) -> None:
+        self._to_json = to_json
+        self._members = members
+        self._question = question
+        self._values_read: list[Any] = []
+
+    def read(self, result: Any, envelopes: int = _MAX_ENVELOPES) -> FrameworkResult | None:
+        """Return the first reading that has an outcome, else the first that has anything."""
+        partial = None
+        for shape in _shapes():
+            if not _fits(result, shape):
+                continue
+            found = self._read_shape(result, shape, envelopes)
+            if found.has_outcome:
+                return found
+            if found.fields and not partial:
+                partial = found
+        return partial
+
+    def read_exception(self, error: BaseException) -> dict[str, Json]:
+        """Return the fields of the run that an exception ended, as far as it carries them."""
+        found = self.read(_member(error, "run_data"))
+        fields = found.fields if found else {}
+        check = _member(error, "guardrail_result") or error
+        if _member(check, "guardrail") is not None:
+            step = self._guardrail_step(check)
+            steps = [other for other in fields.get("steps", []) if other != step]
+            fields |= {"status": "blocked", "steps": [*steps, step]}
+        return fields
+
+    def _read_shape(self, result: Any, shape: Shape, envelopes: int) -> FrameworkResult:
+        self._values_read = []
+        inner = _first(result, shape.get("inside", ""))
+        opened = None
+        if inner is not None and envelopes:
+            opened = self.read(inner, envelopes - 1)
+        fields = opened.fields if opened else {}
+        if "messages" in shape:
+            first_new = self._get(result, shape, "first_new")
+            if type(first_new) is not int:
+                first_new = 0
+            fields = read_turn(self._messages(result, shape), self._question, first_new)
+            if not fields:
+                self._values_read = []
+        self._add_named_fields(fields, result, shape)
+        self._add_output(fields, self._get(result, shape, "output"))
+        self._add_usage(fields, result, shape)
+        self._add_interventions(fields, result, shape)
+        if fields.get("answer", "").startswith(_ERROR_PREFIX):
+            fields["error"] = fields.pop("answer")
+
+        found = FrameworkResult(without_empty(fields), {}, shape.get("state", False))
+        omitted = shape.get("omit", "").split()
+        if not found.fields or "*" in omitted:
+            return found
+        for name, value in self._members(result).items():
+            was_read = found.state and any(value is read for read in self._values_read)
+            if found.has_outcome and (name in omitted or was_read):
+                continue
+            if opened and opened.has_outcome and value is inner:
+                value = opened.rest
+            found.rest[name] = value
+        return found
+
+    def _get(self, result: Any, shape: Shape, key: str) -> Json:
+        value = _first(result, shape.get(key, ""))
+        if value is None:
+            return None
+        self._values_read.append(value)
+        return self._to_json(value)
+
+    def _messages(self, result: Any, shape: Shape) -> list[Message]:
+        history = read_messages(self._get(result, shape, "history"), "user")
+        if "item" in shape:
+            items = as_list(_first(result, shape["messages"]))
+            value = [self._item(item, shape["item"]) for item in items]
+        else:
+            value = as_list(self._get(result, shape, "messages"))
+        if "role" in shape:
+            value = [{"role": shape["role"]} | item for item in value if isinstance(item, dict)]
+        return history + read_messages(value)
+
+    def _item(self, item: Any, paths: Shape) -> Json:
+        message = self._get(item, paths, "message")
+        if not isinstance(message, dict):
+            return message
+        for name in paths.keys() - {"message"}:
+            value = _first(item, paths[name])
+            if isinstance(value, str) or (name == "output" and value is not None):
+                message[name] = self._to_json(value)
+        return message
+
+    def _add_named_fields(self, fields: dict[str, Json], result: Any, shape: Shape) -> None:
+        for name in _TEXT_FIELDS:
+            texts = (text for text in _all(result, shape.get(name, "")) if isinstance(text, str))
+            text = next(filter(None, texts), "")
+            if text:
+                fields[name] = self._to_json(text)
+                self._values_read.append(text)
+        chunks = self._get(result, shape, "references")
+        if isinstance(chunks, dict) and all(isinstance(item, dict) for item in chunks.values()):
+            chunks = list(chunks.values())  # RAGFlow's agents give them by id
+        if chunks:
+            fields["references"] = fields.get("references", []) + as_list(chunks)
+        for name in ("tool_calls", "structured_output", "error"):
+            fields[name] = self._get(result, shape, name) or fields.get(name)
+        seconds = as_number(self._get(result, shape, "seconds"))
+        if seconds:
+            fields["latency_ms"] = round(seconds * 1000, 3)
+
+    def _add_output(self, fields: dict[str, Json], output: Json) -> None:
+        if isinstance(output, str):
+            fields["answer"] = output
+        elif output is not None:
+            fields["structured_output"] = output
+        answer = _member(fields.get("structured_output"), "answer")
+        if isinstance(answer, str):
+            fields["answer"] = answer
+
+    def _add_usage(self, fields: dict[str, Json], result: Any, shape: Shape) -> None:
+        steps = [step for step in fields.get("steps", []) if step["kind"] == "model"]
+        total = read_usage(self._get(result, shape, "usage"))
+        if total:
+            fields["usage"] = total.to_json()
+        usages = [read_usage(usage) for usage in as_list(self._get(result, shape, "usages"))]
+        usages = usages or [total]
+        if len(usages) == len(steps):
+            for step, usage in zip(steps, usages, strict=True):
+                if usage:
+                    step["usage"] = usage.to_json()
+        if "model_name" in shape and fields.get("model_name"):
+            for step in steps:
+                step.setdefault("model", fields["model_name"])
+
+    def _add_interventions(self, fields: dict[str, Json], result: Any, shape: Shape) -> None:
+        steps = fields.setdefault("steps", [])
+        for checks in _all(result, shape.get("guardrails", "")):
+            steps += [self._guardrail_step(check) for check in as_list(checks)]
+        for approval in as_list(self._get(result, shape, "approvals")):
+            steps.append({"kind": "approval", "input": approval})
+        for status in ("paused", "blocked"):
+            if any(_all(result, shape.get(status, ""))):
+                fields["status"] = status
+        if fields.get("status") == "paused":
+            fields.pop("structured_output", None)
+
+    def _guardrail_step(self, check: Any) -> dict[str, Json]:
+        name = _first(check, "guardrail.name guardrail.guardrail_function.__name__()")
+        output = self._to_json(_first(check, "output"))
+        return without_empty({"kind": "guardrail", "name": self._to_json(name), "output": output})
+
+
+@cache
+def _shapes() -> list[Shape]:
+    text = Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")
+    return list(tomllib.loads(text)["shape"])
+
+
+def _fits(result: Any, shape: Shape) -> bool:
+    if any(_follow(result, path) is None for path in shape.get("has", "").split()):
+        return False
+    return not _all(result, shape.get("lacks", ""))
+
+
+def _first(value: Any, paths: str) -> Any:
+    """Return the first value that is not empty text or an empty list."""
+    for found in _all(value, paths):
+        if not isinstance(found, str | list | tuple | dict) or found:
+            return found
+    return None
+
+
+def _all(value: Any, paths: str) -> list[Any]:
+    found = (_follow(value, path) for path in paths.split())
+    return [item for item in found if item is not None]
+
+
+def _follow(value: Any, path: str) -> Any:
+    path, _, expected = path.partition("=")
+    keys = [key for key in path.split(".") if key]
+    for position, key in enumerate(keys):
+        if key == "*":
+            return [_follow(item, ".".join(keys[position + 1 :])) for item in as_list(value)]
+        value = _member(value, key)
+        if value is None:
+            return None
+    if expected and not (isinstance(value, str | int) and expected in (value, str(value))):
+        return None
+    return value
+
+
+def _member(value: Any, key: str) -> Any:
+    """Return a key, an item or an attribute. An object's own code runs only for `name()`."""
+    name = key.removesuffix("()")
+    if isinstance(value, Mapping):
+        return value.get(name)
+    if isinstance(value, list | tuple) and key.lstrip("-").isdigit():
+        return value[int(key)] if -len(value) <= int(key) < len(value) else None
+    if value is None or isinstance(value, str | bytes):
+        return None
+    if key != name:
+        member = getattr(value, name, None)
+        return member() if isinstance(member, MethodType) else member
+    is_slot = isinstance(getattr(type(value), name, None), MemberDescriptorType)
+    if is_slot or (isinstance(value, tuple) and name in getattr(value, "_fields", ())):
+        return getattr(value, name, None)
+    extra = getattr(value, "__pydantic_extra__", None) or {}
+    return getattr(value, "__dict__", {}).get(name, extra.get(name))
