@@ -1,11 +1,21 @@
 """What every part of the worker needs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import sqlalchemy as sa
 
 from agentaudit.shared.event import Intake
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
-from agentaudit.worker.signing import Signer
+from agentaudit.shared.store.database import (
+    check_exists,
+    is_outdated,
+    open_database,
+    translate_db_errors,
+)
+from agentaudit.worker.migrations import migrate
+from agentaudit.worker.signing import Signer, require_ledger_key
 
 
 class WorkerContext:
@@ -17,3 +27,19 @@ class WorkerContext:
         self.redactor = Redactor(settings)
         self.intake = Intake(settings, self.redactor)
         self.signer = Signer(settings)
+
+
+@contextmanager
+def open_context(lock_wait: int = 60) -> Iterator[WorkerContext]:
+    """Open the database for a command that writes beside the workers, and bring it up to date."""
+    settings = Settings.load()
+    engine = open_database(settings, lock_wait=lock_wait)
+    try:
+        check_exists(engine)
+        with translate_db_errors(engine):
+            require_ledger_key(engine, settings)
+            if is_outdated(engine):
+                migrate(engine)
+            yield WorkerContext(settings, engine)
+    finally:
+        engine.dispose()

@@ -10,7 +10,7 @@ from agentaudit.shared.redaction import count_markers
 
 
 def row_of(event: Event) -> dict[str, Any]:
-    """Every column but those given under the write lock: `id`, `position` and `stored_at`."""
+    """Return all columns but those given under the write lock: `id`, `position` and `stored_at`."""
     result = event["agent_result"]
     texts = {
         "event_id": event["event_id"],
@@ -28,6 +28,8 @@ def row_of(event: Event) -> dict[str, Any]:
         "tool_calls": jsontext.dump(result["tool_calls"]),
         "raw_output": jsontext.dump(result["raw_output"]),
         "usage": jsontext.dump(result["usage"]),
+        "instructions": result.get("instructions", ""),
+        "steps": jsontext.dump(result.get("steps", [])),
         "metadata": jsontext.dump(event["metadata"]),
     }
     # Counted from the markers, so the client's pass is included and a second pass adds nothing.

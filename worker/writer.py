@@ -9,18 +9,15 @@ import sqlalchemy as sa
 
 from agentaudit.shared.event import Event
 from agentaudit.shared.outcomes import Outcome
-from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.tables import logs, position_of
-from agentaudit.worker import derived
+from agentaudit.worker import derived, repeats
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.rows import row_of
 from agentaudit.worker.tombstones import are_erased
 
-IDENTITY = {"scenario_id": "scenario", "user_input": "question", "final_answer": "answer"}
-
-_KNOWN = sa.select(logs.c.id, logs.c.event_id, *(logs.c[name] for name in IDENTITY)).where(
+_KNOWN = sa.select(logs.c.id, logs.c.event_id, *repeats.COLUMNS).where(
     logs.c.event_id.in_(sa.bindparam("event_ids", expanding=True))
 )
 
@@ -61,7 +58,7 @@ def write_logs(
 
     for draft, erased in zip(drafts, are_erased(connection, context.signer, events), strict=True):
         if earlier := known.get(draft.event["event_id"]):
-            outcomes.append(_compare(context.redactor, earlier, draft.row))
+            outcomes.append(repeats.compare(context.redactor, earlier, draft.row))
         elif erased:
             outcomes.append(Outcome("erased"))
         else:
@@ -81,21 +78,8 @@ def write_logs(
     return outcomes
 
 
-def _compare(redactor: Redactor, stored: Mapping[Any, Any], sent: Mapping[str, Any]) -> Outcome:
-    """Tell a repeat from a conflict.
-
-    The stored side is redacted again, since today's rules may remove more.
-    """
-    for name, label in IDENTITY.items():
-        again = redactor.identifier if name == "scenario_id" else redactor.text
-        if stored[name] != sent[name] and again(stored[name]) != sent[name]:
-            error = f"This event_id is stored already, with another {label}. Use a new id."
-            return Outcome("failed", error=error)
-    return Outcome("repeated", stored["id"])
-
-
 def is_outage(error: BaseException) -> bool:
-    """Whether the database is to blame, so that the same events will go in once it is mended."""
+    """Return whether the database is at fault, so that the events will go in once it is fixed."""
     if not isinstance(error, sa.exc.DBAPIError):
         return isinstance(error, sa.exc.TimeoutError)
     if sqlstate := getattr(error.orig, "sqlstate", None):

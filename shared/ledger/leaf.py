@@ -1,14 +1,13 @@
 """The canonical form of a leaf: the bytes that are hashed, the same on both databases."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from agentaudit.shared.ledger.merkle import leaf_hash
 
-# Part of the stored format: a later column needs a new heading, not a place in this list.
-LOG_HEADING = b"agentaudit log 1\n"
-SEALED_FIELDS = (
+# Part of the stored format: a later column needs a new format, not a place in this list.
+_FIRST_FIELDS = (
     "salt",
     "id",
     "position",
@@ -33,6 +32,9 @@ SEALED_FIELDS = (
     "metadata",
     "redactions",
 )
+LOG_FIELDS = {1: _FIRST_FIELDS, 2: (*_FIRST_FIELDS, "instructions", "steps")}
+"""The sealed columns of each leaf format."""
+SEALED_FIELDS = LOG_FIELDS[2]
 ENTRY_HEADING = b"agentaudit entry 1\n"
 
 
@@ -45,10 +47,22 @@ def canonical_text(value: Any) -> str | None:
     return repr(value)
 
 
+def leaf_format(row: Mapping[str, Any]) -> int:
+    """Return a log's leaf format. Filling or clearing the newer columns changes its hash."""
+    if row.get("instructions") is None and row.get("steps") is None:
+        return 1
+    return 2
+
+
 def log_hash(row: Mapping[str, Any]) -> bytes:
-    """Hash a log. Each field is `<length in bytes>:<UTF-8 text>,` and a null is `-,`."""
-    parts = [LOG_HEADING]
-    for name in SEALED_FIELDS:
+    version = leaf_format(row)
+    return _hash_fields(b"agentaudit log %d\n" % version, LOG_FIELDS[version], row)
+
+
+def _hash_fields(heading: bytes, names: Sequence[str], row: Mapping[str, Any]) -> bytes:
+    """Hash the fields, each as `<length in bytes>:<UTF-8 text>,` or, if null, as `-,`."""
+    parts = [heading]
+    for name in names:
         text = canonical_text(row[name])
         if text is None:
             parts.append(b"-,")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from agentaudit.shared.ledger.checkpoint import Checkpoint
-from agentaudit.shared.ledger.leaf import SEALED_FIELDS, log_hash
+from agentaudit.shared.ledger.leaf import LOG_FIELDS, leaf_format, log_hash
 from agentaudit.shared.ledger.merkle import root_from_path
 from agentaudit.shared.ledger.trust import TrustedKeys
 
@@ -40,7 +40,7 @@ class Proof(BaseModel):
             return "its signature is wrong"
         if not checkpoint.start <= self.leaf_index < checkpoint.size:
             return "its checkpoint did not add this leaf"
-        if self.log.keys() != set(SEALED_FIELDS):
+        if self.log.keys() != set(LOG_FIELDS[leaf_format(self.log)]):
             return "the log has other fields than those that are sealed"
         path = [bytes.fromhex(sibling) for sibling in self.path]
         root = root_from_path(log_hash(self.log), self.leaf_index, checkpoint.size, path)

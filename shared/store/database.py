@@ -15,6 +15,7 @@ from agentaudit.shared.errors import SetupError
 from agentaudit.shared.settings import Settings
 
 LOCK_WAIT_SECONDS = 2  # short, so that chat hears of a locked database within seconds
+REVISION = "0003"  # the newest migration
 WRITE_LOCK = 0x61756469  # the key of PostgreSQL's advisory lock
 
 
@@ -99,8 +100,8 @@ def outage_of(engine: sa.Engine, error: sa.exc.SQLAlchemyError) -> str:
     )
 
 
-def check_ready(engine: sa.Engine) -> None:
-    """Raise SetupError unless the database answers and has been set up."""
+def check_exists(engine: sa.Engine) -> None:
+    """Raise SetupError unless the database answers and has been set up, by any version."""
     missing = SetupError(
         f"No database has been set up at {describe(engine)}."
         " Run `agentaudit migrate`, or check AUDIT_DATA_DIR and AUDIT_DATABASE_URL."
@@ -110,6 +111,37 @@ def check_ready(engine: sa.Engine) -> None:
     with translate_db_errors(engine), engine.connect() as connection:
         if not sa.inspect(connection).has_table("agent_audit_log"):
             raise missing
+
+
+def is_outdated(engine: sa.Engine) -> bool:
+    """Return whether a database that exists still needs a migration."""
+    with translate_db_errors(engine), engine.connect() as connection:
+        revision = connection.exec_driver_sql("SELECT version_num FROM agentaudit_version")
+        return str(revision.scalar()) < REVISION
+
+
+def check_ready(engine: sa.Engine) -> None:
+    """Raise SetupError unless the database answers and this version can read it."""
+    check_exists(engine)
+    if is_outdated(engine):
+        raise SetupError(
+            f"The database at {describe(engine)} was made by an earlier agentaudit."
+            " Run `agentaudit migrate`, or start a worker."
+        )
+
+
+def check_server(engine: sa.Engine) -> None:
+    """Raise SetupError if PostgreSQL is set up in a way that we cannot work with."""
+    if engine.name != "postgresql":
+        return
+    with engine.connect() as connection:
+        encoding = connection.exec_driver_sql("SHOW server_encoding").scalar_one()
+    if encoding != "UTF8":
+        raise SetupError(
+            f"The database at {describe(engine)} has the encoding {encoding}, which cannot hold"
+            " all text safely. Create one with ENCODING 'UTF8', and move any logs there with"
+            " `agentaudit copy`."
+        )
 
 
 @contextmanager
@@ -156,7 +188,9 @@ def _open_postgres(url: sa.URL, readonly: bool, lock_wait: int) -> sa.Engine:
     defaults = {"connect_timeout": "3", "tcp_user_timeout": "10000", "keepalives_idle": "5"}
     try:
         engine = _engine(
-            url.set(query={**defaults, **url.query, "client_encoding": "utf8"}), pool_pre_ping=True
+            url.set(query={**defaults, **url.query, "client_encoding": "utf8"}),
+            pool_pre_ping=True,
+            isolation_level="READ COMMITTED",  # a writer must see what committed while it waited
         )
     except ImportError:
         raise SetupError(
@@ -164,18 +198,48 @@ def _open_postgres(url: sa.URL, readonly: bool, lock_wait: int) -> sa.Engine:
         ) from None
 
     @sa.event.listens_for(engine, "connect")
-    def set_up_session(connection: Any, _: object) -> None:
-        connection.execute(f"SET TIME ZONE 'UTC'; SET lock_timeout = '{lock_wait}s'")
-        connection.execute("SET extra_float_digits = 3")  # every digit, as the ledger hashed it
-        # Or a worker whose host vanished would hold the write lock for hours.
-        connection.execute("SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 1")
-        if readonly:
-            connection.execute("SET default_transaction_read_only = on")
-            # A search's best plan depends on its words, and no query runs long enough for JIT.
-            connection.execute("SET plan_cache_mode = force_custom_plan; SET jit = off")
-        connection.commit()
+    def detect_pooler(connection: Any, _: object) -> None:
+        # A pooler makes up its process ids, and would lose our prepared statements.
+        (server_pid,) = connection.execute("SELECT pg_backend_pid()").fetchone()
+        if server_pid != connection.info.backend_pid:
+            connection.prepare_threshold = None
+        connection.rollback()
+
+    @sa.event.listens_for(engine, "begin")
+    def apply_settings(connection: sa.Connection) -> None:
+        version = engine.dialect.server_version_info or ()
+        connection.exec_driver_sql(_transaction_settings(readonly, lock_wait, version))
 
     return engine
+
+
+def _transaction_settings(readonly: bool, lock_wait: int, version: tuple[Any, ...]) -> str:
+    """Return the statement that sets what we need, whatever the server's defaults are.
+
+    The settings last one transaction, since behind a pooler the session is other programs' too.
+    """
+    settings = {
+        "TimeZone": "UTC",
+        "DateStyle": "ISO",
+        "extra_float_digits": "3",  # every digit, as the ledger hashed it
+        "lock_timeout": f"{lock_wait}s",
+        "statement_timeout": "0",
+        "idle_in_transaction_session_timeout": "0",
+        # Or a worker whose host vanished would hold the write lock for hours.
+        "tcp_keepalives_idle": "5",
+        "tcp_keepalives_interval": "1",
+    }
+    if version >= (17,):
+        settings["transaction_timeout"] = "0"
+    if readonly:
+        # A search's best plan depends on its words, and no query runs long enough for JIT.
+        settings |= {"transaction_read_only": "on", "plan_cache_mode": "force_custom_plan"}
+        settings["jit"] = "off"
+    calls = [f"set_config('{name}', '{value}', true)" for name, value in settings.items()]
+    # A commit is on the disk before it is acknowledged. A stricter choice stays.
+    durable = "replace(current_setting('synchronous_commit'), 'off', 'on')"
+    calls.append(f"set_config('synchronous_commit', {durable}, true)")
+    return f"SELECT {', '.join(calls)}"
 
 
 def _engine(url: sa.URL, **options: Any) -> sa.Engine:

@@ -1,7 +1,7 @@
 """The tables that the worker writes and the web app reads."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -86,6 +86,9 @@ logs = sa.Table(
     sa.Column("tool_calls", JsonText, nullable=False),
     sa.Column("retrieved_chunks", JsonText, nullable=False),
     sa.Column("raw_output", JsonText, nullable=False),
+    # Null in the logs of leaf format 1.
+    sa.Column("instructions", sa.Text),
+    sa.Column("steps", JsonText),
     *(
         sa.Index(f"ix_agent_audit_log_{name}", name, "position")
         for name in ("scenario_id", "conversation_id", "user_id", "status", "model_name")
@@ -130,11 +133,31 @@ class AgentAuditLog:
     usage: dict[str, Any]
     metadata: dict[str, Any]
     redactions: dict[str, dict[str, int]]
+    instructions: str = ""
+    steps: list[Any] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        """Fill in what a log of leaf format 1 lacks. Its instructions may be in its metadata."""
+        stored = vars(self)  # not by attribute, which a session would take for an edit
+        if self.steps is None:
+            stored["steps"] = []
+        if self.instructions is None:
+            stored["instructions"] = _instructions_in(self.metadata)
+
+
+def _instructions_in(metadata: Json) -> str:
+    if isinstance(metadata, dict):
+        for name in ("instructions", "system_prompt"):
+            if isinstance(metadata.get(name), str) and metadata[name]:
+                return str(metadata[name])
+    return ""
 
 
 registry(metadata=schema).map_imperatively(
     AgentAuditLog, logs, exclude_properties=["position", "salt"]
 )
+sa.event.listen(AgentAuditLog, "load", lambda log, _: log.__post_init__())
+sa.event.listen(AgentAuditLog, "refresh", lambda log, *_: log.__post_init__())
 
 leaves = sa.Table(
     "ledger_leaf",

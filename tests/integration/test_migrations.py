@@ -6,6 +6,7 @@ from alembic.migration import MigrationContext
 
 import agentaudit.worker.traces.tables  # noqa: F401 (it adds its tables to the schema)
 from agentaudit import SetupError
+from agentaudit.shared.store.database import REVISION
 from agentaudit.shared.store.tables import schema
 from agentaudit.worker.migrations import migrate
 from tests.servers import AGENTAUDIT
@@ -18,6 +19,9 @@ def test_the_migrations_build_the_models_schema(both_databases, engine):
         "include_name": lambda name, kind, _: kind != "table" or not name.startswith("log_search"),
     }
     with engine.connect() as connection:
+        assert (
+            MigrationContext.configure(connection, opts=options).get_current_revision() == REVISION
+        )
         assert compare_metadata(MigrationContext.configure(connection, opts=options), schema) == []
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import SetupError
-from agentaudit.shared.store.database import describe, write_transaction
+from agentaudit.shared.store.database import check_server, describe, write_transaction
 
 
 def migrate(engine: sa.Engine) -> None:
@@ -25,3 +25,4 @@ def migrate(engine: sa.Engine) -> None:
                 f"The database at {describe(engine)} was made by a newer agentaudit."
                 " Upgrade this one."
             ) from None
+    check_server(engine)  # last, since only a database that is up to date can be copied away

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from agentaudit.shared.ledger.leaf import SEALED_FIELDS, canonical_text
+from agentaudit.shared.ledger.leaf import LOG_FIELDS, canonical_text, leaf_format
 from agentaudit.shared.ledger.proof import Proof
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.settings import Settings
@@ -50,7 +50,7 @@ def proof_of(connection: sa.Connection, keys: TrustedKeys, log_id: int) -> Proof
     if checkpoint is None:
         return None
     proof = Proof(
-        log={name: canonical_text(row[name]) for name in SEALED_FIELDS},
+        log={name: canonical_text(row[name]) for name in LOG_FIELDS[leaf_format(dict(row))]},
         leaf_index=index,
         path=[sibling.hex() for sibling in inclusion_path(connection, index, checkpoint.size)],
         checkpoint=checkpoint,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from types import NoneType
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -15,8 +16,13 @@ from agentaudit.shared.store.tables import UtcDateTime, checkpoints, leaves, log
 
 NO_HASH = bytes(HASH_BYTES)
 
-_NUMBERS = {"id": (int,), "position": (int,), "latency_ms": (float, type(None))}
-_TYPES = [(name, _NUMBERS.get(name, (str,))) for name in SEALED_FIELDS]
+_TYPES: dict[str, tuple[type, ...]] = dict.fromkeys(SEALED_FIELDS, (str,)) | {
+    "id": (int,),
+    "position": (int,),
+    "latency_ms": (float, NoneType),
+    "instructions": (str, NoneType),
+    "steps": (str, NoneType),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +92,7 @@ def last_checkpoint(connection: sa.Connection) -> Checkpoint | None:
 
 def stored_hash(row: Mapping[Any, Any]) -> bytes:
     """Hash a log as it is now. A value of the wrong type gives a hash that matches nothing."""
-    if all(type(row[name]) in types for name, types in _TYPES):
+    if all(type(row[name]) in types for name, types in _TYPES.items()):
         return log_hash(row)
     return b"\xff" * HASH_BYTES
 

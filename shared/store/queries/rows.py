@@ -48,7 +48,9 @@ def read_sizes(
         sizes = [sa.func.length(text.cast(sa.LargeBinary)) for text in texts]
     else:
         sizes = [sa.func.octet_length(text) for text in texts]
-    return read_rows(connection, [reduce(add, sizes)], positions)
+    return read_rows(
+        connection, [reduce(add, (sa.func.coalesce(size, 0) for size in sizes))], positions
+    )
 
 
 def read_batches(

@@ -10,7 +10,7 @@ from agentaudit.shared.errors import AuditError, SetupError
 from agentaudit.shared.ledger.checkpoint import Checkpoint
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import (
-    check_ready,
+    check_exists,
     describe,
     open_database,
     translate_db_errors,
@@ -73,7 +73,7 @@ def copy(context: click.Context, url: str) -> None:
 def _source(context: click.Context, settings: Settings) -> sa.Engine:
     engine = open_database(settings, readonly=True, lock_wait=60)
     context.call_on_close(engine.dispose)
-    check_ready(engine)
+    check_exists(engine)
     return engine
 
 

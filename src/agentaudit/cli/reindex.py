@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.store.database import check_ready, open_database, translate_db_errors
+from agentaudit.shared.store.database import check_exists, open_database, translate_db_errors
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker.derived import KINDS
 from agentaudit.worker.derived.builder import Builder
@@ -29,7 +29,7 @@ def reindex() -> None:
     settings = Settings.load()
     engine = open_database(settings, lock_wait=LOCK_WAIT_SECONDS)
     click.get_current_context().call_on_close(engine.dispose)
-    check_ready(engine)
+    check_exists(engine)
     with translate_db_errors(engine):
         migrate(engine)
         builder = Builder(settings, engine)

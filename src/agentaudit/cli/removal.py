@@ -2,20 +2,13 @@
 
 import math
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import click
 
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.settings import Settings
-from agentaudit.shared.store.database import check_ready, open_database, translate_db_errors
 from agentaudit.stack.purge import Purge
-from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.context import WorkerContext, open_context
 from agentaudit.worker.removal.selection import Selection
-from agentaudit.worker.signing import require_ledger_key
-
-LOCK_WAIT_SECONDS = 60
 
 _yes = click.option("--yes", is_flag=True, help="Do not ask first.")
 _no_rewrite = click.option(
@@ -37,7 +30,7 @@ def erase(
     """Remove the logs of a user or a conversation, or one log, from every file in reach."""
     if [user, conversation, log_id].count(None) != 2:
         raise click.UsageError("Give one of --user, --conversation and --id.")
-    with _context() as context:
+    with open_context() as context:
         if log_id is not None:
             with context.engine.connect() as connection:
                 selection = Selection.of_log(connection, log_id)
@@ -56,7 +49,7 @@ def prune(days: float, yes: bool, no_rewrite: bool) -> None:
     """Remove the logs of runs that happened more than DAYS ago."""
     if not (math.isfinite(days) and days >= 0):
         raise click.BadParameter("it must be 0 or more.", param_hint="--older-than")
-    with _context() as context:
+    with open_context() as context:
         _remove(context, Selection.older_than(days, "prune"), yes, rewrite=not no_rewrite)
 
 
@@ -84,16 +77,3 @@ def _remove(context: WorkerContext, selection: Selection, yes: bool, rewrite: bo
         click.echo(note)
     if purge.left:
         raise AuditError("\n".join([*purge.left, "Then run this command again, to finish."]))
-
-
-@contextmanager
-def _context() -> Iterator[WorkerContext]:
-    settings = Settings.load()
-    engine = open_database(settings, lock_wait=LOCK_WAIT_SECONDS)
-    try:
-        check_ready(engine)
-        with translate_db_errors(engine):
-            require_ledger_key(engine, settings)
-            yield WorkerContext(settings, engine)
-    finally:
-        engine.dispose()

@@ -12,7 +12,12 @@ from agentaudit.api.server import run_server
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.queue.connection import open_redis, translate_redis_errors
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.store.database import describe, open_database, translate_db_errors
+from agentaudit.shared.store.database import (
+    check_server,
+    describe,
+    open_database,
+    translate_db_errors,
+)
 from agentaudit.shared.store.tables import tokens
 from agentaudit.shared.store.tokens import read_tokens
 from agentaudit.stack.ports import listen, url_of
@@ -46,6 +51,7 @@ def _count_tokens(settings: Settings) -> int | None:
         return None
     try:
         with translate_db_errors(engine), engine.connect() as connection:
+            check_server(engine)
             is_set_up = sa.inspect(connection).has_table(tokens.name)
             return len(read_tokens(connection)) if is_set_up else None
     finally:

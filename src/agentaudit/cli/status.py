@@ -11,7 +11,7 @@ from agentaudit.shared.queue.connection import open_redis, translate_redis_error
 from agentaudit.shared.queue.health import durability_warnings, read_health
 from agentaudit.shared.queue.spool import Spool
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.store.database import check_ready, describe, open_database
+from agentaudit.shared.store.database import check_exists, describe, open_database
 
 
 @click.command()
@@ -35,7 +35,7 @@ def status(as_json: bool) -> None:
         errors.append(str(error))
     engine = open_database(settings, readonly=True)
     try:
-        check_ready(engine)
+        check_exists(engine)
     except SetupError as error:
         errors.append(str(error))
 

@@ -306,7 +306,7 @@ def test_a_proof_holds_by_the_algorithm_of_rfc_9162(trail, web):
             b"-," if v is None else f"{len(v.encode())}:{v},".encode()
             for v in proof["log"].values()
         )
-        node = sha256(b"\0agentaudit log 1\n" + b"".join(fields)).digest()
+        node = sha256(b"\0agentaudit log 2\n" + b"".join(fields)).digest()
         index, last = proof["leaf_index"], proof["checkpoint"]["size"] - 1
         for sibling in map(bytes.fromhex, proof["path"]):
             if index & 1 or index == last:
