@@ -1,5 +1,6 @@
 """`AuditClient`: what an agent calls."""
 
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,19 +8,19 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from agentaudit.client.notices import Notices
+from agentaudit.client.outboxes import open_outbox
 from agentaudit.client.run import Run, off_the_loop
 from agentaudit.shared.errors import AuditError, AuditWriteError
 from agentaudit.shared.event import Event, Intake
 from agentaudit.shared.outcomes import EventStatus, Failure
 from agentaudit.shared.queue.jobs import Job
-from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """The event is on a disk: Redis's (`queued`) or this machine's (`spooled`)."""
+    """The event is on a disk: the queue's (`queued`) or this machine's (`spooled`)."""
 
     event_id: str
     state: Literal["queued", "spooled"]
@@ -30,12 +31,13 @@ class AuditClient:
 
     Settings come from the environment. Keyword arguments override them, under the variable's
     name in lower case without `AUDIT_`: `AuditClient(redis_url=..., data_dir=...)`.
+    With `server_url` and `token` it sends over HTTP, and otherwise straight to Redis.
     """
 
     def __init__(self, **settings: Any) -> None:
-        self._settings = Settings.load(**settings)
+        self._settings = Settings.load_for_client(**settings)
         self._intake = Intake(self._settings, Redactor(self._settings))
-        self._outbox = Outbox(self._settings)
+        self._outbox = open_outbox(self._settings)
         self._notices = Notices(self._outbox, self._settings.overdue_seconds)
 
     def record(
@@ -68,7 +70,7 @@ class AuditClient:
         return self._send(event)
 
     async def arecord(self, *arguments: Any, **keywords: Any) -> Receipt:
-        """`record`, with the same arguments, off the event loop."""
+        """Call `record`, with the same arguments, off the event loop."""
         receipt: Receipt = await off_the_loop(self.record, *arguments, **keywords)
         return receipt
 
@@ -84,7 +86,7 @@ class AuditClient:
         event_id: Any = None,
         created_at: datetime | str | float | None = None,
     ) -> Run:
-        """For `with` or `async with`. An exception is recorded as a failed run, then raised."""
+        """Record a `with` or `async with` block. An exception is a failed run, and is raised."""
         fields = {
             "scenario_id": scenario_id,
             "scenario_name": scenario_name,
@@ -110,12 +112,14 @@ class AuditClient:
         return Run(record)
 
     def status(self, event_id: Any) -> EventStatus:
-        """Where the event is now."""
+        """Return where the event is now."""
         [status] = self._outbox.statuses([event_id])
-        return self._ask_database(status) if status.state == "unknown" else status
+        if status.state == "unknown" and not self._settings.server_url:
+            return self._ask_database(status)
+        return status
 
     def wait(self, event_id: Any, timeout: float | None = 10) -> EventStatus:
-        """The status once it is `stored` or `failed`, or as it stands after `timeout` seconds."""
+        """Return the status once it is `stored` or `failed`, or after `timeout` seconds."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         pause = 0.002
         while (status := self.status(event_id)).state not in ("stored", "failed"):
@@ -127,7 +131,7 @@ class AuditClient:
         return status
 
     def poll_failures(self, conversation_id: Any = None) -> list[Failure]:
-        """The conversation's failures that this client has not yet been given. Never raises."""
+        """Return the conversation's failures that this client has not given yet. Never raises."""
         return self._notices.poll(conversation_id)
 
     def _take(self, fields: Mapping[str, Any]) -> Event:
@@ -144,8 +148,8 @@ class AuditClient:
         return Receipt(event["event_id"], state)
 
     def _ask_database(self, unknown: EventStatus) -> EventStatus:
-        """Redis forgets a stored event after a while. The database, if within reach, does not."""
-        if not (self._settings.database_url or self._settings.sqlite_path.exists()):
+        """Ask the database, if it is within reach: Redis forgets a stored event after a while."""
+        if not (self._settings.database_url or os.path.exists(self._settings.sqlite_path)):  # noqa: PTH110
             return unknown
         from agentaudit.shared.store.lookup import stored_status  # SQLAlchemy is slow to import
 

@@ -13,8 +13,9 @@ from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.queue.status import FIRST_CURSOR
 
 # An app that never polls must not grow without end.
-REMEMBERED = 20_000
+MAX_REMEMBERED = 20_000
 WATCHED_PER_CONVERSATION = 20
+UNKNOWN_WATCH_SECONDS = 3600
 
 OVERDUE = {
     "spooled": "The audit queue cannot be reached. The run waits on this machine's disk.",
@@ -42,7 +43,7 @@ class Notices:
         self._overdue_seconds = overdue_seconds
         self._cursors: OrderedDict[str, str] = OrderedDict()
         self._watches: OrderedDict[str, list[_Watch]] = OrderedDict()
-        self._told: OrderedDict[tuple[str, str, str], object] = OrderedDict()
+        self._reported: OrderedDict[tuple[str, str, str], object] = OrderedDict()
 
     def watch(self, sender: Sender) -> None:
         watches = _remember(self._watches, sender.conversation_key, [])
@@ -56,11 +57,17 @@ class Notices:
         if failures:
             _remember(self._cursors, key, cursor)
             self._cursors[key] = cursor
-        return [f for f in failures + self._overdue(key) if self._is_news(f, key, start)]
+        # A delay is reported once, whoever noticed it. A failure is reported each time it happens.
+        news = [f for f in failures if self._is_new(f, key, "delay" if f.will_retry else start)]
+        news += [f for f in self._overdue(key) if self._is_new(f, key, "delay")]
+        news += [f for f in self._outbox.refusals(key) if self._is_new(f, key, "refusal")]
+        return news
 
     def _overdue(self, key: str) -> list[Failure]:
+        now, outage = time.monotonic(), self._outbox.outage
+        is_stuck = outage is not None and outage.needs_fix  # so there is no point in waiting
         watches = self._watches.get(key, [])
-        due = [watch for watch in watches if watch.due <= time.monotonic()]
+        due = [watch for watch in watches if is_stuck or watch.due <= now]
         if not due:
             return []
         statuses = self._outbox.statuses([watch.sender.event_id for watch in due])
@@ -68,24 +75,23 @@ class Notices:
         for watch, status in zip(due, statuses, strict=True):
             if status.state in OVERDUE:
                 event_id, scenario_id, _ = watch.sender
-                failures.append(Failure(event_id, scenario_id, OVERDUE[status.state], True))
+                error = status.error or OVERDUE[status.state]
+                failures.append(Failure(event_id, scenario_id, error, will_retry=True))
             # During an outage nothing is known of a queued event, so it stays watched.
-            if status.state != "unknown" or self._outbox.is_available:
+            if status.state != "unknown" or now > watch.due + UNKNOWN_WATCH_SECONDS:
                 with suppress(ValueError):
                     watches.remove(watch)
         return failures
 
-    def _is_news(self, failure: Failure, key: str, cursor: str) -> bool:
-        """A delay is told once, whoever noticed it. A failure is told once for each time."""
+    def _is_new(self, failure: Failure, key: str, occasion: str) -> bool:
         mine = object()
-        occasion = "" if failure.will_retry else cursor
-        return _remember(self._told, (key, failure.event_id, occasion), mine) is mine
+        return _remember(self._reported, (key, failure.event_id, occasion), mine) is mine
 
 
 def _remember(memory: OrderedDict[Key, Value], key: Key, default: Value) -> Value:
     value = memory.setdefault(key, default)
     with suppress(KeyError):  # another thread may just have dropped it
         memory.move_to_end(key)
-    if len(memory) > REMEMBERED:
+    if len(memory) > MAX_REMEMBERED:
         memory.popitem(last=False)
     return value

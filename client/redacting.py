@@ -9,5 +9,5 @@ from agentaudit.shared.settings import Settings
 
 def redact(value: Any) -> Any:
     """The value as JSON, with its secrets replaced under the current settings."""
-    settings = Settings.load()
+    settings = Settings.load_for_client()
     return Redactor(settings).redact(clean(value, settings.max_depth))

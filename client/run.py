@@ -1,10 +1,12 @@
 """`with audit.run(...)`: time a block, and record it whether it ends well or not."""
 
 import logging
+import os
 import time
 import traceback
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from agentaudit.client.audit import Receipt
 
 log = logging.getLogger("agentaudit.client")
+
+MAX_THREADS = 32
 
 
 class Run:
@@ -32,7 +36,20 @@ class Run:
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        latency_ms = round((time.perf_counter() - self._started) * 1000, 1)
+        self._finish(self._elapsed_ms(), error)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await off_the_loop(self._finish, self._elapsed_ms(), error)
+
+    def _elapsed_ms(self) -> float:
+        return round((time.perf_counter() - self._started) * 1000, 1)
+
+    def _finish(self, latency_ms: float, error: BaseException | None) -> None:
         text = "" if error is None else "".join(traceback.format_exception_only(error))
         try:
             self.receipt = self._record(self.result, latency_ms, text)
@@ -41,18 +58,17 @@ class Run:
                 raise
             log.error("%s", failure)  # the agent's own exception is the one that its caller expects
 
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(
-        self, kind: object, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        await off_the_loop(self.__exit__, kind, error, trace)
-
 
 async def off_the_loop(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """Run in a thread, to its end even if the task is cancelled meanwhile."""
     import asyncio  # slow to import, and loaded already wherever this is called
 
     call = partial(function, *arguments, **keywords)
-    return await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, call))
+    threads = _threads(os.getpid())
+    return await asyncio.shield(asyncio.get_running_loop().run_in_executor(threads, call))
+
+
+@cache
+def _threads(pid: int) -> ThreadPoolExecutor:
+    """Return this process's pool. The loop's own may be busy with the agent's slow tools."""
+    return ThreadPoolExecutor(MAX_THREADS, "agentaudit-record")

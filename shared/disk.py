@@ -1,6 +1,8 @@
 """Writing files so that they survive a power cut, and only their owner reads them."""
 
 import os
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -18,7 +20,7 @@ def write_synced(path: Path, content: bytes, mode: int = 0o600) -> None:
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            _sync(file.fileno())
     except OSError:
         path.unlink(missing_ok=True)
         raise
@@ -44,6 +46,15 @@ def sync_folder(path: Path) -> None:
     if os.name == "posix":  # Windows cannot open a folder
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # there, fsync leaves the data in the drive's cache
+        import fcntl
+
+        with suppress(OSError):  # not every file system has it
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)

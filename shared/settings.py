@@ -2,12 +2,13 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
 import platformdirs
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from agentaudit.shared.errors import SetupError
 
@@ -15,12 +16,29 @@ MIB = 1024 * 1024
 MAX_SOCKET_PATH_LENGTH = 100  # bytes; Linux allows 107 and macOS 103
 
 
+# The client reads only these from the environment, and each that begins with one of the prefixes.
+_CLIENT_SETTINGS = (
+    *("data_dir", "server_url", "token", "overdue_seconds"),
+    *("max_event_bytes", "max_depth", "max_spool_bytes", "redact_", "redis_"),
+)
+
+
+def _default_data_dir() -> Path:
+    with suppress(KeyError, RuntimeError):
+        path = platformdirs.user_data_path("agentaudit", False)
+        if path.is_absolute():
+            return path
+    return Path("/var/lib/agentaudit")  # for a user with no home, as in some containers
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
-    data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("agentaudit", False))
+    data_dir: Path = Field(default_factory=_default_data_dir)
     redis_url: str = Field("", repr=False)
     database_url: str = Field("", repr=False)
+    server_url: str = Field("", repr=False)
+    token: str = Field("", repr=False)
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=1, le=65535)
     demo_port: int | None = Field(None, ge=1, le=65535)
@@ -36,6 +54,7 @@ class Settings(BaseModel):
     max_spool_bytes: int = Field(1024 * MIB, ge=0)
 
     redis_timeout_seconds: float = Field(0.2, gt=0)
+    redis_replicas: int = Field(0, ge=0)
     overdue_seconds: float = Field(15, gt=0)
     notice_seconds: int = Field(24 * 3600, gt=0)
     retention_days: float | None = Field(None, gt=0)
@@ -48,18 +67,44 @@ class Settings(BaseModel):
     @classmethod
     def load(cls, **overrides: Any) -> Self:
         """Read the environment. Keyword arguments that are not None override it."""
-        values = {name: _read_variable(variable_name(name)) for name in cls.model_fields}
-        values |= {name: value for name, value in overrides.items() if value is not None}
+        values = {name: value for name, value in overrides.items() if value is not None}
+        for name in cls.model_fields:
+            if name == "token" and not values["server_url"]:
+                continue  # programs set it for curl too
+            if name not in values:
+                values[name] = _read_variable(variable_name(name))
         try:
             return cls(**{name: value for name, value in values.items() if value != ""})
         except ValidationError as error:
             causes = (f"{variable_name(str(e['loc'][0]))}: {e['msg']}" for e in error.errors())
             raise SetupError(f"Wrong setting. {'; '.join(causes)}") from None
 
+    @classmethod
+    def load_for_client(cls, **overrides: Any) -> Self:
+        """Like `load`, but a variable that only servers need is not read, and so cannot fail."""
+        values = {name: "" for name in cls.model_fields if not name.startswith(_CLIENT_SETTINGS)}
+        with suppress(SetupError):  # only for the status of old events, which can do without
+            values["database_url"] = _read_variable(variable_name("database_url"))
+        if overrides.get("redis_url"):
+            values["server_url"] = ""  # an argument says more than the environment
+        given = {name: value for name, value in overrides.items() if value is not None}
+        return cls.load(**values | given)
+
+    @field_validator("port", "demo_port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, port: Any, info: ValidationInfo) -> Any:
+        """Kubernetes sets `AUDIT_PORT=tcp://…` in every pod beside a service named `audit`."""
+        if isinstance(port, str) and port.startswith("tcp://"):
+            return cls.model_fields[str(info.field_name)].default
+        return port
+
     @field_validator("data_dir", "redact_rules", "private_key_dir", "public_key_dir")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
-        return path and path.expanduser().absolute()
+        try:
+            return path and path.expanduser().absolute()
+        except RuntimeError:
+            raise ValueError("it begins with ~, and this user has no home folder") from None
 
     @property
     def sqlite_path(self) -> Path:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from contextlib import suppress
@@ -88,6 +89,86 @@ class RedisServer:
         with suppress(redis.RedisError, OSError):
             socket.create_connection(("127.0.0.1", self.port)).close()
             return self.client.ping()
+
+
+def replica_of(primary, folder):
+    """Start a Redis that follows `primary`, and wait until it has caught up."""
+    options = ("--repl-diskless-sync-delay", "0")
+    primary.client.config_set("repl-diskless-sync-delay", 0)
+    replica = RedisServer(folder, *options).start()
+    follow(replica, primary)
+    return replica
+
+
+def follow(replica, primary):
+    replica.client.replicaof("127.0.0.1", primary.port)
+    eventually(lambda: replica.client.info("replication")["master_link_status"] == "up")
+
+
+class SentinelServer(RedisServer):
+    """One Sentinel, which watches `primary` under the name `audit`."""
+
+    def __init__(self, folder, primary):
+        super().__init__(folder)
+        self.url = f"redis+sentinel://127.0.0.1:{self.port}/audit"
+        (self.folder / "sentinel.conf").write_text(
+            f"bind 127.0.0.1\nport {self.port}\ndir {self.folder}\n"
+            f"sentinel monitor audit 127.0.0.1 {primary.port} 1\n"
+            "sentinel down-after-milliseconds audit 1000\n"
+            "sentinel failover-timeout audit 3000\n"
+        )
+
+    def start(self):
+        command = [find_server(), self.folder / "sentinel.conf", "--sentinel"]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        eventually(self._answers)
+        return self
+
+
+class Link:
+    """A TCP relay to a port on loopback, which can be slowed or pointed elsewhere.
+
+    A change of `target` leaves open connections as they are, as a change in DNS does.
+    """
+
+    def __init__(self, target):
+        self.target = target
+        self.bytes_a_second = float("inf")
+        self.reply_delay = 0
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=(near,), daemon=True).start()
+
+    def _serve(self, near):
+        with near, suppress(OSError), socket.create_connection(("127.0.0.1", self.target)) as far:
+            for end in (near, far):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            replies = threading.Thread(
+                target=self._relay, args=(far, near, lambda _: self.reply_delay), daemon=True
+            )
+            replies.start()
+            self._relay(near, far, lambda size: size / self.bytes_a_second)
+            replies.join()
+
+    def _relay(self, source, sink, pause_for):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                time.sleep(pause_for(len(data)))
+                sink.sendall(data)
+        for end in (sink, source):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
 
 
 def postgres_programs():

@@ -32,6 +32,7 @@ from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.migrations import migrate
 from agentaudit.worker.periodic import PeriodicTasks
 from agentaudit.worker.removal.retention import Retention
+from agentaudit.worker.restores import check_for_restore
 from agentaudit.worker.traces import TraceScheduler
 
 log = logging.getLogger("agentaudit.worker")
@@ -80,8 +81,9 @@ class BatchWorker(SimpleWorker):
         finally:
             ended.set()
             heart.join(HEARTBEAT_SECONDS)
-            with suppress(RedisError):
+            with suppress(RedisError, sa.exc.SQLAlchemyError):
                 self._heartbeat.unregister()
+                check_for_restore(self._context.engine, self.connection)  # bookmarks the last batch
         return True
 
     def request_stop(self, signum: object = None, frame: object = None) -> None:
@@ -106,6 +108,7 @@ class BatchWorker(SimpleWorker):
         if not self._migrated:
             migrate(self._context.engine)
             self._migrated = True
+        check_for_restore(self._context.engine, self.connection)
         self._held = jobs = self._leases.claim()
         self._handler.handle(jobs)
         self._held = ()

@@ -10,14 +10,23 @@ from redis import Redis
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.outcomes import Outcome
 from agentaudit.shared.queue import keys
-from agentaudit.shared.queue.connection import Script
+from agentaudit.shared.queue.connection import EVEN_WHEN_FULL, Script
 from agentaudit.shared.queue.jobs import SENDER_FIELDS, Job, Sender, pack, unpack
 from agentaudit.shared.queue.leases import Leases
 from agentaudit.shared.settings import Settings
 
 _JOBS_AT_ONCE = 20
 
-_REPLACE = Script("""
+# In one step, so that no job slips from one list to another unseen.
+_JOB_IDS = Script("""
+local ids = redis.call('ZRANGE', DEAD, 0, -1)
+if ARGV[1] == '1' then return ids end
+for _, id in ipairs(redis.call('ZRANGE', LEASES, 0, -1)) do ids[#ids + 1] = id end
+for _, id in ipairs(redis.call('LRANGE', QUEUE, 0, -1)) do ids[#ids + 1] = id end
+return ids
+""")
+
+_REPLACE = Script(f"""{EVEN_WHEN_FULL}
 if redis.call('EXISTS', JOB .. ARGV[1]) == 1 then
   redis.call('HSET', JOB .. ARGV[1], 'data', ARGV[2])
 end
@@ -52,12 +61,7 @@ def list_jobs(
     redis: Redis, settings: Settings, dead_only: bool = False
 ) -> Iterator[tuple[bytes, Job]]:
     """Yield each job that waits, is leased or is a dead letter, with its id."""
-    with redis.pipeline() as at_once:  # so that no job slips from one list to another unseen
-        at_once.zrange(keys.DEAD, 0, -1)
-        if not dead_only:
-            at_once.zrange(keys.LEASES, 0, -1)
-            at_once.lrange(keys.QUEUE, 0, -1)
-        job_ids = list(dict.fromkeys(job_id for part in at_once.execute() for job_id in part))
+    job_ids = list(dict.fromkeys(_JOB_IDS(redis, int(dead_only))))
     for start in range(0, len(job_ids), _JOBS_AT_ONCE):
         some = job_ids[start : start + _JOBS_AT_ONCE]
         with redis.pipeline(transaction=False) as pipeline:

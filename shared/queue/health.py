@@ -40,6 +40,11 @@ def read_health(redis: Redis) -> QueueHealth:
     )
 
 
+def check_writable(redis: Redis) -> None:
+    """Raise RedisError if this is a replica, or if it cannot write to its disk."""
+    redis.delete(keys.UNUSED)
+
+
 def _age(time: bytes) -> float:
     try:
         return (datetime.now(UTC) - datetime.fromisoformat(time.decode())).total_seconds()

@@ -5,12 +5,12 @@ import socket
 
 from redis import Redis
 
-from agentaudit.shared.queue.connection import Script
+from agentaudit.shared.queue.connection import EVEN_WHEN_FULL, Script
 from agentaudit.shared.queue.jobs import rq_now
 from agentaudit.shared.queue.leases import LEASE_SECONDS
 
 # It registers whole each time, in case Redis has forgotten the worker.
-_BEAT = Script(f"""
+_BEAT = Script(f"""{EVEN_WHEN_FULL}
 local key = WORKER .. ARGV[1]
 redis.call('HSET', key, 'queues', QUEUE_NAME, unpack(ARGV, 2))
 redis.call('EXPIRE', key, {LEASE_SECONDS})

@@ -1,5 +1,6 @@
 """An RQ job that carries a payload, and how it gets on the queue."""
 
+import math
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,14 +8,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple, Self, TypeVar
 
-from redis import Redis
+from redis import Redis, RedisError
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import Event, id_key
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.queue import keys
-from agentaudit.shared.queue.connection import Script
+from agentaudit.shared.queue.connection import EVEN_WHEN_FULL, Script
 from agentaudit.shared.settings import MIB, Settings
 
 FUNCTION = "agentaudit.worker.jobs.store"
@@ -108,7 +109,9 @@ def unpack(data: bytes, settings: Settings) -> bytes:
 
 
 # A job that is there already is left alone, so a send whose reply was lost can be repeated.
-_ENQUEUE = Script("""
+# Something is always written, so that even an empty send waits for the disk and the replicas.
+_ENQUEUE_LUA = """
+redis.call('SET', PROBE, 1)
 for i = 1, #ARGV, 7 do
   local id, data, created_at, event, scenario, conversation, event_key = unpack(ARGV, i, i + 6)
   if redis.call('EXISTS', JOB .. id) == 0 then
@@ -124,16 +127,35 @@ for i = 1, #ARGV, 7 do
   end
 end
 redis.call('SADD', QUEUES, QUEUE)
-""")
+"""
+_ENQUEUE = Script(_ENQUEUE_LUA)
+_ENQUEUE_WHEN_FULL = Script(EVEN_WHEN_FULL + _ENQUEUE_LUA)
 
 
-def enqueue(redis: Redis, jobs: Iterable[Job]) -> None:
-    """Put jobs on the queue, in one step and so with one sync of Redis's file."""
+def enqueue(redis: Redis, jobs: Iterable[Job], replicas: int = 0) -> None:
+    """Put jobs on the queue in one step, and wait until so many replicas have them too."""
+    if not replicas:
+        _ENQUEUE(redis, *_arguments(jobs))
+        return
+    with redis.client() as same_connection:  # type: ignore[no-untyped-call]
+        _ENQUEUE(same_connection, *_arguments(jobs))
+        timeout = redis.get_connection_kwargs()["socket_timeout"]
+        confirmed = same_connection.wait(replicas, math.ceil(timeout * 800))  # in ms, and sooner
+    if confirmed < replicas:
+        raise RedisError(f"{confirmed} replicas answered, and AUDIT_REDIS_REPLICAS is {replicas}")
+
+
+def enqueue_from_worker(redis: Redis, jobs: Iterable[Job]) -> None:
+    """Put a few small jobs on the queue, even if Redis is full: senders must not starve them."""
+    _ENQUEUE_WHEN_FULL(redis, *_arguments(jobs))
+
+
+def _arguments(jobs: Iterable[Job]) -> list[str | bytes]:
     arguments: list[str | bytes] = []
     for job in jobs:
         event_key = id_key(job.sender.event_id)
         arguments += (job.id, pack(job.call), job.created_at, *job.sender, event_key)
-    _ENQUEUE(redis, *arguments)
+    return arguments
 
 
 def job_statuses(redis: Redis, job_ids: Sequence[str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Every Redis key that we use.
 
 The client and the worker read and write RQ's keys directly, which is what makes them quick.
-RQ's minor version is pinned, and tests/integration/test_rq.py checks each assumption.
+tests/integration/test_rq.py checks each assumption, at both ends of the range of RQ's versions.
 """
 
 QUEUE_NAME = "agentaudit"
@@ -18,6 +18,9 @@ ALL_WORKERS = "rq:workers"
 # Apart from STARTED, because `rq info` fails the started jobs whose score has passed.
 LEASES = "agentaudit:leases"
 COUNTERS = "agentaudit:counters"
+BOOKMARK = "agentaudit:newest-log"
+PROBE = "agentaudit:probe"
+UNUSED = "agentaudit:unused"  # never set, so deleting it is a write that changes nothing
 # Each is followed by the `id_key` of an event or of a conversation.
 STATUS = "agentaudit:status:"
 FAILURES = "agentaudit:failures:"

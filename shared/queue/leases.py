@@ -1,15 +1,17 @@
 """Claiming jobs from the queue and acknowledging them. Every step is one Lua script."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from redis import Redis
+from redis.exceptions import OutOfMemoryError
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.event import id_key
 from agentaudit.shared.outcomes import Outcome
 from agentaudit.shared.queue import keys
-from agentaudit.shared.queue.connection import Script
+from agentaudit.shared.queue.connection import EVEN_WHEN_FULL, Script
 from agentaudit.shared.queue.jobs import BATCH_BYTES, BATCH_JOBS, Sender, rq_now
 from agentaudit.shared.queue.status import ERASED, FAILURES_KEPT
 from agentaudit.shared.settings import Settings
@@ -27,7 +29,7 @@ class ClaimedJob:
 
 
 # RQ names a started job `<job>:<execution>`. Redis's clock is the one that all workers share.
-_STEPS = f"""
+_STEPS = f"""{EVEN_WHEN_FULL}
 local now = redis.call('TIME')
 now = now[1] + now[2] / 1e6
 local expires_at = now + {LEASE_SECONDS}
@@ -176,7 +178,10 @@ class Leases:
 
     def wait_for_job(self, seconds: float) -> None:
         # Moving the head onto itself waits for a job without taking it.
-        self._redis.blmove(keys.QUEUE, keys.QUEUE, seconds, "LEFT", "LEFT")  # type: ignore[arg-type]
+        try:
+            self._redis.blmove(keys.QUEUE, keys.QUEUE, seconds, "LEFT", "LEFT")  # type: ignore[arg-type]
+        except OutOfMemoryError:  # a full Redis refuses the command
+            time.sleep(seconds / 5)
 
     def renew(self, jobs: Sequence[ClaimedJob]) -> None:
         _RENEW(self._redis, *(job.id for job in jobs))

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from redis import Redis, RedisError
+from redis import AuthenticationError, Redis, RedisError, ResponseError
+from redis.sentinel import MasterNotFoundError
 
 from agentaudit.shared.outcomes import EventStatus, Failure, QueueHealth
 from agentaudit.shared.queue.connection import describe_outage, open_redis
-from agentaudit.shared.queue.health import read_health
+from agentaudit.shared.queue.health import check_writable, read_health
 from agentaudit.shared.queue.jobs import Job, enqueue
 from agentaudit.shared.queue.status import read_failures, read_statuses
 from agentaudit.shared.queue.transport import TransportError
@@ -22,7 +23,7 @@ class RedisTransport:
 
     def send(self, jobs: Sequence[Job], timeout: float) -> None:
         with self._redis(timeout) as redis:
-            enqueue(redis, jobs)
+            enqueue(redis, jobs, self._settings.redis_replicas)
 
     def statuses(self, event_ids: Sequence[str], timeout: float) -> list[EventStatus]:
         with self._redis(timeout) as redis:
@@ -36,6 +37,7 @@ class RedisTransport:
 
     def health(self, timeout: float) -> QueueHealth:
         with self._redis(timeout) as redis:
+            check_writable(redis)  # or a connection to a former primary would never be dropped
             return read_health(redis)
 
     @contextmanager
@@ -45,4 +47,11 @@ class RedisTransport:
         try:
             yield self._by_timeout[timeout]
         except RedisError as error:
-            raise TransportError(describe_outage(self._settings, error)) from None
+            message = describe_outage(self._settings, error)
+            raise TransportError(message, maybe_delivered=_may_have_run(error)) from None
+
+
+def _may_have_run(error: RedisError) -> bool:
+    if isinstance(error, ResponseError | AuthenticationError | MasterNotFoundError):
+        return False
+    return "connecting to" not in str(error)  # redis-py has no class for a failure to connect

@@ -1,17 +1,17 @@
-"""The spool: where jobs wait on the local disk while Redis is away.
+"""The spool: where jobs wait on the local disk while their destination is unavailable.
 
-A job that `add` returned for reaches Redis at least once. Each job is a file of its own, so
-threads, processes and forks need no lock. If the process dies:
+A job that `add` returned for is sent at least once. Each job is a file of its own, so threads,
+processes and forks need no lock. If the process dies:
 
-- while writing: only a `.tmp` file is left. No receipt was given, and it is swept up later.
-- after the rename: the file is whole, and any process on this data folder sends it.
+- while writing: only a `.tmp` file is left. No receipt was given, and it is deleted later.
+- after the rename: the file is whole, and any process that uses this spool sends it.
 - between sending and deleting: it is sent again, and the database stores it once.
 """
 
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,106 +19,178 @@ from agentaudit.shared import jsontext
 from agentaudit.shared.disk import make_private_folder, sync_folder, write_synced
 from agentaudit.shared.errors import AuditWriteError
 from agentaudit.shared.event import id_key
-from agentaudit.shared.queue.jobs import Job, Sender, in_batches
-from agentaudit.shared.settings import Settings
+from agentaudit.shared.queue.jobs import Job, Sender
+from agentaudit.shared.settings import MIB, Settings
 
 ABANDONED_SECONDS = 3600
+LARGE_JOB_BYTES = MIB
+ALWAYS_LISTED_FILES = 500  # a spool of more is slow to list, so callers use the last listing
+MAX_LISTING_AGE_SECONDS = 60
+
+
+class _Listing:
+    """The spool's files as they were last listed, and those that this process added since."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.by_tag: dict[str, tuple[str, ...]] = {}
+        self.count = self.bytes = 0
+        for name in names:
+            self.add(name)
+        self.made_at = time.monotonic()
+
+    def add(self, name: str) -> None:
+        tag = name[21:37]
+        known = self.by_tag.get(tag, ())
+        if name not in known:
+            self.by_tag[tag] = (*known, name)
+            self.count += 1
+            self.bytes += _size(name)
 
 
 class Spool:
-    """Files are named `<time>-<event>-<size>-<job>.job`: a listing gives order, content and use."""
+    """Files are named `<time>-<event>-<size>-<job>.job`: a listing gives order, content and use.
 
-    def __init__(self, settings: Settings) -> None:
-        self.folder = settings.spool_dir
+    The jobs for Redis are in the spool folder itself, and those for a server in a folder within.
+    """
+
+    def __init__(self, settings: Settings, name: str = "") -> None:
+        self.folder = settings.spool_dir / name
         self._limit = settings.max_spool_bytes
-        self._used = 0
-        self._recount_at = 0.0
+        self._last_listing: _Listing | None = None
+        self._added: list[str] = []  # since the latest listing began
+        self._refresh_at = 0.0
 
     def add(self, jobs: Sequence[Job]) -> None:
+        """Write all the jobs or, raising AuditWriteError, none."""
+        written = []
         try:
             make_private_folder(self.folder)
             contents = [_encode(job) for job in jobs]
-            self._reserve(sum(map(len, contents)))
+            if self._listing().bytes + sum(map(len, contents)) > self._limit:
+                raise AuditWriteError(
+                    f"The spool is full at {self._limit} bytes. Raise AUDIT_MAX_SPOOL_BYTES."
+                )
             for job, content in zip(jobs, contents, strict=True):
-                name = f"{time.time_ns():020}-{_tag(job.sender.event_id)}-{len(content)}-{job.id}"
-                draft = self.folder / f"{name}.tmp"
+                tag = _tag(job.sender.event_id or job.id)
+                draft = self.folder / f"{time.time_ns():020}-{tag}-{len(content)}-{job.id}.tmp"
                 write_synced(draft, content)
-                draft.rename(draft.with_suffix(".job"))
+                written.append(draft.rename(draft.with_suffix(".job")))
             sync_folder(self.folder)
         except OSError as error:
+            for path in written:
+                with suppress(OSError):
+                    path.unlink()
             raise AuditWriteError(
                 f"The spool cannot be written ({error.strerror})."
                 " Free some space, or check AUDIT_DATA_DIR."
             ) from None
+        for path in written:
+            self._added.append(path.name)
+            if self._last_listing:
+                self._last_listing.add(path.name)
 
-    def drain(self, send: Callable[[list[Job]], None]) -> int:
-        """Hand the jobs to `send`, oldest first, and delete those that it returned for."""
-        sent = 0
-        for batch in in_batches(self.jobs()):
-            send([job for _, job in batch])
-            for path, _ in batch:
-                path.unlink(missing_ok=True)
-            sent += len(batch)
-        self._sweep()
-        return sent
+    def names_by_size(self) -> tuple[list[str], list[str]]:
+        """Return the names of the small files and of the large ones, each oldest first."""
+        small, large = [], []
+        for names in list(self._listing().by_tag.values()):
+            for name in names:
+                if _size(name) < LARGE_JOB_BYTES:
+                    small.append(name)
+                else:
+                    large.append(name)
+        return sorted(small), sorted(large)
 
-    def jobs(self) -> Iterator[tuple[Path, Job]]:
-        for name in sorted(self._names(".job")):
+    def read(self, names: Iterable[str]) -> Iterator[tuple[Path, Job]]:
+        for name in names:
             path = self.folder / name
             try:
                 content = path.read_bytes()
-            except (FileNotFoundError, PermissionError):  # another process has it, or owns it
+            except OSError:  # another process has sent it, or owns it
                 continue
             yield path, _decode(content)
 
-    def holding(self, event_ids: Sequence[str]) -> set[str]:
-        """Those of the events that wait here."""
-        tags = {name[21:37] for name in self._names(".job")}
-        return {event_id for event_id in event_ids if tags and _tag(event_id) in tags}
+    def jobs(self) -> Iterator[tuple[Path, Job]]:
+        """Yield every job that waits now, oldest first."""
+        return self.read(sorted(name for name in self._list_folder() if name.endswith(".job")))
+
+    def find(self, event_ids: Sequence[str]) -> dict[int, Path]:
+        """Return the newest file of each event that waits here, by its place in `event_ids`."""
+        listing = self._listing()
+        found = {}
+        for place, event_id in enumerate(event_ids):
+            for path in self._paths_of(event_id, listing):
+                found[place] = path
+        return found
 
     def senders_of(self, event_id: str) -> Iterator[Sender]:
-        """Who sent each copy of the event that waits here."""
-        tag = _tag(event_id)
-        for name in self._names(".job"):
-            if name[21:37] == tag:
-                with suppress(OSError), (self.folder / name).open("rb") as file:
-                    yield _decode(file.readline()).sender
+        """Yield the sender of each copy of the event that waits here."""
+        for path in self._paths_of(event_id, self._listing()):
+            with suppress(OSError), path.open("rb") as file:
+                yield _decode(file.readline()).sender
 
     def usage(self) -> tuple[int, int]:
-        """How many jobs wait, and their bytes."""
-        names = self._names(".job")
-        sizes = (name[38:].partition("-")[0] for name in names)
-        return len(names), sum(int(size) for size in sizes if size.isdecimal())
+        """Return how many jobs wait, and their bytes."""
+        listing = self._listing()
+        return listing.count, listing.bytes
 
-    def _reserve(self, size: int) -> None:
-        # Other processes add and drain too. Listing a large spool is slow, so it is counted
-        # only as often as keeps that to a twentieth of the time, and always before a refusal.
-        start = time.monotonic()
-        if start >= self._recount_at or self._used + size > self._limit:
-            self._used = self.usage()[1]
-            self._recount_at = start + 20 * (time.monotonic() - start)
-        if self._used + size > self._limit:
-            raise AuditWriteError(
-                f"The spool is full at {self._limit} bytes. Raise AUDIT_MAX_SPOOL_BYTES."
-            )
-        self._used += size
+    def refresh(self) -> None:
+        """List the folder again, as long as that takes no more than a twentieth of the time."""
+        if time.monotonic() >= self._refresh_at:
+            self._list()
 
-    def _sweep(self) -> None:
-        for name in self._names(".tmp"):
+    def _paths_of(self, event_id: str, listing: _Listing) -> list[Path]:
+        if not listing.count:
+            return []
+        paths = [self.folder / name for name in sorted(listing.by_tag.get(_tag(event_id), ()))]
+        return list(filter(os.path.exists, paths))
+
+    def _listing(self) -> _Listing:
+        last = self._last_listing
+        if last is None or last.count <= ALWAYS_LISTED_FILES:
+            return self._list()
+        if time.monotonic() - last.made_at > MAX_LISTING_AGE_SECONDS:  # no thread refreshes it
+            return self._list()
+        return last
+
+    def _list(self) -> _Listing:
+        started = time.monotonic()
+        added: list[str] = []
+        self._added = added
+        names = self._list_folder()
+        listing = _Listing(name for name in names if name.endswith(".job"))
+        self._last_listing = listing
+        for name in added:
+            listing.add(name)
+        self._delete_abandoned(name for name in names if name.endswith(".tmp"))
+        self._refresh_at = started + 20 * (time.monotonic() - started)
+        return listing
+
+    def _delete_abandoned(self, names: Iterable[str]) -> None:
+        for name in names:
             with suppress(OSError):
                 if time.time() - (self.folder / name).stat().st_mtime > ABANDONED_SECONDS:
                     (self.folder / name).unlink()
 
-    def _names(self, suffix: str) -> list[str]:
+    def _list_folder(self) -> list[str]:
         try:
-            names = os.listdir(self.folder)  # noqa: PTH208 (far quicker than making Paths)
+            return os.listdir(self.folder)  # noqa: PTH208 (far quicker than making Paths)
         except OSError:
             return []
-        return [name for name in names if name.endswith(suffix)]
+
+
+def all_spools(settings: Settings) -> list[Spool]:
+    """Return the data folder's spool for Redis, and then its spool for each server."""
+    _, folders, _ = next(os.walk(settings.spool_dir), ("", [], []))
+    return [Spool(settings, name) for name in ("", *sorted(folders))]
 
 
 def _tag(event_id: str) -> str:
     return hashlib.sha256(id_key(event_id).encode()).hexdigest()[:16]
+
+
+def _size(name: str) -> int:
+    size = name[38:].partition("-")[0]
+    return int(size) if size.isdecimal() else 0
 
 
 def _encode(job: Job) -> bytes:
@@ -127,7 +199,7 @@ def _encode(job: Job) -> bytes:
 
 
 def _decode(content: bytes) -> Job:
-    """A damaged file is sent as it is. The worker makes it a dead letter, where people see it."""
+    """Return a file's job. A damaged one is sent as it is, to fail where people see it."""
     line, _, call = content.partition(b"\n")
     try:
         head = jsontext.load(line)

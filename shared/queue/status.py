@@ -1,7 +1,7 @@
 """What became of an event, as its sender reads it: its status, and the failure queue."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from redis import Redis
 
@@ -9,10 +9,33 @@ from agentaudit.shared import jsontext
 from agentaudit.shared.event import id_key
 from agentaudit.shared.outcomes import EventStatus, Failure
 from agentaudit.shared.queue import keys
+from agentaudit.shared.queue.connection import EVEN_WHEN_FULL, Script
 
 ERASED = "This run was erased on request, so it is not stored again."
 FAILURES_KEPT = 1000  # for each conversation
 FIRST_CURSOR = "0-0"
+
+
+class StoredEvent(NamedTuple):
+    log_id: int
+    key: str
+    """The `id_key` of its event id."""
+
+
+NO_LOG = StoredEvent(0, "")
+
+_WRITE_BOOKMARK = Script(f"{EVEN_WHEN_FULL}redis.call('SET', BOOKMARK, ARGV[1])")
+
+_FORGET_STORED = Script("""
+local count = 0
+for i = 1, #ARGV, 2 do
+  local status = redis.call('GET', STATUS .. ARGV[i + 1])
+  if status and cjson.decode(status).log_id == tonumber(ARGV[i]) then
+    count = count + redis.call('DEL', STATUS .. ARGV[i + 1])
+  end
+end
+return count
+""")
 
 
 def read_statuses(redis: Redis, event_ids: Sequence[str]) -> list[EventStatus]:
@@ -31,7 +54,7 @@ def _status(event_id: str, note: dict[str, Any]) -> EventStatus:
 def read_failures(
     redis: Redis, conversation_id: object, cursor: str = FIRST_CURSOR
 ) -> tuple[list[Failure], str]:
-    """The conversation's failures after `cursor`, and the next cursor. Reading removes nothing."""
+    """Return the conversation's failures after `cursor`, and the next cursor. It removes none."""
     stream = keys.FAILURES + id_key(conversation_id)
     entries: Any = redis.xrange(stream, min=f"({cursor}")
     failures = [
@@ -44,3 +67,37 @@ def read_failures(
         for _, fields in entries
     ]
     return failures, entries[-1][0].decode() if entries else cursor
+
+
+def read_bookmark(redis: Redis) -> StoredEvent | None:
+    """Return the newest log that a worker has seen in the database, if one has looked."""
+    bookmark: Any = redis.get(keys.BOOKMARK)
+    if bookmark is None:
+        return None
+    return StoredEvent(*jsontext.load(bookmark))
+
+
+def write_bookmark(redis: Redis, newest: StoredEvent) -> None:
+    _WRITE_BOOKMARK(redis, jsontext.dump_bytes(list(newest)))
+
+
+def list_stored(redis: Redis) -> Iterator[list[StoredEvent]]:
+    """Yield the events whose status names a log, some at a time."""
+    cursor = 0
+    while True:
+        page: Any = redis.scan(cursor, keys.STATUS + "*", count=500)
+        cursor, names = page
+        notes: Any = redis.mget(names) if names else []
+        stored = []
+        for name, note in zip(names, notes, strict=True):
+            if note and (log_id := jsontext.load(note).get("log_id")):
+                stored.append(StoredEvent(log_id, name.decode().removeprefix(keys.STATUS)))
+        if stored:
+            yield stored
+        if not cursor:
+            return
+
+
+def forget_stored(redis: Redis, events: Sequence[StoredEvent]) -> int:
+    """Delete these statuses, unless they have changed meanwhile. Return how many were deleted."""
+    return int(_FORGET_STORED(redis, *(part for event in events for part in event)))

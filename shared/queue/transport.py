@@ -11,6 +11,29 @@ from agentaudit.shared.queue.jobs import Job
 class TransportError(AuditError):
     """The destination cannot be used now. The message gives the cause and the cure."""
 
+    def __init__(
+        self,
+        message: str,
+        *,
+        maybe_delivered: bool = False,
+        needs_fix: bool = False,
+        affects_all: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.maybe_delivered = maybe_delivered
+        """The jobs were sent, and only the answer is missing."""
+        self.needs_fix = needs_fix
+        """Waiting will not help: someone has to change a setting."""
+        self.affects_all = affects_all
+        """The cause is certainly not one of the jobs."""
+
+
+class RefusedError(TransportError):
+    """The destination works, and will not take this request."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, needs_fix=True)
+
 
 class Transport(Protocol):
     """Each method tries once, and raises TransportError if it fails.

@@ -1,12 +1,17 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import fakeredis
 import pytest
 
-from agentaudit import AgentResult, AuditClient, AuditWriteError
+from agentaudit import AgentResult, AuditClient, AuditWriteError, SetupError, redact
+from agentaudit.client import run as run_module
 from agentaudit.shared.queue import keys, outbox, redis_transport
 from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.settings import Settings
 from agentaudit.testing import capture
 from tests.events import fake_key
 from tests.servers import eventually
@@ -22,7 +27,7 @@ def server(monkeypatch):
     monkeypatch.setattr(
         redis_transport,
         "enqueue",
-        lambda redis, jobs: [redis.ping(), *(redis.rpush(keys.QUEUE, job.call) for job in jobs)],
+        lambda redis, jobs, _: [redis.ping(), *(redis.rpush(keys.QUEUE, job.call) for job in jobs)],
     )
     return server
 
@@ -132,3 +137,85 @@ def test_a_cancelled_async_run_is_recorded():
     with capture() as events, pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(agent(), 0.05))
     assert "CancelledError" in events[0]["agent_result"]["error"]
+
+
+def test_an_async_run_does_not_wait_for_the_loops_busy_executor():
+    release = threading.Event()
+
+    async def agent():
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        busy = loop.run_in_executor(None, release.wait, 30)
+        async with AuditClient().run("s", "S", "q"):
+            pass
+        was_still_busy = not busy.done()
+        release.set()
+        return was_still_busy
+
+    with capture() as events:
+        assert asyncio.run(agent())
+    assert len(events) == 1
+
+
+def test_an_async_run_is_timed_before_it_waits_for_a_thread(monkeypatch):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+
+    async def late(function, *arguments):
+        clock.now += 3
+        function(*arguments)
+
+    async def agent():
+        async with AuditClient().run("s", "S", "q"):
+            clock.now += 0.01
+
+    monkeypatch.setattr(run_module, "time", clock)
+    monkeypatch.setattr(run_module, "off_the_loop", late)
+    with capture() as events:
+        asyncio.run(agent())
+    assert events[0]["agent_result"]["latency_ms"] == 10
+
+
+def test_capture_leaves_the_spool_alone(server):
+    server.connected = False
+    audit = AuditClient()
+    audit.record("s", "S", "before", event_id="before")
+    with capture() as events:
+        assert audit.record("s", "S", "inside").state == "queued"
+        audit._outbox.drain()
+    assert [event["user_input"] for event in events] == ["inside"]
+    assert audit.status("before").state == "spooled"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("AUDIT_PORT", "tcp://10.0.0.1:80"),
+        ("AUDIT_PORT", "http"),
+        ("AUDIT_RETENTION_DAYS", "for ever"),
+        ("AUDIT_DATABASE_URL_FILE", "/only/on/servers"),
+        ("AUDIT_TOKEN_FILE", "/only/for/curl"),
+        ("AUDIT_PRIVATE_KEY_DIR", "~nobody-at-all/keys"),
+    ],
+)
+def test_a_client_checks_only_the_settings_that_it_uses(server, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert AuditClient().record("s", "S", "q").state == "queued"
+    assert redact("plain") == "plain"
+
+
+def test_a_client_still_refuses_a_wrong_redaction_setting(monkeypatch):
+    monkeypatch.setenv("AUDIT_REDACT_PII", "perhaps")
+    with pytest.raises(SetupError, match="AUDIT_REDACT_PII"):
+        AuditClient()
+
+
+def test_a_user_with_no_home_has_a_data_folder(monkeypatch):
+    def unlisted(uid):
+        raise KeyError(uid)
+
+    for name in ("HOME", "XDG_DATA_HOME", "AUDIT_DATA_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", unlisted)
+    assert Settings.load_for_client().data_dir == Path("/var/lib/agentaudit")
+    with pytest.raises(SetupError, match=r"AUDIT_DATA_DIR.*no home"):
+        Settings.load_for_client(data_dir="~/audit")

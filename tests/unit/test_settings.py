@@ -3,7 +3,7 @@ from unittest.mock import Mock
 import pytest
 
 from agentaudit import AuditClient, SetupError
-from agentaudit.shared.queue.connection import check_version
+from agentaudit.shared.queue.connection import check_server, open_redis
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import database_url
 from tests.events import fake_key
@@ -71,4 +71,29 @@ def test_a_redis_option_that_does_not_suit_the_url_is_refused_at_once():
 
 def test_a_redis_that_is_too_old_is_named():
     with pytest.raises(SetupError, match=r"6\.0\.16 is too old"):
-        check_version(Mock(info=lambda _: {"redis_version": "6.0.16"}))
+        check_server(Mock(info=lambda _: {"redis_version": "6.0.16"}))
+
+
+def test_servers_ignore_the_ports_that_kubernetes_sets_for_a_service(monkeypatch):
+    monkeypatch.setenv("AUDIT_PORT", "tcp://10.0.0.1:80")
+    monkeypatch.setenv("AUDIT_DEMO_PORT", "tcp://10.0.0.2:80")
+    assert (Settings.load().port, Settings.load().demo_port) == (8000, None)
+
+
+def test_a_sentinel_url_gives_each_side_its_own_password():
+    url = "redis+sentinel://me:p%40ss@127.0.0.1:1,[::1]/main/2?sentinel_password=other"
+    pool = open_redis(Settings.load(redis_url=url)).connection_pool
+    primary = pool.connection_kwargs
+    assert (pool.service_name, primary["db"]) == ("main", 2)
+    assert (primary["username"], primary["password"]) == ("me", "p@ss")
+    sentinels = [one.get_connection_kwargs() for one in pool.sentinel_manager.sentinels]
+    assert [(one["host"], one["port"], one["password"]) for one in sentinels] == [
+        ("127.0.0.1", 1, "other"),
+        ("::1", 26379, "other"),
+    ]
+
+
+@pytest.mark.parametrize("rest", ["127.0.0.1:1", "/main", "127.0.0.1:port/main"])
+def test_a_wrong_sentinel_url_is_refused_at_once(rest):
+    with pytest.raises(SetupError, match="redis\\+sentinel://"):
+        AuditClient(redis_url=f"redis+sentinel://{rest}")

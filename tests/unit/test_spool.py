@@ -16,7 +16,9 @@ def job(number):
 
 def drained(spool):
     jobs = []
-    spool.drain(jobs.extend)
+    for path, waiting in spool.jobs():
+        jobs.append(waiting)
+        path.unlink()
     return jobs
 
 
@@ -28,16 +30,9 @@ def spool():
 def test_jobs_come_out_whole_in_order_and_once(spool):
     jobs = [job(number) for number in range(150)]
     spool.add(jobs)
-    assert spool.holding(["e-3", "other"]) == {"e-3"}
+    assert list(spool.find(["other", "e-3"])) == [1]
     assert drained(Spool(Settings.load())) == jobs
     assert spool.usage() == (0, 0)
-
-
-def test_a_failed_send_deletes_nothing(spool):
-    spool.add([job(1)])
-    with pytest.raises(ZeroDivisionError):
-        spool.drain(lambda jobs: 1 / 0)
-    assert len(drained(spool)) == 1
 
 
 def test_threads_do_not_disturb_each_other(spool):
@@ -53,7 +48,7 @@ def test_a_torn_write_is_not_sent_and_is_swept_when_old(spool):
     assert [sent.sender.event_id for sent in drained(spool)] == ["e-1"]
     assert torn.exists(), "its writer may still be at work"
     os.utime(torn, (0, 0))
-    drained(spool)
+    spool.usage()
     assert not torn.exists()
 
 
@@ -87,3 +82,14 @@ def test_a_full_disk_raises_and_leaves_no_file(spool, monkeypatch):
 def test_only_the_owner_reads_it(spool):
     spool.add([job(1)])
     assert all(path.stat().st_mode & 0o077 == 0 for path in [spool.folder, *spool.folder.iterdir()])
+
+
+def test_a_large_spool_is_not_listed_for_each_call(spool, monkeypatch):
+    monkeypatch.setattr("agentaudit.shared.queue.spool.ALWAYS_LISTED_FILES", 5)
+    spool.add([job(number) for number in range(10)])
+    monkeypatch.setattr(os, "listdir", lambda _: pytest.fail("it was listed"))
+    spool.add([job(10)])
+    found = spool.find(["e-0", "e-10", "other"])
+    assert (list(found), spool.usage()[0]) == ([0, 1], 11)
+    found[0].unlink()
+    assert spool.find(["e-0"]) == {}

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from redis import Redis
 
 from agentaudit.shared.queue.health import read_health
-from agentaudit.shared.queue.jobs import Job, enqueue, job_statuses
+from agentaudit.shared.queue.jobs import Job, enqueue_from_worker, job_statuses
 from agentaudit.shared.queue.payloads import TracePayload, job_for
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.worker.context import WorkerContext
@@ -105,7 +105,7 @@ class TraceScheduler:
         missing = [trace for trace in queued if not statuses[trace.job_id]]
         failed = [trace for trace in queued if statuses[trace.job_id] == "failed"]
         if missing:
-            enqueue(self._redis, map(_job, missing))
+            enqueue_from_worker(self._redis, map(_job, missing))
         if failed:
             self._mark_failed(failed)
         return bool(missing or failed)

@@ -7,9 +7,9 @@ import click
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.outcomes import QueueHealth
-from agentaudit.shared.queue.connection import open_redis, translate_redis_errors
+from agentaudit.shared.queue.connection import check_server, open_redis, translate_redis_errors
 from agentaudit.shared.queue.health import durability_warnings, read_health
-from agentaudit.shared.queue.spool import Spool
+from agentaudit.shared.queue.spool import all_spools
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import check_exists, describe, open_database
 
@@ -22,17 +22,25 @@ def status(as_json: bool) -> None:
     Exits with 1 if Redis or the database cannot be used.
     """
     settings = Settings.load()
-    spooled, spool_bytes = Spool(settings).usage()
+    own_spool, *server_spools = all_spools(settings)
+    spooled, spool_bytes = own_spool.usage()
     health: QueueHealth | None = None
     errors: list[str] = []
     warnings: list[str] = []
     try:
         with translate_redis_errors(settings):
             redis = open_redis(settings)
+            check_server(redis)
             health = read_health(redis)
             warnings = durability_warnings(redis) + _advice(health, settings)
     except SetupError as error:
         errors.append(str(error))
+    for other in server_spools:
+        if count := other.usage()[0]:
+            warnings.append(
+                f"Events that wait in {other.folder}: {count}."
+                " Only a client with that server's AUDIT_SERVER_URL sends them."
+            )
     engine = open_database(settings, readonly=True)
     try:
         check_exists(engine)

@@ -5,7 +5,7 @@ import signal
 
 import click
 
-from agentaudit.shared.queue.connection import check_version, open_redis, translate_redis_errors
+from agentaudit.shared.queue.connection import check_server, open_redis, translate_redis_errors
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import describe, open_database, translate_db_errors
@@ -22,7 +22,7 @@ def worker(burst: bool) -> None:
     settings = Settings.load()
     with translate_redis_errors(settings):
         redis = open_redis(settings)
-        check_version(redis)
+        check_server(redis)
         context = WorkerContext(settings, open_database(settings, create=True))
         batch_worker = BatchWorker(context, redis)
     for number in (signal.SIGTERM, signal.SIGINT):

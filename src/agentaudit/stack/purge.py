@@ -5,13 +5,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
 import sqlalchemy as sa
-from redis import RedisError
+from redis import RedisError, ResponseError
 
 from agentaudit.shared.errors import AuditWriteError, SetupError
 from agentaudit.shared.queue.connection import describe_outage, open_redis
 from agentaudit.shared.queue.erasure import list_jobs
 from agentaudit.shared.queue.jobs import Job
-from agentaudit.shared.queue.spool import Spool
+from agentaudit.shared.queue.spool import Spool, all_spools
 from agentaudit.shared.store.database import cause_of
 from agentaudit.stack.running import temporary_redis
 from agentaudit.worker.context import WorkerContext
@@ -31,7 +31,7 @@ class Purge:
         self._engine = context.engine
         self._selection = selection
         self._remover = Remover(context)
-        self._spool = Spool(context.settings)
+        self._spools = all_spools(context.settings)
         self._redis = open_redis(context.settings, timeout=10)
         self._stack = ExitStack()
         self._use_redis = True
@@ -39,6 +39,8 @@ class Purge:
         self.jobs = 0
         self.notes: list[str] = []
         self.left: list[str] = []
+        self.left_to_others: list[str] = []
+        """What running the command again would not change."""
 
     def __enter__(self) -> Self:
         settings = self._settings
@@ -70,15 +72,11 @@ class Purge:
             yield count
 
     def remove_waiting(self) -> None:
-        """In the order in which a run travels, so that none slips past."""
+        """Remove waiting runs in the order in which they travel, so none slips past."""
         are_erased = self._remover.are_erased
         try:
-            for path, job in self._spool.jobs():
-                if (rest := waiting.Contents(job).without(are_erased)) is not job:
-                    if rest:
-                        self._spool.add([rest])
-                    path.unlink(missing_ok=True)
-                    self.jobs += 1
+            for spool in self._spools:
+                self._remove_spooled(spool)
         except (AuditWriteError, OSError) as error:
             self.left.append(f"The text may still be in the spool. Fix this: {error}")
         if self._use_redis:
@@ -97,12 +95,33 @@ class Purge:
             )
         if self._use_redis:
             with self._trying_redis():
-                if not files.rewrite_redis(self._redis, REDIS_TIMEOUT_SECONDS):
-                    self.left.append(
-                        "The text may still be in Redis's files, which it did not rewrite."
-                        " Its log says why."
-                    )
+                self._rewrite_redis()
         self.notes.append("Backups, exports and other machines' spools are out of reach.")
+
+    def _remove_spooled(self, spool: Spool) -> None:
+        for path, job in spool.jobs():
+            rest = waiting.Contents(job).without(self._remover.are_erased)
+            if rest is job:
+                continue
+            if rest:
+                spool.add([rest])
+            path.unlink(missing_ok=True)
+            self.jobs += 1
+
+    def _rewrite_redis(self) -> None:
+        try:
+            if not files.rewrite_redis(self._redis, REDIS_TIMEOUT_SECONDS):
+                self.left.append(
+                    "The text may still be in Redis's files, which it did not rewrite."
+                    " Its log says why."
+                )
+        except ResponseError:
+            self.left_to_others.append(
+                "The text is gone from Redis's keys, but may stay in its files and snapshots until"
+                " they are rewritten. Redis must allow BGREWRITEAOF, BGSAVE and INFO for us to do"
+                " that. Its owner can run BGREWRITEAOF, and BGSAVE if it takes snapshots;"
+                " nothing else is left to do."
+            )
 
     def _rewrite_sqlite(self, whole: bool) -> None:
         try:
@@ -124,7 +143,8 @@ class Purge:
             )
 
     def _jobs(self) -> Iterator[Job]:
-        yield from (job for _, job in self._spool.jobs())
+        for spool in self._spools:
+            yield from (job for _, job in spool.jobs())
         if self._use_redis:
             with self._trying_redis():
                 yield from (job for _, job in list_jobs(self._redis, self._settings))
@@ -143,5 +163,4 @@ class Purge:
             self.left.append(
                 "The logs are gone from the database, but their text may still be in Redis's"
                 f" jobs and files. {describe_outage(self._settings, error)}"
-                " It must allow BGREWRITEAOF, or its owner must run that."
             )

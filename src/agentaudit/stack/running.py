@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from agentaudit.shared.disk import make_private_folder
 from agentaudit.shared.errors import SetupError
-from agentaudit.shared.queue.connection import open_redis, translate_redis_errors
+from agentaudit.shared.queue.connection import check_server, open_redis, translate_redis_errors
 from agentaudit.shared.queue.health import durability_warnings, read_health
 from agentaudit.shared.settings import Settings
 from agentaudit.stack.ports import is_listening, listen
@@ -26,6 +26,7 @@ def running_stack(settings: Settings) -> Iterator[Supervisor]:
             if not settings.redis_url:
                 supervisor.start(private_redis(settings))
             with translate_redis_errors(settings):
+                check_server(redis)
                 for warning in durability_warnings(redis):
                     log.warning(warning)
                 if subprocess.run(our_command("migrate"), stdout=subprocess.DEVNULL).returncode:

@@ -216,7 +216,7 @@ def test_waiting_runs_of_the_person_go_and_others_stay(
     assert [failure.event_id for failure in read_failures(redis, "c")[0]] == ["bob-dead"]
     assert redis.ttl(keys.FAILURES + id_key("c")) > 0
     assert "erased" in read_statuses(redis, ["alice-queued"])[0].error
-    spool.drain(lambda jobs: enqueue(redis, jobs))
+    enqueue(redis, [job for _, job in spool.jobs()])
     work()
     assert kept()[2:] == ["bob-queued", "bob-spooled"]
 

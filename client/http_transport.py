@@ -1,0 +1,231 @@
+"""The transport that sends to our web app. It follows no redirect, and uses no proxy."""
+
+import hashlib
+import http.client
+import re
+import ssl
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any, get_args
+from urllib.parse import quote, urlencode, urlsplit
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.errors import InvalidEventError, SetupError
+from agentaudit.shared.event import id_key
+from agentaudit.shared.event.normalize import MAX_EVENT_ID_LENGTH, read_id
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.outcomes import EventStatus, Failure, State
+from agentaudit.shared.queue.jobs import Job
+from agentaudit.shared.queue.payloads import parse_call
+from agentaudit.shared.queue.transport import RefusedError, TransportError
+from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.settings import MIB, Settings
+
+MAX_REPLY_BYTES = 16 * MIB
+MAX_DETAIL_LENGTH = 400
+MAX_IDLE_CONNECTIONS = 4
+
+ROUTES: dict[str, str] = {}
+"""Where each kind of payload other than an event is posted, one at a time."""
+
+
+class ServerAddress:
+    """AUDIT_SERVER_URL, checked and taken apart."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url.strip())
+            self.is_https = parts.scheme == "https"
+            self.host = (parts.hostname or "").encode("idna").decode()
+            self.port = parts.port or (443 if self.is_https else 80)
+            is_plain = not (parts.query or parts.fragment or "@" in parts.netloc)
+            if not (
+                is_plain and parts.scheme in ("http", "https") and re.fullmatch("[!-~]+", self.host)
+            ):
+                raise ValueError
+        except ValueError:
+            raise SetupError(
+                "AUDIT_SERVER_URL cannot be used. Write it as https://HOST[:PORT][/PREFIX],"
+                " and give the token as AUDIT_TOKEN."
+            ) from None
+        self.prefix = quote(parts.path.rstrip("/"), safe="/%")
+
+    @property
+    def spool_name(self) -> str:
+        """The folder of this server's spool. The token is left out, so that it can be replaced."""
+        digest = hashlib.sha256(f"{self.host} {self.port} {self.prefix}".encode()).hexdigest()
+        return f"{re.sub(r'[^a-z0-9.-]', '_', self.host)[:100]}-{self.port}-{digest[:12]}"
+
+
+class _QueueUnavailableError(TransportError):
+    """The server answers, but it cannot reach Redis or the database."""
+
+
+class HttpTransport:
+    def __init__(self, settings: Settings) -> None:
+        self._address = ServerAddress(settings.server_url)
+        self._redactor = Redactor(settings)
+        self._token = settings.token.strip()
+        if not re.fullmatch("[!-~]*", self._token):
+            raise SetupError("AUDIT_TOKEN holds a space or a character that no token has.")
+        self._idle: list[http.client.HTTPConnection] = []
+        weakref.finalize(self, _close_all, self._idle)
+
+    def send(self, jobs: Sequence[Job], timeout: float) -> None:
+        events, others = [], []
+        for job in jobs:
+            try:
+                kind, content = parse_call(job.call)
+            except InvalidEventError as error:
+                raise RefusedError(str(error)) from None
+            if kind == "event":
+                events.append(content[kind])
+            elif kind in ROUTES:
+                others.append((ROUTES[kind], content[kind]))
+            else:
+                raise RefusedError(f"A job that holds {kind} cannot be sent over HTTP.")
+        if events or not others:
+            with self._reply("/events", timeout, events) as reply:
+                if len(reply["event_ids"]) != len(events):
+                    raise ValueError
+        for route, body in others:
+            self._request(route, timeout, body)
+
+    def statuses(self, event_ids: Sequence[str], timeout: float) -> list[EventStatus]:
+        return [self._status(event_id, timeout) for event_id in event_ids]
+
+    def failures(
+        self, conversation_id: object, cursor: str, timeout: float
+    ) -> tuple[list[Failure], str]:
+        query = urlencode({"conversation_id": id_key(conversation_id), "cursor": cursor})
+        with suppress(_QueueUnavailableError), self._reply(f"/failures?{query}", timeout) as reply:
+            failures = [
+                Failure(item["event_id"], item["scenario_id"], item["error"], item["will_retry"])
+                for item in reply["items"]
+            ]
+            return failures, str(reply["next_cursor"])
+        return [], cursor
+
+    def health(self, timeout: float) -> None:
+        return None
+
+    def _status(self, event_id: str, timeout: float) -> EventStatus:
+        # As it is stored: an id may hold a secret, and a URL ends up in logs.
+        stored_id = self._redactor.identifier(read_id(event_id))
+        if len(stored_id) > MAX_EVENT_ID_LENGTH or not stored_id:
+            stored_id = id_key(event_id)
+        route = f"/events/{quote(stored_id, safe='')}"
+        with suppress(_QueueUnavailableError), self._reply(route, timeout) as reply:
+            if reply["state"] not in get_args(State):
+                raise ValueError
+            known = {name: reply.get(name) for name in ("log_id", "error", "scenario_id")}
+            return EventStatus(event_id, reply["state"], **known)
+        return EventStatus(event_id, "unknown")
+
+    @contextmanager
+    def _reply(self, route: str, timeout: float, body: Json = None) -> Iterator[Any]:
+        """Give the reply to a request. Failing to read it means that the server is not ours."""
+        reply = self._request(route, timeout, body)
+        try:
+            yield reply
+        except (LookupError, TypeError, ValueError):
+            raise _not_our_server("its answer is not ours") from None
+
+    def _request(self, route: str, timeout: float, body: Json) -> dict[str, Any]:
+        """POST the body or, with none, GET. Return the reply's JSON, or raise TransportError."""
+        data = None if body is None else jsontext.dump_bytes(body)
+        status, content = self._exchange(route, data, timeout)
+        try:
+            reply = jsontext.load(content)
+        except (ValueError, RecursionError):
+            reply = None
+        if not isinstance(reply, dict):
+            raise self._error_for(status, "")
+        if status != (200 if body is None else 202):
+            raise self._error_for(status, str(reply.get("detail", "")))
+        return reply
+
+    def _exchange(self, route: str, data: bytes | None, timeout: float) -> tuple[int, bytes]:
+        was_sent = False
+        while True:
+            connection = self._take_connection(timeout)
+            is_reused = connection.sock is not None
+            try:
+                if is_reused:
+                    connection.sock.settimeout(timeout)
+                else:
+                    connection.connect()
+                was_sent = True
+                return self._round_trip(connection, route, data)
+            except (OSError, http.client.HTTPException) as error:
+                connection.close()
+                if is_reused and not isinstance(error, TimeoutError):
+                    continue  # the server closed it while it was idle; a repeat is harmless
+                cause = getattr(error, "strerror", None) or type(error).__name__
+                raise TransportError(
+                    f"The audit server cannot be reached ({cause}). Start it, or check"
+                    " AUDIT_SERVER_URL.",
+                    maybe_delivered=was_sent,
+                    needs_fix=isinstance(error, ssl.SSLCertVerificationError),
+                ) from None
+
+    def _round_trip(
+        self, connection: http.client.HTTPConnection, route: str, data: bytes | None
+    ) -> tuple[int, bytes]:
+        headers = {"Content-Type": "application/json", "User-Agent": "agentaudit"}
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        method = "GET" if data is None else "POST"
+        # A server may refuse a body before it has read it all. Its answer can still be read.
+        with suppress(BrokenPipeError, ConnectionResetError):
+            connection.request(method, f"{self._address.prefix}/api/v1{route}", data, headers)
+        with connection.getresponse() as response:
+            content = response.read(MAX_REPLY_BYTES)
+            is_reusable = response.isclosed() and not response.will_close
+        if is_reusable and len(self._idle) < MAX_IDLE_CONNECTIONS:
+            self._idle.append(connection)
+        else:
+            connection.close()
+        return response.status, content
+
+    def _take_connection(self, timeout: float) -> http.client.HTTPConnection:
+        with suppress(IndexError):
+            return self._idle.pop()
+        host, port = self._address.host, self._address.port
+        if self._address.is_https:
+            return http.client.HTTPSConnection(host, port, timeout=timeout, context=self._tls)
+        return http.client.HTTPConnection(host, port, timeout=timeout)
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    def _error_for(self, status: int, detail: str) -> TransportError:
+        if self._token:
+            detail = detail.replace(self._token, "…")
+        detail = "".join(filter(str.isprintable, self._redactor.text(detail)[:MAX_DETAIL_LENGTH]))
+        cause = f"HTTP {status}: {detail.rstrip('.')}" if detail else f"HTTP {status}"
+        if 300 <= status < 400:
+            return _not_our_server(f"{cause}, a redirect, which is never followed")
+        if status < 300 or status in (404, 405):
+            return _not_our_server(cause)
+        if status == 401:
+            message = f"The audit server refused the token ({cause}). Check AUDIT_TOKEN."
+            return TransportError(message, needs_fix=True, affects_all=True)
+        if status in (429, 503):
+            return _QueueUnavailableError(f"The audit server is busy ({cause}).", affects_all=True)
+        if status == 408 or status >= 500:
+            return TransportError(f"The audit server failed ({cause}).", maybe_delivered=True)
+        return RefusedError(f"The audit server refused it ({cause}).")
+
+
+def _not_our_server(cause: str) -> TransportError:
+    message = f"AUDIT_SERVER_URL does not lead to the audit server ({cause}). Check it."
+    return TransportError(message, needs_fix=True)
+
+
+def _close_all(connections: list[http.client.HTTPConnection]) -> None:
+    for connection in connections:
+        connection.close()
