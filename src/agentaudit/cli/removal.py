@@ -75,5 +75,8 @@ def _remove(context: WorkerContext, selection: Selection, yes: bool, rewrite: bo
         purge.rewrite_files(database=rewrite)
     for note in purge.notes:
         click.echo(note)
+    problems = list(purge.left_to_others)
     if purge.left:
-        raise AuditError("\n".join([*purge.left, "Then run this command again, to finish."]))
+        problems += [*purge.left, "Then run this command again, to finish."]
+    if problems:
+        raise AuditError("\n".join(problems))
