@@ -6,9 +6,11 @@ from agentaudit.api import health, ingest, logs, openapi, otlp, pages
 from agentaudit.api.access import routes as access
 from agentaudit.api.access.access_log import log_request
 from agentaudit.api.access.guard import Guard
+from agentaudit.api.admission import Admission
 from agentaudit.api.context import Services, close_database
 from agentaudit.api.headers import add_headers
 from agentaudit.api.integrity import integrity
+from agentaudit.api.parameters import refuse_unknown_parameters
 from agentaudit.api.problems import register_error_handler
 from agentaudit.api.proxies import BehindProxy
 from agentaudit.shared.event import Intake
@@ -34,6 +36,8 @@ def create_app(settings: Settings | None = None) -> Flask:
     Guard(app, services)
     app.after_request(log_request)
     app.after_request(add_headers)
+    app.before_request(refuse_unknown_parameters)
+    Admission(app)
     register_error_handler(app)
 
     # routes

@@ -6,14 +6,31 @@ from flask import request
 
 from agentaudit.api.context import services
 from agentaudit.api.problems import Problem
+from agentaudit.shared.event import parse_json
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.settings import Settings
 
 _STEP = 16 * 1024
+_MAX_STREAMS = 10_000
+_BYTES_FOR_A_VALUE = 16
+_MIN_VALUES = 100_000
 _GZIP = 16 + zlib.MAX_WBITS
+
+
+def body_limit(settings: Settings, path: str) -> int:
+    """Return the most bytes that a body may have. The path may still have a proxy's prefix."""
+    return settings.max_body_bytes
+
+
+def read_json() -> Json:
+    """Return the body as JSON. As objects, a dense body takes 50 times the memory of its text."""
+    max_values = max(_MIN_VALUES, services().settings.max_body_bytes // _BYTES_FOR_A_VALUE)
+    return parse_json(read_body(), max_values)
 
 
 def read_body() -> bytes:
     """Return the body, decompressed. Raises a Problem (an HTTPException): 400, 413 or 415."""
-    limit = services().settings.max_body_bytes
+    limit = body_limit(services().settings, request.path)
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
         raise Problem(
@@ -44,7 +61,9 @@ def _decompress(packed: bytes, limit: int) -> bytes:
     """Read every stream in the body, since gzip allows several in a row."""
     body = bytearray()
     offset = 0
-    while offset < len(packed):
+    for _ in range(_MAX_STREAMS):
+        if offset == len(packed):
+            return bytes(body)
         stream = zlib.decompressobj(_framing(packed[offset : offset + 2]))
         while not stream.eof:
             # In steps: at a stream's end zlib copies all that it was given and did not use.
@@ -58,7 +77,7 @@ def _decompress(packed: bytes, limit: int) -> bytes:
             if len(body) > limit:
                 raise _too_large(limit, " after decompression")
             offset += len(step) - len(stream.unused_data)
-    return bytes(body)
+    raise Problem(413, "too_large", f"The body has {_MAX_STREAMS} compressed streams or more.")
 
 
 def _framing(start: bytes) -> int:

@@ -35,6 +35,7 @@ def _stream(app: Services, scope: Scope, chosen: Format, filters: Filters) -> It
     An error later on breaks the download off, so that a short file never looks whole.
     """
     with app.engine.connect() as connection:
+        connection.detach()  # a paused download must not keep one of the pool's from others
         yield b""
         piece = bytearray()
         for line in chosen.write(LogReader(connection, app.intake, scope).stream(filters)):

@@ -9,11 +9,11 @@ from werkzeug.routing import PathConverter
 
 from agentaudit.api.access import any_role, writes
 from agentaudit.api.access.guard import bearer_token
-from agentaudit.api.bodies import read_body
+from agentaudit.api.bodies import read_json
 from agentaudit.api.context import caller, database, services
 from agentaudit.api.problems import Problem
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.event import Event, parse_json
+from agentaudit.shared.event import Event
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.outcomes import EventStatus, State
 from agentaudit.shared.queue.jobs import Job
@@ -77,7 +77,7 @@ def send_events() -> Response:
     # Any site's page can make a browser post a form, but not JSON and not with a token.
     if not (request.is_json or bearer_token()):
         raise Problem(415, "unsupported_type", "Send it as `Content-Type: application/json`.")
-    events = _read_events(parse_json(read_body()))
+    events = _read_events(read_json())
     if events:
         services().outbox.send([Job.for_event(event) for event in events])
     return _reply(Accepted(event_ids=[event["event_id"] for event in events]), 202)

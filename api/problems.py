@@ -101,14 +101,18 @@ def safe_traceback(error: BaseException) -> str:
 
 
 def is_for_programs() -> bool:
-    return f"{request.path}/".startswith(_FOR_PROGRAMS)
+    """Say whether an error should be JSON. A person who follows a download link gets a page."""
+    if not f"{request.path}/".startswith(_FOR_PROGRAMS):
+        return False
+    has_token = request.headers.get("Authorization", "").lower().startswith("bearer")
+    return has_token or request.accept_mimetypes.best != "text/html"
 
 
 def register_error_handler(app: Flask) -> None:
-    app.register_error_handler(Exception, _error_response)
+    app.register_error_handler(Exception, error_response)
 
 
-def _error_response(error: Exception) -> Response:
+def error_response(error: Exception) -> Response:
     problem = problem_of(error)
     status = problem.code or 500
     details = ProblemDetails(

@@ -1,9 +1,10 @@
-"""The production server: waitress, changed in how it treats large bodies and how it stops.
+"""The production server: waitress, changed in how it treats large bodies and idle clients.
 
 A body is not yet redacted, so it must never spill to a temporary file, as waitress would have
 it. It stays in memory, which is bounded for one request and for all of them together.
 """
 
+import heapq
 import logging
 import signal
 import socket
@@ -21,13 +22,16 @@ from waitress.server import BaseWSGIServer, create_server
 from waitress.utilities import Error, RequestEntityTooLarge
 
 from agentaudit.api.access.guard import guard_of
+from agentaudit.api.admission import MAX_ADMITTED
+from agentaudit.api.bodies import body_limit
 from agentaudit.api.problems import MEDIA_TYPE, RETRY_SECONDS, ProblemDetails, safe_traceback
 from agentaudit.shared.settings import MIB, Settings
 
-THREADS = 8
+SENDER_THREADS = 8  # beside those of the requests that `admission` lets in
 MAX_CONNECTIONS = 500
 LARGE_BODIES = 8  # memory for this many of the largest size
 SMALL_BODY = MIB // 4  # taken even then, so that large ones cannot starve the rest
+STALL_SECONDS = 300  # for an answer of which the client reads nothing
 LINGER_SECONDS = 20
 STOP_SECONDS = 8  # Docker kills after 10
 
@@ -42,29 +46,48 @@ def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
         sockets,
         sockets=[listener],
         ident="agentaudit",
-        threads=THREADS,
-        connection_limit=MAX_CONNECTIONS,
+        threads=SENDER_THREADS + MAX_ADMITTED,
+        connection_limit=sys.maxsize,  # at its limit waitress stops accepting; we make room
         recv_bytes=64 * 1024,
-        max_request_body_size=2 * settings.max_body_bytes + MIB,  # with the chunks' framing
+        max_request_body_size=4 * settings.max_body_bytes + MIB,  # with the chunks' framing
         inbuf_overflow=sys.maxsize,
         outbuf_overflow=sys.maxsize,  # nor may a log be left where erasure cannot reach it
         outbuf_high_watermark=MIB,
         clear_untrusted_proxy_headers=False,  # the app must see them, if only to refuse them
     )
     assert isinstance(server, BaseWSGIServer)
-    server.channel_class = type("Channel", (_Channel,), {"limit": settings.max_body_bytes})
+    server.channel_class = type("Channel", (_Channel,), {"settings": settings})
     threading.Thread(target=guard_of(app).token_cache.watch, name="tokens", daemon=True).start()
 
+    sys.setswitchinterval(0.001)  # a sender waits this long for a busy page, at each read and write
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
     while not stopping.is_set():
         wasyncore.loop(0.2, True, sockets, 1)
+        _close_idle(sockets)
 
     wasyncore.dispatcher.close(server)  # its own `close` would also cut off the working threads
     deadline = time.monotonic() + STOP_SECONDS
     while time.monotonic() < deadline and any(map(_is_busy, sockets.values())):
         wasyncore.loop(0.05, True, sockets, 1)
+
+
+def _close_idle(sockets: dict[int, Any]) -> None:
+    """Break off stalled answers and, past the limit, close the connections idle the longest."""
+    stalled_since = time.time() - STALL_SECONDS
+    idle = []
+    for client in list(sockets.values()):
+        if isinstance(client, _Lingering):
+            idle.append(client)
+        elif isinstance(client, _Channel):
+            if client.total_outbufs_len and client.last_activity < stalled_since:
+                client.handle_close()
+            elif not client.requests:
+                idle.append(client)
+    excess = len(sockets) - MAX_CONNECTIONS
+    for client in heapq.nsmallest(excess, idle, key=lambda client: client.last_activity):
+        client.handle_close()
 
 
 class _Busy(Error):
@@ -85,7 +108,7 @@ class _Request(HTTPRequestParser):
 
     def __init__(self, channel: "_Channel") -> None:
         super().__init__(channel.adj)
-        self._limit = channel.limit
+        self._settings = channel.settings
         self._sockets = channel._map
 
     @property
@@ -94,12 +117,13 @@ class _Request(HTTPRequestParser):
 
     def received(self, data: bytes) -> int:
         used = super().received(data)
+        limit = body_limit(self._settings, getattr(self, "path", ""))
         size = max(self.content_length, self.size)
-        if size > self._limit or isinstance(self.error, RequestEntityTooLarge):
+        if size > limit or isinstance(self.error, RequestEntityTooLarge):
             # The app answers, in its route's own format. The length is all that it needs.
             self.error = None
-            self.headers["CONTENT_LENGTH"] = str(self._limit + 1)
-        elif self.size > SMALL_BODY and self._held() > LARGE_BODIES * self._limit:
+            self.headers["CONTENT_LENGTH"] = str(limit + 1)
+        elif self.size > SMALL_BODY and self._held() > LARGE_BODIES * self._settings.max_body_bytes:
             self.error = _Busy("Too many large bodies are arriving at once. Send it again.")
         else:
             return used
@@ -117,7 +141,7 @@ class _Request(HTTPRequestParser):
 
 
 class _Channel(HTTPChannel):
-    limit: int
+    settings: Settings
     _map: dict[int, Any]
     _lingers = False
 
@@ -145,6 +169,7 @@ class _Lingering(wasyncore.dispatcher):
 
     def __init__(self, connection: socket.socket, sockets: Any) -> None:
         super().__init__(connection, sockets)
+        self.last_activity = time.time()
         self._deadline = time.monotonic() + LINGER_SECONDS
 
     def readable(self) -> bool:

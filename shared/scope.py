@@ -29,6 +29,11 @@ class Scope:
     def is_everything(self) -> bool:
         return self.scenarios is None and self.conversation_id is None
 
+    @property
+    def has_pseudonym(self) -> bool:
+        """If so, `column_values` lacks the id that it stands for, which only the logs can give."""
+        return any(pseudonym(scenario) == scenario for scenario in self.scenarios or ())
+
     def allows(self, scenario_id: str | None, conversation_id: str | None = None) -> bool:
         """Say whether a run is within the scope. An id that is not known counts as empty."""
         if self.scenarios is not None and id_key(scenario_id) not in map(id_key, self.scenarios):

@@ -10,10 +10,10 @@ from agentaudit.api.access.decorators import Access, access_to
 from agentaudit.api.access.origins import FIRST_TOKEN, is_cross_site, why_not_local
 from agentaudit.api.access.rate_limit import SignInLimiter
 from agentaudit.api.access.token_cache import TokenCache
-from agentaudit.api.context import Caller, Services
+from agentaudit.api.context import Caller, Services, database
 from agentaudit.api.problems import Problem, is_for_programs
 from agentaudit.shared.scope import EVERYTHING, NOTHING
-from agentaudit.shared.store.tokens import digest_of
+from agentaudit.shared.store.tokens import digest_of, with_stored_scenarios
 
 NOBODY = Caller(None, None, NOTHING)
 THIS_MACHINE = Caller(None, "review", EVERYTHING)  # until a first token, it may also send
@@ -52,13 +52,16 @@ class Guard:
         if token is None or token.revoked_at:
             if bearer or is_for_programs():
                 raise _unauthorized(bool(bearer))
-            return redirect(url_for("access.sign_in", next=_this_page()), 303)
+            return redirect(url_for("access.sign_in", next=_page_to_return_to()), 303)
         if token.role not in access.roles:
             g.caller = Caller(token.name, token.role, NOTHING)
             role = access.roles[0]
             detail = f"This needs a `{role}` token: `agentaudit token create NAME --role {role}`."
             raise Problem(403, "forbidden", detail)
-        g.caller = Caller(token.name, token.role, token.scope)
+        scope = token.scope
+        if "write" not in access.roles and scope.has_pseudonym:
+            scope = with_stored_scenarios(database(), scope)
+        g.caller = Caller(token.name, token.role, scope)
         return None
 
 
@@ -94,7 +97,12 @@ def _unauthorized(sent_one: bool) -> Problem:
     return Problem(401, "unauthorized", detail, headers={"WWW-Authenticate": challenge})
 
 
-def _this_page() -> str:
+def _page_to_return_to() -> str:
+    """Return the page that was asked for or, for a download or a form, the page that it is on."""
+    if request.method not in _SAFE_METHODS or request.path.startswith("/api/"):
+        referrer = (request.referrer or "").partition("://")[2]
+        if referrer.startswith(f"{request.host}/"):
+            return referrer.removeprefix(request.host)
     path = quote(request.script_root + request.path)
     query = quote(request.query_string, safe="%&=+")
     return f"{path}?{query}" if query else path

@@ -7,8 +7,10 @@ from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.event.serializer import MAX_DIGITS
 from agentaudit.shared.jsontext import Json
 
+_PIECE_LENGTH = 256 * 1024
 
-def parse_json(data: str | bytes) -> Json:
+
+def parse_json(data: str | bytes, max_values: int | None = None) -> Json:
     """Read outside JSON. A number that Python cannot hold becomes text; strings are not cleaned.
 
     Raises InvalidEventError, which quotes nothing of the data.
@@ -16,6 +18,9 @@ def parse_json(data: str | bytes) -> Json:
     try:
         if not isinstance(data, str):
             data = data.decode(json.detect_encoding(data), "surrogatepass")
+        if max_values is not None and _has_more_values(data, max_values):
+            cause = f"the JSON has over {max_values} values (AUDIT_MAX_BODY_BYTES sets this limit)"
+            raise EventTooLargeError(cause)
         return DECODER.decode(data.removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
         failure = syntax_error(error.msg, error.lineno, error.colno)
@@ -33,6 +38,25 @@ def syntax_error(problem: str, line: int, column: int) -> InvalidEventError:
 
 def too_deep_error() -> InvalidEventError:
     return EventTooLargeError("nested far deeper than the limit (AUDIT_MAX_DEPTH)")
+
+
+def _has_more_values(text: str, limit: int) -> bool:
+    """Count values by the marks that come before them, outside strings, and build none."""
+    if _count_marks(text) <= limit:
+        return False
+    text = text.replace("\\\\", "").replace('\\"', "")
+    count = quotes = 0
+    for start in range(0, len(text), _PIECE_LENGTH):
+        parts = text[start : start + _PIECE_LENGTH].split('"')
+        count += _count_marks("".join(parts[quotes % 2 :: 2]))
+        quotes += len(parts) - 1
+        if count > limit:
+            return True
+    return False
+
+
+def _count_marks(text: str) -> int:
+    return sum(map(text.count, ",[{"))
 
 
 def _integer(digits: str) -> int | str:

@@ -1,19 +1,23 @@
 """Access tokens as they are stored: by a hash, and never whole."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
 import sqlalchemy as sa
 
 from agentaudit.shared.scope import Scope
-from agentaudit.shared.store.tables import tokens
+from agentaudit.shared.store.tables import logs, tokens
 
 Role = Literal["read", "review", "write"]
 READING_ROLES: tuple[Role, ...] = ("read", "review")
 
 PREFIX = "sk-audit-"  # our redactor and other secret scanners know `sk-`
+
+_NEXT_SCENARIO = sa.select(sa.func.min(logs.c.scenario_id)).where(
+    logs.c.scenario_id > sa.bindparam("after")
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,22 @@ def read_tokens(connection: sa.Connection) -> list[Token]:
     """Return every token that was ever made, oldest first."""
     rows = connection.execute(sa.select(tokens).order_by(tokens.c.created_at))
     return [Token(**{**row._asdict(), "scenarios": _scope(row.scenarios)}) for row in rows]
+
+
+def stored_scenarios(connection: sa.Connection) -> list[str]:
+    """Return the id of every scenario that has a log, by one look-up in the index for each."""
+    found = [""]
+    while following := connection.scalar(_NEXT_SCENARIO, {"after": found[-1]}):
+        found.append(following)
+    return found[1:]
+
+
+def with_stored_scenarios(connection: sa.Connection, scope: Scope) -> Scope:
+    """Return the same scope, with its scenarios also spelled as the logs spell them."""
+    if scope.scenarios is None:
+        return scope
+    stored = filter(Scope(scope.scenarios).allows, stored_scenarios(connection))
+    return replace(scope, scenarios=tuple(dict.fromkeys([*scope.scenarios, *stored])))
 
 
 def _scope(stored: object) -> tuple[str, ...] | None:

@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection, HTTPResponse, IncompleteRead
 from pathlib import Path
@@ -15,9 +16,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from agentaudit.api.admission import MAX_DOWNLOADS
 from agentaudit.api.app import create_app
 from agentaudit.api.health import METRICS
-from agentaudit.api.server import LARGE_BODIES
+from agentaudit.api.server import LARGE_BODIES, MAX_CONNECTIONS
 from agentaudit.shared.settings import MIB, Settings
 from agentaudit.stack.ports import is_listening
 from tests.events import event, fake_key
@@ -212,3 +214,31 @@ def test_the_docs_list_every_route_for_programs_and_every_metric():
     }
     assert routes == set(re.findall(r"^\| `((?:GET|POST) .*?)`", HTTP_DOC, re.MULTILINE))
     assert [name for name in METRICS if f"`{name}`" not in HTTP_DOC] == []
+
+
+def begin_get(path):
+    """A connection that asks for something, and reads nothing of the answer."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.settimeout(60)
+    connection.connect(("127.0.0.1", Settings.load().port))
+    connection.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+    return connection
+
+
+@pytest.mark.slow
+def test_paused_downloads_and_idle_connections_do_not_hold_up_senders(store, serve):
+    store(*(event(f"e-{number}", raw_output="word " * 200_000) for number in range(12)))
+    serve()
+    with ExitStack() as stack:
+        paused = [stack.enter_context(begin_get("/api/v1/export")) for _ in range(80)]
+        statuses = Counter(connection.recv(12) for connection in paused)
+        assert statuses == {b"HTTP/1.1 200": MAX_DOWNLOADS, b"HTTP/1.1 503": 80 - MAX_DOWNLOADS}
+        for number in range(MAX_CONNECTIONS + 50):
+            idle = stack.enter_context(
+                socket.create_connection(("127.0.0.1", Settings.load().port))
+            )
+            idle.sendall(b"GET /hea" * (number % 2))
+        assert call("POST", "/api/v1/events", json.dumps(event("new"))).status == 202
+        assert [call("GET", path).status for path in ("/healthz", "/audit/")] == [200, 200]
+    eventually(lambda: call("GET", "/api/v1/export?event_id=e-1").status == 200)

@@ -47,6 +47,11 @@ class Filters(BaseModel):
     cursor: str = Field("", description="The next_cursor or previous_cursor of another page.")
 
     @classmethod
+    def accepts(cls, name: str) -> bool:
+        """Say whether `from_query` reads a parameter. The JSON routes refuse any other."""
+        return name in cls.model_fields
+
+    @classmethod
     def from_query(cls, query: Mapping[str, Any]) -> Self:
         """Read the filters, or raise FilterError. Empty values and other names are ignored."""
         given = {name: query.get(name) for name in cls.model_fields}

@@ -103,9 +103,11 @@ def test_a_download_that_is_dropped_frees_its_connection(store, web):
     store(*(event(str(number), answer="long " * 20_000) for number in range(3)))
     response = web.get("/api/v1/export")
     pool = web.application.extensions["agentaudit"].engine.pool
-    assert pool.checkedout() == 1
+    closed = []
+    sa.event.listen(pool, "close_detached", closed.append)
+    assert pool.checkedout() == 0  # a paused download keeps none of the pool's from others
     response.close()
-    assert pool.checkedout() == 0
+    assert len(closed) == 1
 
 
 def test_a_failed_export_keeps_the_earlier_file(store, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from agentaudit.api.access import public, reviews
+from agentaudit.shared.redaction import pseudonym
 from tests.events import event, fake_key
 
 PUBLIC = {
@@ -232,3 +233,29 @@ def test_each_view_is_logged_by_name_and_without_the_requests_text(web, store, b
         'GET /audit/1/ 200 token="张三" from=127.0.0.1',
         "GET /api/v1/events/<event_id> 401 token=null from=127.0.0.1",
     ]
+
+
+@pytest.mark.parametrize("redacts_more", ["the token's maker", "the sender"])
+def test_a_scope_reads_what_it_sends_whoever_makes_a_pseudonym(
+    both_databases, web, store, bearer, monkeypatch, redacts_more
+):
+    scenario = "desk@corp.example"
+    stored_as = scenario
+    if redacts_more == "the sender":
+        stored_as = pseudonym(scenario)
+    else:
+        monkeypatch.setenv("AUDIT_REDACT_PII", "true")
+    reader, writer = bearer("r", "read", scenario), bearer("w", "write", scenario)
+    own, other = store(event(scenario_id=stored_as), event("e-2", scenario_id="hr"))
+
+    assert web.post("/api/v1/events", json=event(scenario_id=scenario), headers=writer).json == {
+        "event_ids": ["e-1"]
+    }
+    for query in ("", f"?scenario_id={scenario}"):
+        assert [
+            one["id"] for one in web.get(f"/api/v1/logs{query}", headers=reader).json["items"]
+        ] == [own]
+    assert web.get("/api/v1/export", headers=reader).text.count("\n") == 1
+    for path in ("/api/v1/logs/{}", "/api/v1/logs/{}/proof", "/audit/{}/"):
+        assert web.get(path.format(own), headers=reader).status_code == 200
+        assert web.get(path.format(other), headers=reader).status_code == 404

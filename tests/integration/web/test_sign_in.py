@@ -118,3 +118,15 @@ def test_the_limit_remembers_only_so_many_addresses(monkeypatch):
 
 def test_before_any_token_there_is_nothing_to_sign_in_to(web):
     assert web.get("/sign-in").location == "/audit/"
+
+
+def test_a_download_after_sign_in_has_ended_leads_back_to_its_page(web, make_token):
+    token = make_token()
+    browser = {"Accept": "text/html,*/*;q=0.8", "Referer": "http://localhost/audit/?status=failed"}
+    for path in ("/api/v1/export?format=csv", "/api/v1/logs/1/proof"):
+        sign_in = web.get(path, headers=browser).location
+        assert sign_in.startswith("/sign-in?")
+        assert web.get(path).json["reason"] == "unauthorized"
+    assert web.post(sign_in, data={"token": token}).location == "/audit/?status=failed"
+    missing = web.get("/api/v1/logs/1/proof", headers=browser)
+    assert (missing.status_code, missing.mimetype) == (404, "text/html")
