@@ -27,6 +27,10 @@ class Services:
     intake: Intake
     outbox: Outbox
 
+    def keys(self) -> TrustedKeys:
+        """Read the ledger's public keys. The file may change while the server runs."""
+        return TrustedKeys.read_or_empty(self.settings.public_key_path)
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -64,13 +68,12 @@ def database() -> sa.Connection:
 
 def log_reader() -> LogReader:
     """Return a reader of the logs that the caller may see."""
-    return LogReader(database(), services().intake, caller().scope)
+    return LogReader(database(), services().intake, caller().scope, services().keys())
 
 
 def history_of(log: AgentAuditLog) -> History:
     """Return the earlier turns that the caller may see, checked against the ledger."""
-    keys = TrustedKeys.read_or_empty(services().settings.public_key_path)
-    return load_history(database(), log, keys, caller().scope)
+    return load_history(database(), log, services().keys(), caller().scope)
 
 
 def close_database(_: BaseException | None) -> None:

@@ -3,16 +3,16 @@
 from flask import Blueprint, Response, request
 from pydantic import BaseModel, Field
 
-from agentaudit.api.context import caller, database, history_of, log_reader, services
+from agentaudit.api.context import database, history_of, log_reader, services
 from agentaudit.api.export import download
+from agentaudit.api.lookup import find_log
 from agentaudit.api.problems import Problem
 from agentaudit.shared import jsontext
 from agentaudit.shared.analysis import Finding, analyze
 from agentaudit.shared.explain import Argument, Sentence
-from agentaudit.shared.store.integrity.lookup import erasure_of
+from agentaudit.shared.store.integrity.lookup import check_log
 from agentaudit.shared.store.queries import FilterError, Filters
 from agentaudit.shared.store.queries.exporting import log_json
-from agentaudit.shared.store.tables import AgentAuditLog
 
 blueprint = Blueprint("logs", __name__, url_prefix="/api/v1")
 
@@ -41,13 +41,15 @@ def list_logs() -> Response:
 @blueprint.get("/logs/<int:log_id>")
 def get_log(log_id: int) -> Response:
     """Give one whole log."""
-    return _reply(log_json(_log(log_id)))
+    log = find_log(log_id)
+    log.integrity = check_log(database(), services().settings, log_id).state
+    return _reply(log_json(log))
 
 
 @blueprint.get("/logs/<int:log_id>/explain")
 def explain_log(log_id: int) -> Response:
     """Trace each sentence of a log's answer to its sources, earlier turns included."""
-    log = _log(log_id)
+    log = find_log(log_id)
     analysis = analyze(log, history_of(log))
     values = vars(analysis) | {"earlier_ids": [turn.id for turn in analysis.earlier]}
     found = {name: values[name] for name in Explanation.model_fields}
@@ -65,17 +67,6 @@ def _filters() -> Filters:
         return Filters.from_query(request.args)
     except FilterError as error:
         raise Problem(400, "bad_request", str(error), place=error.parameter) from None
-
-
-def _log(log_id: int) -> AgentAuditLog:
-    if log := log_reader().get(log_id):
-        return log
-    # An erased log has no scenario left, so a token held to some is told nothing of it.
-    if caller().scope.is_everything and (
-        erased_at := erasure_of(database(), services().settings, log_id)
-    ):
-        raise Problem(404, "erased", f"This log was erased at {erased_at:%Y-%m-%dT%H:%M:%SZ}.")
-    raise Problem(404, "not_found", "There is no such log.")
 
 
 def _reply(body: bytes) -> Response:

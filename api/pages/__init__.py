@@ -5,6 +5,8 @@ from jinja2 import StrictUndefined
 
 from agentaudit.api.pages import catalogs, detail_routes, humanize, list_routes, preferences
 from agentaudit.api.pages.blueprint import blueprint
+from agentaudit.api.pages.errors import error_causes
+from agentaudit.api.pages.markdown import preview
 from agentaudit.api.pages.marking import plain, with_matches
 from agentaudit.api.pages.queue_banner import QueueMonitor
 
@@ -22,6 +24,7 @@ def init_app(app: Flask) -> None:
         newstyle=True,
     )
     jinja.filters.update(humanize.FILTERS, plain=plain, with_matches=with_matches)
+    jinja.filters.update(unmarked=preview, error_causes=error_causes)
     jinja.globals.update(preferences.GLOBALS)
     app.extensions["agentaudit.queue_monitor"] = QueueMonitor()
     app.after_request(preferences.remember)

@@ -14,7 +14,6 @@ from agentaudit.shared.attachments import without_attachments
 from agentaudit.shared.explain import Sentence
 from agentaudit.shared.formats.values import Aliases, decoded, display
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.store.queries import LogReader
 from agentaudit.shared.store.tables import AgentAuditLog
 
 MAX_STORED_LENGTH = 200_000  # beyond this, a stored part shows only its opening
@@ -28,7 +27,7 @@ _CONTAINERS = {
     "redactions": dict,
 }
 _TEXTS = [field.name for field in fields(AgentAuditLog) if field.type is str]
-_PARTS = (
+PARTS = (
     *("user_input", "final_answer", "error_message", "structured_output", "raw_output"),
     *("retrieved_chunks", "tool_calls", "usage", "metadata"),
 )
@@ -86,7 +85,7 @@ class DetailView:
         return sum(sum(counts.values()) for counts in self.redactions.values())
 
 
-def build_detail_view(log: AgentAuditLog, reader: LogReader) -> DetailView:
+def build_detail_view(log: AgentAuditLog) -> DetailView:
     light = _lightened(log)
     repairs = _repairs(light)
     shown = replace(light, **repairs)
@@ -102,7 +101,7 @@ def build_detail_view(log: AgentAuditLog, reader: LogReader) -> DetailView:
         answer_left_out=len(shown.final_answer) - len(answer),
         sentences=sentences,
         sources=sources,
-        stored={name: _stored(v) for name in _PARTS if not _is_empty(v := getattr(light, name))},
+        stored={name: _stored(v) for name in PARTS if not _is_empty(v := getattr(light, name))},
         readable_output=None if output is shown.raw_output else _stored(output),
         tokens=_tokens(shown.usage),
         redactions={
@@ -114,7 +113,7 @@ def build_detail_view(log: AgentAuditLog, reader: LogReader) -> DetailView:
 
 
 def _lightened(log: AgentAuditLog) -> AgentAuditLog:
-    return replace(log, **{name: without_attachments(getattr(log, name)) for name in _PARTS})
+    return replace(log, **{name: without_attachments(getattr(log, name)) for name in PARTS})
 
 
 def _repairs(log: AgentAuditLog) -> dict[str, Any]:
@@ -122,8 +121,6 @@ def _repairs(log: AgentAuditLog) -> dict[str, Any]:
     values = {field.name: getattr(log, field.name) for field in fields(log)}
     repairs: dict[str, Any] = {n: str(values[n]) for n in _TEXTS if not isinstance(values[n], str)}
     repairs |= {n: kind() for n, kind in _CONTAINERS.items() if not isinstance(values[n], kind)}
-    if not isinstance(log.latency_ms, int | float | None):
-        repairs["latency_ms"] = None
     return repairs
 
 
@@ -132,7 +129,7 @@ def _is_empty(value: Json) -> bool:
 
 
 def _stored(value: Json) -> Stored:
-    text = str(value) if isinstance(value, bytes) else display(value)
+    text = display(value)
     kept = text if len(text) <= MAX_STORED_LENGTH else text[:OPENING]
     return Stored(kept, len(text) - len(kept))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from flask import get_template_attribute
 from markupsafe import Markup
 
 from agentaudit.api.pages.marking import Marks, plain
@@ -16,7 +17,8 @@ MAX_BRIEF_LENGTH = 64  # a value this short is marked as a whole row
 MAX_DEPTH = 6
 
 _ROW = re.compile(r'( *)(?:"([^"\\]*+(?:\\.[^"\\]*+)*+)": )?(.*?),?$', re.MULTILINE)
-_OUTER_BRACKETS = re.compile(r"(?: *[\[{]\n)+")
+_OUTER_BRACKETS = re.compile(r"[\[{]\n(?:  \{\n)?")
+_LIST_START = re.compile(r"^( *)(.*)\[$", re.MULTILINE)
 _ESCAPE = re.compile(r'\\(["\\nrt])')
 _ESCAPED = {"n": "\n", "r": "", "t": "\t"}
 _BREAK = re.compile(r"\n|[。！？；]|[.!?] ")
@@ -58,6 +60,7 @@ class Excerpt:
         self._marks = Marks((highlight.start, highlight.end, highlight) for highlight in highlights)
         self._placed: set[Highlight] = set()
         self._limits = limits
+        self._groups = _number_groups(text) if fields else {}
         self.blocks = list(self._blocks(highlights))
 
     def _blocks(self, highlights: list[Highlight]) -> Iterator[Block]:
@@ -113,10 +116,15 @@ class Excerpt:
         opens_item = False
         for row in _ROW.finditer(self._text, start, end):
             indent, key, value = row.groups()
+            depth = min(max(len(indent) // 2 - outermost, 0), MAX_DEPTH)
+            if row.start() in self._groups:
+                draw_group = get_template_attribute("detail/cards.html", "group_row")
+                yield Markup(draw_group(self._groups[row.start()], depth))
+                opens_item = False
+                continue
             if key is None and value in ("", "{", "[", "}", "]"):
                 opens_item = opens_item or value in ("{", "[")
                 continue
-            depth = min(max(len(indent) // 2 - outermost, 0), MAX_DEPTH)
             classes = (
                 f"depth-{depth}"
                 + " item" * opens_item
@@ -157,3 +165,15 @@ class Excerpt:
         if self.fields:
             text = _ESCAPE.sub(lambda escape: _ESCAPED.get(escape[1], escape[1]), text)
         return plain(text)
+
+
+def _number_groups(text: str) -> dict[int, int]:
+    """Number each list that is an item of another. It has no name to set it apart."""
+    numbers = {}
+    counts: dict[int, int] = {}  # by indentation
+    for line in _LIST_START.finditer(text):
+        indent, key = len(line[1]), line[2]
+        counts[indent + 2] = 0
+        if indent and not key:
+            counts[indent] = numbers[line.start()] = counts.get(indent, 0) + 1
+    return numbers

@@ -1,6 +1,5 @@
 """Times, durations, counts and previews, as a page writes them."""
 
-import re
 from datetime import datetime, timedelta
 
 from markupsafe import Markup
@@ -9,8 +8,6 @@ from agentaudit.api.pages.preferences import zone
 from agentaudit.shared.store.queries import Bucket, Stats
 
 MIN_BARS = 24
-
-_MARKDOWN = re.compile(r"\*\*|`{3}|^#{1,6} |\|?(?: ?:?-{3,}:? ?\|)+", re.MULTILINE)
 
 
 def moment(value: object, length: int = 19) -> Markup:
@@ -41,11 +38,6 @@ def number(count: float) -> str:
     return f"{count:,}"
 
 
-def unmarked(markdown: object) -> str:
-    """Strip the most visible Markdown from a preview, which is too short to parse."""
-    return _MARKDOWN.sub("", str(markdown))
-
-
 def bars(stats: Stats) -> list[Bucket]:
     """Return the chart's buckets, with empty ones in front if there are few."""
     missing = MIN_BARS - len(stats.buckets) if stats.complete else 0
@@ -53,4 +45,4 @@ def bars(stats: Stats) -> list[Bucket]:
     return [Bucket(first - n * width, 0, 0) for n in range(missing, 0, -1)] + stats.buckets
 
 
-FILTERS = {f.__name__: f for f in (moment, duration, number, unmarked, bars)}
+FILTERS = {f.__name__: f for f in (moment, duration, number, bars)}

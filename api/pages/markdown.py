@@ -1,17 +1,17 @@
-"""Markdown as HTML, with each piece of its text known by its place in the source.
+"""Renders Markdown without changing what it says.
 
-Marks are laid over the parsed text, and not written into the source, so they cannot change how
-it parses. Raw HTML stays text, and an image is named but never loaded.
+The parser only finds the blocks. All text is cut from the source, so each piece is known by its
+place, and a character is hidden only where it can be nothing but layout. CommonMark's own inline
+rules would turn `2*150+3*20` into 2150+320. HTML stays text, and an image is never loaded.
 """
 
+import html
 import re
-import unicodedata
 from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_inline import StateInline, emphasis
 from markdown_it.token import Token
 from markupsafe import Markup
 
@@ -20,10 +20,32 @@ from agentaudit.shared.attachments import STAND_IN
 
 _MAX_CELLS = 20_000
 _LINE_END = re.compile(r"\r\n?|\n")
-_DESTINATION = re.compile(r"[^\]]{0,8}\]\((?:[^()]|\([^()]*+\))*+\)")
-_OPENS_ELSEWHERE = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _ALIGNMENTS = {"text-align:center": "center", "text-align:right": "right"}
-_HEADINGS = {"h1": "h3", "h2": "h3", "h3": "h3"}  # the page's own come first
+_CONTAINERS = ("blockquote", "ul", "ol", "table", "thead", "tbody")
+_TAG = re.compile("<[^>]*>")
+_INLINE_TAG = re.compile(r"</?(?:strong|em|code|span)\b[^>]*>")
+
+_LIST_MARKER = re.compile(r"[\s>]*([-+*]|\d+[.)])")
+_QUOTE_MARKERS = re.compile(r"(?:\s*>(?:\s+|$)(?![\s\d=$¥€£]))*")  # "> 5 days" is a comparison
+_HEADING_MARKER = re.compile(r"\s*##+(?=\s+\S)")  # a single # also means "number", or a comment
+_CELL = re.compile(r"(?:\\.|`[^`]*+`|[^|])*+")
+
+_CHINESE = r"\u3000-\u9fff\uff00-\uffef"
+_SPACING = r"\s(\[\"'“‘—（【「《：，。；、！？"
+_CLOSING = r"\s*.,;:!?)\]/=，。、；：！？）"
+_STYLES = ("code", "words", "url", "strong", "em")
+_INLINE = re.compile(
+    rf"""
+    (?<![A-Za-z0-9`\\]) (?P<ticks>``?) (?!`) (?P<code>[^`]++) (?P=ticks) (?!`)
+  | (?<![A-Za-z0-9_\\]) (?P<image>!?) \[ (?P<words>(?:[^\[\]]|\[[^\[\]]*+\])*+) \]
+    \( (?P<address>(?i:https?://|mailto:)(?:[^\s()]|\([^\s()]*+\))++|{STAND_IN.pattern}) \)
+  | (?P<url><https?://[^\s<>]++>)
+  | (?<![^{_SPACING}{_CHINESE}]) \*\* (?![{_CLOSING}]) (?P<strong>(?:[^*]|\*(?!\*))++)
+    (?<![\s\\]) \*\* (?!\*) (?:(?<=[{_CHINESE}]\*\*)|(?![A-Za-z0-9]))
+  | (?<![^{_SPACING}]) \* (?=[^\W\d_]) (?P<em>[^*]++) (?<![\s\\/(]) \* (?![\w*(])
+    """,
+    re.VERBOSE,
+)
 
 
 class Text(NamedTuple):
@@ -33,37 +55,32 @@ class Text(NamedTuple):
     start: int
 
 
-def _emphasis_beside_chinese(state: StateInline, silent: bool) -> bool:
-    """Allow bold beside Chinese. CommonMark wants a space after `**注意：**`; Chinese has none."""
-    start, first = state.pos, len(state.delimiters)
-    if state.src[start] != "*" or not emphasis.tokenize(state, silent):
-        return False
-    before, after = state.src[start - 1 : start] or " ", state.src[state.pos : state.pos + 1] or " "
-    if state.pos - start == 2 and {"W", "F"} & {*map(unicodedata.east_asian_width, before + after)}:
-        for delimiter in state.delimiters[first:]:
-            delimiter.open, delimiter.close = not after.isspace(), not before.isspace()
-    return True
+Part = Markup | Text
 
 
-class _Parser(MarkdownIt):
-    """A parser that keeps every address as written. `_address` decides what becomes a link."""
+def render(source: str) -> Iterator[Part]:
+    return _Renderer(source).blocks()
 
-    def validateLink(self, url: str) -> bool:
-        return True
 
-    def normalizeLink(self, url: str) -> str:
-        return url
-
-    def normalizeLinkText(self, link: str) -> str:
-        return link
+def preview(source: object) -> str:
+    """Return the text on one line, without its layout."""
+    pieces = []
+    for part in render(str(source)):
+        if isinstance(part, Text):
+            pieces.append(part.text)
+        else:
+            pieces.append(html.unescape(_TAG.sub(" ", _INLINE_TAG.sub("", part))))
+    return " ".join("".join(pieces).split())
 
 
 @cache
 def _parser(tables: bool) -> MarkdownIt:
-    parser = _Parser("js-default", {"maxNesting": 20})  # time grows with the depth allowed
-    parser.inline.ruler.before("emphasis", "emphasis_beside_chinese", _emphasis_beside_chinese)
+    parser = MarkdownIt("js-default", {"maxNesting": 20})  # time grows with the depth allowed
     # A definition such as `[1]: https://…` would vanish, and indented prose would turn into code.
-    return parser.disable(["reference", "code", "text_join", *([] if tables else ["table"])])
+    parser.disable(["inline", "reference", "code", "lheading"])
+    if not tables:
+        parser.disable("table")
+    return parser
 
 
 def _tables_fit(source: str) -> bool:
@@ -72,85 +89,182 @@ def _tables_fit(source: str) -> bool:
     return len(lines) * max(line.count("|") for line in lines) <= _MAX_CELLS
 
 
-def render(source: str) -> Iterator[Markup | Text]:
-    return _Renderer(source).blocks()
-
-
 class _Renderer:
+    """Walks the source once. `_place` is where the text that is not yet drawn begins."""
+
     def __init__(self, source: str) -> None:
         self._source = source
-        self._lines = [0, *(end.end() for end in _LINE_END.finditer(source)), len(source)]
+        ends = list(_LINE_END.finditer(source))
+        self._starts = [0, *(end.end() for end in ends), len(source)]
+        self._ends = [*(end.start() for end in ends), len(source)]
         self._place = 0
-        self._limit = len(source)
+        self._open: list[str] = []
 
-    def blocks(self) -> Iterator[Markup | Text]:
-        for token in _parser(_tables_fit(self._source)).parse(self._source):
-            if token.map:
-                first = token.map[0] + (token.type == "fence")
-                self._place = max(self._place, self._lines[first])
-                self._limit = self._lines[token.map[1]]
-            if token.type == "inline":
-                yield from self._inline(token.children or [])
-            elif token.type == "fence":
-                yield Markup("<pre><code>")
-                for line in token.content.removesuffix("\n").split("\n"):
-                    yield from (self._find(line), Markup("\n"))
-                yield Markup("</code></pre>")
-            elif not token.hidden:
-                yield _tag(token)
+    def blocks(self) -> Iterator[Part]:
+        tokens = _parser(_tables_fit(self._source)).parse(self._source)
+        alignments: list[str] = []
+        for number, token in enumerate(tokens):
+            if token.nesting < 0:
+                if token.tag in (*_CONTAINERS, "li"):
+                    yield Markup("</{}>").format(self._open.pop())
+            elif token.map:
+                if token.type == "table_open":
+                    alignments = _alignments(tokens, number)
+                if token.type not in ("inline", "tbody_open"):
+                    yield from self._unparsed(token.map[0])
+                yield from self._block(token, range(*token.map), alignments)
+        yield from self._unparsed(len(self._ends))
 
-    def _inline(self, tokens: list[Token]) -> Iterator[Markup | Text]:
-        address = ""
-        for token in tokens:
-            if token.type == "text":
-                yield self._find(token.content)
-            elif token.type == "text_special":  # an escape or an entity
-                yield Text(token.content, self._find(token.markup).start)
-            elif token.type == "code_inline":
-                yield from (Markup("<code>"), self._find(token.content), Markup("</code>"))
-            elif token.type in ("softbreak", "hardbreak"):
-                yield Markup("<br>")
-            elif token.type == "link_open":
-                address = str(token.attrs["href"])
-            elif token.type in ("link_close", "image"):
-                if token.type == "image":
-                    address = str(token.attrs["src"])
-                    yield self._find(token.content)
-                if token.markup != "autolink":
-                    skipped = _DESTINATION.match(self._source, self._place, self._limit)
-                    self._place = skipped.end() if skipped else self._place
-                yield _address(address)
-            else:
-                yield _tag(token)
+    def _block(self, token: Token, lines: range, alignments: list[str]) -> Iterator[Part]:
+        if token.tag in (*_CONTAINERS, "li"):
+            self._open.append(token.tag)
+            # A wide table scrolls, which needs the keyboard's focus.
+            focus = Markup(' tabindex="0"') if token.tag == "table" else ""
+            yield Markup("<{}{}>").format(token.tag, focus)
+        if token.tag == "li":
+            yield self._list_marker(lines[0])
+        elif token.tag == "p":
+            yield from self._paragraph(lines)
+        elif token.type == "heading_open":
+            yield from self._heading(lines[0], "h3" if token.tag <= "h3" else "h4")
+        elif token.tag == "tr":
+            yield from self._row(lines[0], alignments)
+        elif token.type == "fence":
+            yield from self._fence(token, lines)
+        elif token.tag == "hr" and token.markup.startswith("-"):  # **** may be a masked word
+            self._take(lines[0])
+            yield Markup("<hr>")
 
-    def _find(self, text: str) -> Text:
-        start = self._source.find(text, self._place, self._limit)
-        if start < 0:  # the parser changed it, as it does `\|` in a table
-            return Text(
-                text, max(self._source.find(text[:1], self._place, self._limit), self._place)
-            )
-        self._place = start + len(text)
-        return Text(text, start)
+    def _take(self, line: int) -> tuple[int, int]:
+        """Return the range of what is left of a line, without its containers' indentation."""
+        start, end = max(self._place, self._starts[line]), self._ends[line]
+        self._place = self._starts[line + 1]
+        if "blockquote" in self._open:
+            start = self._after(_QUOTE_MARKERS, start, end)
+        if self._open:
+            start = end - len(self._source[start:end].lstrip())
+        return start, end
+
+    def _after(self, pattern: re.Pattern[str], start: int, end: int) -> int:
+        found = pattern.match(self._source, start, end)
+        return found.end() if found else start
+
+    def _unparsed(self, line: int) -> Iterator[Part]:
+        """Show what no block has drawn before this line, such as text that is nested too deep."""
+        start, end = self._place, self._starts[line]
+        if self._source[start:end].strip("> \t\r\n"):
+            text = self._source[start:end]
+            yield from (Markup("<p>"), Text(text.rstrip(), start), Markup("</p>"))
+        self._place = max(start, end)
+
+    def _list_marker(self, line: int) -> Markup:
+        """Draw the marker as it was sent: a browser would renumber it, or hide a minus sign."""
+        marker = _LIST_MARKER.match(self._source, self._place, self._ends[line])
+        if not marker:
+            return Markup()
+        self._place = marker.end()
+        return Markup('<span class="marker">{} </span>').format(marker[1])
+
+    def _paragraph(self, lines: range) -> Iterator[Part]:
+        yield Markup("<p>")
+        for line in lines:
+            if line > lines[0]:
+                yield Markup("\n")
+            yield from self._inline(*self._take(line))
+        yield Markup("</p>")
+
+    def _heading(self, line: int, tag: str) -> Iterator[Part]:
+        start, end = self._take(line)
+        yield Markup("<{}>").format(tag)
+        yield from self._inline(self._after(_HEADING_MARKER, start, end), end)
+        yield Markup("</{}>").format(tag)
+
+    def _fence(self, token: Token, lines: range) -> Iterator[Part]:
+        start, end = self._take(lines[0])
+        opening = self._source.find(token.markup, start, end)
+        indentation = re.compile(rf"[ >]{{0,{opening - self._starts[lines[0]]}}}")
+        yield Markup("<pre><code>")
+        if token.info.strip():
+            yield Markup('<span class="muted">{}</span>\n').format(plain(token.info))
+        for line in lines[1 : 1 + len(token.content.removesuffix("\n").split("\n"))]:
+            if token.content:
+                end = self._ends[line]
+                yield self._text(self._after(indentation, self._starts[line], end), end)
+                yield Markup("\n")
+        self._place = self._starts[lines.stop]
+        yield Markup("</code></pre>")
+
+    def _row(self, line: int, alignments: list[str]) -> Iterator[Part]:
+        """Draw every cell of a row. The parser drops those beyond the header's."""
+        start, end = self._take(line)
+        end = start + len(self._source[start:end].rstrip())
+        if self._source.startswith("|", start):
+            start += 1
+        tag, remaining = "td", iter(alignments)
+        if self._open[-1] == "thead":
+            tag = "th"
+            self._take(line + 1)  # the row of dashes
+        yield Markup("<tr>")
+        while start < end:
+            stop = self._after(_CELL, start, end)
+            yield Markup('<{} class="{}">').format(tag, next(remaining, ""))
+            yield from self._inline(start, stop)
+            yield Markup("</{}>").format(tag)
+            start = stop + 1
+        yield Markup("</tr>")
+
+    def _inline(self, start: int, end: int) -> Iterator[Part]:
+        line, done = self._source[start:end], 0
+        for found in _INLINE.finditer(line):
+            yield self._text(start + done, start + found.start())
+            yield from self._styled(found, start)
+            done = found.end()
+        yield self._text(start + done, end)
+
+    def _styled(self, found: re.Match[str], offset: int) -> Iterator[Part]:
+        name = next(name for name in _STYLES if found[name] is not None)
+        start, end = offset + found.start(name), offset + found.end(name)
+        if name == "code":
+            yield from (Markup("<code>"), self._text(start, end), Markup("</code>"))
+        elif name == "url":
+            yield from (self._text(start, end), _address(found["url"][1:-1], in_full=False))
+        elif name == "words":
+            yield from self._inline(start, end)
+            yield _address(found["address"], in_full=bool(found["image"]) or start == end)
+        else:
+            stars = Markup('<span class="stars">**</span>') if _may_be_mask(found) else Markup()
+            yield stars + Markup("<{}>").format(name)
+            yield from self._inline(start, end)
+            yield Markup("</{}>").format(name) + stars
+
+    def _text(self, start: int, end: int) -> Text:
+        return Text(self._source[start:end], start)
 
 
-def _address(address: str) -> Markup:
+def _may_be_mask(bold: re.Match[str]) -> bool:
+    """Say whether the stars may stand for hidden characters, as in `张**和李**`."""
+    before = bold.string[: bold.start()][-1:]
+    after = bold.string[bold.end() : bold.end() + 1]
+    return before.isalnum() or after.isdigit()
+
+
+def _alignments(tokens: list[Token], table: int) -> list[str]:
+    """Return the class of each column, which the parser notes on the header's cells."""
+    classes = []
+    for number in range(table, len(tokens)):
+        if tokens[number].type == "thead_close":
+            break
+        if tokens[number].type == "th_open":
+            classes.append(_ALIGNMENTS.get(str(tokens[number].attrs.get("style")), ""))
+    return classes
+
+
+def _address(address: str, in_full: bool) -> Markup:
     """Draw a link's address. It follows the link's words, which may hold links to sources."""
-    if _OPENS_ELSEWHERE.match(address):
-        link = '<a class="outside" href="{0}" title="{0}" aria-label="{0}" rel="noreferrer">↗</a>'
-        return Markup(link).format(address)
     if STAND_IN.fullmatch(address):
         return Markup(" {}").format(plain(address))
-    if not address:
-        return Markup()
-    return Markup(' <span class="muted">({})</span>').format(plain(address))
-
-
-def _tag(token: Token) -> Markup:
-    name = _HEADINGS.get(token.tag, "h4") if token.type.startswith("heading") else token.tag
-    if token.nesting < 0:
-        return Markup("</{}>").format(name)
-    if "start" in token.attrs:
-        return Markup('<ol start="{}">').format(token.attrs["start"])
-    if alignment := _ALIGNMENTS.get(str(token.attrs.get("style"))):
-        return Markup('<{} class="{}">').format(name, alignment)
-    return Markup("<{}>").format(name)
+    if in_full:
+        link = ' <a class="outside in-full" href="{0}" rel="noreferrer">{0} ↗</a>'
+    else:
+        link = '<a class="outside" href="{0}" title="{0}" aria-label="{0}" rel="noreferrer">↗</a>'
+    return Markup(link).format(address)

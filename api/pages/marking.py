@@ -13,7 +13,7 @@ from agentaudit.shared.redaction import MARKER
 from agentaudit.shared.store.queries import match_spans
 
 _Mark = TypeVar("_Mark")
-_PLACEHOLDER = re.compile(f"{STAND_IN.pattern}|{MARKER.pattern}")
+_PLACEHOLDER = re.compile(f"{STAND_IN.pattern}|{MARKER.pattern}|(?P<override>[\u202d\u202e])")
 
 
 def plain(text: str) -> Markup:
@@ -24,6 +24,8 @@ def plain(text: str) -> Markup:
 def _chip(found: re.Match[str]) -> str:
     if found["size"]:
         return f'<span class="attachment">{found["kind"]} · {found["size"]} {found["unit"]}</span>'
+    if found["override"]:  # it would show the characters after it in another order
+        return f'<span class="attachment">U+{ord(found[0]):04X}</span>'
     return f'<span class="redacted">{found[0]}</span>'
 
 

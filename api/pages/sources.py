@@ -39,6 +39,10 @@ class Card:
         return {Chunk: "chunk", ToolCall: "step", str: "question"}[type(self.item)]
 
     @property
+    def error(self) -> str:
+        return self.item.error if isinstance(self.item, ToolCall) else ""
+
+    @property
     def sentences(self) -> set[int]:
         """The sentences that it supports."""
         return {p.sentence for part in self.highlights.values() for p in part if p.supports}
@@ -162,7 +166,10 @@ class Sources:
 
 
 def _shown(cards: list[Card]) -> list[Card]:
-    return [c for place, c in enumerate(cards) if place < MAX_CARDS or c.highlights or c.cited]
+    """Return the first cards, the last failures, and whatever the answer points to."""
+    failures = [card for card in cards if card.error]
+    wanted = {*cards[:MAX_CARDS], *failures[-MAX_CARDS:]}
+    return [card for card in cards if card in wanted or card.highlights or card.cited]
 
 
 def _has_fields(value: object) -> bool:

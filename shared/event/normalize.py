@@ -46,7 +46,7 @@ _TAKEN = EVENT_FIELDS.union(_RESULT_NAMES)
 # Frameworks use these names too, for less than the whole run.
 _FRAMEWORK_NAMES = ("tool_calls", "usage", "status")
 _ENVELOPE_LEVELS = 10
-_ADDED_BY_STORAGE = ("id", "stored_at", "redactions")
+_ADDED_BY_STORAGE = ("id", "stored_at", "redactions", "integrity")
 
 
 def read_id(value: object) -> str:

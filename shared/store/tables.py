@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from sqlalchemy.orm import registry
@@ -108,6 +108,9 @@ def position_of(created_at: datetime, log_id: int) -> int:
     return second << ID_BITS | log_id % (1 << ID_BITS)
 
 
+IntegrityState = Literal["intact", "changed", "unverifiable", "unchecked"]
+
+
 @dataclass
 class AgentAuditLog:
     """One stored run. It is mapped to `agent_audit_log`, for reading with a SQLAlchemy session."""
@@ -135,6 +138,8 @@ class AgentAuditLog:
     redactions: dict[str, dict[str, int]]
     instructions: str = ""
     steps: list[Any] = field(default_factory=list)
+    integrity: IntegrityState = "unchecked"
+    """Whether it is what the ledger sealed. This is no column: a reader works it out."""
 
     def __post_init__(self) -> None:
         """Fill in what a log of leaf format 1 lacks. Its instructions may be in its metadata."""

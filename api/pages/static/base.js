@@ -22,27 +22,44 @@ function adoptZone() {
   for (const field of document.querySelectorAll("input[name=tz]")) field.value = field.defaultValue = zone;
 }
 
-async function copy(button) {
-  const source = document.getElementById(button.dataset.copy);
+async function textToCopy({ copy, url }) {
+  if (!url) return document.getElementById(copy).textContent;
+  const response = await fetch(url, { redirect: "error" }); // a redirect would be to sign in
+  if (!response.ok) throw new Error(response.statusText);
+  return response.text();
+}
+
+async function writeToClipboard(button) {
+  const text = textToCopy(button.dataset);
   if (navigator.clipboard) {
-    await navigator.clipboard.writeText(source.textContent);
-  } else {
-    // Plain HTTP on another machine has no clipboard API.
-    const field = Object.assign(document.createElement("textarea"), { value: source.textContent });
-    button.after(field);
-    field.select();
-    document.execCommand("copy");
-    field.remove();
-    button.focus();
+    // Safari allows the write only during the click, so it is given a promise.
+    const blob = text.then((value) => new Blob([value], { type: "text/plain" }));
+    await Promise.all([blob, navigator.clipboard.write([new ClipboardItem({ "text/plain": blob })])]);
+    return;
   }
+  // Plain HTTP on another machine has no clipboard API.
+  const field = Object.assign(document.createElement("textarea"), { value: await text });
+  button.after(field);
+  field.select();
+  document.execCommand("copy");
+  field.remove();
+  button.focus();
+}
+
+async function copy(button) {
   const label = button.querySelector("span");
   label.dataset.usual ??= label.textContent;
-  label.textContent = button.dataset.done;
+  try {
+    await writeToClipboard(button);
+    label.textContent = button.dataset.done;
+  } catch {
+    label.textContent = button.dataset.failed;
+  }
   setTimeout(() => (label.textContent = label.dataset.usual), 1500);
 }
 
 adoptZone();
 for (const button of document.querySelectorAll("[data-copy], [data-print]")) {
   button.hidden = false;
-  button.addEventListener("click", () => (button.dataset.copy ? copy(button) : print()));
+  button.addEventListener("click", () => ("copy" in button.dataset ? copy(button) : print()));
 }

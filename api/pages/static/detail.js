@@ -96,7 +96,7 @@ function point({ target }) {
 
 // Not mouseover, which a resting pointer also fires and which would undo the keyboard's choice.
 document.addEventListener("mousemove", (event) => {
-  if (event.target !== underPointer) point(event);
+  if (event.target !== underPointer && !held) point(event);
   underPointer = event.target;
 });
 document.addEventListener("focusin", point);
@@ -106,6 +106,8 @@ document.addEventListener("click", (event) => {
   show(held);
   if (!held || event.target.closest(".outside")) return;
   event.preventDefault();
+  // In one column the page jumps, and Back must undo that jump rather than leave the run.
+  if (!sideBySide() && (held.passage || held.fromSource)) history.pushState(null, "");
   reveal(held, true);
 });
 document.addEventListener("keydown", ({ key }) => key === "Escape" && show((held = null)));

@@ -1,15 +1,18 @@
 """The one way to read logs, restricted to a caller's scope."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import sqlalchemy as sa
 
 from agentaudit.shared.event import Intake
+from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.scope import Scope
+from agentaudit.shared.store.queries.checked import affordable, check_rows
 from agentaudit.shared.store.queries.choices import Choices, all_choices, scoped_choices
 from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters, cursor_at
 from agentaudit.shared.store.queries.finder import LogFinder, has_row
-from agentaudit.shared.store.queries.rows import LOG_COLUMNS, read_batches, read_rows
+from agentaudit.shared.store.queries.rows import LOG_COLUMNS, log_values, read_batches, read_rows
 from agentaudit.shared.store.queries.search_query import SearchQuery
 from agentaudit.shared.store.queries.searching import Found, holds_words, scan_logs, search_index
 from agentaudit.shared.store.queries.stats import Stats, read_stats
@@ -27,9 +30,16 @@ _NO_FILTERS = Filters()
 
 
 class LogReader:
-    """Reads the logs that a scope allows."""
+    """Reads the logs that a scope allows. Without `keys`, none is called intact."""
 
-    def __init__(self, connection: sa.Connection, intake: Intake, scope: Scope) -> None:
+    def __init__(
+        self,
+        connection: sa.Connection,
+        intake: Intake,
+        scope: Scope,
+        keys: TrustedKeys | None = None,
+    ) -> None:
+        self._keys = keys or TrustedKeys()
         self._connection = connection
         self._intake = intake
         self._scope = scope
@@ -49,7 +59,9 @@ class LogReader:
             back = cursor_at(min(max(start + step, 0), LAST_POSITION), not newer)
         summaries = read_summaries(self._connection, sorted(shown, reverse=True))
         add_snippets(self._connection, summaries, SearchQuery(filters.q), filters.deep)
-        items, partial = list(summaries.values()), stopped_at is not None
+        states = check_rows(self._connection, self._keys, affordable(self._connection, shown))
+        items = [replace(s, integrity=states.get(s.id, "unchecked")) for s in summaries.values()]
+        partial = stopped_at is not None
         if newer:
             return Page(items, back, onward, partial)
         return Page(items, onward, back, partial)
@@ -59,7 +71,7 @@ class LogReader:
             return None
         query = sa.select(*LOG_COLUMNS).where(logs.c.id == log_id, *self._finder().conditions())
         row = self._connection.execute(query).first()
-        return None if row is None else AgentAuditLog(*row)
+        return None if row is None else AgentAuditLog(**log_values(row))
 
     def neighbours(self, log: AgentAuditLog) -> tuple[int | None, int | None]:
         """Return the ids of the next newer log and the next older one."""
@@ -112,9 +124,11 @@ class LogReader:
         while True:
             found, stopped_at = self._find(filters, _EXPORT_STEP, start, newer=True)
             for batch in read_batches(self._connection, LOG_COLUMNS, found):
+                states = check_rows(self._connection, self._keys, [row[-1] for row in batch])
                 self._connection.rollback()
-                read = (AgentAuditLog(*row[:-1]) for row in batch)
-                yield from (log for log in read if log.id <= last_id)
+                for values in map(log_values, batch):
+                    if values["id"] <= last_id and values["id"] in states:  # or else just erased
+                        yield AgentAuditLog(**values, integrity=states[values["id"]])
             if stopped_at is None and len(found) < _EXPORT_STEP:
                 return
             start = found[-1] if stopped_at is None else stopped_at

@@ -1,6 +1,7 @@
 """Reading the rows at known positions, without holding many large ones at once."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from functools import reduce
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.store.tables import AgentAuditLog, logs
 
-LOG_COLUMNS = [logs.c[field.name] for field in fields(AgentAuditLog)]
+LOG_COLUMNS = [logs.c[field.name] for field in fields(AgentAuditLog) if field.name in logs.c]
 
 _BATCH_BYTES = 2 * 1024 * 1024
 
@@ -26,6 +27,21 @@ def among(
     array = sa.literal(f"{{{listed[1:-1]}}}").cast(sa.ARRAY(sa.BigInteger))
     # As a subquery, so that the planner does not weigh each position, nor give up on the index.
     return position == sa.func.any(sa.select(array).scalar_subquery().cast(array.type))
+
+
+def readable(name: str, value: Any) -> Any:
+    """Return a column's value in a form that can be shown, whatever an edit has left there."""
+    if name == "latency_ms" and not (isinstance(value, int | float) and math.isfinite(value)):
+        return None
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value
+
+
+def log_values(row: Sequence[Any]) -> dict[str, Any]:
+    """Return the fields of a log, from a row that begins with `LOG_COLUMNS`."""
+    pairs = zip(LOG_COLUMNS, row, strict=False)
+    return {column.name: readable(column.name, value) for column, value in pairs}
 
 
 def read_rows(

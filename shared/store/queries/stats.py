@@ -51,7 +51,7 @@ def read_stats(
     connection: sa.Connection, positions: Sequence[int], complete: bool, zone: tzinfo
 ) -> Stats:
     rows = read_rows(connection, [logs.c.status, logs.c.latency_ms], positions)
-    latencies = sorted(latency for _, latency, _ in rows if latency is not None)
+    latencies = sorted(latency for _, latency, _ in rows if isinstance(latency, float))
     runs = [position >> ID_BITS for _, _, position in rows]
     failed = [position >> ID_BITS for status, _, position in rows if status == "failed"]
     span = max(runs, default=0) - min(runs, default=0)

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from itertools import accumulate
-from typing import Any
 from unicodedata import east_asian_width
 
 import sqlalchemy as sa
 
-from agentaudit.shared.store.queries.rows import read_rows
+from agentaudit.shared.store.queries.rows import read_rows, readable
 from agentaudit.shared.store.queries.search_query import SearchQuery, first_match
 from agentaudit.shared.store.queries.searching import searched_texts
 from agentaudit.shared.store.search.documents import FIELDS, SearchedField
-from agentaudit.shared.store.tables import logs
+from agentaudit.shared.store.tables import IntegrityState, logs
 
 _LENGTH = 200  # characters of a long text that a summary holds
 _VISIBLE = 54  # of those, how many any list has room for; a Chinese one takes the room of two
@@ -48,6 +47,7 @@ class Summary:
     final_answer: str
     error_message: str
     snippet: Snippet | None = None
+    integrity: IntegrityState = "unchecked"
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Page:
 
 
 _CUT = ("scenario_name", "user_input", "final_answer", "error_message")
-_NAMES = [field.name for field in fields(Summary) if field.name != "snippet"]
+_NAMES = [field.name for field in fields(Summary) if field.name in logs.c]
 _COLUMNS = [
     sa.func.substr(logs.c[name], 1, _LENGTH + 1) if name in _CUT else logs.c[name]
     for name in _NAMES
@@ -77,9 +77,8 @@ def read_summaries(connection: sa.Connection, positions: Sequence[int]) -> dict[
     """Return the summaries by position, in the order given."""
     summaries = {}
     for *values, position in read_rows(connection, _COLUMNS, positions):
-        named: dict[str, Any] = dict(zip(_NAMES, values, strict=True))
-        # `str`, since an edit behind our back may have left bytes.
-        named.update((name, _cut(str(named[name]))) for name in _CUT)
+        named = {name: readable(name, value) for name, value in zip(_NAMES, values, strict=True)}
+        named.update((name, _cut(named[name])) for name in _CUT)
         summaries[position] = Summary(**named)
     return summaries
 
