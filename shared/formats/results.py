@@ -1,24 +1,27 @@
-"""Reads a framework's own result, as an object or as its JSON, by the shapes in results.toml.
+"""Reads a framework's own result, as an object or as its JSON, by the shapes in shapes.toml.
 
 Only the parts that a shape names are touched. The rest of a result object may lead to a model's
 client and its keys, or to the application's whole state.
 """
 
-import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from types import MemberDescriptorType, MethodType
 from typing import Any
 
 from agentaudit.shared.formats.messages import Message, read_messages
+from agentaudit.shared.formats.shapes import (
+    Shape,
+    all_values,
+    first_value,
+    fits,
+    get_member,
+    shapes,
+)
+from agentaudit.shared.formats.streams import is_stream, join_stream
 from agentaudit.shared.formats.turns import read_turn
 from agentaudit.shared.formats.usage import read_usage
 from agentaudit.shared.formats.values import as_list, as_number, without_empty
 from agentaudit.shared.jsontext import Json
-
-Shape = dict[str, Any]
 
 _MAX_ENVELOPES = 3
 _TEXT_FIELDS = ("user_input", "answer", "instructions", "model_name", "status")
@@ -59,9 +62,11 @@ class ResultReader:
 
     def read(self, result: Any, envelopes: int = _MAX_ENVELOPES) -> FrameworkResult | None:
         """Return the first reading that has an outcome, else the first that has anything."""
+        if is_stream(result):
+            result = join_stream(result, self._to_json)
         partial = None
-        for shape in _shapes():
-            if not _fits(result, shape):
+        for shape in shapes("result"):
+            if not fits(result, shape):
                 continue
             found = self._read_shape(result, shape, envelopes)
             if found.has_outcome:
@@ -72,10 +77,10 @@ class ResultReader:
 
     def read_exception(self, error: BaseException) -> dict[str, Json]:
         """Return the fields of the run that an exception ended, as far as it carries them."""
-        found = self.read(_member(error, "run_data"))
+        found = self.read(get_member(error, "run_data"))
         fields = found.fields if found else {}
-        check = _member(error, "guardrail_result") or error
-        if _member(check, "guardrail") is not None:
+        check = get_member(error, "guardrail_result") or error
+        if get_member(check, "guardrail") is not None:
             step = self._guardrail_step(check)
             steps = [other for other in fields.get("steps", []) if other != step]
             fields |= {"status": "blocked", "steps": [*steps, step]}
@@ -83,7 +88,7 @@ class ResultReader:
 
     def _read_shape(self, result: Any, shape: Shape, envelopes: int) -> FrameworkResult:
         self._values_read = []
-        inner = _first(result, shape.get("inside", ""))
+        inner = first_value(result, shape.get("inside", ""))
         opened = None
         if inner is not None and envelopes:
             opened = self.read(inner, envelopes - 1)
@@ -116,7 +121,7 @@ class ResultReader:
         return found
 
     def _get(self, result: Any, shape: Shape, key: str) -> Json:
-        value = _first(result, shape.get(key, ""))
+        value = first_value(result, shape.get(key, ""))
         if value is None:
             return None
         self._values_read.append(value)
@@ -125,7 +130,7 @@ class ResultReader:
     def _messages(self, result: Any, shape: Shape) -> list[Message]:
         history = read_messages(self._get(result, shape, "history"), "user")
         if "item" in shape:
-            items = as_list(_first(result, shape["messages"]))
+            items = as_list(first_value(result, shape["messages"]))
             value = [self._item(item, shape["item"]) for item in items]
         else:
             value = as_list(self._get(result, shape, "messages"))
@@ -138,14 +143,16 @@ class ResultReader:
         if not isinstance(message, dict):
             return message
         for name in paths.keys() - {"message"}:
-            value = _first(item, paths[name])
+            value = first_value(item, paths[name])
             if isinstance(value, str) or (name == "output" and value is not None):
                 message[name] = self._to_json(value)
         return message
 
     def _add_named_fields(self, fields: dict[str, Json], result: Any, shape: Shape) -> None:
         for name in _TEXT_FIELDS:
-            texts = (text for text in _all(result, shape.get(name, "")) if isinstance(text, str))
+            texts = (
+                text for text in all_values(result, shape.get(name, "")) if isinstance(text, str)
+            )
             text = next(filter(None, texts), "")
             if text:
                 fields[name] = self._to_json(text)
@@ -166,7 +173,7 @@ class ResultReader:
             fields["answer"] = output
         elif output is not None:
             fields["structured_output"] = output
-        answer = _member(fields.get("structured_output"), "answer")
+        answer = get_member(fields.get("structured_output"), "answer")
         if isinstance(answer, str):
             fields["answer"] = answer
 
@@ -187,75 +194,17 @@ class ResultReader:
 
     def _add_interventions(self, fields: dict[str, Json], result: Any, shape: Shape) -> None:
         steps = fields.setdefault("steps", [])
-        for checks in _all(result, shape.get("guardrails", "")):
+        for checks in all_values(result, shape.get("guardrails", "")):
             steps += [self._guardrail_step(check) for check in as_list(checks)]
         for approval in as_list(self._get(result, shape, "approvals")):
             steps.append({"kind": "approval", "input": approval})
         for status in ("paused", "blocked"):
-            if any(_all(result, shape.get(status, ""))):
+            if any(all_values(result, shape.get(status, ""))):
                 fields["status"] = status
         if fields.get("status") == "paused":
             fields.pop("structured_output", None)
 
     def _guardrail_step(self, check: Any) -> dict[str, Json]:
-        name = _first(check, "guardrail.name guardrail.guardrail_function.__name__()")
-        output = self._to_json(_first(check, "output"))
+        name = first_value(check, "guardrail.name guardrail.guardrail_function.__name__()")
+        output = self._to_json(first_value(check, "output"))
         return without_empty({"kind": "guardrail", "name": self._to_json(name), "output": output})
-
-
-@cache
-def _shapes() -> list[Shape]:
-    text = Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")
-    return list(tomllib.loads(text)["shape"])
-
-
-def _fits(result: Any, shape: Shape) -> bool:
-    if any(_follow(result, path) is None for path in shape.get("has", "").split()):
-        return False
-    return not _all(result, shape.get("lacks", ""))
-
-
-def _first(value: Any, paths: str) -> Any:
-    """Return the first value that is not empty text or an empty list."""
-    for found in _all(value, paths):
-        if not isinstance(found, str | list | tuple | dict) or found:
-            return found
-    return None
-
-
-def _all(value: Any, paths: str) -> list[Any]:
-    found = (_follow(value, path) for path in paths.split())
-    return [item for item in found if item is not None]
-
-
-def _follow(value: Any, path: str) -> Any:
-    path, _, expected = path.partition("=")
-    keys = [key for key in path.split(".") if key]
-    for position, key in enumerate(keys):
-        if key == "*":
-            return [_follow(item, ".".join(keys[position + 1 :])) for item in as_list(value)]
-        value = _member(value, key)
-        if value is None:
-            return None
-    if expected and not (isinstance(value, str | int) and expected in (value, str(value))):
-        return None
-    return value
-
-
-def _member(value: Any, key: str) -> Any:
-    """Return a key, an item or an attribute. An object's own code runs only for `name()`."""
-    name = key.removesuffix("()")
-    if isinstance(value, Mapping):
-        return value.get(name)
-    if isinstance(value, list | tuple) and key.lstrip("-").isdigit():
-        return value[int(key)] if -len(value) <= int(key) < len(value) else None
-    if value is None or isinstance(value, str | bytes):
-        return None
-    if key != name:
-        member = getattr(value, name, None)
-        return member() if isinstance(member, MethodType) else member
-    is_slot = isinstance(getattr(type(value), name, None), MemberDescriptorType)
-    if is_slot or (isinstance(value, tuple) and name in getattr(value, "_fields", ())):
-        return getattr(value, name, None)
-    extra = getattr(value, "__pydantic_extra__", None) or {}
-    return getattr(value, "__dict__", {}).get(name, extra.get(name))

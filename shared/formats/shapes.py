@@ -1,0 +1,70 @@
+"""Loads shapes.toml, and follows its paths through objects and JSON alike."""
+
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from types import MemberDescriptorType, MethodType
+from typing import Any
+
+from agentaudit.shared.formats.values import as_list
+
+Shape = dict[str, Any]
+
+
+@cache
+def shapes(table: str) -> list[Shape]:
+    text = Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")
+    return list(tomllib.loads(text)[table])
+
+
+def fits(result: Any, shape: Shape) -> bool:
+    if any(_follow(result, path) is None for path in shape.get("has", "").split()):
+        return False
+    return not all_values(result, shape.get("lacks", ""))
+
+
+def first_value(value: Any, paths: str) -> Any:
+    """Return the first value that is not empty text or an empty list."""
+    for found in all_values(value, paths):
+        if not isinstance(found, str | list | tuple | dict) or found:
+            return found
+    return None
+
+
+def all_values(value: Any, paths: str) -> list[Any]:
+    found = (_follow(value, path) for path in paths.split())
+    return [item for item in found if item is not None]
+
+
+def _follow(value: Any, path: str) -> Any:
+    path, _, expected = path.partition("=")
+    keys = [key for key in path.split(".") if key]
+    for position, key in enumerate(keys):
+        if key == "*":
+            return [_follow(item, ".".join(keys[position + 1 :])) for item in as_list(value)]
+        value = get_member(value, key)
+        if value is None:
+            return None
+    if expected and not (isinstance(value, str | int) and expected in (value, str(value))):
+        return None
+    return value
+
+
+def get_member(value: Any, key: str) -> Any:
+    """Return a key, an item or an attribute. An object's own code runs only for `name()`."""
+    name = key.removesuffix("()")
+    if isinstance(value, Mapping):
+        return value.get(name)
+    if isinstance(value, list | tuple) and key.lstrip("-").isdigit():
+        return value[int(key)] if -len(value) <= int(key) < len(value) else None
+    if value is None or isinstance(value, str | bytes):
+        return None
+    if key != name:
+        member = getattr(value, name, None)
+        return member() if isinstance(member, MethodType) else member
+    is_slot = isinstance(getattr(type(value), name, None), MemberDescriptorType)
+    if is_slot or (isinstance(value, tuple) and name in getattr(value, "_fields", ())):
+        return getattr(value, name, None)
+    extra = getattr(value, "__pydantic_extra__", None) or {}
+    return getattr(value, "__dict__", {}).get(name, extra.get(name))

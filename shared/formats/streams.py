@@ -1,0 +1,120 @@
+"""Joins the pieces of a stream, as far as it was read, into messages."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from agentaudit.shared.formats.shapes import Shape, all_values, first_value, fits, shapes
+from agentaudit.shared.formats.values import Aliases, as_list, without_empty
+from agentaudit.shared.jsontext import Json
+
+_INDEX = Aliases("index")
+_CALL_PARTS = {
+    "id": Aliases("id content_block.id"),
+    "name": Aliases("function.name name content_block.name"),
+    "arguments": Aliases("function.arguments args delta.partial_json"),
+}
+
+
+def is_stream(value: Any) -> bool:
+    """Return whether a value is a list of a stream's pieces, with or without whole messages."""
+    if not isinstance(value, list):
+        return False
+    return any(_shape_of(_without_metadata(item)) for item in value)
+
+
+def join_stream(pieces: list[Any], to_json: Callable[[Any], Json]) -> dict[str, Json]:
+    """Return the stream's `messages`, and the `references` and `error` that came beside them."""
+    messages: list[Json | _Reply] = []
+    joined: dict[str, Json] = {}
+    replies: dict[str, _Reply] = {}  # by id, since parallel branches of a graph interleave
+    for piece in map(_without_metadata, pieces):
+        shape = _shape_of(piece)
+        if shape is None:
+            if first_value(piece, "role content") is not None:
+                messages.append(to_json(piece))
+                replies.clear()
+            continue
+        fields = _read_piece(piece, shape, to_json)
+        reply_id = str(fields.get("id") or next(reversed(replies), ""))
+        if reply_id not in replies:
+            replies[reply_id] = _Reply()
+            messages.append(replies[reply_id])
+        replies[reply_id].add(fields)
+        joined |= {name: fields[name] for name in ("references", "error") if name in fields}
+    whole = [item.to_json() if isinstance(item, _Reply) else item for item in messages]
+    return joined | {"messages": list(filter(None, whole))}
+
+
+def _without_metadata(piece: Any) -> Any:
+    """Return the first of LangGraph's (piece, metadata) pair, and any other piece as it is."""
+    if isinstance(piece, tuple | list) and len(piece) == 2 and isinstance(piece[1], dict):
+        return piece[0]
+    return piece
+
+
+def _shape_of(piece: Any) -> Shape | None:
+    return next((shape for shape in shapes("piece") if fits(piece, shape)), None)
+
+
+def _read_piece(piece: Any, shape: Shape, to_json: Callable[[Any], Json]) -> dict[str, Json]:
+    fields = {}
+    for name in shape.keys() - {"has", "lacks"}:
+        if name in ("text", "reasoning", "whole_text"):
+            texts = [text for text in all_values(piece, shape[name]) if isinstance(text, str)]
+            fields[name] = next(filter(None, texts), "")  # not cleaned: it may be half an emoji
+        else:
+            fields[name] = to_json(first_value(piece, shape[name]))
+    return without_empty(fields)
+
+
+class _Reply:
+    """One model call, in the making."""
+
+    def __init__(self) -> None:
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._blocks: list[Json] = []
+        self._calls: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        self._whole_calls: list[Json] = []
+        self._usage: dict[str, Json] = {}
+        self._model = ""
+
+    def add(self, fields: dict[str, Json]) -> None:
+        if "whole_text" in fields:
+            self._text = [fields["whole_text"]]
+        self._text.append(fields.get("text", ""))
+        self._reasoning.append(fields.get("reasoning", ""))
+        self._blocks += as_list(fields.get("block"))
+        self._model = fields.get("model", self._model)
+        if isinstance(fields.get("usage"), dict):
+            self._usage |= {name: count for name, count in fields["usage"].items() if count}
+        if first_value(fields.get("tool_call"), "observation"):
+            self._whole_calls.append(fields["tool_call"])
+        for call in as_list(fields.get("calls")):
+            if isinstance(call, dict):
+                parts = self._calls[_INDEX.label(call) or _CALL_PARTS["id"].label(call)]
+                for name, aliases in _CALL_PARTS.items():
+                    parts[name].append(aliases.label(call))
+
+    def to_json(self) -> dict[str, Json]:
+        calls = [
+            {
+                "id": next(filter(None, parts["id"]), ""),
+                "name": next(filter(None, parts["name"]), ""),
+                "arguments": "".join(parts["arguments"]) or {},
+            }
+            for parts in self._calls.values()
+        ]
+        text = "".join(self._text)
+        fields = {
+            "content": [*self._blocks, text] if self._blocks else text,
+            "reasoning": "".join(self._reasoning),
+            "tool_calls": calls + self._whole_calls,
+            "usage": self._usage,
+        }
+        if not any(fields.values()):
+            return {}
+        return fields | {"role": "assistant", "model": self._model}
