@@ -18,6 +18,7 @@ from agentaudit.shared.formats.shapes import (
     shapes,
 )
 from agentaudit.shared.formats.streams import is_stream, join_stream
+from agentaudit.shared.formats.tool_calls import read_tool_calls
 from agentaudit.shared.formats.turns import read_turn
 from agentaudit.shared.formats.usage import read_usage
 from agentaudit.shared.formats.values import as_list, as_number, without_empty
@@ -162,11 +163,26 @@ class ResultReader:
             chunks = list(chunks.values())  # RAGFlow's agents give them by id
         if chunks:
             fields["references"] = fields.get("references", []) + as_list(chunks)
-        for name in ("tool_calls", "structured_output", "error"):
+        self._add_tool_calls(fields, self._get(result, shape, "tool_calls"))
+        for name in ("structured_output", "error"):
             fields[name] = self._get(result, shape, name) or fields.get(name)
         seconds = as_number(self._get(result, shape, "seconds"))
         if seconds:
             fields["latency_ms"] = round(seconds * 1000, 3)
+
+    def _add_tool_calls(self, fields: dict[str, Json], items: Json) -> None:
+        """Add calls that a result lists apart from its messages. They came before its answer."""
+        calls = read_tool_calls(items)
+        if not calls:
+            return
+        fields["tool_calls"] = [call.to_json() if call.known else call.result for call in calls]
+        steps = [
+            {"kind": "tool", "name": call.name, "tool_call": position}
+            for position, call in enumerate(calls)
+        ]
+        fields["steps"] = steps + [
+            step for step in fields.get("steps", []) if step["kind"] != "tool"
+        ]
 
     def _add_output(self, fields: dict[str, Json], output: Json) -> None:
         if isinstance(output, str):
@@ -198,7 +214,7 @@ class ResultReader:
             steps += [self._guardrail_step(check) for check in as_list(checks)]
         for approval in as_list(self._get(result, shape, "approvals")):
             steps.append({"kind": "approval", "input": approval})
-        for status in ("paused", "blocked"):
+        for status in ("paused", "blocked", "failed"):
             if any(all_values(result, shape.get(status, ""))):
                 fields["status"] = status
         if fields.get("status") == "paused":

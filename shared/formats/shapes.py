@@ -19,8 +19,9 @@ def shapes(table: str) -> list[Shape]:
 
 
 def fits(result: Any, shape: Shape) -> bool:
-    if any(_follow(result, path) is None for path in shape.get("has", "").split()):
-        return False
+    for paths in shape.get("has", "").split():
+        if all(_follow(result, path) is None for path in paths.split("|")):
+            return False
     return not all_values(result, shape.get("lacks", ""))
 
 
@@ -42,7 +43,8 @@ def _follow(value: Any, path: str) -> Any:
     keys = [key for key in path.split(".") if key]
     for position, key in enumerate(keys):
         if key == "*":
-            return [_follow(item, ".".join(keys[position + 1 :])) for item in as_list(value)]
+            rest = ".".join(keys[position + 1 :])
+            return [found for item in as_list(value) for found in as_list(_follow(item, rest))]
         value = get_member(value, key)
         if value is None:
             return None
