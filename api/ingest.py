@@ -13,7 +13,7 @@ from agentaudit.api.bodies import read_json
 from agentaudit.api.context import caller, database, services
 from agentaudit.api.problems import Problem
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.event import Event
+from agentaudit.shared.event import Event, is_unread, unread_warning
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.outcomes import EventStatus, State
 from agentaudit.shared.queue.jobs import Job
@@ -31,6 +31,8 @@ class Accepted(BaseModel):
     """The events are on a disk."""
 
     event_ids: list[str] = Field(description="In the order sent. A missing id is made up.")
+    unread: list[str] = Field([], description="The ids of those with no answer that can be read.")
+    warning: str = Field("", description="Why the first of those could not be read.")
 
 
 class StatusReply(BaseModel):
@@ -80,7 +82,12 @@ def send_events() -> Response:
     events = _read_events(read_json())
     if events:
         services().outbox.send([Job.for_event(event) for event in events])
-    return _reply(Accepted(event_ids=[event["event_id"] for event in events]), 202)
+    accepted = Accepted(event_ids=[event["event_id"] for event in events])
+    unread = list(filter(is_unread, events))
+    if unread:
+        accepted.unread = [event["event_id"] for event in unread]
+        accepted.warning = unread_warning(unread[0])
+    return _reply(accepted, 202)
 
 
 @blueprint.get("/events/<text:event_id>", merge_slashes=False)
@@ -156,4 +163,4 @@ def _require_redis() -> None:
 
 
 def _reply(model: BaseModel, status: int = 200) -> Response:
-    return Response(model.model_dump_json(), status, mimetype="application/json")
+    return Response(model.model_dump_json(exclude_unset=True), status, mimetype="application/json")

@@ -1,7 +1,9 @@
 """`AuditClient`: what an agent calls."""
 
+import logging
 import os
 import time
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,11 +13,13 @@ from agentaudit.client.notices import Notices
 from agentaudit.client.outboxes import open_outbox
 from agentaudit.client.run import Run, off_the_loop
 from agentaudit.shared.errors import AuditError, AuditWriteError
-from agentaudit.shared.event import Event, Intake
+from agentaudit.shared.event import Event, Intake, is_unread, unread_warning
 from agentaudit.shared.outcomes import EventStatus, Failure
 from agentaudit.shared.queue.jobs import Job
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
+
+log = logging.getLogger("agentaudit.client")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class AuditClient:
         self._intake = Intake(self._settings, Redactor(self._settings))
         self._outbox = open_outbox(self._settings)
         self._notices = Notices(self._outbox, self._settings.overdue_seconds)
+        self._warned_scenarios: set[str] = set()
 
     def record(
         self,
@@ -98,14 +103,20 @@ class AuditClient:
             "created_at": created_at or datetime.now(UTC),
         }
 
-        def record(agent_result: Any, latency_ms: float, error: str) -> Receipt:
+        def record(agent_result: Any, latency_ms: float, error: BaseException | None) -> Receipt:
+            if agent_result is None:
+                agent_result = error  # a framework's exception may carry the run so far
             event = self._take({**fields, "agent_result": agent_result})
             result = event["agent_result"]
             if result["latency_ms"] is None:
                 result["latency_ms"] = latency_ms
-            if error:
-                result["status"] = "failed"
-                result["error"] = f"{result['error']}\n{error}".strip()
+            if error is not None:
+                if result["status"] != "blocked":
+                    result["status"] = "failed"
+                lines = traceback.format_exception_only(error)
+                if agent_result is not error:
+                    lines.insert(0, result["error"] + "\n")
+                result["error"] = "".join(lines).strip()
                 event = self._take(event)
             return self._send(event)
 
@@ -142,6 +153,9 @@ class AuditClient:
         raise AuditWriteError(f"The run was not recorded, because redaction failed: {cause}")
 
     def _send(self, event: Event) -> Receipt:
+        if is_unread(event) and event["scenario_id"] not in self._warned_scenarios:
+            self._warned_scenarios.add(event["scenario_id"])
+            log.warning("Event %r: %s", event["event_id"], unread_warning(event))
         job = Job.for_event(event)
         state = self._outbox.send([job])
         self._notices.watch(job.sender)

@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -23,7 +22,7 @@ MAX_THREADS = 32
 class Run:
     """Set `result` inside the block. After it, `receipt` holds what `record` returned."""
 
-    def __init__(self, record: Callable[[Any, float, str], "Receipt"]) -> None:
+    def __init__(self, record: Callable[[Any, float, BaseException | None], "Receipt"]) -> None:
         self._record = record
         self._started = time.perf_counter()
         self.result: Any = None
@@ -50,9 +49,8 @@ class Run:
         return round((time.perf_counter() - self._started) * 1000, 1)
 
     def _finish(self, latency_ms: float, error: BaseException | None) -> None:
-        text = "" if error is None else "".join(traceback.format_exception_only(error))
         try:
-            self.receipt = self._record(self.result, latency_ms, text)
+            self.receipt = self._record(self.result, latency_ms, error)
         except AuditWriteError as failure:
             if error is None:
                 raise

@@ -102,9 +102,12 @@ class ResultReader:
             if not fields:
                 self._values_read = []
         self._add_named_fields(fields, result, shape)
+        self._add_causes(fields, self._get(result, shape, "results"))
         self._add_output(fields, self._get(result, shape, "output"))
         self._add_usage(fields, result, shape)
         self._add_interventions(fields, result, shape)
+        if fields.get("status") == "unread" and fields.get("answer"):
+            del fields["status"]
         if fields.get("answer", "").startswith(_ERROR_PREFIX):
             fields["error"] = fields.pop("answer")
 
@@ -137,7 +140,12 @@ class ResultReader:
             value = as_list(self._get(result, shape, "messages"))
         if "role" in shape:
             value = [{"role": shape["role"]} | item for item in value if isinstance(item, dict)]
-        return history + read_messages(value)
+        found = [read_messages(item) for item in value]
+        if not any(found):
+            return history
+        for item, messages in zip(value, found, strict=True):
+            history += messages or [Message("other", unknown=[item])]
+        return history
 
     def _item(self, item: Any, paths: Shape) -> Json:
         message = self._get(item, paths, "message")
@@ -183,6 +191,14 @@ class ResultReader:
         fields["steps"] = steps + [
             step for step in fields.get("steps", []) if step["kind"] != "tool"
         ]
+
+    def _add_causes(self, fields: dict[str, Json], messages: Json) -> None:
+        """Add the causes of failed calls. As JSON, a JavaScript error is an empty object."""
+        results = (result for message in read_messages(messages) for result in message.results)
+        causes = {result.call_id: result.error for result in results if result.error}
+        for call in fields.get("tool_calls", []) if causes else []:
+            if call.get("id") in causes:
+                call["error"] = causes[call["id"]]
 
     def _add_output(self, fields: dict[str, Json], output: Json) -> None:
         if isinstance(output, str):

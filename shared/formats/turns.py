@@ -115,7 +115,7 @@ class _Turn:
         self._agent = self._model = ""
         self._answer_step: dict[str, Json] = {}
         self._structured_output: Json = None
-        self._paused = False
+        self._paused = self._has_unknown = False
 
     def add(self, message: Message) -> None:
         if message.role == "assistant":
@@ -132,12 +132,18 @@ class _Turn:
             self._add_step("retrieval", chunks=list(range(first, len(self._chunks))))
         for block in message.unknown:
             self._add_step("other", output=block)
+            self._has_unknown = True
         for approval in message.approvals:
             self._add_step("approval", input=approval)
             self._paused = True
 
     def fields(self) -> dict[str, Json]:
         answer = self._answer_step.pop("output", "")
+        status = ""
+        if self._paused:
+            status = "paused"
+        elif self._has_unknown and not answer:  # it may be in what was not understood
+            status = "unread"
         return {
             "answer": answer,
             "instructions": self._instructions,
@@ -146,7 +152,7 @@ class _Turn:
             "structured_output": self._structured_output,
             "model_name": self._model,
             "usage": self._usage.to_json(),
-            "status": "paused" if self._paused else "",
+            "status": status,
             "steps": self._steps,
         }
 

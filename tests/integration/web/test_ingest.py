@@ -27,6 +27,14 @@ def waiting(web):
     return web.application.extensions["agentaudit"].outbox.spool.usage()[0]
 
 
+def test_the_reply_warns_of_unread_events(web):
+    events = [event(), {"event_id": "odd", "agent_result": {"words": "private"}}]
+    reply = web.post(EVENTS, json=events)
+    assert (reply.status_code, reply.json["unread"]) == (202, ["odd"])
+    assert '"words"' in reply.json["warning"]
+    assert "private" not in reply.text
+
+
 def test_an_event_is_queued_then_stored(both_databases, web, work, redis_server):
     reply = web.post(EVENTS, json=event())
     assert (reply.status_code, reply.json) == (202, {"event_ids": ["e-1"]})
