@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from agentaudit.shared.store.tables import UtcDateTime, schema
+from agentaudit.shared.store.tables import UtcDateTime, logs, schema
 
 progress = sa.Table(
     "derived_progress",
@@ -26,3 +26,16 @@ backlog = sa.Table(
     sa.Column("leased_until", UtcDateTime),
     sqlite_with_rowid=False,
 )
+
+
+def waiting_logs(connection: sa.Connection, kind: str) -> list[sa.ColumnElement[bool]]:
+    """Return tests of `logs` for those that wait, newest first. No log meets two of them."""
+    query = sa.select(progress.c.rebuild_id, progress.c.newest_id).where(progress.c.kind == kind)
+    rebuild_id, newest_id = connection.execute(query).first() or (0, 0)
+    queued = sa.select(backlog.c.log_id).where(
+        backlog.c.kind == kind, backlog.c.log_id.between(rebuild_id + 1, newest_id)
+    )
+    tests = [logs.c.id > newest_id, logs.c.id.in_(queued)]
+    if rebuild_id:
+        tests.append(logs.c.id <= rebuild_id)
+    return tests

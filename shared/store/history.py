@@ -9,7 +9,7 @@ from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.scope import EVERYTHING, Scope
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.integrity.stored import any_text, logs_with_leaves
-from agentaudit.shared.store.queries.rows import among, read_rows, read_sizes
+from agentaudit.shared.store.rows import among, read_rows, read_sizes
 from agentaudit.shared.store.tables import logs, position_of
 
 MAX_TURNS = 200

@@ -5,13 +5,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from agentaudit.worker.derived.analysis import LogAnalysis
 from agentaudit.worker.derived.backlog import Backlog
-from agentaudit.worker.derived.kind import DerivedKind, LogKey, LogRow
+from agentaudit.worker.derived.kind import DerivedKind, LogKey, LogRow, read_keys
 from agentaudit.worker.derived.search import SearchIndex
 
 __all__ = ["KINDS", "Computed", "LogKey", "compute", "remove", "store"]
 
-KINDS: list[DerivedKind[Any, Any]] = [SearchIndex()]
+KINDS: list[DerivedKind[Any, Any]] = [SearchIndex(), LogAnalysis()]
 
 Computed = dict[str, Any]
 """One log's results, by the name of their kind."""
@@ -34,6 +35,8 @@ def remove(connection: sa.Connection, keys: Sequence[LogKey]) -> None:
     log_ids = [key.id for key in keys]
     for kind in KINDS:
         backlog = Backlog(connection, kind)
-        backlog.add(kind.dependents(connection, log_ids))
+        dependents = kind.dependents(connection, log_ids)
+        backlog.add(dependents)
         backlog.discard(log_ids)
-        kind.remove(connection, keys)
+        # Theirs goes at once too, since it may quote these logs.
+        kind.remove(connection, [*keys, *read_keys(connection, dependents)])

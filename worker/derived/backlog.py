@@ -89,7 +89,7 @@ class Backlog:
         if not tasks:
             return []
         query = sa.select(backlog.c.log_id, backlog.c.ticket).where(self._are(tasks))
-        tickets = dict(self._connection.execute(query).tuples().all())
+        tickets = {row.log_id: row.ticket for row in self._connection.execute(query)}
         return [task for task in tasks if tickets.get(task.log_id) == task.ticket]
 
     def _waits(self, last_id: int, queued: sa.ColumnElement[bool]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import sqlalchemy as sa
 
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import logs
 
 Input = TypeVar("Input")
@@ -59,5 +60,5 @@ class DerivedKind(ABC, Generic[Input, Result]):
 
 def read_keys(connection: sa.Connection, log_ids: Sequence[int]) -> list[LogKey]:
     """Return the keys of those logs that exist."""
-    query = sa.select(logs.c.id, logs.c.position).where(logs.c.id.in_(log_ids))
+    query = sa.select(logs.c.id, logs.c.position).where(among(connection, logs.c.id, log_ids))
     return [LogKey(*row) for row in connection.execute(query)]

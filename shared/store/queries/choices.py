@@ -7,11 +7,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.scope import Scope
-from agentaudit.shared.store.queries.rows import among
+from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import logs
 
-_MAX_VALUES = 200
+MAX_CHOICES = 200
 _MAX_NAME_LENGTH = 200
 _COLUMNS = (logs.c.model_name, logs.c.status, log_tools.c.name)
 
@@ -49,10 +49,10 @@ def scoped_choices(connection: sa.Connection, scope: Scope, positions: Sequence[
         rows = connection.execute(query.where(among(connection, logs.c.position, positions)))
         names = {row[0]: row[1] for row in rows}
     used = {one: name for one, name in names.items() if one and name is not None}
-    return Choices(used, *(values(column)[:_MAX_VALUES] for column in _COLUMNS))
+    return Choices(used, *(values(column)[:MAX_CHOICES] for column in _COLUMNS))
 
 
-def _distinct(column: sa.ColumnClause[Any]) -> sa.Select[Any]:
+def distinct_values(column: sa.ColumnClause[Any]) -> sa.Select[Any]:
     """Select a column's distinct values by a skip scan. DISTINCT would read its whole index."""
 
     def after(value: Any) -> sa.ScalarSelect[Any]:
@@ -60,7 +60,7 @@ def _distinct(column: sa.ColumnClause[Any]) -> sa.Select[Any]:
 
     hops = sa.select(after("").label("value")).cte(recursive=True)
     hops = hops.union_all(sa.select(after(hops.c.value)).where(hops.c.value.is_not(None)))
-    return sa.select(hops.c.value).where(hops.c.value.is_not(None)).limit(_MAX_VALUES)
+    return sa.select(hops.c.value).where(hops.c.value.is_not(None)).limit(MAX_CHOICES)
 
 
 def _name_of(scenario_id: Any) -> sa.Select[Any]:
@@ -70,6 +70,6 @@ def _name_of(scenario_id: Any) -> sa.Select[Any]:
     return name.order_by(logs.c.scenario_id.desc(), logs.c.position.desc()).limit(1)
 
 
-_ALL_VALUES = [_distinct(column) for column in _COLUMNS]
-_IDS = _distinct(logs.c.scenario_id).subquery()
+_ALL_VALUES = [distinct_values(column) for column in _COLUMNS]
+_IDS = distinct_values(logs.c.scenario_id).subquery()
 _ALL_SCENARIOS = sa.select(_IDS.c.value, _name_of(_IDS.c.value).scalar_subquery())

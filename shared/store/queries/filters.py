@@ -1,17 +1,31 @@
-"""The list's parameters, read from a URL or the command line."""
+"""The filters that choose logs, read from a URL or the command line."""
 
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, time, tzinfo
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
+from agentaudit.shared.analysis import FindingName
 from agentaudit.shared.errors import AuditError
+from agentaudit.shared.store.facts import MAX_META_KEY_LENGTH, META
 from agentaudit.shared.times import parse_time
 
 LAST_POSITION = 2**63 - 1
+MAX_VALUES = 100  # of one filter, and of metadata keys
+
+SINGLE = ("q", "deep", "failed", "flagged", "unpriced", "tz", "since", "until", "limit", "cursor")
+"""The parameters that cannot be repeated."""
 
 _CURSOR = re.compile(r"(older|newer)-([0-9]{1,19})")
 _LOST_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d(?::?\d\d)?)$")  # a bare + in a URL is a space
@@ -26,20 +40,48 @@ class FilterError(AuditError):
         self.cause = cause
 
 
+def _distinct_values(given: object) -> tuple[object, ...]:
+    """Return the distinct values that are not empty, from one value or from several."""
+    values = given if isinstance(given, list | tuple) else [given]
+    if len(values) > MAX_VALUES:
+        raise ValueError(f"should have at most {MAX_VALUES} values")
+    kept: list[object] = []
+    for value in values:
+        if value not in (None, "", *kept):
+            kept.append(value)
+    return tuple(kept)
+
+
+_AnyOf = BeforeValidator(_distinct_values)
+Texts = Annotated[tuple[str, ...], _AnyOf]
+
+
 class Filters(BaseModel):
-    """Which logs are wanted. A log must meet every filter that is given."""
+    """Which logs are wanted. A log must meet every filter, by any one of that filter's values."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=(), hide_input_in_errors=True)
 
     q: str = Field("", description="Words that must all be found.")
     deep: bool = Field(False, description="Search chunk text and tool results too.")
-    status: str = Field("", description="Such as success or failed.")
-    scenario_id: str = Field("", description="The scenario's id.")
-    model_name: str = Field("", description="The model's whole name.")
-    tool: str = Field("", description="The whole name of a tool that the run called.")
-    conversation_id: str = Field("", description="The conversation's id.")
-    user_id: str = Field("", description="The user's id.")
-    event_id: str = Field("", description="The event's id.")
+    status: Texts = Field((), description="Such as success or failed.")
+    scenario_id: Texts = Field((), description="The scenario's id.")
+    model_name: Texts = Field((), description="The model's whole name.")
+    tool: Texts = Field((), description="The whole name of a tool that the run called.")
+    conversation_id: Texts = Field((), description="The conversation's id.")
+    user_id: Texts = Field((), description="The user's id.")
+    event_id: Texts = Field((), description="The event's id.")
+    failed: bool | None = Field(None, description="Whether the run counts as failed.")
+    flagged: bool | None = Field(None, description="Whether the run has any finding.")
+    unpriced: bool | None = Field(None, description="Whether a model call has no known price.")
+    finding: Annotated[tuple[FindingName, ...], _AnyOf] = Field((), description="A finding.")
+    tool_error: Texts = Field((), description="The whole name of a tool whose call failed.")
+    document: Texts = Field((), description="A retrieved chunk's source, or else its title.")
+    relied_on: Texts = Field((), description="A document that a sentence of the answer rests on.")
+    instructions: Texts = Field((), description="The digest of the run's instructions.")
+    meta: dict[str, Texts] = Field({}, description="A value in the run's metadata, under KEY.")
+    missing: Annotated[tuple[Literal["scenario_id", "model_name"], ...], _AnyOf] = Field(
+        (), max_length=1, description="A field that the run left empty."
+    )
     tz: str = Field("UTC", description="The IANA zone of dates and times that have no offset.")
     since: datetime | None = Field(None, description="The first date or time, in ISO 8601.")
     until: datetime | None = Field(None, description="The last time, or the last whole day.")
@@ -49,14 +91,37 @@ class Filters(BaseModel):
     @classmethod
     def accepts(cls, name: str) -> bool:
         """Say whether `from_query` reads a parameter. The JSON routes refuse any other."""
-        return name in cls.model_fields
+        return name.startswith(META) or (name in cls.model_fields and name != "meta")
+
+    @classmethod
+    def parameters_of(cls, query: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+        """Return the filters of a URL's query, or of a mapping to one value or a list of them."""
+        read = getattr(query, "getlist", query.get)
+        parameters = {}
+        for name in filter(cls.accepts, query):
+            try:
+                values = _distinct_values(read(name))
+            except ValueError as error:
+                raise FilterError(name, str(error)) from None
+            if values:
+                parameters[name] = values
+        return parameters
 
     @classmethod
     def from_query(cls, query: Mapping[str, Any]) -> Self:
         """Read the filters, or raise FilterError. Empty values and other names are ignored."""
-        given = {name: query.get(name) for name in cls.model_fields}
+        given: dict[str, Any] = {"meta": {}}
+        for name, values in cls.parameters_of(query).items():
+            if name.startswith(META):
+                given["meta"][name.removeprefix(META)] = values
+            elif name not in SINGLE:
+                given[name] = values
+            elif len(values) > 1:
+                raise FilterError(name, "should be given only once")
+            else:
+                given[name] = values[0]
         try:
-            return cls.model_validate({k: v for k, v in given.items() if v not in (None, "")})
+            return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors()[0]
             cause = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
@@ -71,6 +136,15 @@ class Filters(BaseModel):
         """The position that the page starts beyond, and whether it runs towards newer logs."""
         direction, _, position = self.cursor.partition("-")
         return int(position) if position else None, direction == "newer"
+
+    @field_validator("meta")
+    @classmethod
+    def _usable_keys(cls, meta: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+        if len(meta) > MAX_VALUES:
+            raise ValueError(f"should have at most {MAX_VALUES} keys")
+        if not all(0 < len(key) <= MAX_META_KEY_LENGTH for key in meta):
+            raise ValueError(f"should be meta.KEY, with 1 to {MAX_META_KEY_LENGTH} characters")
+        return meta
 
     @field_validator("tz")
     @classmethod

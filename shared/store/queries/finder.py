@@ -1,6 +1,5 @@
 """Finds the logs that meet the filters and lie within a scope, in order of position."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,6 +10,16 @@ from agentaudit.shared.event import Intake
 from agentaudit.shared.event.coerce import read_status
 from agentaudit.shared.event.text import clean_text
 from agentaudit.shared.scope import Scope
+from agentaudit.shared.store.facts import (
+    IS_FAILED,
+    META,
+    NEVER_FAILED,
+    YES,
+    label_value,
+    log_facts,
+    log_labels,
+)
+from agentaudit.shared.store.queries.choices import MAX_CHOICES, distinct_values
 from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters
 from agentaudit.shared.store.search.documents import MAX_TOOL_NAME_LENGTH
 from agentaudit.shared.store.search.index import log_tools
@@ -19,7 +28,9 @@ from agentaudit.shared.store.tables import ID_BITS, logs, position_of
 Condition = sa.ColumnElement[bool]
 
 _IDS = ("event_id", "conversation_id", "user_id", "scenario_id")
+_LABELS = ("finding", "document", "relied_on", "instructions")
 _SAMPLE = 200  # index entries read to judge how common a value is
+_STATUSES = distinct_values(logs.c.status)
 
 
 @dataclass(frozen=True)
@@ -50,84 +61,117 @@ class PositionRange:
         return position.asc() if self.ascending else position.desc()
 
 
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """An index that lists, in order of position, the logs which have one of some values."""
+
+    table: sa.TableClause
+    column: sa.ColumnElement[Any]
+    values: tuple[str, ...]
+    where: tuple[Condition, ...] = ()
+
+    def condition(self) -> Condition:
+        """Return the test of a row of `logs`, written so that it cannot drive the query."""
+        if self.table is logs:
+            return self.column.concat("").in_(self.values)
+        return has_row(self.table, logs.c.position, *self.where, self.column.in_(self.values))
+
+
 class LogFinder:
     """Applies every filter but the search. One drives, by its index; the others are checked."""
 
     def __init__(
-        self,
-        connection: sa.Connection,
-        intake: Intake,
-        scope: Scope,
-        filters: Filters,
+        self, connection: sa.Connection, intake: Intake, scope: Scope, filters: Filters
     ) -> None:
         self.connection = connection
-        self._filters = filters
-        self._values = _values_of(filters, intake, scope)
+        self.filters = filters
+        self.values = _values_of(filters, intake, scope)
+        """For each filter and each restriction of the scope, the stored values that meet it."""
+        self._lookups: list[Lookup] = []
+        self._checks: list[Condition] = []
+        for name, values in self.values.items():
+            self._add(name, values)
 
     @property
     def is_everything(self) -> bool:
-        return not (self._values or self._filters.since or self._filters.until)
+        return not (self.values or self.filters.since or self.filters.until)
 
     def bounds(self, beyond: int | None = None, ascending: bool = False) -> PositionRange:
-        since, until = self._filters.since, self._filters.until
-        whole = PositionRange(
-            position_of(since, 0) if since else 0,
-            position_of(until, 2**ID_BITS - 1) if until else LAST_POSITION,
-            ascending,
-        )
-        return whole if beyond is None else whole.beyond(beyond)
+        """Return the positions of the filters' period, beyond a position if one is given."""
+        bounds = PositionRange(ascending=ascending)
+        if self.filters.since:
+            bounds = replace(bounds, low=position_of(self.filters.since, 0))
+        if self.filters.until:
+            bounds = replace(bounds, high=position_of(self.filters.until, 2**ID_BITS - 1))
+        if beyond is None:
+            return bounds
+        return bounds.beyond(beyond)
 
-    def conditions(self, without: str | None = None) -> list[Condition]:
+    def conditions(self, without: Lookup | None = None) -> list[Condition]:
         """Return tests of a row of `logs`, written so that no planner uses an index for them."""
-        found: list[Condition] = []
-        for name, values in self._values.items():
-            if name == without:
-                continue
-            if name == "tool":
-                found.append(has_row(log_tools, logs.c.position, log_tools.c.name == values[0]))
-            else:
-                found.append(logs.c[name].concat("").in_(values))
-        if since := self._filters.since:
-            found.append(logs.c.created_at >= since)
-        if until := self._filters.until:
-            found.append(logs.c.created_at <= until)
+        found = [lookup.condition() for lookup in self._lookups if lookup is not without]
+        found += self._checks
+        if self.filters.since:
+            found.append(logs.c.created_at >= self.filters.since)
+        if self.filters.until:
+            found.append(logs.c.created_at <= self.filters.until)
         return found
 
     def positions(self, bounds: PositionRange, limit: int) -> list[int]:
         """Return the first positions within the bounds that meet the filters."""
-        return self._walk(
-            self._driving_filter, self.conditions(without=self._driving_filter), bounds, limit
-        )
+        return self._walk(self._driver, self.conditions(without=self._driver), bounds, limit)
+
+    def _add(self, name: str, values: tuple[str, ...]) -> None:
+        if name in logs.c and name != "instructions":
+            self._lookups.append(Lookup(logs, logs.c[name], values))
+        elif name == "tool":
+            self._lookups.append(Lookup(log_tools, log_tools.c.name, values))
+        elif name == "failed":
+            self._add_failed(values == (YES,))
+        elif name in ("flagged", "unpriced") and values != (YES,):
+            self._checks.append(has_row(log_facts, logs.c.position, log_facts.c[name] == 0))
+        else:
+            dimension = (log_labels.c.dimension == name,)
+            self._lookups.append(Lookup(log_labels, log_labels.c.value, values, dimension))
+
+    def _add_failed(self, failed: bool) -> None:
+        if not failed:
+            self._checks.append(~IS_FAILED)
+            return
+        self._checks.append(IS_FAILED)
+        statuses = self.connection.scalars(_STATUSES).all()
+        if len(statuses) < MAX_CHOICES:  # then these are all, and their index can drive
+            suspects = tuple(status for status in statuses if status not in NEVER_FAILED)
+            self._lookups.append(Lookup(logs, logs.c.status, suspects))
 
     @cached_property
-    def _driving_filter(self) -> str | None:
-        """The filter whose logs lie furthest apart, so that the fewest are read in vain."""
-        if len(self._values) < 2:
-            return next(iter(self._values), None)
+    def _driver(self) -> Lookup | None:
+        """The lookup whose logs lie furthest apart, so that the fewest are read in vain."""
+        if len(self._lookups) < 2:
+            return next(iter(self._lookups), None)
 
-        def density(name: str) -> tuple[int, int]:
-            sample = self._walk(name, [], self.bounds(), _SAMPLE)
-            return len(sample), sample[-1] if sample else 0
+        def density(lookup: Lookup) -> tuple[int, int]:
+            sample = self._walk(lookup, [], self.bounds(), _SAMPLE)
+            return len(sample), min(sample, default=0)
 
-        return min(self._values, key=density)
+        return min(self._lookups, key=density)
 
     def _walk(
-        self, driver: str | None, conditions: list[Condition], bounds: PositionRange, limit: int
+        self, driver: Lookup | None, conditions: list[Condition], bounds: PositionRange, limit: int
     ) -> list[int]:
-        position = (log_tools if driver == "tool" else logs).c.position
-        if driver == "tool" and conditions:
+        table = driver.table if driver else logs
+        position = table.c.position
+        if table is not logs and conditions:
             conditions = [has_row(logs, position, *conditions)]
         query = sa.select(position).where(bounds.holds(position), *conditions)
         query = query.order_by(bounds.order(position)).limit(limit)
         if driver is None:
-            return list(self.connection.scalars(query))
-        column: sa.ColumnElement[Any] = log_tools.c.name if driver == "tool" else logs.c[driver]
+            return list(self.connection.scalars(query).all())
         # One walk for each value: given `IN`, PostgreSQL would read all their logs and sort them.
-        found = [
-            position
-            for value in self._values[driver]
-            for position in self.connection.scalars(query.where(column == value)).all()
-        ]
+        found: set[int] = set()
+        for value in driver.values:
+            one_value = query.where(*driver.where, driver.column == value)
+            found.update(self.connection.scalars(one_value).all())
         return sorted(found, reverse=not bounds.ascending)[:limit]
 
 
@@ -136,18 +180,28 @@ def has_row(
 ) -> Condition:
     """Test for a row by one lookup. Given a join or EXISTS, a planner may scan the table."""
     found = sa.select(table.c.position).where(table.c.position == position, *conditions)
-    return found.limit(1).scalar_subquery().is_not(None)
+    return found.correlate_except(table).limit(1).scalar_subquery().is_not(None)
 
 
-def _values_of(filters: Filters, intake: Intake, scope: Scope) -> Mapping[str, tuple[str, ...]]:
-    """Return the stored values that meet each filter given."""
-    values = {name: intake.lookup_ids(text) for name in _IDS if (text := getattr(filters, name))}
+def _values_of(filters: Filters, intake: Intake, scope: Scope) -> dict[str, tuple[str, ...]]:
+    given: dict[str, list[str]] = {}
+    for name in _IDS:
+        given[name] = [one for text in getattr(filters, name) for one in intake.lookup_ids(text)]
+    for name in ("tool", "tool_error"):
+        given[name] = [clean_text(text)[:MAX_TOOL_NAME_LENGTH] for text in getattr(filters, name)]
+    given["model_name"] = [clean_text(text) for text in filters.model_name]
+    given["status"] = [read_status(clean_text(text), "") for text in filters.status]
+    for name in _LABELS:
+        given[name] = [label_value(clean_text(text)) for text in getattr(filters, name)]
+    for key, texts in filters.meta.items():
+        given[META + clean_text(key)] = [label_value(clean_text(text)) for text in texts]
+    for name in ("failed", "flagged", "unpriced"):
+        if getattr(filters, name) is not None:
+            given[name] = [str(getattr(filters, name)).lower()]
+    for name in filters.missing:
+        given[name].append("")
+
+    values = {name: tuple(dict.fromkeys(found)) for name, found in given.items() if found}
     for name, allowed in scope.column_values().items():
         values[name] = tuple(value for value in values.get(name, allowed) if value in allowed)
-    if filters.tool:
-        values["tool"] = (clean_text(filters.tool)[:MAX_TOOL_NAME_LENGTH],)
-    if filters.model_name:
-        values["model_name"] = (clean_text(filters.model_name),)
-    if filters.status:
-        values["status"] = (read_status(clean_text(filters.status), ""),)
     return values

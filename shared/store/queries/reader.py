@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from contextlib import contextmanager
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -11,18 +13,17 @@ from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.queries.checked import affordable, check_rows
 from agentaudit.shared.store.queries.choices import Choices, all_choices, scoped_choices
 from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters, cursor_at
-from agentaudit.shared.store.queries.finder import LogFinder, has_row
-from agentaudit.shared.store.queries.rows import LOG_COLUMNS, log_values, read_batches, read_rows
+from agentaudit.shared.store.queries.finder import LogFinder, PositionRange, has_row
 from agentaudit.shared.store.queries.search_query import SearchQuery
 from agentaudit.shared.store.queries.searching import Found, holds_words, scan_logs, search_index
-from agentaudit.shared.store.queries.stats import Stats, read_stats
+from agentaudit.shared.store.queries.stats import Stats
 from agentaudit.shared.store.queries.summaries import Page, Summary, add_snippets, read_summaries
+from agentaudit.shared.store.queries.tally import Tally
+from agentaudit.shared.store.rows import LOG_COLUMNS, log_values, read_batches, read_rows
 from agentaudit.shared.store.search.index import log_words
 from agentaudit.shared.store.tables import AgentAuditLog, logs, position_of
 
-STATS_WINDOW = 1000  # the newest matches that the figures cover
-SEARCH_STATS_WINDOW = 200  # a search pays far more for each
-
+_NEWEST_FOR_CHOICES = 1000
 _TURNS_AROUND = 25
 _LAST_ARRIVALS = 2000  # the logs among which new ones are counted
 _EXPORT_STEP = 1000
@@ -61,10 +62,10 @@ class LogReader:
         add_snippets(self._connection, summaries, SearchQuery(filters.q), filters.deep)
         states = check_rows(self._connection, self._keys, affordable(self._connection, shown))
         items = [replace(s, integrity=states.get(s.id, "unchecked")) for s in summaries.values()]
-        partial = stopped_at is not None
+        timed_out = stopped_at is not None
         if newer:
-            return Page(items, back, onward, partial)
-        return Page(items, onward, back, partial)
+            return Page(items, back, onward, timed_out)
+        return Page(items, onward, back, timed_out)
 
     def get(self, log_id: int) -> AgentAuditLog | None:
         if not _is_valid_id(log_id):
@@ -86,17 +87,22 @@ class LogReader:
         positions = [*reversed(before), _position(log), *after]
         return list(read_summaries(self._connection, positions).values())
 
+    @contextmanager
+    def tally(self, filters: Filters, *, quick: bool = False) -> Iterator[Tally]:
+        """Give the totals of the matches, as of one moment. `quick` gives up sooner."""
+        with _in_snapshot(self._connection):
+            finder = self._finder(filters)
+            yield Tally(finder, partial(_search, finder), quick)
+
     def stats(self, filters: Filters) -> Stats:
-        """Return figures of the newest matches, whichever page the cursor is on."""
-        window = SEARCH_STATS_WINDOW if filters.q.strip() else STATS_WINDOW
-        found, stopped_at = self._find(filters, window + 1)
-        complete = len(found) <= window and stopped_at is None
-        return read_stats(self._connection, found[:window], complete, filters.zone)
+        """Return the figures above the list, whichever page the cursor is on."""
+        with self.tally(filters, quick=True) as tally:
+            return tally.stats()
 
     def choices(self) -> Choices:
         if self._scope.is_everything:
             return all_choices(self._connection)
-        newest = self._find(_NO_FILTERS, STATS_WINDOW).positions
+        newest = self._find(_NO_FILTERS, _NEWEST_FOR_CHOICES).positions
         return scoped_choices(self._connection, self._scope, newest)
 
     def latest_id(self) -> int:
@@ -139,13 +145,8 @@ class LogReader:
     def _find(
         self, filters: Filters, limit: int, start: int | None = None, newer: bool = False
     ) -> Found:
-        finder, search_query = self._finder(filters), SearchQuery(filters.q)
-        bounds = finder.bounds(start, newer)
-        if not search_query.pieces:
-            return Found(finder.positions(bounds, limit))
-        if filters.deep or not search_query.words:
-            return scan_logs(finder, search_query, filters.deep, bounds, limit)
-        return Found(search_index(finder, search_query, bounds, limit))
+        finder = self._finder(filters)
+        return _search(finder, finder.bounds(start, newer), limit)
 
     def _beside(
         self, log: AgentAuditLog, filters: Filters, limit: int, newer: bool = False
@@ -166,6 +167,32 @@ class LogReader:
         recent = logs.c.id > self._last_id() - _LAST_ARRIVALS
         query = sa.select(logs.c.id).where(recent, *self._finder(filters).conditions())
         return query.order_by(logs.c.id.desc())
+
+
+@contextmanager
+def _in_snapshot(connection: sa.Connection) -> Iterator[None]:
+    """Read as of one moment, or a log that is analysed meanwhile could be counted twice."""
+    connection.rollback()
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("BEGIN")
+    else:
+        connection.execution_options(isolation_level="REPEATABLE READ")
+    try:
+        yield
+    finally:
+        connection.rollback()
+        if connection.dialect.name != "sqlite":
+            connection.execution_options(isolation_level="READ COMMITTED")
+
+
+def _search(finder: LogFinder, bounds: PositionRange, limit: int) -> Found:
+    """Return the first matches within the bounds, by whichever way the query needs."""
+    search_query, deep = SearchQuery(finder.filters.q), finder.filters.deep
+    if not search_query.pieces:
+        return Found(finder.positions(bounds, limit))
+    if deep or not search_query.words:
+        return scan_logs(finder, search_query, deep, bounds, limit)
+    return Found(search_index(finder, search_query, bounds, limit))
 
 
 def _position(log: AgentAuditLog) -> int:

@@ -18,8 +18,8 @@ from sqlalchemy.dialects.postgresql import TSQUERY
 from agentaudit.shared.formats import read_chunks, read_tool_calls
 from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.store.queries.finder import Condition, LogFinder, PositionRange, has_row
-from agentaudit.shared.store.queries.rows import among, read_batches
 from agentaudit.shared.store.queries.search_query import SearchQuery
+from agentaudit.shared.store.rows import among, read_batches
 from agentaudit.shared.store.search.documents import FIELDS, SearchedField, chunk_texts, tool_texts
 from agentaudit.shared.store.search.index import PART, log_terms, log_words
 from agentaudit.shared.store.search.words import MAX_TERM_LENGTH, fold, is_unspaced

@@ -1,40 +1,52 @@
-"""The figures and the chart above the list."""
+"""Totals over time: the buckets of a chart, on the clock of a time zone."""
 
 import math
 import statistics
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, tzinfo
+from typing import NamedTuple
 
-import sqlalchemy as sa
+from agentaudit.shared.store.rollups import DAY, QUARTER
+from agentaudit.shared.totals import Totals, histogram_of, percentile_ms
 
-from agentaudit.shared.store.queries.rows import read_rows
-from agentaudit.shared.store.tables import ID_BITS, logs
+MAX_BUCKETS = 48
 
-_MAX_BUCKETS = 48
-_MINUTE, _HOUR, _DAY = 60, 3600, 86400
+_MINUTE, _HOUR = 60, 3600
 _WIDTHS = (
-    *(1, 5, 15, _MINUTE, 5 * _MINUTE, 15 * _MINUTE, _HOUR, 3 * _HOUR, 6 * _HOUR, 12 * _HOUR),
-    *(days * _DAY for days in (1, 2, 7, 14, 28, 91, 364, 3640)),
+    *(1, 5, 15, _MINUTE, 5 * _MINUTE, QUARTER, _HOUR, 3 * _HOUR, 6 * _HOUR, 12 * _HOUR),
+    *(days * DAY for days in (1, 2, 7, 14, 28, 91, 364, 3640)),
 )
 _A_MONDAY = datetime(1970, 1, 5, tzinfo=UTC)
 
 
 @dataclass(frozen=True)
 class Bucket:
+    """The runs from `start` up to `end`, which is not included."""
+
     start: datetime
-    runs: int
-    failed: int
+    end: datetime
+    totals: Totals = field(default_factory=Totals)
+    median_ms: float | None = None
+    p95_ms: float | None = None
+
+    @property
+    def runs(self) -> int:
+        return self.totals.runs
+
+    @property
+    def failed(self) -> int:
+        return self.totals.failed
 
 
 @dataclass(frozen=True)
 class Stats:
     """Figures of the matching logs or, unless `complete`, of the newest `runs` of them."""
 
-    runs: int
-    failed: int
+    totals: Totals
     complete: bool
+    pending: int
+    """Logs that wait for analysis. They count as runs, but have no findings or cost yet."""
     median_ms: float | None
     p95_ms: float | None
     buckets: list[Bucket]
@@ -42,40 +54,57 @@ class Stats:
     bucket_seconds: int
 
     @property
+    def runs(self) -> int:
+        return self.totals.runs
+
+    @property
+    def failed(self) -> int:
+        return self.totals.failed
+
+    @property
     def failure_rate(self) -> float | None:
         """From 0 to 1."""
         return self.failed / self.runs if self.runs else None
 
 
-def read_stats(
-    connection: sa.Connection, positions: Sequence[int], complete: bool, zone: tzinfo
-) -> Stats:
-    rows = read_rows(connection, [logs.c.status, logs.c.latency_ms], positions)
-    latencies = sorted(latency for _, latency, _ in rows if isinstance(latency, float))
-    runs = [position >> ID_BITS for _, _, position in rows]
-    failed = [position >> ID_BITS for status, _, position in rows if status == "failed"]
-    span = max(runs, default=0) - min(runs, default=0)
-    width = next((width for width in _WIDTHS if span < width * _MAX_BUCKETS), _WIDTHS[-1])
-    return Stats(
-        runs=len(runs),
-        failed=len(failed),
-        complete=complete,
-        median_ms=statistics.median(latencies) if latencies else None,
-        p95_ms=latencies[math.ceil(len(latencies) * 0.95) - 1] if latencies else None,
-        buckets=_buckets(runs, failed, timedelta(seconds=width), zone) if runs else [],
-        bucket_seconds=width,
-    )
+class Part(NamedTuple):
+    """One log, or one rollup, of those that are added up."""
+
+    second: int
+    totals: Totals
+    histogram: int | None = None
+    """A rollup's latencies. A log has its own in `totals`."""
 
 
-def _buckets(runs: list[int], failed: list[int], width: timedelta, zone: tzinfo) -> list[Bucket]:
-    """Count the runs on the zone's clock, so that a day runs from midnight to midnight."""
-    origin = _A_MONDAY.replace(tzinfo=zone)
+def bucket_width(seconds: int, at_least: int = 1) -> int:
+    """Return the narrowest usual width that draws so long a period in few enough buckets."""
+    for width in _WIDTHS:
+        if width >= at_least and seconds < width * MAX_BUCKETS:
+            return width
+    return _WIDTHS[-1]
 
-    def counted(seconds: list[int]) -> Counter[int]:
-        return Counter((datetime.fromtimestamp(at, zone) - origin) // width for at in seconds)
 
-    all_runs, failures = counted(runs), counted(failed)
-    return [
-        Bucket(origin + index * width, all_runs[index], failures[index])
-        for index in range(min(all_runs), max(all_runs) + 1)
-    ]
+def bucket_edges(first: int, last: int, width: int, zone: tzinfo) -> list[int]:
+    """Return when each bucket starts and the last one ends. A day starts at the zone's midnight."""
+    origin, step = _A_MONDAY.replace(tzinfo=zone), timedelta(seconds=width)
+    low, high = ((datetime.fromtimestamp(at, zone) - origin) // step for at in (first, last))
+    # A set, since a clock that is put forward gives two of its times the same instant.
+    edges = {int((origin + index * step).timestamp()) for index in range(low, high + 2)}
+    # A clock that is put back shows an hour twice, and the edges name only the first.
+    if min(edges) > first:
+        edges.add(first - first % width)
+    if max(edges) <= last:
+        edges.add(last - last % width + width)
+    return sorted(edges)
+
+
+def percentiles(parts: Sequence[Part]) -> tuple[float | None, float | None]:
+    """Return the median latency and the 95th percentile. Only rollups make them estimates."""
+    runs = [part.totals for part in parts if part.histogram is None and part.totals.timed]
+    if histogram := sum(part.histogram for part in parts if part.histogram):
+        histogram += sum(map(histogram_of, runs))
+        return percentile_ms(histogram, 0.5), percentile_ms(histogram, 0.95)
+    if not runs:
+        return None, None
+    latencies = sorted(run.latency_us / 1000 for run in runs)
+    return statistics.median(latencies), latencies[math.ceil(len(latencies) * 0.95) - 1]

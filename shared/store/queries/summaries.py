@@ -1,5 +1,6 @@
 """Logs as a list shows them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
@@ -8,9 +9,11 @@ from unicodedata import east_asian_width
 
 import sqlalchemy as sa
 
-from agentaudit.shared.store.queries.rows import read_rows, readable
+from agentaudit.shared.analysis import FINDING_NAMES, FindingName
+from agentaudit.shared.store.facts import log_facts, log_labels
 from agentaudit.shared.store.queries.search_query import SearchQuery, first_match
 from agentaudit.shared.store.queries.searching import searched_texts
+from agentaudit.shared.store.rows import among, read_rows, readable
 from agentaudit.shared.store.search.documents import FIELDS, SearchedField
 from agentaudit.shared.store.tables import IntegrityState, logs
 
@@ -46,6 +49,8 @@ class Summary:
     user_input: str
     final_answer: str
     error_message: str
+    findings: list[FindingName] | None = None
+    """The gravest first, or None while the log waits for analysis."""
     snippet: Snippet | None = None
     integrity: IntegrityState = "unchecked"
 
@@ -75,12 +80,29 @@ _SEARCHED = [sa.func.substr(logs.c[name], 1, _SNIPPET_REACH) for name in FIELDS]
 
 def read_summaries(connection: sa.Connection, positions: Sequence[int]) -> dict[int, Summary]:
     """Return the summaries by position, in the order given."""
-    summaries = {}
+    summaries, findings = {}, _read_findings(connection, positions)
     for *values, position in read_rows(connection, _COLUMNS, positions):
         named = {name: readable(name, value) for name, value in zip(_NAMES, values, strict=True)}
         named.update((name, _cut(named[name])) for name in _CUT)
-        summaries[position] = Summary(**named)
+        summaries[position] = Summary(**named, findings=findings.get(position))
     return summaries
+
+
+def _read_findings(
+    connection: sa.Connection, positions: Sequence[int]
+) -> dict[int, list[FindingName]]:
+    """Return the findings of the logs that have been analysed, by position."""
+    is_finding = log_labels.c.dimension.concat("") == "finding"  # positions are to drive
+    joined = log_facts.outerjoin(
+        log_labels, (log_labels.c.position == log_facts.c.position) & is_finding
+    )
+    query = sa.select(log_facts.c.position, log_labels.c.value).select_from(joined)
+    names = defaultdict(set)
+    for position, name in connection.execute(
+        query.where(among(connection, log_facts.c.position, positions))
+    ):
+        names[position].add(name)
+    return {at: [one for one in FINDING_NAMES if one in found] for at, found in names.items()}
 
 
 def add_snippets(

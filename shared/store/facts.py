@@ -1,0 +1,136 @@
+"""What the analysis keeps of each log: its findings, its labels and what it adds to totals.
+
+A label is a dimension and a value, such as `document` and `policy.pdf`. Filters find logs by
+their labels, and totals are kept for each label.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.search.index import log_tools
+from agentaudit.shared.store.tables import BigId, logs, schema
+from agentaudit.shared.totals import SUMS, Totals
+
+KIND = "analysis"
+"""The name of this kind of derived data."""
+
+MAX_VALUE_LENGTH = 256  # PostgreSQL refuses long index keys
+MAX_META_KEY_LENGTH = 100
+META = "meta."
+YES = "true"
+
+NEVER_FAILED = ("success", "paused", "blocked", "unread")
+
+log_facts = sa.Table(
+    "log_facts",
+    schema,
+    sa.Column("position", BigId, primary_key=True, autoincrement=False),
+    sa.Column("log_id", sa.BigInteger, nullable=False, unique=True, index=True),
+    *(sa.Column(name, sa.BigInteger, nullable=False) for name in SUMS),
+    sa.Column("scenario_id", sa.Text, nullable=False),
+    sa.Column("model_name", sa.Text, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+)
+
+log_labels = sa.Table(
+    "log_label",
+    schema,
+    sa.Column("position", sa.BigInteger, primary_key=True),
+    sa.Column("dimension", sa.Text, primary_key=True),
+    sa.Column("value", sa.Text, primary_key=True),
+    sa.Column("calls", sa.Integer, nullable=False),
+    sa.Column("errors", sa.Integer, nullable=False),
+    sa.Index("ix_log_label_dimension", "dimension", "value", "position"),
+    sqlite_with_rowid=False,
+)
+
+# `is_failure` in SQL: a status of the sender's own, such as `timeout`, needs an error.
+IS_FAILED = sa.case(
+    (logs.c.status == "failed", sa.true()),
+    (logs.c.status.in_(NEVER_FAILED), sa.false()),
+    else_=sa.func.ltrim(logs.c.error_message, " \t\r\n") != "",
+)
+
+
+class Label(NamedTuple):
+    dimension: str
+    value: str
+
+
+ANY_RUN = Label("run", "")
+UNREVIEWED = Label("review", "none")
+
+
+class Calls(NamedTuple):
+    """How often a run called the tool that a label names."""
+
+    calls: int = 0
+    errors: int = 0
+
+
+@dataclass
+class Facts:
+    position: int
+    scenario_id: str
+    model_name: str
+    status: str
+    totals: Totals
+    """The totals of this one run."""
+    labels: dict[Label, Calls] = field(default_factory=dict)
+
+    def all_labels(self) -> dict[Label, Calls]:
+        """Return the stored labels, and those that follow from the other fields."""
+        implied = [ANY_RUN, Label("model_name", self.model_name), Label("status", self.status)]
+        if self.totals.failed:
+            implied.append(Label("failed", YES))
+        if not self.totals.reviewed:
+            implied.append(UNREVIEWED)
+        return self.labels | dict.fromkeys(implied, Calls())
+
+
+def label_value(text: str) -> str:
+    """Return a text as a label holds it. A long one is cut, and stays distinct by a digest."""
+    if len(text) <= MAX_VALUE_LENGTH:
+        return text
+    digest = sha256(text.encode()).hexdigest()[:12]
+    return f"{text[: MAX_VALUE_LENGTH - 13]}…{digest}"
+
+
+def read_facts(connection: sa.Connection, chosen: sa.ColumnElement[bool]) -> dict[int, Facts]:
+    """Return the facts of the chosen rows of `log_facts`, by position and without labels."""
+    columns = [log_facts.c[name] for name in ("position", "scenario_id", "model_name", "status")]
+    query = sa.select(*columns, *(log_facts.c[name] for name in SUMS)).where(chosen)
+    facts = {}
+    for position, scenario_id, model_name, status, *sums in connection.execute(query).all():
+        facts[position] = Facts(position, scenario_id, model_name, status, Totals(*sums))
+    return facts
+
+
+def add_labels(connection: sa.Connection, facts: dict[int, Facts]) -> None:
+    """Read the stored labels into these facts."""
+    query = sa.select(log_labels).where(among(connection, log_labels.c.position, list(facts)))
+    for position, dimension, value, calls, errors in connection.execute(query).all():
+        facts[position].labels[Label(dimension, value)] = Calls(calls, errors)
+
+
+def read_plain_facts(connection: sa.Connection, positions: Sequence[int]) -> dict[int, Facts]:
+    """Return what is known of logs without analysing them, by position."""
+    if not positions:
+        return {}
+    names = (logs.c.scenario_id, logs.c.model_name, logs.c.status)
+    query = sa.select(logs.c.position, *names, IS_FAILED, logs.c.latency_ms)
+    rows = connection.execute(query.where(among(connection, logs.c.position, positions))).all()
+    facts = {}
+    for position, scenario_id, model_name, status, failed, latency_ms in rows:
+        totals = Totals.of_run(failed=bool(failed), latency_ms=latency_ms)
+        # `str`, since an edit behind our back may have left bytes.
+        facts[position] = Facts(position, str(scenario_id), str(model_name), str(status), totals)
+    tools = sa.select(log_tools).where(among(connection, log_tools.c.position, list(facts)))
+    for name, position in connection.execute(tools).all():
+        facts[position].labels[Label("tool", name)] = Calls()
+    return facts

@@ -1,0 +1,126 @@
+"""Keeping the facts of logs, and the rollups that add them up. All of it needs the write lock."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from agentaudit.shared.store.facts import Facts, add_labels, log_facts, log_labels, read_facts
+from agentaudit.shared.store.rollups import TOTALS_COLUMNS, WIDTHS, rollups, round_down
+from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.tables import ID_BITS
+from agentaudit.shared.totals import SUMS, Totals, histogram_of, pack_histogram, unpack_histogram
+
+
+class _Key(NamedTuple):
+    dimension: str
+    width: int
+    start: int
+    value: str
+    scenario_id: str
+
+
+class _Rollup(NamedTuple):
+    totals: Totals = Totals()
+    histogram: int = 0
+
+    def plus(self, other: "_Rollup") -> "_Rollup":
+        return _Rollup(self.totals.plus(other.totals), self.histogram + other.histogram)
+
+
+_KEY_COLUMNS = [rollups.c[name] for name in _Key._fields]
+_DELETE = rollups.delete().where(*(column == sa.bindparam(column.name) for column in _KEY_COLUMNS))
+
+
+def add_facts(connection: sa.Connection, by_log_id: Mapping[int, Facts]) -> None:
+    """Store the facts of logs that have none, and add them to the rollups."""
+    rows, labels = [], []
+    for log_id, facts in by_log_id.items():
+        sums = {name: getattr(facts.totals, name) for name in SUMS}
+        names = {name: getattr(facts, name) for name in ("scenario_id", "model_name", "status")}
+        rows.append({"position": facts.position, "log_id": log_id, **sums, **names})
+        for label, calls in facts.labels.items():
+            labels.append({"position": facts.position, **label._asdict(), **calls._asdict()})
+    if rows:
+        connection.execute(log_facts.insert(), rows)
+    if labels:
+        connection.execute(log_labels.insert(), labels)
+    _update_rollups(connection, by_log_id.values(), subtract=False)
+
+
+def remove_facts(connection: sa.Connection, log_ids: Sequence[int]) -> None:
+    """Remove whatever facts these logs have, and subtract them from the rollups."""
+    found = read_facts(connection, among(connection, log_facts.c.log_id, log_ids))
+    if not found:
+        return
+    add_labels(connection, found)
+    for table in (log_facts, log_labels):
+        connection.execute(table.delete().where(among(connection, table.c.position, list(found))))
+    _update_rollups(connection, found.values(), subtract=True)
+
+
+def _update_rollups(connection: sa.Connection, runs: Iterable[Facts], subtract: bool) -> None:
+    """Change the rollups. One that is left with no run goes, since its key is a run's text."""
+    changes = _changes(runs, subtract)
+    if not changes:
+        return
+    stored = _read_rollups(connection, changes)
+    kept, emptied = [], []
+    for key, change in changes.items():
+        totals, histogram = stored.get(key, _Rollup()).plus(change)
+        if totals.runs > 0:
+            kept.append(key._asdict() | totals._asdict() | {"histogram": pack_histogram(histogram)})
+        else:
+            emptied.append(key._asdict())
+    if kept:
+        connection.execute(_UPSERTS[connection.dialect.name], kept)
+    if emptied:
+        connection.execute(_DELETE, emptied)
+
+
+def _changes(runs: Iterable[Facts], subtract: bool) -> dict[_Key, _Rollup]:
+    changes: dict[_Key, _Rollup] = {}
+    for facts in runs:
+        second, histogram = facts.position >> ID_BITS, histogram_of(facts.totals)
+        for (dimension, value), calls in facts.all_labels().items():
+            change = _Rollup(facts.totals._replace(**calls._asdict()), histogram)
+            if subtract:
+                change = _Rollup(change.totals.negated(), -histogram)
+            for width in WIDTHS:
+                key = _Key(dimension, width, round_down(second, width), value, facts.scenario_id)
+                changes[key] = changes[key].plus(change) if key in changes else change
+    return changes
+
+
+def _read_rollups(connection: sa.Connection, keys: Collection[_Key]) -> dict[_Key, _Rollup]:
+    """Return those of the rollups that exist. The keys go as one JSON parameter."""
+    listed = sa.literal(json.dumps(list(keys), ensure_ascii=False))
+    if connection.dialect.name == "sqlite":
+        each = sa.func.json_each(listed)
+    else:
+        each = sa.func.json_array_elements(listed.cast(sa.JSON))
+    given = each.table_valued(sa.column("value", sa.JSON))
+    same = []
+    for index, column in enumerate(_KEY_COLUMNS):
+        field = given.c.value[index].as_string()
+        same.append(column == field.cast(column.type))
+    query = sa.select(*_KEY_COLUMNS, rollups.c.histogram, *TOTALS_COLUMNS)
+    found = {}
+    for row in connection.execute(query.join_from(given, rollups, sa.and_(*same))).all():
+        key, (packed, *sums) = _Key(*row[: len(_KEY_COLUMNS)]), row[len(_KEY_COLUMNS) :]
+        found[key] = _Rollup(Totals(*sums), unpack_histogram(packed))
+    return found
+
+
+def _upsert(dialect: Any) -> sa.Executable:
+    insert = dialect.insert(rollups)
+    values = {name: insert.excluded[name] for name in (*Totals._fields, "histogram")}
+    statement: sa.Executable = insert.on_conflict_do_update(
+        index_elements=_KEY_COLUMNS, set_=values
+    )
+    return statement
+
+
+_UPSERTS = {"sqlite": _upsert(sqlite), "postgresql": _upsert(postgresql)}
