@@ -7,12 +7,14 @@ from agentaudit.api.context import database, history_of, log_reader, services
 from agentaudit.api.export import download
 from agentaudit.api.lookup import find_log
 from agentaudit.api.problems import Problem
+from agentaudit.api.stats import stats_reply
 from agentaudit.shared import jsontext
 from agentaudit.shared.analysis import Finding, analyze
 from agentaudit.shared.explain import Argument, Sentence
 from agentaudit.shared.store.integrity.lookup import check_log
 from agentaudit.shared.store.queries import FilterError, Filters
 from agentaudit.shared.store.queries.exporting import log_json
+from agentaudit.shared.store.queries.tally import GROUP_BY, can_group_by
 
 blueprint = Blueprint("logs", __name__, url_prefix="/api/v1")
 
@@ -54,6 +56,17 @@ def explain_log(log_id: int) -> Response:
     values = vars(analysis) | {"earlier_ids": [turn.id for turn in analysis.earlier]}
     found = {name: values[name] for name in Explanation.model_fields}
     return _reply(jsontext.dump_bytes(found))
+
+
+@blueprint.get("/stats")
+def stats() -> Response:
+    """Total the logs that meet the filters, as a whole and in groups."""
+    filters, group_by = _filters(), request.args.get("group_by", "")
+    if group_by and not can_group_by(group_by):
+        detail = f"group_by: should be {', '.join(GROUP_BY)} or meta.KEY"
+        raise Problem(400, "bad_request", detail, place="group_by")
+    with log_reader().tally(filters) as tally:
+        return _reply(jsontext.dump_bytes(stats_reply(tally, group_by)))
 
 
 @blueprint.get("/export")

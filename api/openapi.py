@@ -18,12 +18,14 @@ from agentaudit.api.health import Readiness
 from agentaudit.api.ingest import Accepted, FailuresReply, StatusReply
 from agentaudit.api.logs import Explanation
 from agentaudit.api.otlp import replies
+from agentaudit.api.stats import StatsReply
 from agentaudit.shared import jsontext
 from agentaudit.shared.event import Event
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.ledger.proof import Proof
 from agentaudit.shared.store.queries import Filters, Page
 from agentaudit.shared.store.queries.exporting import FORMATS
+from agentaudit.shared.store.queries.tally import GROUP_BY
 from agentaudit.shared.store.tables import AgentAuditLog
 
 blueprint = Blueprint("openapi", __name__)
@@ -34,10 +36,24 @@ Content = dict[str, Any]
 _JSON = "application/json"
 _OTLP: Content = {replies.PROTOBUF: None, replies.JSON: dict}
 _PATH_PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")
-_FILTERS: dict[str, Json] = Filters.model_json_schema()["properties"] | {
-    name: {"type": "string", "description": Filters.model_fields[name].description}
-    for name in ("since", "until")  # a bare date will do, which `date-time` would forbid
-}
+
+
+def _filter_parameters() -> dict[str, Json]:
+    parameters = {}
+    for name, schema in Filters.model_json_schema()["properties"].items():
+        if name in ("since", "until"):  # a bare date will do, which `date-time` would forbid
+            parameters[name] = {"type": "string", "description": schema["description"]}
+        elif name == "meta":
+            values = schema["additionalProperties"]
+            parameters["meta.KEY"] = values | {"description": schema["description"]}
+        else:
+            parameters[name] = schema
+    return parameters
+
+
+_FILTERS = _filter_parameters()
+_UNPAGED = {name: one for name, one in _FILTERS.items() if name not in ("limit", "cursor")}
+_GROUP_BY = {"type": "string", "description": f"One of {', '.join(GROUP_BY)} or meta.KEY."}
 
 
 @dataclass(frozen=True)
@@ -52,13 +68,13 @@ class Operation:
 
 OPERATIONS = {
     "logs.list_logs": Operation({_JSON: Page}, query=_FILTERS),
+    "logs.stats": Operation({_JSON: StatsReply}, query={"group_by": _GROUP_BY} | _UNPAGED),
     "logs.get_log": Operation({_JSON: AgentAuditLog}),
     "logs.explain_log": Operation({_JSON: Explanation}),
     "integrity.proof": Operation({_JSON: Proof}),
     "logs.export": Operation(
         {one.media_type: None for one in FORMATS.values()},
-        query={"format": {"type": "string", "enum": list(FORMATS), "default": "jsonl"}}
-        | {name: one for name, one in _FILTERS.items() if name not in ("limit", "cursor")},
+        query={"format": {"type": "string", "enum": list(FORMATS), "default": "jsonl"}} | _UNPAGED,
     ),
     "ingest.send_events": Operation({_JSON: Accepted}, 202, body={_JSON: Event | list[Event]}),
     "ingest.event_status": Operation({_JSON: StatusReply}),

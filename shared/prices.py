@@ -129,9 +129,7 @@ def _readings(model: str) -> Iterator[tuple[str | None, str]]:
         else:
             yield provider, name
             yield "openrouter", model
-        if (
-            "/" in model
-        ):  # another host, such as `ollama/`, does not charge the maker's price
+        if "/" in model:  # another host, such as `ollama/`, does not charge the maker's price
             return
     yield None, model
     if model.startswith("text-embedding-"):

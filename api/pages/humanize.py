@@ -42,7 +42,8 @@ def bars(stats: Stats) -> list[Bucket]:
     """Return the chart's buckets, with empty ones in front if there are few."""
     missing = MIN_BARS - len(stats.buckets) if stats.complete else 0
     first, width = stats.buckets[0].start, timedelta(seconds=stats.bucket_seconds)
-    return [Bucket(first - n * width, 0, 0) for n in range(missing, 0, -1)] + stats.buckets
+    starts = (first - n * width for n in range(missing, 0, -1))
+    return [Bucket(start, start + width) for start in starts] + stats.buckets
 
 
 FILTERS = {f.__name__: f for f in (moment, duration, number, bars)}

@@ -1,5 +1,7 @@
 """The list page, and its notice of new runs."""
 
+from typing import Any
+
 from flask import abort, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
@@ -48,7 +50,10 @@ def arrivals() -> ResponseReturnValue:
     return render_template("arrivals.html", count=count)
 
 
-def _query() -> dict[str, str]:
+def _query() -> dict[str, Any]:
     """Return the URL's filters. Its dates are in the reader's zone, unless it names another."""
-    given = {name: request.args[name] for name in Filters.model_fields if request.args.get(name)}
-    return {"tz": preferences.zone().key} | given
+    query: dict[str, Any] = {"tz": preferences.zone().key}
+    for name in filter(Filters.accepts, request.args):
+        if values := tuple(filter(None, request.args.getlist(name))):
+            query[name] = values[0] if len(values) == 1 else values
+    return query

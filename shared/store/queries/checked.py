@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.integrity.stored import any_text, is_index, logs_with_leaves
-from agentaudit.shared.store.queries.rows import LOG_COLUMNS, among, read_sizes
+from agentaudit.shared.store.rows import LOG_COLUMNS, among, read_sizes
 from agentaudit.shared.store.tables import IntegrityState, leaves, logs
 
 MAX_LIST_BYTES = 8 * 1024 * 1024  # how much one page of a list hashes

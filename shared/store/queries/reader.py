@@ -1,8 +1,8 @@
 """The one way to read logs, restricted to a caller's scope."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import sqlalchemy as sa

@@ -30,7 +30,6 @@ from agentaudit.shared.store.facts import (
     read_facts,
     read_plain_facts,
 )
-from agentaudit.shared.store.queries.filters import FilterError
 from agentaudit.shared.store.queries.finder import Condition, LogFinder, PositionRange, has_row
 from agentaudit.shared.store.queries.searching import Found
 from agentaudit.shared.store.queries.stats import (
@@ -126,11 +125,10 @@ class _KeyTest(NamedTuple):
         return conditions
 
 
-def check_group_by(name: str) -> None:
-    """Raise FilterError unless totals can be grouped by this."""
-    is_meta = name.startswith(META) and 0 < len(name) - len(META) <= MAX_META_KEY_LENGTH
-    if name not in GROUP_BY and not (is_meta and name.isprintable()):
-        raise FilterError("group_by", f"should be {', '.join(GROUP_BY)} or meta.KEY")
+def can_group_by(name: str) -> bool:
+    if name.startswith(META):
+        return 0 < len(name) - len(META) <= MAX_META_KEY_LENGTH and name.isprintable()
+    return name in GROUP_BY
 
 
 class Tally:
@@ -359,9 +357,7 @@ class Tally:
 
     # Groups and buckets.
 
-    def _select_groups(
-        self, source: _Source, by: str, wanted: _KeyTest
-    ) -> sa.Select[Any]:
+    def _select_groups(self, source: _Source, by: str, wanted: _KeyTest) -> sa.Select[Any]:
         if by == "scenario":
             labels, key = self._filter_labels(), rollups.c.scenario_id
         else:
@@ -373,9 +369,7 @@ class Tally:
         query = sa.select(rows.c.key, *sums).group_by(rows.c.key)
         return query.order_by(sa.func.sum(rows.c.runs).desc(), rows.c.key)
 
-    def _select_single_logs(
-        self, source: _Source, by: str, wanted: _KeyTest
-    ) -> sa.Select[Any]:
+    def _select_single_logs(self, source: _Source, by: str, wanted: _KeyTest) -> sa.Select[Any]:
         sums = [log_facts.c[name] for name in SUMS]
         if by in _COLUMN_OF:
             key = log_facts.c[_COLUMN_OF[by]]

@@ -16,6 +16,7 @@ from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.scope import EVERYTHING
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import check_ready, open_database, translate_db_errors
+from agentaudit.shared.store.facts import META
 from agentaudit.shared.store.queries import FilterError, Filters, LogReader
 from agentaudit.shared.store.queries.exporting import FORMATS
 from agentaudit.shared.store.tables import AgentAuditLog
@@ -31,6 +32,16 @@ OPTIONS = {
     "conversation_id": ("--conversation-id", "--conversation"),
     "user_id": ("--user-id", "--user"),
     "event_id": ("--event-id",),
+    "failed": ("--failed/--not-failed",),
+    "flagged": ("--flagged/--not-flagged",),
+    "unpriced": ("--unpriced/--not-unpriced",),
+    "finding": ("--finding",),
+    "tool_error": ("--tool-error",),
+    "document": ("--document",),
+    "relied_on": ("--relied-on",),
+    "instructions": ("--instructions",),
+    "meta": ("--meta",),
+    "missing": ("--missing",),
     "since": ("--since",),
     "until": ("--until",),
     "tz": ("--tz",),
@@ -40,8 +51,13 @@ OPTIONS = {
 def _filter_options(command: Callable[..., None]) -> Callable[..., None]:
     for name, options in reversed(OPTIONS.items()):
         field = Filters.model_fields[name]
-        flag = field.annotation is bool
-        command = click.option(name, *options, is_flag=flag, help=field.description)(command)
+        kind: dict[str, Any] = {
+            "multiple": True,
+            "metavar": "KEY=VALUE" if name == "meta" else None,
+        }
+        if field.annotation in (bool, bool | None):
+            kind = {"is_flag": True, "default": None}
+        command = click.option(name, *options, **kind, help=field.description)(command)
     return command
 
 
@@ -58,7 +74,10 @@ def _filter_options(command: Callable[..., None]) -> Callable[..., None]:
 )
 @_filter_options
 def export(format_name: str, output: Path, **query: Any) -> None:
-    """Write the logs that meet the filters, oldest first. `send` takes JSON Lines back."""
+    """Write the logs that meet the filters, oldest first. `send` takes JSON Lines back.
+
+    A repeated filter means any of its values.
+    """
     filters, settings = _read_filters(query), Settings.load()
     engine = open_database(settings, readonly=True)
     check_ready(engine)
@@ -70,13 +89,20 @@ def export(format_name: str, output: Path, **query: Any) -> None:
 
 
 def _read_filters(query: dict[str, Any]) -> Filters:
+    for pair in query.pop("meta"):
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise AuditError("--meta: should be KEY=VALUE")
+        query[META + key] = (*query.get(META + key, ()), value)
     try:
-        # An unset shell variable must not turn one person's export into everyone's.
-        if empty := next((name for name, value in query.items() if value == ""), None):
-            raise FilterError(empty, "is empty; leave it out to take every log")
+        for name, values in query.items():
+            # An unset shell variable must not turn one person's export into everyone's.
+            if isinstance(values, tuple) and "" in values:
+                raise FilterError(name, "is empty; leave it out to take every log")
         return Filters.from_query(query)
     except FilterError as error:
-        raise AuditError(f"{OPTIONS[error.parameter][0]}: {error.cause}") from None
+        option = OPTIONS[error.parameter.partition(".")[0]][0]
+        raise AuditError(f"{option}: {error.cause}") from None
 
 
 @contextmanager

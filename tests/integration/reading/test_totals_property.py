@@ -155,7 +155,9 @@ def check(reader, runs, query, scenarios, analysed):
             for _, sums, keys in found:
                 for key in keys[by]:
                     expected[key] += sums
-            assert {g.key: figures(g.totals, names) for g in counted.groups(by).items} == expected, by
+            assert {
+                g.key: figures(g.totals, names) for g in counted.groups(by).items
+            } == expected, by
         for tool, totals, _ in counted.groups("tool").items if analysed else []:
             calls = [call for log, _, _ in found for call in log.tool_calls if call["name"] == tool]
             assert (totals.calls, totals.errors) == (

@@ -30,7 +30,8 @@ def test_the_document_is_whole(web, make_token):
     assert len(operations) == len(OPERATIONS)
     assert all(one["summary"] for one in operations)
     listing = document["paths"]["/api/v1/logs"]["get"]
-    assert [one["name"] for one in listing["parameters"]] == list(Filters.model_fields)
+    names = [one["name"].removesuffix(".KEY") for one in listing["parameters"]]
+    assert names == list(Filters.model_fields)
     assert document["paths"]["/api/v1/events"]["post"]["security"] == [{"token": ["write"]}]
     assert "required" not in document["components"]["schemas"]["Event"]
 
