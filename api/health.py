@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from agentaudit.api.access import monitors, public
 from agentaudit.api.access.guard import guard_of
 from agentaudit.api.context import caller, services
+from agentaudit.api.otlp import refusal_counts
 from agentaudit.api.problems import RETRY_SECONDS, Problem
 
 blueprint = Blueprint("health", __name__)
@@ -29,6 +30,8 @@ METRICS = {
     "failed_total": "Jobs that became dead letters.",
     "delayed_total": "Jobs that had to wait for the database.",
     "skipped_traces_total": "Traces with no model, tool or retriever in them.",
+    "otlp_refused_requests_total": "OTLP requests that this web app has refused.",
+    "otlp_refused_spans_total": "Spans that it has refused in requests that it took.",
 }
 
 
@@ -83,6 +86,8 @@ def _figures() -> dict[str, float]:
         "database_up": int(_database_is_up()),
         "spool_events": spooled,
         "spool_bytes": spool_bytes,
+        "otlp_refused_requests_total": refusal_counts()["requests"],
+        "otlp_refused_spans_total": refusal_counts()["spans"],
     }
     if queue:
         figures |= {

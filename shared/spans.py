@@ -26,6 +26,7 @@ class Span(TypedDict):
     name: str
     library: str
     service: str
+    service_version: str
     status_message: str
     attributes: dict[str, Json]
     events: list[dict[str, Json]]  # each has "name" and "attributes"
@@ -33,9 +34,13 @@ class Span(TypedDict):
 
 MAX_SPAN_LEVELS = 110  # in a list of spans; the decoders allow fewer
 
+LOG_RECORD = "agentaudit.log_record"
+"""The attribute that marks a log record in a span's form. Its value orders those of one time."""
+
 TRACE_KEY = re.compile("[0-9a-f]{32}(-[0-9a-f]{16})?")
 """A trace's id and, from a token with a scope, a digest of that scope."""
 
+_PART_ID = re.compile(f"({TRACE_KEY.pattern})(-(turn|late)-[0-9a-f]{{16}})*")
 _FORMS = {
     "trace_id": re.compile("[0-9a-f]{32}"),
     "span_id": re.compile("[0-9a-f]{16}"),
@@ -45,7 +50,7 @@ _TYPES = {name: getattr(kind, "__origin__", kind) for name, kind in Span.__annot
 
 
 def redact_spans(spans: Sequence[Json], redactor: Redactor) -> list[Span]:
-    """The spans without their secrets. Ids stay ids, so two people never become one.
+    """Return the spans without their secrets. Ids stay ids, so two people never become one.
 
     Raises InvalidEventError for what is not a span, since anyone may enqueue.
     """
@@ -53,7 +58,7 @@ def redact_spans(spans: Sequence[Json], redactor: Redactor) -> list[Span]:
     text, identifier = cache(redactor.text), cache(redactor.identifier)
     passes: dict[str, Callable[[Any], Json]] = {
         **dict.fromkeys(("scenario_id", "conversation_id", "user_id"), identifier),
-        **dict.fromkeys(("name", "library", "service", "status_message"), text),
+        **dict.fromkeys(("name", "library", "service", "service_version", "status_message"), text),
         **dict.fromkeys(("attributes", "events"), redactor.redact),
     }
     checked = check_spans(spans)
@@ -65,19 +70,30 @@ def redact_spans(spans: Sequence[Json], redactor: Redactor) -> list[Span]:
 
 
 def check_spans(spans: Sequence[Json]) -> list[Span]:
-    """Copies of the spans, without any field that a span does not have."""
+    """Return copies of the spans, without any field that a span does not have."""
     if not isinstance(spans, list | tuple):
         raise InvalidEventError("must be an array", "spans")
     return [cast(Span, _checked(span, index)) for index, span in enumerate(spans)]
 
 
+def turn_id(trace_key: str, span_id: str) -> str:
+    """Return the event id of a trace's later turn. The first turn has the trace's key."""
+    return f"{trace_key}-turn-{span_id}"
+
+
+def trace_key_of(event_id: object) -> str | None:
+    """Return the key of the trace that an event id names a part of, if it has that form."""
+    found = _PART_ID.fullmatch(event_id) if isinstance(event_id, str) else None
+    return found[1] if found else None
+
+
 def addition_prefix(event_id: str) -> str:
-    """How the event id begins of each log made from this trace's late spans."""
+    """Return the start of the event id of each log that holds late spans of this log's run."""
     return f"{event_id}-late-"
 
 
 def out_of_scope(scenario_id: str) -> str:
-    """What the sender is told. The id must be redacted already."""
+    """Return the message for a trace outside the scope. The id must be redacted already."""
     return (
         f"The trace's scenario {scenario_id[:100]!r} is outside this token's scenarios."
         " Set the attribute agentaudit.scenario_id to one of them, or use another token."
@@ -87,6 +103,7 @@ def out_of_scope(scenario_id: str) -> str:
 def _checked(span: Json, index: int) -> dict[str, Any]:
     if not isinstance(span, dict):
         raise InvalidEventError("must be an object", f"spans[{index}]")
+    span = {"service_version": ""} | span  # which release 1.0 did not send
     for name, kind in _TYPES.items():
         value: Any = span.get(name)
         if type(value) is not kind or (name in _FORMS and not _FORMS[name].fullmatch(value)):

@@ -3,24 +3,30 @@
 import gzip
 import json
 import sys
+import time
 import zlib
 from datetime import UTC, datetime, timedelta
 
 import pytest
 import sqlalchemy as sa
+from click.testing import CliRunner
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from agentaudit.api.app import create_app
+from agentaudit.cli import main
+from agentaudit.shared.event import id_key
 from agentaudit.shared.formats import otlp
 from agentaudit.shared.queue import keys
-from agentaudit.shared.queue.dead_letters import dead_letters
+from agentaudit.shared.queue.dead_letters import dead_letters, replay
 from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.redaction import pseudonym
-from agentaudit.shared.settings import Settings
+from agentaudit.shared.settings import MIB, Settings
 from agentaudit.shared.store.tables import logs
-from agentaudit.worker.traces import TraceScheduler, tables
+from agentaudit.worker.batch import MAX_CRASHES
+from agentaudit.worker.traces import TraceScheduler, settling, tables
 from tests.servers import agentaudit, eventually
+from tests.trails import settle_traces
 from tests.unit.traces.otlp import (
     ANSWER,
     QUESTION,
@@ -230,3 +236,88 @@ def test_a_trace_that_cannot_be_drafted_is_a_dead_letter(post, work, redis_serve
     work()
     [letter] = dead_letters(redis_server.client)
     assert "ZeroDivisionError" in letter.error
+
+
+@pytest.mark.parametrize("owner", [("--user", "u-7"), ("--conversation", "c-1")])
+@pytest.mark.parametrize("last_part", ["stored", "staged", "queued", "not yet sent"])
+def test_erasure_takes_every_part_when_only_the_last_names_the_owner(
+    both_databases, engine, context, redis_server, post, work, owner, last_part
+):
+    def store_all():
+        settle_traces(context, redis_server.client, datetime.now(UTC) + timedelta(hours=1))
+
+    day_ago = str(time.time_ns() - 86_400 * 10**9)
+    *children, root = (one | {"startTimeUnixNano": day_ago} for one in agent_run())
+    for part in (children[:2], children[2:], [span(2, 1, tool(), traceId=OTHER)]):
+        post(*part)
+        store_all()  # which stages it
+        store_all()
+    assert [log.user_id for log in rows(engine)] == [""] * 3
+
+    if last_part != "not yet sent":
+        post(root)
+    for _ in range({"stored": 2, "staged": 1}.get(last_part, 0)):
+        store_all()
+    assert CliRunner().invoke(main, ["erase", *owner, "--yes"]).exit_code == 0
+    post(root)
+    work()
+    assert [log.event_id for log in rows(engine)] == [OTHER]
+
+
+def test_a_trace_that_kills_workers_is_a_dead_letter_and_can_be_replayed(
+    engine, context, post, work, redis_server, monkeypatch
+):
+    redis, read_tree = redis_server.client, settling.read_tree
+
+    def deadly(spans):
+        if spans[0]["trace_id"] == TRACE:
+            raise SystemExit
+        return read_tree(spans)
+
+    post(*agent_run(), *agent_run(OTHER))
+    with monkeypatch.context() as patch:
+        patch.setattr(settling, "read_tree", deadly)
+        for _ in range(MAX_CRASHES):
+            with pytest.raises(SystemExit):
+                work()
+            redis.zadd(keys.LEASES, dict.fromkeys(redis.zrange(keys.LEASES, 0, -1), 0))
+        work()
+    assert [log.event_id for log in rows(engine)] == [OTHER]
+    [letter] = dead_letters(redis)
+    assert (letter.sender.event_id, letter.sender.conversation_key) == (TRACE, id_key("c-1"))
+    assert "died 3 times" in letter.error
+
+    replay(redis, letter)
+    work()
+    assert {log.final_answer for log in rows(engine)} == {ANSWER} and len(rows(engine)) == 2
+
+
+def test_a_large_trace_is_staged_in_small_jobs(post, redis_server, monkeypatch):
+    monkeypatch.setattr("agentaudit.api.otlp.routes.BATCH_BYTES", 5000)
+    post(*(span(n, 0, {"text": "word " * 600}) for n in range(1, 4)))
+    assert read_health(redis_server.client).depth == 3
+
+
+@pytest.mark.slow
+def test_a_batch_of_almost_64_mib_is_taken(post):
+    body = json.dumps(request(*agent_run())).encode().ljust(64 * MIB)
+    assert post(data=gzip.compress(body, 1), Content_Encoding="gzip").status_code == 200
+    assert post(data=gzip.compress(body + b" ", 1), Content_Encoding="gzip").status_code == 413
+
+
+def test_refusals_are_logged_and_counted(engine, redis_server, caplog):
+    client = create_app().test_client()
+    client.post("/v1/traces", data="{", content_type=JSON)
+    client.post("/v1/traces", json=request(span(1, spanId="ff"), span(2)))
+    assert "refused with 400: 'not valid JSON" in caplog.text
+    assert "1 spans were refused" in caplog.text
+    metrics = client.get("/metrics").text.splitlines()
+    assert "agentaudit_otlp_refused_requests_total 1" in metrics
+    assert "agentaudit_otlp_refused_spans_total 1" in metrics
+
+
+def test_a_request_with_no_span_is_told_so(post):
+    assert "No span" in post().json["partialSuccess"]["errorMessage"]
+    assert b"No span" in post(data=b"", content_type=PROTOBUF).data
+    reply = post(data=json.dumps({"data": [{"spans": []}]}))
+    assert reply.status_code == 400 and "no resourceSpans" in status_of(reply)[1]

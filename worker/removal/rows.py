@@ -20,6 +20,11 @@ MAX_LOGS = 200
 MAX_CHARACTERS = 16 * MIB
 
 
+def remove_all(connection: sa.Connection, context: WorkerContext, selection: Selection) -> int:
+    """Remove a small selection in one transaction of `write_transaction`. Return how many went."""
+    return sum(iter(lambda: remove_some(connection, context, selection), 0))
+
+
 def remove_some(connection: sa.Connection, context: WorkerContext, selection: Selection) -> int:
     """Remove the oldest few, inside a transaction of `write_transaction`. Returns how many went."""
     chosen = sa.select(logs.c.id).where(selection.where).order_by(logs.c.position)

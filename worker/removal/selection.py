@@ -1,7 +1,6 @@
 """Which logs a removal is for."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, Self
@@ -11,11 +10,9 @@ import sqlalchemy as sa
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import Intake, id_key
 from agentaudit.shared.ledger.entry import RemovalKind
-from agentaudit.shared.spans import addition_prefix
+from agentaudit.shared.spans import addition_prefix, trace_key_of
 from agentaudit.shared.store.integrity.stored import any_text, is_index
 from agentaudit.shared.store.tables import ID_BITS, leaves, logs, position_of
-
-_TRACE_KEY = re.compile("[0-9a-f]{32}(-[0-9a-f]{16})?")
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ class Selection:
         with any_text(connection):
             key = connection.scalar(sa.select(logs.c.event_id).where(logs.c.id == log_id))
         where = logs.c.id == log_id
-        if isinstance(key, str) and _TRACE_KEY.fullmatch(key):
+        if key and trace_key_of(key):
             near = logs.c.event_id.between(key, key + "z")  # which the index can answer
             late = sa.select(logs.c.id).where(
                 near, logs.c.event_id.startswith(addition_prefix(key))
@@ -60,9 +57,32 @@ class Selection:
         return cls(kind, (logs.c.position <= last_position) & (logs.c.created_at < cutoff))
 
     def count(self, connection: sa.Connection) -> int:
-        return connection.execute(
-            sa.select(sa.func.count(logs.c.id)).where(self.where)
-        ).scalar_one()
+        where = self.where | self.trace_parts(connection, self.later_parts(connection)).where
+        return connection.execute(sa.select(sa.func.count(logs.c.id)).where(where)).scalar_one()
+
+    def later_parts(self, connection: sa.Connection) -> list[str]:
+        """Return the event ids of the owner's logs that may be a later part of a trace."""
+        if self.owner is None:
+            return []
+        query = sa.select(logs.c.event_id).where(self.where, logs.c.event_id.like("_" * 32 + "-%"))
+        with any_text(connection):
+            return list(connection.scalars(query))
+
+    def trace_parts(self, connection: sa.Connection, event_ids: Iterable[object]) -> Self:
+        """Return the logs that name no owner, of the traces that these events are parts of.
+
+        A trace may be stored in parts, of which only a later one says whose it is.
+        """
+        log_ids: list[int] = []
+        if self.owner:
+            anonymous = sa.select(logs.c.id, logs.c.event_id, logs.c[self.owner[0]].label("owner"))
+            for key in filter(None, set(map(trace_key_of, event_ids))):
+                near = anonymous.where(logs.c.event_id.between(key, key + "z"))
+                with any_text(connection):
+                    rows = connection.execute(near).all()
+                log_ids += [r.id for r in rows if not r.owner and trace_key_of(r.event_id) == key]
+        listed = sa.bindparam("parts", log_ids, expanding=True, literal_execute=True)
+        return type(self)(self.kind, logs.c.id.in_(listed))
 
     def owns(self, run: Mapping[str, Any]) -> bool:
         """Whether an event, which may be anything that was enqueued, names the owner."""

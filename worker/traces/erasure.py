@@ -2,14 +2,27 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Final
 
 import sqlalchemy as sa
 
 from agentaudit.shared.formats.otlp.tree import instant
-from agentaudit.worker.traces.settling import first_log
-from agentaudit.worker.traces.staging import Phase, StagedTrace, remove_spans, save, waiting_spans
+from agentaudit.worker import tombstones
+from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.removal.rows import remove_all
+from agentaudit.worker.removal.selection import Selection
+from agentaudit.worker.traces.staging import (
+    Phase,
+    StagedTrace,
+    earlier_log,
+    remove_spans,
+    save,
+    waiting_spans,
+)
 from agentaudit.worker.traces.tables import traces
+from agentaudit.worker.writer import Draft
+
+_OWNERS: Final = (("user", "user_id"), ("conversation", "conversation_id"))
 
 
 def forget(connection: sa.Connection, matches: Callable[[dict[str, Any]], bool]) -> int:
@@ -20,7 +33,7 @@ def forget(connection: sa.Connection, matches: Callable[[dict[str, Any]], bool])
     rows = connection.execute(sa.select(traces).where(traces.c.phase != Phase.DONE.value)).all()
     count = 0
     for trace in map(StagedTrace.of, rows):
-        first = first_log(connection, trace)
+        first = earlier_log(connection, trace)
         is_orphan = trace.logged_in is not None and first is None
         if is_orphan or any(map(matches, _runs(connection, trace, first))):
             trace.finish("", datetime.now(UTC))
@@ -28,6 +41,28 @@ def forget(connection: sa.Connection, matches: Callable[[dict[str, Any]], bool])
             save(connection, [trace], replacing=[trace.key])
             count += 1
     return count
+
+
+def follows_erased_log(
+    connection: sa.Connection, context: WorkerContext, trace: StagedTrace, drafts: list[Draft]
+) -> bool:
+    """Return whether the stored part of a trace is erased, so that these later parts must go too.
+
+    If only they show that it belongs to an erased owner, the stored part is removed now.
+    """
+    earlier = earlier_log(connection, trace)
+    if earlier is None:
+        return True
+    nobody = {"event_id": "", "user_id": "", "conversation_id": ""}
+    for kind, field in _OWNERS:
+        if getattr(earlier, field):
+            continue
+        for owner in filter(None, {draft.row[field] for draft in drafts}):
+            run = nobody | {field: owner, "created_at": earlier.created_at.isoformat()}
+            if tombstones.are_erased(connection, context.signer, [run])[0]:
+                selection = Selection.of_owner(kind, owner, context.intake)
+                remove_all(connection, context, selection.trace_parts(connection, [trace.key]))
+    return earlier_log(connection, trace) is None
 
 
 def _runs(

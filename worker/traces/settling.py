@@ -11,7 +11,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.event import id_key
 from agentaudit.shared.formats.otlp.assembly import assemble, unread, work_in
 from agentaudit.shared.formats.otlp.tree import read_tree
 from agentaudit.shared.outcomes import Outcome
@@ -19,12 +18,13 @@ from agentaudit.shared.queue.payloads import TracePayload
 from agentaudit.shared.scope import Scope
 from agentaudit.shared.spans import Span, addition_prefix, out_of_scope
 from agentaudit.shared.store.database import snapshot
-from agentaudit.shared.store.tables import logs
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.traces.erasure import follows_erased_log
 from agentaudit.worker.traces.staging import (
     Phase,
     StagedTrace,
     digest,
+    earlier_log,
     read_traces,
     remove_spans,
     remove_spans_through,
@@ -34,13 +34,6 @@ from agentaudit.worker.traces.staging import (
 from agentaudit.worker.writer import Draft, write_logs
 
 log = logging.getLogger("agentaudit.worker")
-
-_FIRST_LOG = sa.select(
-    logs.c.scenario_name, logs.c.user_input, logs.c.conversation_id, logs.c.user_id
-).where(
-    logs.c.event_id.in_(sa.bindparam("ids", expanding=True)),
-    logs.c.scenario_id == sa.bindparam("scenario"),
-)
 
 
 @dataclass
@@ -64,7 +57,7 @@ def prepare_settlement(context: WorkerContext, payload: TracePayload) -> Settlem
         if trace is None or not trace.job_id:
             return None
         rows = dict(waiting_spans(connection, trace.key))
-        first = first_log(connection, trace)
+        first = earlier_log(connection, trace)
 
     spans = list(chain.from_iterable(rows.values()))
     event, kinds = _read(spans)
@@ -103,6 +96,10 @@ def write_settlements(
         if settlement is None or trace is None or trace.job_id != settlement.trace.job_id:
             outcomes.append(Outcome("settled"))
             continue
+        if trace.logged_in is not None and follows_erased_log(
+            connection, context, trace, settlement.drafts
+        ):
+            settlement.drafts = []
         drafts += settlement.drafts
         is_skipped = settlement.phase != Phase.OPEN and not (settlement.drafts or trace.counted)
         outcomes.append(Outcome("settled", counts={"skipped_traces": int(is_skipped)}))
@@ -121,14 +118,6 @@ def write_settlements(
     counts = Counter[str](outcome.kind for outcome in written)
     counts.update(outcomes[0].counts)
     return [Outcome("settled", counts=counts), *outcomes[1:]]
-
-
-def first_log(connection: sa.Connection, trace: StagedTrace) -> sa.Row[Any] | None:
-    """Return the log that the trace's earlier spans became, unless it was removed."""
-    if trace.logged_in is None:
-        return None
-    values = {"ids": [trace.key, id_key(trace.key)], "scenario": trace.logged_in}
-    return connection.execute(_FIRST_LOG, values).first()
 
 
 def _advance(
@@ -186,7 +175,7 @@ def _addition(
         "scenario_name": first.scenario_name,
         "user_input": first.user_input or event["user_input"],
         "agent_result": event["agent_result"] | {"raw_output": raw},
-        "conversation_id": first.conversation_id or event["conversation_id"],
-        "user_id": first.user_id or event["user_id"],
+        "conversation_id": event["conversation_id"] or first.conversation_id,
+        "user_id": event["user_id"] or first.user_id,
         "metadata": {"otel": otel},
     }

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import Self
+from typing import Any, Self
 
 import sqlalchemy as sa
 
@@ -14,6 +14,7 @@ from agentaudit.shared import jsontext
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import id_key
 from agentaudit.shared.spans import Span, check_spans
+from agentaudit.shared.store.tables import logs
 from agentaudit.worker.traces import tables
 
 # A trace that never ends is stored in parts, each as soon as it reaches one of these.
@@ -29,6 +30,18 @@ _READ = sa.select(tables.traces).where(tables.traces.c.key.in_(_KEYS))
 _DELETE = sa.delete(tables.traces).where(tables.traces.c.key.in_(_KEYS))
 _DELETE_SPANS = sa.delete(tables.spans).where(tables.spans.c.key.in_(_KEYS))
 _READ_SPANS = sa.select(tables.spans).where(tables.spans.c.key == sa.bindparam("key"))
+_READ_LOG = sa.select(
+    logs.c.event_id,
+    logs.c.scenario_name,
+    logs.c.user_input,
+    logs.c.final_answer,
+    logs.c.conversation_id,
+    logs.c.user_id,
+    logs.c.created_at,
+).where(
+    logs.c.event_id.in_(sa.bindparam("ids", expanding=True)),
+    logs.c.scenario_id == sa.bindparam("scenario"),
+)
 
 
 class Phase(StrEnum):
@@ -52,7 +65,8 @@ class StagedTrace:
     awaited: list[str] = field(default_factory=list)  # parents that have not come
     rooted: bool = False
     counted: bool = False  # as skipped
-    logged_in: str | None = None  # the scenario of its first log
+    logged_in: str | None = None  # the scenario of its latest stored turn
+    last_turn: str = ""  # the event id of that turn
     waiting_spans: int = 0
     waiting_bytes: int = 0
     waiting_since: float = 0
@@ -162,6 +176,15 @@ def waiting_spans(connection: sa.Connection, key: str) -> Iterator[tuple[int, li
     with connection.execute(_READ_SPANS, {"key": key}) as rows:
         for row in rows:
             yield row.id, jsontext.load(row.spans)
+
+
+def earlier_log(connection: sa.Connection, trace: StagedTrace) -> sa.Row[Any] | None:
+    """Return the log of the trace's latest stored turn, unless it was removed."""
+    if trace.logged_in is None:
+        return None
+    event_id = trace.last_turn or trace.key
+    values = {"ids": [event_id, id_key(event_id)], "scenario": trace.logged_in}
+    return connection.execute(_READ_LOG, values).first()
 
 
 def remove_spans(connection: sa.Connection, keys: Sequence[str]) -> None:

@@ -1,43 +1,56 @@
-"""What both encodings share: a span's decoded fields become the span that goes on the queue."""
+"""What both encodings share: decoded spans and log records become the spans that are queued."""
 
+import hashlib
+from copy import copy
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Self
 
+from agentaudit.shared import jsontext
 from agentaudit.shared.errors import EventTooLargeError
 from agentaudit.shared.event.normalize import read_id
 from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.spans import Span
+from agentaudit.shared.spans import LOG_RECORD, Span
+
+Signal = Literal["traces", "logs"]
 
 # Ids are lifted out before redaction, which could turn two of them into the same marker.
 # Best first; "a/b" is the member b of the JSON in the attribute a.
 ID_ATTRIBUTES = {
     "scenario_id": """agentaudit.scenario_id agentaudit.scenario.id agentaudit.scenario
         ai.telemetry.metadata.scenario_id traceloop.association.properties.scenario_id
-        metadata/scenario_id""",
+        ai.settings.context.scenario_id ai.settings.context.scenarioId
+        langfuse.trace.metadata.scenario_id metadata/scenario_id""",
     "conversation_id": """agentaudit.conversation_id session.id gen_ai.conversation.id
         gen_ai.session.id gen_ai.thread.id langfuse.session.id gcp.vertex.agent.session_id
         ai.telemetry.metadata.conversationId ai.telemetry.metadata.sessionId
         traceloop.association.properties.conversation_id traceloop.association.properties.session_id
         traceloop.association.properties.thread_id traceloop.association.properties.chat_id
+        ai.settings.context.conversationId ai.settings.context.conversation_id
+        ai.settings.context.sessionId ai.settings.context.session_id ai.settings.context.threadId
+        ai.settings.context.chatId mlflow.trace.session langfuse.trace.metadata.thread_id
         metadata/conversation_id metadata/session_id metadata/thread_id""",
     "user_id": """agentaudit.user_id user.id enduser.id gen_ai.user.id langfuse.user.id
         ai.telemetry.metadata.userId traceloop.association.properties.user_id metadata/user_id
-        enduser.pseudo.id llm.user gen_ai.request.user""",
+        ai.settings.context.userId ai.settings.context.user_id mlflow.trace.user
+        langfuse.trace.metadata.user_id enduser.pseudo.id llm.user gen_ai.request.user""",
 }
 _ID_PATHS = {
     name: [path.partition("/")[::2] for path in paths.split()]
     for name, paths in ID_ATTRIBUTES.items()
 }
 
+# In one request.
 MAX_SPANS = 100_000
+MAX_VALUES = 6_000_000  # fields, of which an attribute takes four
+
 _MAX_SHARED_TEXT_LENGTH = 1024  # a resource's text is copied to each of its spans
 _SERVER, _CONSUMER = 2, 5
 _KNOWS_IF_REMOTE, _REMOTE = 0x100, 0x200
 STATUS_ERROR = 2
 
 
-class Fields(NamedTuple):
+class SpanFields(NamedTuple):
     """A span's fields as OTLP names them, with ids in hex and all text clean."""
 
     trace_id: str
@@ -54,13 +67,30 @@ class Fields(NamedTuple):
     events: list[dict[str, Json]]
 
 
+class RecordFields(NamedTuple):
+    """A log record's fields as OTLP names them, with ids in hex and all text clean."""
+
+    trace_id: str
+    span_id: str
+    event_name: str
+    time_ns: int
+    body: Json
+    attributes: dict[str, Json]
+
+
 class Origin:
     """What the spans of one resource and one instrumentation have in common."""
 
     def __init__(self, resource: dict[str, Json], library: str) -> None:
         self.library = _short(library)
         self.service = _short(resource.get("service.name"))
+        self.service_version = _short(resource.get("service.version"))
         self.ids = {name: _short(value) for name, value in _ids(resource).items()}
+
+    def with_ids(self, attributes: dict[str, Json]) -> Self:
+        origin = copy(self)
+        origin.ids = self.ids | _ids(attributes)
+        return origin
 
 
 @dataclass
@@ -71,9 +101,8 @@ class Export:
     rejected: int = 0
     cause: str = ""
 
-    def add(self, fields: Fields, origin: Origin, place: str) -> None:
-        if len(self.spans) + self.rejected >= MAX_SPANS:
-            raise EventTooLargeError(f"a request may hold at most {MAX_SPANS} spans")
+    def add(self, fields: SpanFields, origin: Origin, place: str) -> None:
+        check_counts(spans=len(self.spans) + self.rejected + 1)
         parent_id = fields.parent_span_id if fields.parent_span_id.strip("0") else ""
         if len(fields.trace_id) != 32 or not fields.trace_id.strip("0"):
             self.reject(1, f"{place}: the trace id must be 16 bytes, not all zero")
@@ -84,12 +113,51 @@ class Export:
         else:
             self.spans.append(_span(fields, parent_id, origin))
 
+    def add_record(self, record: RecordFields, origin: Origin, place: str) -> None:
+        """Add a GenAI log record, as a child of the span that it belongs to."""
+        check_counts(spans=len(self.spans) + self.rejected + 1)
+        name = record.event_name or _short(record.attributes.get("event.name"))
+        if not name.startswith("gen_ai."):
+            self.reject(1, f"{place}: only GenAI events are kept, whose names begin with gen_ai.")
+            return
+        if not (record.trace_id.strip("0") and record.span_id.strip("0")):
+            self.reject(1, f"{place}: it belongs to no span; turn tracing on in the agent")
+            return
+        # A record has no id. This one is the same when the request is sent again.
+        own_id = hashlib.sha256(jsontext.dump_bytes([place, *record])).hexdigest()[:16]
+        content = record.attributes
+        if record.body is not None:
+            content = content | {"body": record.body}
+        fields = SpanFields(
+            trace_id=record.trace_id,
+            span_id=own_id,
+            parent_span_id=record.span_id,
+            name=name,
+            kind=0,
+            flags=0,
+            start_ns=record.time_ns,
+            end_ns=record.time_ns,
+            status_code=0,
+            status_message="",
+            attributes={LOG_RECORD: len(self.spans)},
+            events=[{"name": name, "attributes": content}],
+        )
+        self.add(fields, origin.with_ids(content), place)
+
     def reject(self, count: int, cause: str) -> None:
         self.rejected += count
         self.cause = self.cause or cause
 
 
-def _span(fields: Fields, parent_id: str, origin: Origin) -> Span:
+def check_counts(spans: int = 0, values: int = 0) -> None:
+    """Raise EventTooLargeError for a request that holds too much."""
+    if spans > MAX_SPANS:
+        raise EventTooLargeError(f"a request may hold at most {MAX_SPANS} spans or log records")
+    if values > MAX_VALUES:
+        raise EventTooLargeError(f"a request may hold at most {MAX_VALUES} values")
+
+
+def _span(fields: SpanFields, parent_id: str, origin: Origin) -> Span:
     ids = origin.ids | _ids(fields.attributes)
     if fields.flags & _KNOWS_IF_REMOTE:
         remote = bool(fields.flags & _REMOTE)
@@ -109,6 +177,7 @@ def _span(fields: Fields, parent_id: str, origin: Origin) -> Span:
         "name": fields.name,
         "library": origin.library,
         "service": origin.service,
+        "service_version": origin.service_version,
         "status_message": fields.status_message,
         "attributes": fields.attributes,
         "events": fields.events,
@@ -124,6 +193,8 @@ def _ids(attributes: dict[str, Json]) -> dict[str, str]:
             if member:
                 holder = decoded(value) if not isinstance(value, str) or member in value else None
                 value = holder.get(member) if isinstance(holder, dict) else None
+            if isinstance(value, str) and value.startswith('"'):  # MLflow sends all values as JSON
+                value = decoded(value)
             if type(value) in (str, int) and value != "":
                 ids[name] = read_id(value)
                 break

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.formats.otlp.assembly import assemble, work_in
-from agentaudit.shared.formats.otlp.json_encoding import read_document
+from agentaudit.shared.formats.otlp.json_encoding import read_document, signal_of
 from agentaudit.shared.formats.otlp.tree import read_tree
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.spans import Span
@@ -14,9 +14,7 @@ from agentaudit.shared.spans import Span
 
 def is_otlp(document: Json) -> bool:
     """Return whether a parsed JSON document has the shape of an OTLP export."""
-    return isinstance(document, dict) and (
-        "resourceSpans" in document or "resource_spans" in document
-    )
+    return signal_of(document) is not None
 
 
 def read_otlp(documents: Iterable[Json]) -> list[dict[str, Any]]:
@@ -26,8 +24,9 @@ def read_otlp(documents: Iterable[Json]) -> list[dict[str, Any]]:
     """
     traces: defaultdict[str, dict[str, Span]] = defaultdict(dict)
     for document in documents:
-        export = read_document(document)
-        if export.rejected:
+        signal = signal_of(document) or "traces"
+        export = read_document(document, signal)
+        if export.rejected and signal == "traces":  # most log records are rightly left out
             raise InvalidEventError(export.cause)
         for span in export.spans:
             traces[span["trace_id"]].setdefault(span["span_id"], span)

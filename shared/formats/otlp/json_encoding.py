@@ -9,11 +9,23 @@ from typing import Any
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.event import clean, parse_json
 from agentaudit.shared.event.text import clean_text
-from agentaudit.shared.formats.otlp.decoding import STATUS_ERROR, Export, Fields, Origin
+from agentaudit.shared.formats.otlp.decoding import (
+    STATUS_ERROR,
+    Export,
+    Origin,
+    RecordFields,
+    Signal,
+    SpanFields,
+)
 from agentaudit.shared.jsontext import Json
 
 MAX_LEVELS = 32  # about where protobuf's parser stops
 
+# The lists of resources and of scopes. Tempo still exports under OTLP's older names.
+_LISTS: dict[Signal, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "traces": (("resourceSpans", "batches"), ("scopeSpans", "instrumentationLibrarySpans")),
+    "logs": (("resourceLogs",), ("scopeLogs",)),
+}
 _HEX = re.compile("[0-9a-fA-F]*")
 _WHOLE_NUMBER = re.compile(r"-?\d{1,30}(\.\d{0,30})?([eE]\+?\d\d?)?", re.ASCII)
 _CAPITAL = re.compile("[A-Z]")
@@ -65,9 +77,10 @@ class _Message:
     def child(self, name: str) -> "_Message":
         return _Message(self.typed(name, dict), self._inside(name))
 
-    def children(self, name: str) -> Iterator["_Message"]:
-        for index, item in enumerate(self.typed(name, list)):
-            yield _Message(item, f"{self._inside(name)}[{index}]")
+    def children(self, *names: str) -> Iterator["_Message"]:
+        for name in names:
+            for index, item in enumerate(self.typed(name, list)):
+                yield _Message(item, f"{self._inside(name)}[{index}]")
 
     def error(self, name: str, cause: str) -> InvalidEventError:
         return InvalidEventError(cause, self._inside(name))
@@ -84,26 +97,58 @@ class _SnakeCase(dict[str, str]):
 _SNAKE_CASE = _SnakeCase()
 
 
-def decode(body: bytes) -> Export:
-    """Return the spans of a request's body. Raises InvalidEventError."""
-    return read_document(parse_json(body))
+def decode(body: bytes, signal: Signal = "traces") -> Export:
+    """Return the spans or the log records of a request's body. Raises InvalidEventError."""
+    return read_document(parse_json(body), signal)
 
 
-def read_document(document: Json) -> Export:
-    """Return the spans of a parsed request. Raises InvalidEventError."""
+def read_document(document: Json, signal: Signal) -> Export:
+    """Return the spans or the log records of a parsed request. Raises InvalidEventError."""
+    resource_names, scope_names = _LISTS[signal]
+    request = _Message(document, "")
+    if document and signal_of(document) != signal:
+        raise InvalidEventError(f"no {resource_names[0]} was found: this is not OTLP for {signal}")
     export = Export()
-    for resource_spans in _Message(document, "").children("resourceSpans"):
-        resource = _attributes(resource_spans.child("resource"))
-        for scope_spans in resource_spans.children("scopeSpans"):
-            origin = Origin(resource, scope_spans.child("scope").text("name"))
-            for span in scope_spans.children("spans"):
-                export.add(_fields(span), origin, span.place)
+    for resource in request.children(*resource_names):
+        attributes = _attributes(resource.child("resource"))
+        for scope in resource.children(*scope_names):
+            library = scope.child("scope").text("name")
+            origin = Origin(
+                attributes, library or scope.child("instrumentationLibrary").text("name")
+            )
+            if signal == "traces":
+                for span in scope.children("spans"):
+                    export.add(_fields(span), origin, span.place)
+            else:
+                for record in scope.children("logRecords"):
+                    export.add_record(_record_fields(record), origin, record.place)
     return export
 
 
-def _fields(span: _Message) -> Fields:
+def signal_of(document: Json) -> Signal | None:
+    """Return what a parsed JSON document holds, or None if it is not OTLP."""
+    if not isinstance(document, dict):
+        return None
+    for signal, (names, _) in _LISTS.items():
+        if any(name in document or _SNAKE_CASE[name] in document for name in names):
+            return signal
+    return None
+
+
+def _record_fields(record: _Message) -> RecordFields:
+    return RecordFields(
+        trace_id=record.hex("traceId"),
+        span_id=record.hex("spanId"),
+        event_name=record.text("eventName"),
+        time_ns=record.integer("timeUnixNano") or record.integer("observedTimeUnixNano"),
+        body=_value(record.child("body"), 0),
+        attributes=_attributes(record),
+    )
+
+
+def _fields(span: _Message) -> SpanFields:
     status = span.child("status")
-    return Fields(
+    return SpanFields(
         trace_id=span.hex("traceId"),
         span_id=span.hex("spanId"),
         parent_span_id=span.hex("parentSpanId"),

@@ -1,41 +1,136 @@
 """OTLP's binary encoding. Importing this needs the `otlp` extra."""
 
 from collections.abc import Iterable
+from functools import cache
+from typing import TypeVar
 
+from google.protobuf.descriptor import Descriptor  # type: ignore[import-untyped, unused-ignore]
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as ProtobufSpan
 
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import clean
 from agentaudit.shared.event.text import clean_text
-from agentaudit.shared.formats.otlp.decoding import Export, Fields, Origin
+from agentaudit.shared.formats.otlp.decoding import (
+    MAX_SPANS,
+    MAX_VALUES,
+    Export,
+    Origin,
+    RecordFields,
+    Signal,
+    SpanFields,
+    check_counts,
+)
 from agentaudit.shared.jsontext import Json
 
+_SPANS = (ProtobufSpan.DESCRIPTOR, LogRecord.DESCRIPTOR)
+_FIXED_SIZES = {1: 8, 5: 4}  # by wire type
+_LENGTH_DELIMITED = 2
+_MAX_LEVELS = 100  # where protobuf's parser stops
 
-def decode(body: bytes) -> Export:
-    """Raises InvalidEventError. The parser's own limit on nesting bounds the recursion here."""
-    try:
-        request = ExportTraceServiceRequest.FromString(body)
-    except (DecodeError, UnicodeError):
-        raise InvalidEventError(
-            "the body is not an ExportTraceServiceRequest in protobuf:"
-            " it is cut short, damaged, nested too deeply or in another encoding"
-        ) from None
+Request = TypeVar("Request", ExportTraceServiceRequest, ExportLogsServiceRequest)
+
+
+def decode(body: bytes, signal: Signal = "traces") -> Export:
+    """Return the spans or the log records of a request's body. Raises InvalidEventError."""
     export = Export()
-    for r, resource_spans in enumerate(request.resource_spans):
-        resource = _attributes(resource_spans.resource.attributes)
-        for s, scope_spans in enumerate(resource_spans.scope_spans):
-            origin = Origin(resource, clean_text(scope_spans.scope.name))
-            for n, span in enumerate(scope_spans.spans):
-                place = f"resource_spans[{r}].scope_spans[{s}].spans[{n}]"
-                export.add(_fields(span), origin, place)
+    if signal == "traces":
+        for r, resource in enumerate(_parse(body, ExportTraceServiceRequest).resource_spans):
+            attributes = _attributes(resource.resource.attributes)
+            for s, scope in enumerate(resource.scope_spans):
+                origin = Origin(attributes, clean_text(scope.scope.name))
+                for n, span in enumerate(scope.spans):
+                    place = f"resource_spans[{r}].scope_spans[{s}].spans[{n}]"
+                    export.add(_fields(span), origin, place)
+        return export
+    for r, source in enumerate(_parse(body, ExportLogsServiceRequest).resource_logs):
+        attributes = _attributes(source.resource.attributes)
+        for s, records in enumerate(source.scope_logs):
+            origin = Origin(attributes, clean_text(records.scope.name))
+            for n, record in enumerate(records.log_records):
+                place = f"resource_logs[{r}].scope_logs[{s}].log_records[{n}]"
+                export.add_record(_record_fields(record), origin, place)
     return export
 
 
-def _fields(span: ProtobufSpan) -> Fields:
-    return Fields(
+def _parse(body: bytes, kind: type[Request]) -> Request:
+    try:
+        if len(body) > 2 * MAX_SPANS:  # an empty message takes two bytes
+            _Tally(body).count(kind.DESCRIPTOR, 0, len(body))
+        return kind.FromString(body)
+    except (DecodeError, UnicodeError, IndexError):
+        raise InvalidEventError(
+            f"the body is not an {kind.__name__} in protobuf:"
+            " it is cut short, damaged, nested too deeply or in another encoding"
+        ) from None
+
+
+class _Tally:
+    """Checks the limits before parsing, which takes 100 times the memory of an empty span."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+        self._spans = self._values = 0
+
+    def count(self, message: Descriptor, position: int, end: int, level: int = 0) -> None:
+        if level > _MAX_LEVELS:
+            raise DecodeError
+        body, children = self._body, _children(message)
+        while position < end:
+            tag, size = body[position], body[position + 1]
+            if tag | size < 0x80 and tag & 7 not in _FIXED_SIZES:  # most fields, so it is quick
+                position += 2
+            else:
+                tag, position = self._varint(position)
+                if tag & 7 in _FIXED_SIZES:
+                    position += _FIXED_SIZES[tag & 7]
+                    continue
+                size, position = self._varint(position)
+            child = children.get(tag)
+            self._values += 1
+            self._spans += child in _SPANS
+            if self._spans > MAX_SPANS or self._values > MAX_VALUES:
+                check_counts(self._spans, self._values)
+            if tag & 7 == _LENGTH_DELIMITED:
+                if child and size:
+                    self.count(child, position, position + size, level + 1)
+                position += size
+
+    def _varint(self, position: int) -> tuple[int, int]:
+        value = 0
+        for shift in range(0, 70, 7):
+            byte = self._body[position]
+            position += 1
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value, position
+        raise DecodeError
+
+
+@cache
+def _children(message: Descriptor) -> dict[int, Descriptor]:
+    """Return the messages that a message may hold, by their tags."""
+    fields = (field for field in message.fields if field.message_type)
+    return {field.number << 3 | _LENGTH_DELIMITED: field.message_type for field in fields}
+
+
+def _record_fields(record: LogRecord) -> RecordFields:
+    return RecordFields(
+        trace_id=record.trace_id.hex(),
+        span_id=record.span_id.hex(),
+        event_name=clean_text(getattr(record, "event_name", "")),  # new in OTLP 1.5
+        time_ns=record.time_unix_nano or record.observed_time_unix_nano,
+        body=_value(record.body),
+        attributes=_attributes(record.attributes),
+    )
+
+
+def _fields(span: ProtobufSpan) -> SpanFields:
+    return SpanFields(
         trace_id=span.trace_id.hex(),
         span_id=span.span_id.hex(),
         parent_span_id=span.parent_span_id.hex(),

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from agentaudit.api.otlp import replies
-from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.formats.otlp import json_encoding, protobuf_encoding
+from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
+from agentaudit.shared.formats.otlp import decoding, json_encoding, protobuf_encoding
 from agentaudit.shared.redaction import Redactor, pseudonym
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import redact_spans
@@ -133,6 +133,35 @@ def test_redaction_keeps_ids_apart_and_counts_whole():
 
 
 def test_a_partial_success_reads_back_with_the_real_message_class():
-    body = replies.export_response(replies.PROTOBUF, 300, "错" * 100)
+    body = replies.export_response(replies.PROTOBUF, "traces", 300, "错" * 100)
     partial = ExportTraceServiceResponse.FromString(body).partial_success
     assert (partial.rejected_spans, partial.error_message) == (300, "错" * 100)
+
+
+def field(number, content):
+    return replies._bytes(number, content)
+
+
+@pytest.mark.parametrize(
+    ("scope_spans", "cause"),
+    [
+        (field(2, b"") * 3000, "1000 spans"),
+        (field(2, field(9, b"") * 9000), "5000 values"),
+        (field(2, field(9, field(2, field(5, field(1, b"") * 9000)))), "5000 values"),
+    ],
+    ids=["spans", "attributes", "items"],
+)
+def test_too_much_protobuf_is_refused_before_it_is_parsed(monkeypatch, scope_spans, cause):
+    for module in (decoding, protobuf_encoding):
+        monkeypatch.setattr(module, "MAX_SPANS", 1000)
+        monkeypatch.setattr(module, "MAX_VALUES", 5000)
+    assert len(protobuf_encoding.decode(as_protobuf(request(*agent_run()))).spans) == 4
+    damaged_at_the_end = field(1, field(2, scope_spans)) + b"\x0a\x7f"
+    with pytest.raises(EventTooLargeError, match=cause):
+        protobuf_encoding.decode(damaged_at_the_end)
+
+
+def test_otlps_older_names_as_tempo_exports_them():
+    scope = {"instrumentationLibrary": {"name": "old"}, "spans": [span(1)]}
+    [got] = from_json({"batches": [{"instrumentationLibrarySpans": [scope]}]}).spans
+    assert got["library"] == "old"
