@@ -18,7 +18,7 @@ from agentaudit.shared.store.tables import leaves, logs
 log = logging.getLogger("agentaudit.worker")
 
 _NEWEST = sa.select(logs.c.id, logs.c.event_id).order_by(logs.c.id.desc()).limit(1)
-_IDS = sa.bindparam("ids", expanding=True)
+_IDS = sa.bindparam("ids", expanding=True, type_=sa.BigInteger)
 _EVENT_IDS = sa.select(logs.c.id, logs.c.event_id).where(logs.c.id.in_(_IDS))
 _SEALED = sa.select(leaves.c.log_id).where(leaves.c.log_id.in_(_IDS))
 

@@ -78,11 +78,11 @@ def _through_sentinel(url: str, options: dict[str, Any]) -> Redis:
     sentinel = options | {key: value for key, value in primary.items() if key.startswith("ssl")}
     for key in ("username", "password"):
         sentinel[key] = primary.pop(f"sentinel_{key}", None)
-    sentinels = Sentinel(  # type: ignore[no-untyped-call]
-        [(address.hostname, address.port or SENTINEL_PORT) for address in addresses],
+    sentinels = Sentinel(
+        [(str(address.hostname), address.port or SENTINEL_PORT) for address in addresses],
         sentinel_kwargs=sentinel,
     )
-    redis: Redis = sentinels.master_for(unquote(name), _Redis, **primary)  # type: ignore[no-untyped-call]
+    redis: Redis = sentinels.master_for(unquote(name), _Redis, **primary)
     return redis
 
 

@@ -22,6 +22,7 @@ from agentaudit.shared.settings import Settings
 log = logging.getLogger("agentaudit.client")
 
 DRAIN_EVERY_SECONDS = 0.5
+NEEDS_FIX_RETRY_SECONDS = 5
 LONG_TIMEOUT_SECONDS = 5
 BYTES_PER_LONG_TIMEOUT = 500_000
 MAX_RETRY_SECONDS = 60
@@ -314,4 +315,4 @@ def _keep_draining(reference: weakref.ref[Outbox]) -> None:
             log.warning("The spool could not be drained: %s", type(error).__name__)
         outage = outbox.outage
         del outbox  # so that the thread ends with its owner
-        time.sleep(LONG_TIMEOUT_SECONDS if outage and outage.needs_fix else DRAIN_EVERY_SECONDS)
+        time.sleep(NEEDS_FIX_RETRY_SECONDS if outage and outage.needs_fix else DRAIN_EVERY_SECONDS)
