@@ -5,7 +5,7 @@ import http.client
 import re
 import ssl
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, get_args
@@ -27,8 +27,32 @@ MAX_REPLY_BYTES = 16 * MIB
 MAX_DETAIL_LENGTH = 400
 MAX_IDLE_CONNECTIONS = 4
 
-ROUTES: dict[str, str] = {}
-"""Where each kind of payload other than an event is posted, one at a time."""
+
+def _feedback_body(note: Json) -> Json:
+    return {
+        "event_id": note["event_id"],
+        "rating": note["value"],
+        "comment": note["text"],
+        # With its own id and time, a note that is sent again is stored once.
+        "note_id": note["note_id"],
+        "at": note["at"],
+    }
+
+
+# For each kind of payload: where it is posted, and in what shape.
+ROUTES: dict[str, tuple[str, Callable[[Json], Json]]] = {
+    "event": ("/events", dict),
+    "note": ("/feedback", _feedback_body),
+}
+
+
+def _request_for(job: Job) -> tuple[str, Json]:
+    try:
+        kind, content = parse_call(job.call)
+        route, body_of = ROUTES[kind]
+        return route, body_of(content[kind])
+    except (InvalidEventError, LookupError, TypeError, ValueError):
+        raise RefusedError("The job is damaged, or of a kind that no route takes.") from None
 
 
 class ServerAddress:
@@ -76,16 +100,11 @@ class HttpTransport:
     def send(self, jobs: Sequence[Job], timeout: float) -> None:
         events, others = [], []
         for job in jobs:
-            try:
-                kind, content = parse_call(job.call)
-            except InvalidEventError as error:
-                raise RefusedError(str(error)) from None
-            if kind == "event":
-                events.append(content[kind])
-            elif kind in ROUTES:
-                others.append((ROUTES[kind], content[kind]))
+            route, body = _request_for(job)
+            if route == "/events":
+                events.append(body)
             else:
-                raise RefusedError(f"A job that holds {kind} cannot be sent over HTTP.")
+                others.append((route, body))
         if events or not others:
             with self._reply("/events", timeout, events) as reply:
                 if len(reply["event_ids"]) != len(events):

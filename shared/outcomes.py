@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class EventStatus:
-    """Where an event is. `log_id` is set once it is stored, and `error` if it failed."""
+    """Where an event is. `log_id` is set once a run with its id is stored."""
 
     event_id: str
     state: State

@@ -79,7 +79,7 @@ class BatchHandler:
         )
         for ready, outcome in results:
             if outcome.kind == "failed":
-                self.dead_letter(ready.job, outcome.error, ready.payload)
+                self.dead_letter(ready.job, outcome.error, ready.payload, outcome.log_id)
 
     def _commit(self, batch: Sequence[_ReadyJob]) -> list[tuple[_ReadyJob, Outcome]]:
         results: list[tuple[_ReadyJob, Outcome]] = []
@@ -92,7 +92,9 @@ class BatchHandler:
                     results += zip(of_kind, outcomes, strict=True)
         return results
 
-    def dead_letter(self, job: ClaimedJob, error: str, payload: Payload | None = None) -> None:
+    def dead_letter(
+        self, job: ClaimedJob, error: str, payload: Payload | None = None, log_id: int | None = None
+    ) -> None:
         """Keep a redacted copy of the job for an operator, and notify its conversation."""
         if payload:
             data, sender = pack(job_for(payload).call), payload.sender
@@ -100,7 +102,7 @@ class BatchHandler:
             data, sender = self._redact_unreadable(job)
         if not data:
             error += " Its content could not be redacted, so it was not kept."
-        self._leases.dead_letter(job.id, sender, data, error)
+        self._leases.dead_letter(job.id, sender, data, error, log_id)
         log.error("A job became a dead letter. See `agentaudit failures list`.")
 
     def _redact_unreadable(self, job: ClaimedJob) -> tuple[bytes, Sender]:

@@ -24,6 +24,8 @@ for _, id in ipairs(heads) do
   times[#times + 1] = redis.call('HGET', JOB .. id, 'enqueued_at') or nil
 end
 local depth = redis.call('LLEN', QUEUE) + redis.call('ZCARD', STARTED)
+depth = math.max(0, depth - redis.call('SCARD', NOT_RUNS))
+if depth == 0 then times = {} end
 return {depth, times, workers, redis.call('ZCARD', DEAD)}
 """)
 

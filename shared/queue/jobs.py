@@ -46,6 +46,7 @@ class Sender(NamedTuple):
 SENDER_FIELDS = ("audit_event", "audit_scenario", "audit_conversation")
 NOBODY = Sender("", "", "")
 OUR_SPANS = Sender("", "otlp", "")  # nobody to tell, but known to be redacted
+BOOKKEEPING = Sender("", "bookkeeping", "")  # our own records, which nobody waits for
 
 
 def rq_now() -> str:
@@ -123,6 +124,8 @@ for i = 1, #ARGV, 7 do
     if event ~= '' then
       local status = cjson.encode({state='queued', scenario_id=scenario, job=id})
       redis.call('SET', STATUS .. event_key, status)
+    elseif scenario == 'bookkeeping' then
+      redis.call('SADD', NOT_RUNS, id)
     end
   end
 end

@@ -18,6 +18,7 @@ ALL_WORKERS = "rq:workers"
 # Apart from STARTED, because `rq info` fails the started jobs whose score has passed.
 LEASES = "agentaudit:leases"
 COUNTERS = "agentaudit:counters"
+NOT_RUNS = "agentaudit:not-runs"  # the waiting jobs that the queue's depth leaves out
 BOOKMARK = "agentaudit:newest-log"
 PROBE = "agentaudit:probe"
 UNUSED = "agentaudit:unused"  # never set, so deleting it is a write that changes nothing

@@ -94,6 +94,7 @@ while #claims < {BATCH_JOBS} and bytes < {BATCH_BYTES} do
     if crashes > 0 then break end
   end
 end
+if redis.call('EXISTS', QUEUE, LEASES) == 0 then redis.call('DEL', NOT_RUNS) end
 return claims
 """)
 
@@ -111,6 +112,7 @@ for i = 2, #ARGV, 4 do
   local id, counter, event_key, status = unpack(ARGV, i, i + 3)
   unlease(id)
   redis.call('ZREM', DEAD, id)
+  redis.call('SREM', NOT_RUNS, id)
   redis.call('DEL', JOB .. id)
   if counter == 'settled' then
     redis.call('DEL', STATUS .. event_key)
@@ -125,8 +127,9 @@ for counter, count in pairs(counts) do redis.call('HINCRBY', COUNTERS, counter, 
 
 # The job is written anew: any field of a stranger's job may hold a secret or name a callback.
 _DEAD_LETTER = Script(f"""{_STEPS}
-local id, data, error, time, seconds, event, scenario, conversation, event_key = unpack(ARGV)
+local id, data, error, time, seconds, event, scenario, conversation, event_key, log = unpack(ARGV)
 unlease(id)
+redis.call('SREM', NOT_RUNS, id)
 if redis.call('DEL', JOB .. id) == 0 then return end
 redis.call('HSET', JOB .. id, 'data', data, 'origin', QUEUE_NAME, 'status', 'failed',
   'description', 'store an audit event', 'created_at', time, 'ended_at', time,
@@ -135,14 +138,15 @@ redis.call('HSET', JOB .. id, 'data', data, 'origin', QUEUE_NAME, 'status', 'fai
 if redis.call('ZADD', DEAD, '+inf', id) == 0 then return end
 redis.call('HINCRBY', COUNTERS, 'failed', 1)
 if event ~= '' then
-  set_status(id, event_key, cjson.encode({{state='failed', error=error, scenario_id=scenario}}))
+  local status = {{state='failed', error=error, scenario_id=scenario, log_id=tonumber(log)}}
+  set_status(id, event_key, cjson.encode(status))
 end
 notify(event, scenario, conversation, error, 0, seconds)
 """)
 
 _NOTIFY_DELAY = Script(f"""{_STEPS}
 local error, seconds, skip, count = unpack(ARGV)
-local told = 0
+local told, runs = 0, 0
 for _, id in ipairs(redis.call('LRANGE', QUEUE, -skip - count, -skip - 1)) do
   if redis.call('TYPE', JOB .. id).ok == 'hash'
       and redis.call('HSETNX', JOB .. id, 'audit_delay_told', 1) == 1 then
@@ -150,9 +154,10 @@ for _, id in ipairs(redis.call('LRANGE', QUEUE, -skip - count, -skip - 1)) do
       'audit_event', 'audit_scenario', 'audit_conversation')
     notify(job[1], job[2], job[3], error, 1, seconds)
     told = told + 1
+    runs = runs + 1 - redis.call('SISMEMBER', NOT_RUNS, id)
   end
 end
-if told > 0 then redis.call('HINCRBY', COUNTERS, 'delayed', told) end
+if runs > 0 then redis.call('HINCRBY', COUNTERS, 'delayed', runs) end
 return told
 """)
 
@@ -205,12 +210,15 @@ class Leases:
             arguments += (job_id, outcome.kind, sender.event_id and id_key(sender.event_id), note)
         _ACKNOWLEDGE(self._redis, self._notice_seconds, *arguments)
 
-    def dead_letter(self, job_id: bytes, sender: Sender, data: bytes, error: str) -> None:
-        """Make a job a dead letter and tell its conversation. All that is given is redacted."""
-        event_key = id_key(sender.event_id)
-        _DEAD_LETTER(
-            self._redis, job_id, data, error, rq_now(), self._notice_seconds, *sender, event_key
-        )
+    def dead_letter(
+        self, job_id: bytes, sender: Sender, data: bytes, error: str, log_id: int | None = None
+    ) -> None:
+        """Make a job a dead letter and notify its conversation. All that is given is redacted.
+
+        `log_id` is that of an earlier run with the same event id.
+        """
+        letter = (job_id, data, error, rq_now(), self._notice_seconds, *sender)
+        _DEAD_LETTER(self._redis, *letter, id_key(sender.event_id), log_id or "")
 
     def notify_delay(self, error: str) -> None:
         """Notify the conversation of each waiting event, once. The new ones are at the tail."""

@@ -89,11 +89,30 @@ class Outbox:
         try:
             self.spool.add(jobs)
         except AuditWriteError as spool_error:
-            self._send_without_spool(jobs, spool_error, error)
+            self._send_as_last_resort(jobs, spool_error, error)
             return "queued"
         if not isinstance(error, RefusedError):  # the drain reports that, job by job
             self._warn(error or self.outage)
         return "spooled"
+
+    def send_without_spooling(self, jobs: Sequence[Job]) -> dict[str, str]:
+        """Send jobs that the caller still has. Return why each refused one was, by its job id.
+
+        Raises AuditWriteError if the destination takes none.
+        """
+        try:
+            try:
+                self._send_patiently(jobs)
+            except RefusedError as refusal:
+                self._send_patiently([])  # if even this is refused, no job is at fault
+                if len(jobs) == 1:
+                    return {jobs[0].id: str(refusal)}
+                half = len(jobs) // 2
+                refused = self.send_without_spooling(jobs[:half])
+                return refused | self.send_without_spooling(jobs[half:])
+        except TransportError as error:
+            raise AuditWriteError(str(error)) from None
+        return {}
 
     def statuses(self, event_ids: Sequence[str]) -> list[EventStatus]:
         # The spool first: an event only ever moves from there to the queue.
@@ -162,7 +181,7 @@ class Outbox:
             return error
         return None
 
-    def _send_without_spool(
+    def _send_as_last_resort(
         self, jobs: Sequence[Job], spool_error: AuditWriteError, first_error: TransportError | None
     ) -> None:
         """Wait longer, since nothing else can keep the jobs. Only one long wait is wasted."""

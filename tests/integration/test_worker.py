@@ -16,7 +16,7 @@ from agentaudit import AgentAuditLog, AgentResult, AuditClient, SetupError, regi
 from agentaudit.shared.event import id_key
 from agentaudit.shared.queue import dead_letters, keys
 from agentaudit.shared.queue.health import read_health
-from agentaudit.shared.queue.jobs import FUNCTION, Job, Sender, enqueue
+from agentaudit.shared.queue.jobs import BOOKKEEPING, FUNCTION, Job, Sender, enqueue
 from agentaudit.shared.queue.leases import Leases
 from agentaudit.shared.queue.status import FAILURES_KEPT
 from agentaudit.shared.settings import Settings
@@ -126,7 +126,7 @@ def test_the_same_id_with_another_answer_fails(audit, work, logs, same_batch):
     assert [log.final_answer for log in logs()] == ["yes"]
     [failure] = audit.poll_failures("c")
     assert "another answer" in failure.error and not failure.will_retry
-    assert audit.status("same").state == "failed"
+    assert (audit.status("same").state, audit.status("same").log_id) == ("failed", 1)
 
 
 def test_a_repeat_is_compared_under_todays_rules(audit, work, logs):
@@ -317,3 +317,17 @@ def test_spans_that_kill_workers_are_kept(redis, work):
     redis.hset(keys.JOB + job.id, "audit_crashes", 9)
     work()
     assert b"harmless-marker" in dead_letters.content(redis, *dead_letters.dead_letters(redis))
+
+
+def test_bookkeeping_jobs_are_not_counted_as_waiting_runs(audit, redis, work):
+    vanishing = Job(b"?", BOOKKEEPING)
+    enqueue(redis, [vanishing, Job(b"?", BOOKKEEPING)])
+    assert (read_health(redis).depth, read_health(redis).oldest_seconds) == (0, 0)
+    audit.record(**event("one"))
+    Leases(Settings.load(), redis).notify_delay("locked")
+    assert (read_health(redis).depth, read_health(redis).counters["delayed"]) == (1, 1)
+
+    redis.delete(keys.JOB + vanishing.id)
+    work()
+    audit.record(**event("two"))
+    assert read_health(redis).depth == 1
