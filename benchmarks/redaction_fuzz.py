@@ -18,6 +18,7 @@ from urllib.parse import quote
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.redaction.patterns import rule_file
 from agentaudit.shared.redaction.structure import StructureWalker, may_read_secret_file
+from agentaudit.shared.redaction.unescape import View
 from agentaudit.shared.settings import Settings
 from benchmarks.redaction import own_cases
 from benchmarks.redaction_fakes import fill
@@ -84,11 +85,16 @@ def without_prescan(redactor: Redactor, value: Any) -> Any:
 
 
 def untriggered(redactor: Redactor, text: str) -> list[str]:
-    """The rules that find something in the text though their triggers did not fire."""
-    book = redactor._engine._rules
-    fired = book.triggered(text.encode())
-    idle = (rule for rule in book._rules if not any(rule is other for other in fired))
-    return [rule.pattern.source[-80:] for rule in idle if any(rule.detect(text, book.names))]
+    """Return the rules that find something in a text, and that the search for triggers missed."""
+    scanner = redactor._engine.scanner()
+    rules = scanner._rules
+    fired = {rule for rule, _ in rules.find(View(text))}
+    idle = (rule for rule in rules._built_in.rules if rule.trigger and rule not in fired)
+    return [
+        rule.pattern.source[-80:]
+        for rule in idle
+        if any(scanner._extract(rule, text, list(rule.pattern.matches(text))))
+    ]
 
 
 def fuzz(redactor: Redactor, inputs: Inputs, rng: random.Random, seconds: float) -> int:

@@ -3,12 +3,16 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import TypeAlias
 
 from agentaudit.shared.redaction.markers import Detection
-from agentaudit.shared.redaction.patterns import expand, rule_file, word_pattern
+from agentaudit.shared.redaction.patterns import Match, expand, rule_file, word_pattern
+from agentaudit.shared.redaction.ranges import Range, surroundings
 
 KIND = "environment"
 _MAX_GAP_LENGTH = 8192
+_MAX_ENTRY_OVERHANG = 256
+_Run: TypeAlias = list[re.Match[str]]
 
 
 def is_dump(variables: Iterable[tuple[str, object]]) -> bool:
@@ -36,11 +40,11 @@ def _is_core_variable(name: str) -> bool:
     return bool(word_pattern("core_variable").fullmatch(name))
 
 
-def dump_detections(text: str) -> Iterator[Detection]:
+def dump_detections(text: str, matches: list[Match]) -> Iterator[Detection]:
+    """Yield the dumps around some mentions of a core variable."""
+    lines = surroundings(text, ((match.start, match.end) for match in matches), 0)
     for entry, gap, keeps_shape in _forms():
-        for run in _runs(text, entry, gap):
-            if not is_dump((match["name"], match["value"]) for match in run):
-                continue
+        for run in _dumps(text, lines, entry, gap):
             first, last = run[0], run[-1]
             if keeps_shape:
                 # `{"<marker>": ""}`: JSON stays JSON.
@@ -48,6 +52,48 @@ def dump_detections(text: str) -> Iterator[Detection]:
                 yield Detection(first.start("value"), last.end("value"), "")
             else:
                 yield Detection(first.start("name"), _before_closing_quote(last), KIND)
+
+
+def _dumps(
+    text: str, lines: list[Range], entry: re.Pattern[str], gap: re.Pattern[str]
+) -> list[_Run]:
+    """Return the dumps of one form that have a core variable in one of some lines."""
+
+    def within(start: int, end: int, nested: bool = True) -> list[_Run]:
+        dumps = []
+        for run in _runs(text, entry.finditer(text, start, end), gap):
+            if is_dump((_name(match), match["value"]) for match in run):
+                dumps.append(run)
+            elif nested:  # the repr of a dump may be the value of another field
+                for match in run:
+                    dumps += within(*match.span("value"), nested=False)
+        return dumps
+
+    core = []
+    for start, end in lines:
+        # An entry may take two lines.
+        entries = entry.finditer(text, start, end + _MAX_ENTRY_OVERHANG)
+        if any(_is_core_variable(_name(m)) or _holds_core_entry(entry, m) for m in entries):
+            core.append((start, end))
+    dumps = []
+    for start, end in surroundings(text, core, 2 * _MAX_GAP_LENGTH):
+        for run in within(start, end):
+            may_start_earlier = start > 0 and run[0].start() - start <= _MAX_GAP_LENGTH
+            may_go_on = end < len(text) and end - run[-1].end() <= _MAX_GAP_LENGTH
+            if may_start_earlier or may_go_on:
+                return within(0, len(text))
+            dumps.append(run)
+    return dumps
+
+
+def _holds_core_entry(entry: re.Pattern[str], outer: re.Match[str]) -> bool:
+    inner = entry.finditer(outer.string, *outer.span("value"))
+    return any(_is_core_variable(_name(match)) for match in inner)
+
+
+def _name(entry: re.Match[str]) -> str:
+    """Return a variable's name without the prefix that flat attributes have: `env.PATH`."""
+    return entry["name"].rpartition(".")[2]
 
 
 @cache
@@ -62,9 +108,9 @@ def _forms() -> list[tuple[re.Pattern[str], re.Pattern[str], bool]]:
     ]
 
 
-def _runs(text: str, entry: re.Pattern[str], gap: re.Pattern[str]) -> Iterator[list[re.Match[str]]]:
-    run: list[re.Match[str]] = []
-    for match in entry.finditer(text):
+def _runs(text: str, entries: Iterable[re.Match[str]], gap: re.Pattern[str]) -> Iterator[_Run]:
+    run: _Run = []
+    for match in entries:
         if run:
             start, end = run[-1].end(), match.start()
             if end - start > _MAX_GAP_LENGTH or not gap.fullmatch(text, start, end):

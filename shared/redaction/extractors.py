@@ -2,53 +2,47 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from agentaudit.shared.redaction import environment
 from agentaudit.shared.redaction.heuristics import CHECKS, Syntax, is_random, is_secret
 from agentaudit.shared.redaction.markers import Detection
+from agentaudit.shared.redaction.matcher import Rule
 from agentaudit.shared.redaction.names import NameClassifier, Sensitivity
 from agentaudit.shared.redaction.patterns import Match, Pattern, word_pattern
 from agentaudit.shared.redaction.values import value_detections
 
-_WORD_BEFORE = re.compile(r"(?:[A-Za-z]{1,20} ){1,2}\Z|[\u4e00-\u9fff]{1,6} ?\Z")
+_MAX_COLUMNS = 200
+_STRING_START = re.compile(r"""(?:["']: ?|[\[(])b?["']""")
+_STRING_END = re.compile(r"""["'](?:[}\])]|, ["']|,"\w+":)""")
+_WORDS_BEFORE = re.compile(r"(?: [A-Za-z]{1,20}){1,2}| ?[\u4e00-\u9fff]{1,6}")  # read backwards
 _SQL_ITEM = re.compile(
-    r"\s{0,80}(?:'((?:[^'\\]|\\.|''){0,4096}+)'|(?:\w{0,30}\(\)|[^,()']){1,80}) ?([,)])"
+    r"\s{0,80}(?:'((?:[^'\\]|\\.|''){0,4096}+)'?|(?:\w{0,30}\(\)|[^,()']){1,80}) ?([,)]|\Z)"
 )
 _SQL_NEXT_ROW = re.compile(r"\s{0,80},\s{0,80}\(")
 _BLOB = re.compile(r"[A-Za-z0-9+/]{64}|[A-Za-z0-9_-]{64}")
 _LABEL = re.compile(r"[\w .#/*`\"'-]{1,40}(?:[(（][\w %]{1,10}[)）])?")
+_MANIFEST_DATA = Pattern(r"""(?:^|["']) *(?:data|stringData):[ \r]*(?:\n +[^\n]*)+""")
 _YAML_ENTRY = re.compile(r"""^ +[\w.-]+: +["']?([^\s"']+)""", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Rule:
-    kind: str
-    pattern: Pattern
-    trigger: str
-    """A pattern that occurs wherever the rule could find something, and is cheap to seek."""
-    read: str = "match"
-    check: str = "any"
-    sensitivity: Sensitivity | None = None
-    """For a pattern that has no group `name`."""
-    one_line: bool = False
-
-    def detect(self, text: str, names: NameClassifier) -> Iterator[Detection]:
-        return EXTRACTORS[self.read](self, text, names)
-
-
-def _matched(rule: Rule, text: str, names: NameClassifier) -> Iterator[Detection]:
+def _matched(
+    rule: Rule, text: str, matches: list[Match], names: NameClassifier
+) -> Iterator[Detection]:
     """Yield the group `secret` or the whole match, up to `stop`, if `unless` did not match."""
-    for offset, match in rule.pattern.matches(text):
-        group = match.re.groupindex.get("secret", 0)
-        start, end = match.span(group)
-        end = _start(match, "stop", end)
-        secret = text[offset + start : offset + end] if start >= 0 else ""
-        if not secret or _group(match, "unless") or _is_in_blob(text, offset + start, offset + end):
+    has_group = "(?P<secret>" in rule.pattern.source or "(?<secret>" in rule.pattern.source
+    for match in matches:
+        if match.group("unless") or (has_group and "secret" not in match.groups):
             continue
-        if CHECKS[rule.check](secret):
-            yield Detection(offset + start, offset + end, rule.kind)
+        start, end = match.groups.get("secret", (match.start, match.end))
+        if match.group("stop"):
+            end = match.start_of("stop")
+        if (
+            start < end
+            and CHECKS[rule.check](text[start:end])
+            and not _is_in_blob(text, start, end)
+        ):
+            yield Detection(start, end, rule.kind)
 
 
 def _is_in_blob(text: str, start: int, end: int) -> bool:
@@ -60,72 +54,132 @@ def _is_in_blob(text: str, start: int, end: int) -> bool:
 
 
 def _value_after_name(
-    syntax: Syntax, rule: Rule, text: str, names: NameClassifier
+    syntax: Syntax, rule: Rule, text: str, matches: list[Match], names: NameClassifier
 ) -> Iterator[Detection]:
     """Yield the value at the group `value`, or after the match, if `name` is sensitive."""
     done = 0
-    for offset, match in rule.pattern.matches(text):
-        at = offset + _start(match, "value", match.end())
-        sensitivity = rule.sensitivity or _sensitivity(text, offset, match, names)
-        if (
-            at < done
-            or not sensitivity
-            or word_pattern("other_subject").search(_group(match, "gap"))
-        ):
+    for match in matches:
+        at = match.start_of("value")
+        if at < done:
+            continue
+        sensitivity = rule.sensitivity or name_sensitivity(match, names)
+        gap = match.group("gap")
+        if not sensitivity or (gap and word_pattern("other_subject").search(gap)):
             continue
         for detection in value_detections(text, at, sensitivity, syntax):
-            if CHECKS[rule.check](text[detection.start : detection.end]):
+            value = text[detection.start : detection.end]
+            if CHECKS[rule.check](value) and not _is_everyday_use(match, value, syntax):
                 done = detection.end
                 yield detection
 
 
-def _sensitivity(text: str, offset: int, match: Match, names: NameClassifier) -> Sensitivity | None:
-    """Classify the name with the words before it: `API key` and `cache key` differ."""
-    name, start = match["name"], offset + _start(match, "name", 0)
-    if text.endswith("[REDACTED:", 0, start):
+def _is_everyday_use(match: Match, value: str, syntax: Syntax) -> bool:
+    """Tell "pass `force=True`" and "a monthly pass: $45" from a password under such a name."""
+    if not word_pattern("everyday_name").fullmatch(match.group("name")):
+        return False
+    if " " in value and not value.isdigit():  # a wallet's mnemonic
+        return match.group("name").lower() != "mnemonic" and syntax is Syntax.PROSE
+    start = match.start_of("name")
+    before = match.text[max(0, start - 40) : start]
+    if syntax is Syntax.BARE:
+        if word_pattern("login_word").search(before):
+            return False
+        if not re.search(r"[A-Za-z] \Z", before):
+            return not value.isdigit() and bool(word_pattern("measure").fullmatch(value))
+    if word_pattern("identifier").fullmatch(value) and not is_random(value):
+        return True
+    return not is_secret(value, Sensitivity.PASSWORD, Syntax.PROSE)
+
+
+def name_sensitivity(match: Match, names: NameClassifier) -> Sensitivity | None:
+    """Classify the group `name` with the words before it: `API key` and `cache key` differ."""
+    name, start = match.group("name"), match.start_of("name")
+    if match.text.endswith(("[REDACTED:", "import "), 0, start):
         return None
-    before = _WORD_BEFORE.search(text[max(0, start - 30) : start])
+    before = _WORDS_BEFORE.match(match.text[max(0, start - 30) : start][::-1])
     if before and (name.isalpha() or not names.sensitivity(name)):
-        name = f"the {before[0]}{name}"  # "use the token" is not the switch `use_token`
+        name = f"the {before[0][::-1]}{name}"  # "use the token" is not the switch `use_token`
     return names.sensitivity(name)
 
 
-def _table(rule: Rule, text: str, names: NameClassifier) -> Iterator[Detection]:
+def _table(
+    rule: Rule, text: str, matches: list[Match], names: NameClassifier
+) -> Iterator[Detection]:
     """Yield the cells under a secret's name, in a CSV, tab-separated or drawn table."""
-    position, width, divider = 0, 0, ""
-    columns: dict[int, Sensitivity] = {}
-    for line in text.split("\n"):
-        if columns and line.count(divider) == width:
-            start = position
-            for index, cell in enumerate(line.split(divider)):
-                value, sensitivity = cell.strip(" \r\"'`"), columns.get(index)
-                if sensitivity and is_secret(value, sensitivity, Syntax.PROSE):
-                    at = start + cell.index(value)
-                    yield Detection(at, at + len(value), sensitivity.kind)
-                start += len(cell) + 1
-        elif not (columns and word_pattern("table_line").fullmatch(line)):
-            divider = max("|\t,;│", key=line.count)
-            width = line.count(divider)
-            columns = secret_columns(line.split(divider), names) if 0 < width < 200 else {}
-        position += len(line) + 1
+    done = 0
+    for match in matches:
+        if match.start < done:
+            continue
+        start = text.rfind("\n", done, match.start) + 1 or done
+        strings = list(_STRING_START.finditer(text, start, match.start))
+        if strings:  # the table is a string in JSON or a repr
+            start = strings[-1].end()
+        header = _line_at(text, start)
+        done = start + len(header) + 1
+        divider = max("|\t,;│", key=header.count)
+        width = header.count(divider)
+        if width >= _MAX_COLUMNS or not _continues_table(
+            _row_at(text, done, bool(strings)), divider, width
+        ):
+            continue
+        columns = secret_columns(header.split(divider), names)
+        while columns and done < len(text):
+            line = _row_at(text, done, bool(strings))
+            if not _continues_table(line, divider, width):
+                break
+            if line.count(divider) == width:
+                yield from _secret_cells(line.split(divider), done, columns)
+            done += len(line) + 1
+
+
+def _line_at(text: str, start: int) -> str:
+    end = text.find("\n", start)
+    return text[start:end] if end >= 0 else text[start:]
+
+
+def _row_at(text: str, start: int, in_string: bool) -> str:
+    line = _line_at(text, start)
+    closing = in_string and _STRING_END.search(line)
+    return line[: closing.start()] if closing else line
+
+
+def _continues_table(line: str, divider: str, width: int) -> bool:
+    return line.count(divider) == width or bool(word_pattern("table_line").fullmatch(line))
+
+
+def _secret_cells(
+    cells: list[str], start: int, columns: dict[int, Sensitivity]
+) -> Iterator[Detection]:
+    for index, cell in enumerate(cells):
+        value, sensitivity = cell.strip(" \r\"'`"), columns.get(index)
+        if sensitivity and is_secret(value, sensitivity, Syntax.PROSE):
+            at = start + cell.index(value)
+            yield Detection(at, at + len(value), sensitivity.kind)
+        start += len(cell) + 1
 
 
 def secret_columns(header: list[str], names: NameClassifier) -> dict[int, Sensitivity]:
     labels = [cell.strip() for cell in header if cell.strip()]
     if len(labels) < 2 or not all(_LABEL.fullmatch(s) and not is_random(s) for s in labels):
         return {}
+    if labels[0].isdigit():  # a numbered listing
+        return {}
+    if any(label.lower().startswith("fail") for label in labels):  # `pass` counts tests here
+        header = [re.sub(r"(?i)^\s*pass\s*$", "", cell) for cell in header]
     levels = [names.sensitivity(cell.strip()) for cell in header]
     return {index: level for index, level in enumerate(levels) if level}
 
 
-def _insert(rule: Rule, text: str, names: NameClassifier) -> Iterator[Detection]:
+def _insert(
+    rule: Rule, text: str, matches: list[Match], names: NameClassifier
+) -> Iterator[Detection]:
     """Yield the values of an SQL INSERT that go into a secret's column."""
     at = 0
-    for offset, match in rule.pattern.matches(text):
-        columns = secret_columns(match["columns"].split(","), names)
-        if not columns or offset + match.end() < at:
+    for match in matches:
+        columns = secret_columns(match.group("columns").split(","), names)
+        if not columns or match.end < at:
             continue
-        at, index = offset + match.end(), 0
+        at, index = match.end, 0
         while item := _SQL_ITEM.match(text, at):
             sensitivity = columns.get(index)
             if sensitivity and item[1] and is_secret(item[1], sensitivity, Syntax.LITERAL):
@@ -138,37 +192,30 @@ def _insert(rule: Rule, text: str, names: NameClassifier) -> Iterator[Detection]
                 at, index = row.end(), 0
 
 
-def _manifest(rule: Rule, text: str, names: NameClassifier) -> Iterator[Detection]:
+def _manifest(
+    rule: Rule, text: str, matches: list[Match], names: NameClassifier
+) -> Iterator[Detection]:
     """Yield every value in the data of a Kubernetes Secret."""
-    position = 0
-    for document in text.split("\n---"):
-        if re.search(r"kind: [\"']?Secret\b", document):
-            for offset, match in rule.pattern.matches(document):
-                start, end = (position + offset + edge for edge in match.span())
-                for entry in _YAML_ENTRY.finditer(text, start, end):
-                    if len(entry[1]) > 2 and CHECKS["password"](entry[1]):
-                        yield Detection(*entry.span(1), rule.kind)
-        position += len(document) + len("\n---")
+    end = 0
+    for match in matches:
+        if match.start < end:
+            continue
+        start = max(end, text.rfind("\n---", end, match.start))
+        end = text.find("\n---", match.end)
+        if end < 0:
+            end = len(text)
+        for data in _MANIFEST_DATA.matches(text[start:end]):
+            for entry in _YAML_ENTRY.finditer(text, start + data.start, start + data.end):
+                if len(entry[1]) > 2 and CHECKS["password"](entry[1]):
+                    yield Detection(*entry.span(1), rule.kind)
 
 
-def _group(match: Match, name: str) -> str:
-    if name not in match.re.groupindex:
-        return ""
-    return match[name] or ""
-
-
-def _start(match: Match, name: str, default: int) -> int:
-    if not _group(match, name):
-        return default
-    return match.start(match.re.groupindex[name])
-
-
-EXTRACTORS: dict[str, Callable[[Rule, str, NameClassifier], Iterator[Detection]]] = {
+EXTRACTORS: dict[str, Callable[[Rule, str, list[Match], NameClassifier], Iterator[Detection]]] = {
     "match": _matched,
     "assignment": partial(_value_after_name, Syntax.BARE),
     "sentence": partial(_value_after_name, Syntax.PROSE),
     "table": _table,
     "insert": _insert,
     "manifest": _manifest,
-    "environment": lambda rule, text, names: environment.dump_detections(text),
+    "environment": lambda rule, text, matches, names: environment.dump_detections(text, matches),
 }

@@ -36,20 +36,27 @@ def is_secret(value: str, sensitivity: Sensitivity, syntax: Syntax) -> bool:
         return False
     if sensitivity is Sensitivity.ALWAYS:
         return syntax is not Syntax.PROSE or _is_unlike_a_word(value)
-    if is_placeholder(value) or word_pattern("reference").fullmatch(value):
+    if not _has_form(value, sensitivity, syntax):
         return False
     if syntax is not Syntax.LITERAL and is_code(value):
         return False
+    return not (is_placeholder(value) or word_pattern("reference").fullmatch(value))
+
+
+def _has_form(value: str, sensitivity: Sensitivity, syntax: Syntax) -> bool:
+    """Tell whether a value has the length and the characters of this kind of secret."""
     if sensitivity is Sensitivity.PASSWORD:
         if syntax is Syntax.PROSE:
             return _is_unlike_a_word(value)
         return len(value) >= 3 and not is_message(value)
     if not value.isascii() or " " in value:
         return False
-    if sensitivity is Sensitivity.WEAK and word_pattern("digest").fullmatch(value):
+    if sensitivity is not Sensitivity.CREDENTIAL and word_pattern("hex_address").fullmatch(value):
         return False
     if sensitivity in (Sensitivity.VAGUE, Sensitivity.WEAK):
-        return len(value) >= 16 and is_random(value)
+        if len(value) < 16 or not is_random(value):
+            return False
+        return sensitivity is Sensitivity.VAGUE or not word_pattern("digest").fullmatch(value)
     if sensitivity is Sensitivity.CREDENTIAL and syntax is not Syntax.PROSE:
         return len(value) >= 6 and not is_message(value)
     return len(value) >= 8 and _is_unlike_a_word(value) and _is_opaque(value)
@@ -70,6 +77,8 @@ def _is_bracketed_key(value: str) -> bool:
 
 
 def is_code(value: str) -> bool:
+    if word_pattern("type_name").fullmatch(value):
+        return True
     code = word_pattern("code").match(value)
     return code is not None and (not re.fullmatch(r"\w*\d\w*.?", code[0]) or _noise(code[0]) < 7)
 
@@ -88,6 +97,8 @@ def is_random(value: str) -> bool:
 def is_key(value: str) -> bool:
     """Tell whether a text with a vendor's prefix is more than a placeholder or some words."""
     value = value[:SAMPLE_LENGTH]
+    if word_pattern("ssh_algorithm").match(value):
+        return False
     if re.search(r"[1-9]\d{11}", value) or _UUID.search(value):
         return True
     if _MASK.search(value):

@@ -15,7 +15,7 @@ from urllib.parse import quote_plus, unquote
 from agentaudit.shared.redaction import heuristics
 from agentaudit.shared.redaction.markers import Detection
 from agentaudit.shared.redaction.names import NameClassifier, Sensitivity
-from agentaudit.shared.redaction.patterns import Pattern, literal, word_pattern
+from agentaudit.shared.redaction.patterns import Pattern, PatternSet, literal, word_pattern
 
 KIND = "known_secret"
 SECRET_FOLDERS = (Path("/run/secrets"), Path("C:/ProgramData/Docker/secrets"))
@@ -46,14 +46,12 @@ class KnownValues:
     def __init__(self, values: Iterable[str]) -> None:
         forms = sorted({form for value in values for form in _forms(value)}, key=len, reverse=True)
         self._pattern = Pattern("|".join(map(literal, forms)))
-        self._any = bool(forms)
+        self._gate = PatternSet([self._pattern.source]) if forms else None
 
-    def occur_in(self, data: bytes) -> bool:
-        return self._any and self._pattern.occurs_in(data)
-
-    def detect(self, text: str) -> Iterator[Detection]:
-        for offset, match in self._pattern.matches(text):
-            yield Detection(offset + match.start(), offset + match.end(), KIND)
+    def detect(self, text: str) -> list[Detection]:
+        if not self._gate or not self._gate.occurring(text.encode()):
+            return []
+        return [Detection(match.start, match.end, KIND) for match in self._pattern.matches(text)]
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,15 @@
 
 import hashlib
 import re
-from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
 from typing import NamedTuple
+
+from agentaudit.shared.redaction.ranges import RangeSet
 
 KIND = "[a-z][a-z0-9_]{0,39}"
 _PSEUDONYM_PREFIX = "redacted-id-"
 _PSEUDONYM = re.compile(f"{_PSEUDONYM_PREFIX}[0-9a-f]{{40}}")
+_MARKER_ONLY = re.compile(rf"\[REDACTED:({KIND})\]")
 
 MARKER = re.compile(
     rf"(?:\[REDACTED:(?={KIND}\])|redacted-(?=id-[0-9a-f]{{40}}))({KIND})(?:\]|-[0-9a-f]{{40}})"
@@ -52,30 +53,21 @@ class Detection(NamedTuple):
     """The marker's kind. An empty kind leaves no marker."""
 
 
-class RangeSet:
-    """Tells whether a detection lies inside one of some ranges."""
-
-    def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
-        self._starts = [-1]
-        self._ends = [-1]
-        for start, end in sorted(ranges):
-            if start <= self._ends[-1]:
-                self._ends[-1] = max(end, self._ends[-1])
-            else:
-                self._starts.append(start)
-                self._ends.append(end)
-
-    def __contains__(self, detection: Detection) -> bool:
-        return detection.end <= self._ends[bisect_right(self._starts, detection.start) - 1]
+def find_markers(text: str) -> list[Detection]:
+    """Return the markers and pseudonyms in a text, in order."""
+    # Two searches for a fixed prefix are many times as quick as one with `MARKER`.
+    found = [Detection(*match.span(), match[1]) for match in _MARKER_ONLY.finditer(text)]
+    found += (Detection(*match.span(), "id") for match in _PSEUDONYM.finditer(text))
+    return sorted(found)
 
 
 def insert_markers(text: str, detections: list[Detection]) -> str:
     """Put markers in the detections' places. Returns `text` itself if they hold only markers."""
     if not detections:
         return text
-    markers = [Detection(*found.span(), found[1]) for found in MARKER.finditer(text)]
+    markers = find_markers(text)
     done = RangeSet(detection[:2] for detection in markers)
-    fresh = [detection for detection in detections if detection not in done]
+    fresh = [detection for detection in detections if not done.covers(*detection[:2])]
     if not fresh:
         return text
     pieces, position, standing = [], 0, set(markers)

@@ -4,13 +4,13 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import re2  # type: ignore[import-untyped]
 
-Match: TypeAlias = "re.Match[str]"  # RE2's matches have the same methods
+from agentaudit.shared.redaction.ranges import Range
 
 MAX_MATCH_LENGTH = 4096
 """How far past its start a pattern is sure to be followed while it has not yet matched."""
@@ -51,14 +51,57 @@ class _PerProcess:
         return self._by_fork[_forks]
 
 
+class Match(NamedTuple):
+    text: str
+    start: int
+    end: int
+    groups: dict[str, Range]
+    """The named groups that took part."""
+
+    def group(self, name: str) -> str:
+        start, end = self.groups.get(name, (0, 0))
+        return self.text[start:end]
+
+    def start_of(self, name: str) -> int:
+        """Return where a group starts, or where the match ends if the group took no part."""
+        return self.groups.get(name, (self.end,))[0]
+
+
+class Window:
+    """A part of a text as UTF-8, which RE2 reads. Offsets count bytes, and positions characters."""
+
+    def __init__(self, text: str, start: int, end: int) -> None:
+        self.text = text
+        self._start = max(0, start)
+        piece = text[self._start : end]
+        self.data = piece.encode()
+        self._is_ascii = len(piece) == len(self.data)
+        self._last = (0, self._start)  # an offset and its position, to count on from
+
+    def offset(self, position: int) -> int:
+        if self._is_ascii:
+            return position - self._start
+        return len(self.text[self._start : position].encode())
+
+    def position(self, offset: int) -> int:
+        if self._is_ascii:
+            return self._start + offset
+        last, position = self._last
+        if offset >= last:
+            position += len(self.data[last:offset].decode())
+        else:
+            position -= len(self.data[offset:last].decode())
+        self._last = (offset, position)
+        return position
+
+
 class Pattern(_PerProcess):
     def __init__(self, source: str) -> None:
         super().__init__()
-        self.source = f"(?m){source}"
-        self._alone = PatternSet([source])  # finds no groups, so it is several times as quick
+        self.source = source
 
     def _compile(self) -> Any:
-        return re2.compile(self.source, _options())
+        return re2.compile(f"(?m){self.source}".encode(), _options())
 
     def syntax_error(self) -> str:
         """Return why RE2 refuses the pattern, or an empty string."""
@@ -69,60 +112,89 @@ class Pattern(_PerProcess):
             return cause.decode(errors="replace") if isinstance(cause, bytes) else str(cause)
         return ""
 
-    def occurs_in(self, data: bytes) -> bool:
-        return bool(self._alone.occurring(data))
-
-    def matches(self, text: str) -> Iterator[tuple[int, Match]]:
-        """Yield each match, after the offset to add to its positions.
+    def matches(
+        self, text: str, start: int = 0, end: int | None = None, reach: int = MAX_MATCH_LENGTH
+    ) -> Iterator[Match]:
+        """Yield each match that touches a range of a text, and starts within `reach` of it.
 
         One RE2 search is linear, but a search for every match need not be: `a.*b|a` reads to the
-        end for each `a`. So a long text is searched in overlapping windows.
+        end for each `a`. So a long range is searched in overlapping windows.
         """
-        position = 0
-        while position < len(text):
-            offset, found = self._window(text, position, 2 * MAX_MATCH_LENGTH)
-            limit = (
-                position + MAX_MATCH_LENGTH
-                if position + 2 * MAX_MATCH_LENGTH < len(text)
-                else len(text)
-            )
+        end = len(text) if end is None else min(end, len(text))
+        position = max(0, start - reach)
+        while position < end:
+            limit = min(end, position + MAX_MATCH_LENGTH)
+            found = self._search(text, position, limit + reach)
             position = limit
             for match in found:
-                if offset + match.start() >= limit:
+                if match.start >= limit:
                     break
-                if offset + match.end() > limit + MAX_MATCH_LENGTH // 2:
-                    offset, match = self._whole(text, offset + match.start())
-                    position = offset + match.end()
-                    yield offset, match
+                is_long = match.end > limit + reach // 2 and limit + reach < len(text)
+                if is_long:
+                    match = self._whole(text, match.start)
+                position = max(position, match.end)
+                if match.end > start:
+                    yield match
+                if is_long:
                     break
-                position = max(position, offset + match.end())
-                yield offset, match
 
-    def _whole(self, text: str, start: int) -> tuple[int, Match]:
+    def match_at(self, window: Window, offset: int) -> Match | None:
+        """Return the match that starts at an offset."""
+        found = self._compiled.match(window.data, offset, offset + MAX_MATCH_LENGTH)
+        return found and self._convert(found, window)
+
+    def match_before(self, window: Window, offset: int, reach: int) -> Match | None:
+        """Return the match that ends at an offset. The pattern must end with `\\z`."""
+        start = max(0, offset - reach)
+        found = self._compiled.search(window.data[start:offset])
+        return found and self._convert(found, window, start)
+
+    def offsets(self, data: bytes, start: int, end: int) -> Iterator[Range]:
+        return (found.span() for found in self._compiled.finditer(data, start, end))
+
+    def _whole(self, text: str, start: int) -> Match:
         """Return the match at `start`, which a window may have cut short."""
         width = 4 * MAX_MATCH_LENGTH
         while True:
-            offset, found = self._window(text, start, width)
-            match = next(found)
-            if start + width >= len(text) or match.end() < width - MAX_MATCH_LENGTH:
-                return offset, match
+            match = next(self._search(text, start, start + width))
+            if start + width >= len(text) or match.end < start + width - MAX_MATCH_LENGTH:
+                return match
             width *= 2
 
-    def _window(self, text: str, start: int, width: int) -> tuple[int, Iterator[Match]]:
-        offset = max(0, start - 1)  # a character more on each side, for ^, $ and \b to see
-        piece = text[offset : start + width + 1]
-        return offset, self._compiled.finditer(piece, start - offset, start - offset + width)
+    def _search(self, text: str, start: int, end: int) -> Iterator[Match]:
+        window = Window(text, start - 1, end + 1)  # a character more, for ^, $ and \b to see
+        last = len(window.data) - len(text[end : end + 1].encode())
+        for found in self._compiled.finditer(window.data, window.offset(start), last):
+            # After an empty match, RE2's binding goes on from the middle of a character.
+            if found.start() < found.end():
+                yield self._convert(found, window)
+
+    def _convert(self, found: Any, window: Window, shift: int = 0) -> Match:
+        groups = {}
+        for name, index in self._groups:
+            start, end = found.span(index)
+            if start >= 0:
+                groups[name] = (window.position(shift + start), window.position(shift + end))
+        start, end = found.span()
+        return Match(
+            window.text, window.position(shift + start), window.position(shift + end), groups
+        )
+
+    @cached_property
+    def _groups(self) -> list[tuple[str, int]]:
+        return [(name.decode(), index) for name, index in self._compiled.groupindex.items()]
 
 
 class PatternSet(_PerProcess):
-    """Tells in one pass which of many patterns occur."""
+    """Tells in one pass which of many patterns occur: anywhere, or if `anchored` at the start."""
 
-    def __init__(self, sources: Sequence[str]) -> None:
+    def __init__(self, sources: Sequence[str], anchored: bool = False) -> None:
         super().__init__()
         self._sources = sources
+        self._new_set = re2.Set.MatchSet if anchored else re2.Set.SearchSet
 
     def _compile(self) -> Any:
-        patterns = re2.Set.SearchSet(_options())
+        patterns = self._new_set(_options())
         for source in self._sources:
             patterns.Add(f"(?m){source}")
         patterns.Add(r"\A")  # always occurs, which tells "none" from RE2's silent failure

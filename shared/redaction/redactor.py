@@ -1,6 +1,6 @@
 """The redactor: the rules and the known values of one set of settings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import TypeVar
 
@@ -8,14 +8,13 @@ from agentaudit.shared.errors import AuditError
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.redaction.known import ProcessSecrets
 from agentaudit.shared.redaction.markers import is_pseudonym, pseudonym
-from agentaudit.shared.redaction.prescan import Prescan
+from agentaudit.shared.redaction.prescan import Contents, NameFilter
 from agentaudit.shared.redaction.ruleset import UserRules, load_rules, load_user_rules
 from agentaudit.shared.redaction.scanner import MAX_PASSES, Scanner
-from agentaudit.shared.redaction.structure import StructureWalker, children, may_read_secret_file
+from agentaudit.shared.redaction.structure import StructureWalker, may_read_secret_file
 from agentaudit.shared.settings import Settings
 
 MAX_ID_LENGTH = 256
-_PRESCAN_LEVELS = 3
 _T = TypeVar("_T")
 
 
@@ -47,7 +46,7 @@ class Redactor:
     def identifiers(self, texts: list[str]) -> list[str]:
         """Apply `identifier` to each id. One scan is enough when all are clean."""
         short = max(map(len, texts)) <= MAX_ID_LENGTH
-        if short and _translate_errors(lambda: self._engine.scanner().is_clean("\n".join(texts))):
+        if short and not _translate_errors(lambda: self._engine.scanner().redact_all(set(texts))):
             return texts
         return [self.identifier(text) for text in texts]
 
@@ -60,41 +59,44 @@ class _Engine:
     def __init__(self, pii: bool, user: UserRules | None, urls: tuple[str, ...]) -> None:
         self._rules = load_rules(pii, user)
         self._secrets = ProcessSecrets(self._rules.names, urls)
-        self._prescan = Prescan(self._rules.names)
+        self._has_user_rules = user is not None
+        self._name_filter = NameFilter(self._rules.names)
+        self._scanner = Scanner(self._rules, self._secrets.current())
 
     def scanner(self) -> Scanner:
-        return Scanner(self._rules, self._secrets.current())
+        """Return the scanner for the values that the process now knows."""
+        scanner, values = self._scanner, self._secrets.current()
+        if scanner.known is not values:
+            scanner = self._scanner = Scanner(self._rules, values)
+        return scanner
 
     def value(self, value: Json) -> Json:
         scanner = self.scanner()
-        text, shape_matters = self._prescan(value)
-        reads_secret_file = may_read_secret_file(text)
-        if not shape_matters and not reads_secret_file and scanner.is_clean(text):
+        contents = Contents(value, parse_all=self._has_user_rules)
+        unseen = scanner.unseen(contents.texts)
+        changed = scanner.redact_all(unseen)
+        doubtful = {*changed, *self._name_filter.sensitive(contents.names)}
+        reads_secret_file = may_read_secret_file("\n".join(unseen))
+        redacted = value
+        if doubtful or reads_secret_file:
+            walker = StructureWalker(scanner, reads_secret_file)
+            walker.reuse(contents.texts, changed, contents.embedded)
+            if not reads_secret_file:
+                walker.skip(contents.clean_parts(doubtful))
+            redacted = _walk(walker, value)
+        # A password is a clean text in itself, so nothing is kept of a value that had a secret.
+        if redacted is value and not changed and not reads_secret_file:
+            scanner.remember(unseen)
+        return redacted
+
+
+def _walk(walker: StructureWalker, value: Json) -> Json:
+    for _ in range(MAX_PASSES):  # a redacted key or name may read differently
+        redacted = walker.value(value)
+        if redacted is value:
             return value
-
-        def is_clean(part: Json) -> bool:
-            text, shape_matters = self._prescan(part)
-            return not shape_matters and scanner.is_clean(text)
-
-        walk = StructureWalker(scanner, reads_secret_file)
-        if not reads_secret_file:
-            walk.skip(_clean_parts(value, is_clean, _PRESCAN_LEVELS))
-        for _ in range(MAX_PASSES):  # a redacted key or name may read differently
-            redacted = walk.value(value)
-            if redacted is value:
-                return value
-            value = redacted
-        raise RecursionError
-
-
-def _clean_parts(value: Json, is_clean: Callable[[Json], bool], levels: int) -> Iterator[Json]:
-    """Yield the lists and dicts near the top that hold nothing to remove."""
-    for part in children(value):
-        if isinstance(part, dict | list):
-            if is_clean(part):
-                yield part
-            elif levels > 1:
-                yield from _clean_parts(part, is_clean, levels - 1)
+        value = redacted
+    raise RecursionError
 
 
 _shared_engine = lru_cache(maxsize=16)(_Engine)

@@ -17,10 +17,18 @@ from pydantic import (
 )
 
 from agentaudit.shared.errors import SetupError
-from agentaudit.shared.redaction.extractors import Rule
 from agentaudit.shared.redaction.markers import KIND
+from agentaudit.shared.redaction.matcher import Matcher, Rule
 from agentaudit.shared.redaction.names import NameClassifier, Sensitivity, snake_case
-from agentaudit.shared.redaction.patterns import Pattern, PatternSet, expand, literal, rule_file
+from agentaudit.shared.redaction.patterns import (
+    Match,
+    Pattern,
+    PatternSet,
+    expand,
+    literal,
+    rule_file,
+)
+from agentaudit.shared.redaction.unescape import View
 
 _Name = Annotated[str, Field(pattern=r"[^\W_]", max_length=100)]
 
@@ -90,63 +98,62 @@ def _parsed(text: str) -> UserRules:
     return UserRules.model_validate(tomllib.loads(text))
 
 
+_NAME_GROUP = "(?P<name>{{secret_name}})"
 _COUNT = re.compile(r"\{(\d+)(?:,\d*)?\}")
 
 
 class RuleSet:
-    def __init__(self, pii: bool, user: UserRules | None) -> None:
-        user = user or UserRules.model_construct()
+    def __init__(self, entries: list[dict[str, Any]], user: UserRules) -> None:
+        """`entries` are rules from the built-in files."""
         secret_names = user.secret_names
         self.names = NameClassifier(secret_names, user.harmless_names)
         self.exceptions = [Pattern(entry.pattern) for entry in user.exception]
         stems = "|".join(literal(snake_case(name).rpartition("_")[2]) for name in secret_names)
-        files = ["keys", "contexts", "environment"]
-        if pii:
-            files.append("personal")
-        own = [Rule(r.kind, Pattern(r.pattern), r.pattern) for r in user.rule]
-        self._rules = own + [
-            built_in_rule(entry, {"stem": stems})
-            for name in files
-            for entry in rule_file(name)["rule"]
-        ]
-        sharing: dict[str, list[int]] = {}
-        for index, rule in enumerate(self._rules):
-            sharing.setdefault(rule.trigger, []).append(index)
-        self._triggers = PatternSet(list(sharing))
-        self._by_trigger = list(sharing.values())
+        self._built_in = _matcher(entries, {"stem": stems})
+        self._own = [Rule(entry.kind, Pattern(entry.pattern)) for entry in user.rule]
+        self._own_patterns = PatternSet([entry.pattern for entry in user.rule])
 
-    def triggered(self, data: bytes) -> list[Rule]:
-        """Return the rules that could find something in a text, given as UTF-8."""
-        hits = self._triggers.occurring(data)
-        if not hits:
-            return []
-        rules = (self._rules[i] for i in sorted(i for hit in hits for i in self._by_trigger[hit]))
-        return [rule for rule in rules if rule.pattern.occurs_in(data)]
+    def find(self, view: View) -> list[tuple[Rule, list[Match]]]:
+        """Return each rule that matches in a view, with its matches."""
+        found = []
+        if self._own:  # these have no short trigger, so they are sought in the whole text
+            for index in self._own_patterns.occurring(view.text.encode()):
+                rule = self._own[index]
+                found.append((rule, list(rule.pattern.matches(view.text))))
+        return found + self._built_in.find(view.text, view.changed())
 
 
 @lru_cache(maxsize=16)
 def load_rules(pii: bool, user: UserRules | None) -> RuleSet:
-    return RuleSet(pii, user)
+    files = ["keys", "contexts", "environment"]
+    if pii:
+        files.append("personal")
+    entries = [entry for name in files for entry in rule_file(name)["rule"]]
+    return RuleSet(entries, user or UserRules.model_construct())
 
 
-def built_in_rule(entry: Mapping[str, Any], extra: Mapping[str, str] | None = None) -> Rule:
+def _matcher(entries: list[dict[str, Any]], extra: Mapping[str, str]) -> Matcher:
+    """Compile entries of the rule files. `extra` adds alternatives to their pieces of pattern."""
+    rules = [_built_in_rule(entry, extra) for entry in entries]
+    return Matcher(rules, Pattern(expand("{{whole_name}}", extra)), expand("{{named}}", extra))
+
+
+def _built_in_rule(entry: dict[str, Any], extra: Mapping[str, str]) -> Rule:
+    options = {name: entry[name] for name in ("read", "check", "reach") if name in entry}
+    if "sensitivity" in entry:
+        options["sensitivity"] = Sensitivity(entry["sensitivity"])
+    kind = entry.get("kind", "secret")
+    trigger = expand(entry.get("trigger", ""), extra)
     if "shape" in entry:
         shape = expand(entry["shape"])
         # Long counts would multiply the states of the one automaton that seeks every trigger.
-        trigger = _COUNT.sub(lambda count: f"{{{min(int(count[1]), 6)},}}", shape)
-        trigger = entry.get("trigger", trigger)
+        trigger = trigger or _COUNT.sub(lambda count: f"{{{min(int(count[1]), 6)},}}", shape)
         pattern = Pattern(rf"(?:\b|_)(?P<secret>{shape})")
-        return Rule(entry["kind"], pattern, trigger, check=entry.get("check", "key"))
-    source = expand(entry.get("pattern", ""), extra)
-    sensitivity = None
-    if "sensitivity" in entry:
-        sensitivity = Sensitivity(entry["sensitivity"])
-    return Rule(
-        kind=entry.get("kind", "secret"),
-        pattern=Pattern(source),
-        trigger=expand(entry.get("trigger", ""), extra) or source,
-        read=entry.get("read", "match"),
-        check=entry.get("check", "any"),
-        one_line=entry.get("one_line", False),
-        sensitivity=sensitivity,
-    )
+        return Rule(kind, pattern, trigger, **{"check": "key"} | options)
+    source, name = expand(entry["pattern"], extra), expand(_NAME_GROUP, extra)
+    head, found, tail = source.partition(name)
+    if not found:
+        return Rule(kind, Pattern(source), trigger or source, **options)
+    if head:
+        options["head"] = Pattern(rf"{head}{name}\z")
+    return Rule(kind, Pattern(tail), **options)

@@ -1,36 +1,63 @@
-"""Redacts one text: every rule that is triggered, on every view, until nothing more is found."""
+"""Redacts texts: every rule, on every view of a text, until nothing more is found."""
 
 import re
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 
-from agentaudit.shared.redaction import known
-from agentaudit.shared.redaction.markers import Detection, RangeSet, insert_markers, marker
+from agentaudit.shared.redaction import known, literals
+from agentaudit.shared.redaction.extractors import EXTRACTORS
+from agentaudit.shared.redaction.markers import Detection, find_markers, insert_markers, marker
+from agentaudit.shared.redaction.matcher import Rule
+from agentaudit.shared.redaction.patterns import Match
+from agentaudit.shared.redaction.ranges import RangeSet, surroundings
 from agentaudit.shared.redaction.ruleset import RuleSet
-from agentaudit.shared.redaction.unescape import views
+from agentaudit.shared.redaction.unescape import View, views
 
 MAX_PASSES = 6
+_MAX_JOINED_LENGTH = 2048  # shorter texts are scanned together, which saves the cost of a call
+_MARKER_MARGIN = 512
+_MAX_REMEMBERED_SIZE = 1_000_000
+_ENTRY_SIZE = 100  # what a short text costs in a set
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Scanner:
+    """Holds one set of rules and known values, and the texts that were lately clean under them."""
+
     def __init__(self, rules: RuleSet, values: known.KnownValues) -> None:
         self.names = rules.names
+        self.known = values
         self._rules = rules
-        self._known = values
+        self._clean: set[str] = set()
+        self._clean_size = 0
 
-    def is_clean(self, text: str) -> bool:
-        """Return True only if no rule could find anything in the text, or in any of its lines."""
-        for view in views(text):
-            try:
-                data = view.text.encode()
-            except UnicodeEncodeError:  # half an emoji, which the careful pass reads past
-                return False
-            if self._known.occur_in(data):
-                return False
-            for rule in self._rules.triggered(data):
-                if not rule.one_line or any(rule.detect(view.text, self.names)):
-                    return False
-        return True
+    def unseen(self, texts: set[str]) -> set[str]:
+        """Return the texts that are not remembered as clean."""
+        return texts - self._clean
+
+    def remember(self, texts: set[str]) -> None:
+        """Note that these texts are clean. Instructions and field names recur in every run."""
+        size = sum(map(len, texts)) + _ENTRY_SIZE * len(texts)
+        if size > _MAX_REMEMBERED_SIZE // 4:
+            return
+        if self._clean_size + size > _MAX_REMEMBERED_SIZE:
+            self.forget()
+        self._clean_size += size
+        self._clean |= texts
+
+    def forget(self) -> None:
+        self._clean, self._clean_size = set(), 0
+
+    def redact_all(self, texts: set[str]) -> dict[str, str]:
+        """Return the redacted form of each text that has a secret."""
+        short = [text for text in texts if len(text) < _MAX_JOINED_LENGTH]
+        changed = {}
+        for text in texts.difference(short) | self._suspects(short):
+            redacted = self.redact(text)
+            if redacted is not text:
+                changed[text] = redacted
+        return changed
 
     def redact(self, text: str, found: Iterable[Detection] = ()) -> str:
         """Return the text without its secrets. `found` holds those that its field gave away."""
@@ -38,36 +65,76 @@ class Scanner:
         # makes twice equal once; giving up the text keeps the number of passes bounded.
         for _ in range(MAX_PASSES):
             redacted = insert_markers(text, self.detect(text, found))
-            if redacted is text:
-                return text
+            if redacted is text or self._is_settled(redacted):
+                return redacted
             text, found = redacted, ()
         return marker("text")
 
     def detect(self, text: str, found: Iterable[Detection] = ()) -> list[Detection]:
         detections: list[Detection] = []
-        excepted: list[tuple[int, int]] = []
-        for view in views(text if text.isascii() else _SURROGATE.sub("\ufffd", text)):
-            data = view.text.encode()
-            here = list(self._known.detect(view.text)) if self._known.occur_in(data) else []
-            for rule in self._rules.triggered(data):
-                here += rule.detect(view.text, self.names)
-            detections += (
-                view.in_original(detection) for detection in here if detection.start < detection.end
-            )
-            for exception in self._rules.exceptions if detections or found else ():
-                for offset, match in exception.matches(view.text):
-                    if match[0]:
-                        detection = Detection(offset + match.start(), offset + match.end(), "")
-                        excepted.append(view.in_original(detection)[:2])
+        excepted: list[Detection] = []
+        for view in views(_encodable(text)):
+            here = self.known.detect(view.text)
+            for rule, matches in self._rules.find(view):
+                here += self._extract(rule, view.text, matches)
+            detections += (view.in_original(item) for item in here if item.start < item.end)
+            if detections or found:
+                excepted += map(view.in_original, self._exceptions(view))
         detections = [*_without_split_escapes(text, detections), *found]
         if not excepted:
             return detections
-        allowed = RangeSet(excepted)
-        return [
-            detection
-            for detection in detections
-            if detection.kind == known.KIND or detection not in allowed
-        ]
+        allowed = RangeSet(item[:2] for item in excepted)
+        return [d for d in detections if d.kind == known.KIND or not allowed.covers(d.start, d.end)]
+
+    def _extract(self, rule: Rule, text: str, matches: list[Match]) -> Iterable[Detection]:
+        if rule.read == "literal":
+            return literals.detect(text, matches, self)
+        if rule.read == "cut":
+            return literals.detect_cut(text, matches, self)
+        return EXTRACTORS[rule.read](rule, text, matches, self.names)
+
+    def _exceptions(self, view: View) -> Iterator[Detection]:
+        for exception in self._rules.exceptions:
+            for match in exception.matches(view.text):
+                if match.start < match.end:
+                    yield Detection(match.start, match.end, "")
+
+    def _is_settled(self, text: str) -> bool:
+        """Tell whether a long text, just redacted, has nothing more to remove near its markers."""
+        if len(text) < _MAX_JOINED_LENGTH:
+            return False
+        markers = (item[:2] for item in find_markers(text))
+        for start, end in surroundings(text, markers, _MARKER_MARGIN):
+            piece = text[start:end]
+            if insert_markers(piece, self.detect(piece)) is not piece:
+                return False
+        return True
+
+    def _suspects(self, texts: list[str]) -> set[str]:
+        """Return the texts in which any pattern matches, from one scan of them all."""
+        touched: list[Detection] = []
+        for view in views(_encodable("\n".join(texts))):
+            here = self.known.detect(view.text)
+            for _, matches in self._rules.find(view):
+                here += (Detection(m.start, m.end, "") for m in matches if m.start < m.end)
+            touched += map(view.in_original, here)
+        if not touched:
+            return set()
+        starts = list(accumulate((len(text) + 1 for text in texts), initial=0))
+        suspects = set()
+        for start, end, _ in touched:
+            suspects.update(texts[bisect_right(starts, start) - 1 : bisect_right(starts, end)])
+        return suspects
+
+
+def _encodable(text: str) -> str:
+    """Replace each half of an emoji, which has no UTF-8 form."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return _SURROGATE.sub("\ufffd", text)
+    return text
 
 
 def _without_split_escapes(text: str, detections: list[Detection]) -> list[Detection]:

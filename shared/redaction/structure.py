@@ -1,4 +1,4 @@
-"""Redacts a JSON value: its texts, and what their places say of them.
+"""Redacts a JSON value: its texts, and what their fields say of them.
 
 Each function returns the very object that it was given when nothing in it changed.
 """
@@ -6,7 +6,7 @@ Each function returns the very object that it was given when nothing in it chang
 import json
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.jsontext import Json
@@ -16,8 +16,10 @@ from agentaudit.shared.redaction.heuristics import Syntax
 from agentaudit.shared.redaction.markers import Detection, marker
 from agentaudit.shared.redaction.names import Sensitivity
 from agentaudit.shared.redaction.patterns import word_pattern
-from agentaudit.shared.redaction.scanner import Scanner
 from agentaudit.shared.redaction.values import field_detections
+
+if TYPE_CHECKING:
+    from agentaudit.shared.redaction.scanner import Scanner
 
 NAME_KEYS = frozenset(
     spelling
@@ -39,6 +41,7 @@ VALUE_KEYS = frozenset(["value", "Value", "values", "val", "v", "ParameterValue"
 TYPED_KEYS = frozenset(["selector", "element", "field"])  # a browser tool types `text` into these
 HEADER_KEYS = ("columns", "headers", "header", "fields", "cols")
 LONG_NUMBERS = range(10**7, 10**20)  # may be a phone, a card or a known value
+NUMERIC_LEVELS = (Sensitivity.PASSWORD, Sensitivity.ALWAYS)  # under these, a number may be secret
 MAX_EMBEDDINGS = 3  # JSON in a string in JSON in a string…
 _SECRET_FILE = "/run/secrets/"
 
@@ -48,9 +51,13 @@ class SecretField(NamedTuple):
     syntax: Syntax = Syntax.LITERAL
 
 
+def looks_like_json(text: str) -> bool:
+    return text[:20].lstrip().startswith(("{", "["))
+
+
 def parse_embedded(text: str) -> Json:
     """Return the object or array that a text is the JSON of, or None."""
-    if text[:20].lstrip().startswith(("{", "[")):
+    if looks_like_json(text):
         try:
             return jsontext.load(text)
         except (ValueError, TypeError):
@@ -59,40 +66,50 @@ def parse_embedded(text: str) -> Json:
 
 
 class StructureWalker:
-    def __init__(self, scanner: Scanner, reads_secret_file: bool) -> None:
+    def __init__(self, scanner: "Scanner", reads_secret_file: bool) -> None:
         self._scanner = scanner
         self._sensitivity = scanner.names.sensitivity
         self._reads_secret_file = reads_secret_file
-        self._plain: set[str] = set()  # texts that came through unchanged; keys repeat a lot
+        self._plain: set[str] = set()  # texts that have no secret in themselves
+        self._redacted: dict[str, str] = {}
+        self._parsed: dict[str, Json] = {}
         self._clean: dict[int, Json] = {}  # holds each object, so that its id is not reused
         self._embeddings = 0
+
+    def reuse(self, texts: set[str], redacted: dict[str, str], parsed: dict[str, Json]) -> None:
+        """Take the result of scanning some texts, and of parsing those that are JSON."""
+        self._plain = texts.difference(redacted).union(redacted.values())
+        self._redacted = redacted
+        self._parsed = parsed
 
     def skip(self, parts: Iterable[Json]) -> None:
         """Pass over these clean parts, unless they stand under a sensitive name."""
         self._clean |= {id(part): part for part in parts}
 
-    def value(self, value: Json, place: SecretField | None = None) -> Json:
-        if place is None and id(value) in self._clean:
+    def value(self, value: Json, field: SecretField | None = None) -> Json:
+        if field is None and id(value) in self._clean:
             return value
         if isinstance(value, str):
             return self._embedded_json(
-                self._text(value, field_detections(value, *place) if place else ())
+                self._text(value, field_detections(value, *field) if field else ())
             )
         if isinstance(value, dict):
-            return self._dict(value, place)
+            return self._dict(value, field)
         if isinstance(value, list):
-            return self._list(value, place)
+            return self._list(value, field)
         if type(value) is int and abs(value) < LONG_NUMBERS.stop:
-            if place and place.sensitivity not in (Sensitivity.PASSWORD, Sensitivity.ALWAYS):
-                place = None
-            if place or value in LONG_NUMBERS:
-                redacted = self.value(digits := str(value), place)
+            if field and field.sensitivity not in NUMERIC_LEVELS:
+                field = None
+            if field or value in LONG_NUMBERS:
+                redacted = self.value(digits := str(value), field)
                 return value if redacted is digits else redacted
         return value
 
     def _text(self, text: str, found: Iterable[Detection] = ()) -> str:
-        if text in self._plain and not found:
+        if not found and text in self._plain:
             return text
+        if not found and text in self._redacted:
+            return self._redacted[text]
         redacted = self._scanner.redact(text, found)
         if redacted is text:
             self._plain.add(text)
@@ -100,7 +117,8 @@ class StructureWalker:
 
     def _embedded_json(self, text: str) -> str:
         """Redact a string that is JSON by its structure. It is written anew only if it changes."""
-        if self._embeddings == MAX_EMBEDDINGS or (held := parse_embedded(text)) is None:
+        held = self._parsed.get(text) or parse_embedded(text)
+        if held is None or self._embeddings == MAX_EMBEDDINGS:
             return text
         self._embeddings += 1
         try:
@@ -112,19 +130,18 @@ class StructureWalker:
             self._embeddings -= 1
 
     def _dict(
-        self, fields: dict[str, Json], place: SecretField | None, after_read: bool = False
+        self, fields: dict[str, Json], field: SecretField | None, after_read: bool = False
     ) -> Json:
         original, fields = fields, _without_environment(fields)
         implied = self._implied(fields, after_read)
         columns = self._columns(next((fields[key] for key in HEADER_KEYS if key in fields), None))
         items = {}
         for key, item in fields.items():
-            if (sensitivity := self._sensitivity(key)) and not (
-                key in NAME_KEYS and implied is not None
-            ):
+            sensitivity = self._sensitivity(key)
+            if sensitivity and not (key in NAME_KEYS and implied is not None):
                 inner: SecretField | None = SecretField(sensitivity)
             else:
-                inner = (implied or {}).get(key) or self._inherited(key, place)
+                inner = (implied or {}).get(key) or self._inherited(key, field)
             if columns and isinstance(item, list) and key.lower() not in HEADER_KEYS:
                 item = self._rows(item, columns)
             items[key] = self.value(item, inner)
@@ -139,37 +156,38 @@ class StructureWalker:
 
     def _implied(self, fields: dict[str, Json], after_read: bool) -> dict[str, SecretField] | None:
         """Return the fields that a sibling makes secret. None if no field is about another."""
-        places: dict[str, SecretField] = {}
+        implied: dict[str, SecretField] = {}
         holders = value_keys(fields)
         for key in sorted(NAME_KEYS.intersection(fields)) if holders else ():
             if isinstance(fields[key], str) and (sensitivity := self._sensitivity(fields[key])):
-                places |= dict.fromkeys(holders, SecretField(sensitivity))
+                implied |= dict.fromkeys(holders, SecretField(sensitivity))
         if fields.get("kind") == "Secret":
-            places |= dict.fromkeys(("data", "stringData"), SecretField(Sensitivity.ALWAYS))
+            implied |= dict.fromkeys(("data", "stringData"), SecretField(Sensitivity.ALWAYS))
         if self._reads_secret_file and (after_read or _names_secret_file(fields)):
             results = filter(word_pattern("result_field").fullmatch, fields)
-            places |= dict.fromkeys(results, SecretField(Sensitivity.PASSWORD, Syntax.PROSE))
-        return places if places or holders else None
+            implied |= dict.fromkeys(results, SecretField(Sensitivity.PASSWORD, Syntax.PROSE))
+        return implied if implied or holders else None
 
-    def _inherited(self, key: str, place: SecretField | None) -> SecretField | None:
+    def _inherited(self, key: str, field: SecretField | None) -> SecretField | None:
         """Classify a key under a secret's name: `new` holds a password, and `type` does not."""
-        if place is None or self._scanner.names.is_excepted(key):
+        if field is None or self._scanner.names.is_excepted(key):
             return None
-        if place.sensitivity is Sensitivity.ALWAYS or word_pattern("holder_field").fullmatch(key):
-            return place
-        if place.sensitivity in (Sensitivity.VAGUE, Sensitivity.WEAK) or word_pattern(
-            "other_subject"
-        ).search(key[-60:]):
+        if field.sensitivity is Sensitivity.ALWAYS or word_pattern("holder_field").fullmatch(key):
+            return field
+        if field.sensitivity in (Sensitivity.VAGUE, Sensitivity.WEAK):
             return None
-        return SecretField(Sensitivity.VAGUE if place.syntax is Syntax.PROSE else Sensitivity.TOKEN)
+        if word_pattern("other_subject").search(key[-60:]):
+            return None
+        if field.syntax is Syntax.PROSE:
+            return SecretField(Sensitivity.VAGUE)
+        return SecretField(Sensitivity.TOKEN)
 
-    def _list(self, items: list[Json], place: SecretField | None) -> Json:
+    def _list(self, items: list[Json], field: SecretField | None) -> Json:
         if environment.is_dump(_variables(items)):
             return [marker(environment.KIND)]
-        if (
-            place and place.sensitivity is not Sensitivity.ALWAYS
-        ):  # it may be a list of names or of messages
-            place = SecretField(place.sensitivity, Syntax.PROSE)
+        if field and field.sensitivity is not Sensitivity.ALWAYS:
+            # It may be a list of names or of messages.
+            field = SecretField(field.sensitivity, Syntax.PROSE)
         original = items
         if len(items) > 1 and (columns := self._columns(items[0])):
             if len(items[0]) == 2:  # a first column of names is a list of pairs, not a table
@@ -186,9 +204,9 @@ class StructureWalker:
             ):
                 redacted.append(self.value(item, SecretField(sensitivity, Syntax.PROSE)))
             elif self._reads_secret_file and isinstance(item, dict):
-                redacted.append(self._dict(item, place, _names_secret_file(before)))
+                redacted.append(self._dict(item, field, _names_secret_file(before)))
             else:
-                redacted.append(self.value(item, place))
+                redacted.append(self.value(item, field))
         return original if _same(redacted, original) else redacted
 
     def _columns(self, header: Json) -> dict[int, Sensitivity]:

@@ -9,11 +9,14 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from agentaudit.shared.redaction.markers import Detection
+from agentaudit.shared.redaction.ranges import Range, surroundings
 
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "0": "\0"}
+_ESCAPE_MARGIN = 128
+_CELL_LENGTH = 256
 _TAIL = "%[89ab][0-9a-f]"
 
 
@@ -62,6 +65,10 @@ class View:
     def __init__(self, text: str) -> None:
         self.text = text
 
+    def changed(self) -> list[Range]:
+        """Return the ranges that may read differently from the view before."""
+        return [(0, len(self.text))]
+
     def in_original(self, detection: Detection) -> Detection:
         return detection
 
@@ -79,6 +86,15 @@ class _Decoded(View):
     def _starts(self) -> tuple[list[int], list[int]]:
         here, there = (accumulate(map(len, p), initial=0) for p in (self._decoded, self._parts))
         return list(here), list(there)
+
+    def changed(self) -> list[Range]:
+        if len(self.text) <= 8 * _ESCAPE_MARGIN:
+            return super().changed()
+        # Escapes may stand a few characters apart, so they are first sorted into cells.
+        ends = islice(accumulate(map(len, self._decoded)), 1, None, 2)
+        cells = sorted({end // _CELL_LENGTH for end in ends})
+        ranges = ((cell * _CELL_LENGTH, (cell + 1) * _CELL_LENGTH) for cell in cells)
+        return surroundings(self.text, ranges, _ESCAPE_MARGIN)
 
     def in_original(self, detection: Detection) -> Detection:
         here, there = self._starts

@@ -6,7 +6,13 @@ Linear time: a value is judged by a bounded sample, and read to its end only if 
 import re
 from collections.abc import Iterator
 
-from agentaudit.shared.redaction.heuristics import SAMPLE_LENGTH, Syntax, is_message, is_secret
+from agentaudit.shared.redaction.heuristics import (
+    SAMPLE_LENGTH,
+    Syntax,
+    is_message,
+    is_random,
+    is_secret,
+)
 from agentaudit.shared.redaction.markers import Detection
 from agentaudit.shared.redaction.names import Sensitivity
 from agentaudit.shared.redaction.patterns import word_pattern
@@ -17,6 +23,10 @@ _QUOTED = {
     '"': re.compile(r'(?:[^"\\\n]|\\.)*+'),
     "'": re.compile(r"(?:[^'\\\n]|\\.|''(?=\w))*+"),
 }
+_AFTER_QUOTED_KEY = re.compile(r"""["']: ?b?["']\Z""")
+_ELLIPSIS = re.compile(r"\.\.\.|…")
+_CONTAINER = re.compile(r"""[\[{(]{1,8}b?["']""")
+_LINE_NUMBER = re.compile(r"\d{1,6}(?:[\t→:|]| \| )")
 _BARE = re.compile(
     r"""(?:[^\x00-\x20\x7f-\U0010ffff"'`\\&;,<|]
         | \\(?![nrt"'\\u]) | <(?!/|br) | '(?=\w{2})
@@ -33,7 +43,7 @@ _LIST_START = re.compile(r"""[\[(]\s{0,80}(?=["'])|[ \t]{0,8}\r?\n[ \t]{0,80}- +
 _LIST_NEXT = re.compile(r"""["']?(?:,\s{0,80}(?=["'])|\r?\n[ \t]{0,80}- +)""")
 _BLOCK = re.compile(r"[|>][+-]?\r?\n( {1,80})(\S.*(?:\n\1.+)*)")
 _NEXT_LINE = re.compile(r"[ \t]{0,8}\r?\n\s{0,80}(?:```\w{0,12}\s{1,8})?")
-_MORE_WORDS = re.compile(r"(?: [A-Za-z0-9]{1,30}){1,24}(?= {0,8}(?:[\r\n]|$| #))")
+_MORE_WORDS = re.compile(r"(?: [A-Za-z0-9]{1,30}){1,24}(?= {0,8}(?:[\r\n]|$| #|[\"'][,}]))")
 _SENTENCE_CONTINUES = re.compile(r" (?![\w.-]{1,40}[=:])[A-Za-z]|[^\x00-\x7f，。；、）]")
 _UNIT = re.compile(
     r" ?(?:[位个次天秒分年月元条字%]|(?:char|bit|byte|digit|token|day|time|sec|min))"
@@ -121,22 +131,39 @@ def _single_value(
 def _closing(text: str, at: int, opener: str) -> int | None:
     if body := _QUOTED.get(opener):
         end = _end(body, text, at, len(text))
-        return end if text.startswith(opener, end) else None
+        if text.startswith(opener, end):
+            return end
+        # A text or a literal that is cut short.
+        if end == len(text) or _AFTER_QUOTED_KEY.search(text, max(0, at - 8), at):
+            return cut_point(text, at, end)
+        return None
     end = text.find(_CLOSERS.get(opener, opener), at, at + 4 * SAMPLE_LENGTH)
     return end if end >= 0 else None
+
+
+def cut_point(text: str, start: int, end: int) -> int:
+    """Return where an unclosed string was cut: at an ellipsis, or else at its end."""
+    ellipsis = _ELLIPSIS.search(text, start, end)
+    return ellipsis.start() if ellipsis else end
 
 
 def _unquoted_value(
     text: str, at: int, sensitivity: Sensitivity, syntax: Syntax
 ) -> Detection | None:
+    if _CONTAINER.match(text, at):
+        return None
     before = text[max(0, at - 60) : at]
     pattern = _BARE
-    if re.search(r"\?(?:\S*&)?[\w.-]+=\Z", before):
+    if "?" in before and re.search(r"\?(?:\S*&)?[\w.-]+=\Z", before):
         pattern = _IN_URL
     end = _end(pattern, text, at, at + SAMPLE_LENGTH)
     value = _trimmed(text[at:end])
     after = at + len(value)
     if not value or (value.isdigit() and _UNIT.match(text, after)):
+        return None
+    if _is_variable(text, before, value, after):
+        return None
+    if before.rstrip(" ").endswith("\n") and _LINE_NUMBER.match(text, at):
         return None
     if syntax is Syntax.BARE and value.isalpha() and not re.search(r"\S=\Z|- -|--", before):
         more = _MORE_WORDS.match(text, after)
@@ -157,6 +184,16 @@ def _unquoted_value(
     return Detection(at, after, sensitivity.kind)
 
 
+def _is_variable(text: str, before: str, value: str, after: int) -> bool:
+    """Tell from the code around an unquoted value that it is a name or an expression."""
+    if before.endswith(" = ") and not value[0].isdigit():
+        is_token = value.isalnum() and is_random(value)
+        if word_pattern("code_assignment").search(before) and not is_token:
+            return True
+    ends_statement = before.endswith((": ", " = ")) and text.startswith((",\n", ";\n"), after)
+    return ends_statement and value.isalpha() and not is_random(value)
+
+
 def _end(pattern: re.Pattern[str], text: str, at: int, limit: int) -> int:
     match = pattern.match(text, at, limit)
     return match.end() if match else at
@@ -164,6 +201,10 @@ def _end(pattern: re.Pattern[str], text: str, at: int, limit: int) -> int:
 
 def _trimmed(value: str) -> str:
     """Strip the punctuation that belongs to the sentence or the code around a value."""
+    if value[-1:].isalnum():
+        return value
+    if not value.endswith("***"):
+        value = value.removesuffix("**")  # the end of bold text
     end = len(value)
     spare = {b: value.count(b) - value.count(a) for a, b in ("()", "[]", "{}", "<>")}
     while end:
