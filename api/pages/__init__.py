@@ -3,14 +3,22 @@
 from flask import Flask
 from jinja2 import StrictUndefined
 
-from agentaudit.api.pages import catalogs, detail_routes, humanize, list_routes, preferences
+from agentaudit.api.pages import (
+    catalogs,
+    detail_routes,
+    humanize,
+    list_routes,
+    overview_routes,
+    preferences,
+)
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.errors import error_causes
 from agentaudit.api.pages.markdown import preview
 from agentaudit.api.pages.marking import plain, with_matches
 from agentaudit.api.pages.queue_banner import QueueMonitor
 
-__all__ = ["detail_routes", "init_app", "list_routes"]  # importing a routes module registers it
+# Importing a routes module registers it.
+__all__ = ["detail_routes", "init_app", "list_routes", "overview_routes"]
 
 
 def init_app(app: Flask) -> None:

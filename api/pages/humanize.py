@@ -4,10 +4,12 @@ from datetime import datetime, timedelta
 
 from markupsafe import Markup
 
-from agentaudit.api.pages.preferences import zone
+from agentaudit.api.pages.preferences import language, zone
 from agentaudit.shared.store.queries import Bucket, Stats
 
 MIN_BARS = 24
+
+_UNITS = {"en": {10**9: "B", 10**6: "M", 10**3: "K"}, "zh": {10**8: "亿", 10**4: "万"}}
 
 
 def moment(value: object, length: int = 19) -> Markup:
@@ -38,6 +40,32 @@ def number(count: float) -> str:
     return f"{count:,}"
 
 
+def compact(count: int) -> str:
+    """Return a large count in few characters, in the units that the reader's language uses."""
+    for size, unit in _UNITS[language()].items():
+        if count >= max(size, 10_000):
+            return f"{count / size:,.1f}".removesuffix(".0") + unit
+    return number(count)
+
+
+def percent(part: float, whole: float) -> str:
+    """Return a share to a tenth of a percent. It shows 0% and 100% only if they are exact."""
+    share = 100 * part / whole
+    if 0 < share < 0.05:
+        return "<0.1%"
+    if 99.95 <= share < 100:
+        return ">99.9%"
+    return f"{round(share, 1):g}%"
+
+
+def dollars(amount: float) -> str:
+    if amount >= 0.1 or amount == 0:
+        return f"${amount:,.2f}"
+    if amount < 0.0001:
+        return "<$0.0001"
+    return f"${amount:.4f}"
+
+
 def bars(stats: Stats) -> list[Bucket]:
     """Return the chart's buckets, with empty ones in front if there are few."""
     missing = MIN_BARS - len(stats.buckets) if stats.complete else 0
@@ -46,4 +74,4 @@ def bars(stats: Stats) -> list[Bucket]:
     return [Bucket(start, start + width) for start in starts] + stats.buckets
 
 
-FILTERS = {f.__name__: f for f in (moment, duration, number, bars)}
+FILTERS = {f.__name__: f for f in (moment, duration, number, compact, percent, dollars, bars)}

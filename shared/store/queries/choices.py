@@ -7,11 +7,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.scope import Scope
+from agentaudit.shared.store.facts import META, log_labels
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import logs
 
 MAX_CHOICES = 200
+_MAX_VERSIONS = 50
 _MAX_NAME_LENGTH = 200
 _COLUMNS = (logs.c.model_name, logs.c.status, log_tools.c.name)
 
@@ -50,6 +52,20 @@ def scoped_choices(connection: sa.Connection, scope: Scope, positions: Sequence[
         names = {row[0]: row[1] for row in rows}
     used = {one: name for one, name in names.items() if one and name is not None}
     return Choices(used, *(values(column)[:MAX_CHOICES] for column in _COLUMNS))
+
+
+def version_dimensions(connection: sa.Connection, positions: Sequence[int]) -> list[str]:
+    """Return `instructions` and each `meta.KEY` that these logs have, with the fewest values first.
+
+    A key that differs in nearly every log, such as a request's id, is left out.
+    """
+    dimension = log_labels.c.dimension.concat("")  # positions are to drive
+    values = sa.func.count(log_labels.c.value.distinct())
+    query = sa.select(log_labels.c.dimension).group_by(log_labels.c.dimension)
+    query = query.where(among(connection, log_labels.c.position, positions))
+    query = query.where((dimension == "instructions") | dimension.startswith(META))
+    query = query.having(values <= _MAX_VERSIONS).order_by(values, log_labels.c.dimension)
+    return list(connection.scalars(query.limit(MAX_CHOICES)))
 
 
 def distinct_values(column: sa.ColumnClause[Any]) -> sa.Select[Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 
 import sqlalchemy as sa
@@ -11,7 +12,12 @@ from agentaudit.shared.event import Intake
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.queries.checked import affordable, check_rows
-from agentaudit.shared.store.queries.choices import Choices, all_choices, scoped_choices
+from agentaudit.shared.store.queries.choices import (
+    Choices,
+    all_choices,
+    scoped_choices,
+    version_dimensions,
+)
 from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters, cursor_at
 from agentaudit.shared.store.queries.finder import LogFinder, PositionRange, has_row
 from agentaudit.shared.store.queries.search_query import SearchQuery
@@ -21,9 +27,10 @@ from agentaudit.shared.store.queries.summaries import Page, Summary, add_snippet
 from agentaudit.shared.store.queries.tally import Tally
 from agentaudit.shared.store.rows import LOG_COLUMNS, log_values, read_batches, read_rows
 from agentaudit.shared.store.search.index import log_words
-from agentaudit.shared.store.tables import AgentAuditLog, logs, position_of
+from agentaudit.shared.store.tables import ID_BITS, AgentAuditLog, logs, position_of
 
 _NEWEST_FOR_CHOICES = 1000
+_SAMPLE = 200  # logs whose metadata keys are offered as versions
 _TURNS_AROUND = 25
 _LAST_ARRIVALS = 2000  # the logs among which new ones are counted
 _EXPORT_STEP = 1000
@@ -104,6 +111,18 @@ class LogReader:
             return all_choices(self._connection)
         newest = self._find(_NO_FILTERS, _NEWEST_FOR_CHOICES).positions
         return scoped_choices(self._connection, self._scope, newest)
+
+    def first_time(self, filters: Filters, *, newest: bool) -> datetime | None:
+        """Return when the newest or the oldest match happened. A search is not applied."""
+        finder = self._finder(filters)
+        for position in finder.positions(finder.bounds(ascending=not newest), 1):
+            return datetime.fromtimestamp(position >> ID_BITS, filters.zone)
+        return None
+
+    def version_dimensions(self, filters: Filters) -> list[str]:
+        """Return what tells the newest matches' versions apart. A search is not applied."""
+        finder = self._finder(filters)
+        return version_dimensions(self._connection, finder.positions(finder.bounds(), _SAMPLE))
 
     def latest_id(self) -> int:
         """Return the id to give `count_newer`, to count the logs stored from now on."""
