@@ -85,6 +85,10 @@ class _Reply:
     def add(self, fields: dict[str, Json]) -> None:
         if "whole_text" in fields:
             self._text = [fields["whole_text"]]
+        if "opens_reasoning" in fields:
+            self._text.append("<think>")
+        if "closes_reasoning" in fields:
+            self._text.append("</think>")
         self._text.append(fields.get("text", ""))
         self._reasoning.append(fields.get("reasoning", ""))
         self._blocks += as_list(fields.get("block"))

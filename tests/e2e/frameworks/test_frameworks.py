@@ -1,13 +1,9 @@
-"""Real agents, with their own instrumentation and exporter, against a mock model and our stack.
-
-They need the `frameworks` extra, here or in the Python that FRAMEWORKS_PYTHON names.
-"""
+"""Real agents, with their own instrumentation and exporter, against a mock model and our stack."""
 
 import html
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -18,7 +14,6 @@ from tests.servers import eventually
 
 pytestmark = pytest.mark.slow
 
-PYTHON = os.environ.get("FRAMEWORKS_PYTHON", sys.executable)
 PROGRAMS = Path(__file__).parent / "programs"
 QUESTION = "订单 A1001 can I still get a refund?"
 CAPTURE = {
@@ -33,16 +28,8 @@ AGENTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def model_url():
-    if subprocess.run([PYTHON, "-c", "import langgraph"], capture_output=True).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the frameworks are not installed")
-    with mock_model.serving() as url:
-        yield url
-
-
 @pytest.fixture
-def run(model_url, stack):
+def run(python, model_url, stack):
     """Run a program to its end. Gives its log and that log's page."""
 
     def get(path):
@@ -59,7 +46,7 @@ def run(model_url, stack):
             "QUESTION": QUESTION,
         }
         ended = subprocess.run(
-            [PYTHON, PROGRAMS / program],
+            [python, PROGRAMS / program],
             env=environment | variables,
             capture_output=True,
             text=True,
