@@ -88,7 +88,8 @@ EXPECTED = {
     "llamaindex chat": ANSWERED | CHUNK,
     "llamaindex unfinished": CHUNK | {"status": "unread"},
     "llamaindex stream": ANSWERED | CHUNK,
-    "llamaindex agent": TOOLS | {"model": MODEL},
+    "llamaindex agent": ANSWERED
+    | {"model": MODEL, "calls": [("search_policy", POLICY), ("lookup_order", str(ORDER))]},
     "llamaindex tool error": TOOL_ERROR,
     "django": CHUNK | {"metadata": {"later": "[QuerySet: not read]"}},
     "django row": {"answer": "[not loaded]"},
@@ -117,8 +118,10 @@ def test_each_result_lands_in_its_fields(python, model_url, stack):
             return reply.read().decode()
 
     def all_logs():
-        logs = [json.loads(line) for line in get("/api/v1/export?format=jsonl").splitlines()]
-        return len(logs) >= len(EXPECTED) and logs
+        items = json.loads(get("/api/v1/logs?limit=200"))["items"]
+        if len(items) < len(EXPECTED):
+            return []
+        return [json.loads(get(f"/api/v1/logs/{item['id']}")) for item in items]
 
     environment = {  # nothing else is inherited, so that no hosted exporter is switched on
         "PATH": os.environ["PATH"],
