@@ -8,9 +8,10 @@ from agentaudit.api.context import services
 from agentaudit.api.problems import Problem
 from agentaudit.shared.event import parse_json
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.settings import Settings
+from agentaudit.shared.settings import MIB, Settings
 
 _STEP = 16 * 1024
+_OTLP_BYTES = 64 * MIB  # as its specification advises, since an exporter cannot split a batch
 _MAX_STREAMS = 10_000
 _BYTES_FOR_A_VALUE = 16
 _MIN_VALUES = 100_000
@@ -19,6 +20,9 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 def body_limit(settings: Settings, path: str) -> int:
     """Return the most bytes that a body may have. The path may still have a proxy's prefix."""
+    is_default = "max_body_bytes" not in settings.model_fields_set
+    if is_default and path.endswith(("/v1/traces", "/v1/logs")):
+        return _OTLP_BYTES
     return settings.max_body_bytes
 
 

@@ -91,6 +91,9 @@ OPERATIONS = {
     "otlp.export_traces": Operation(
         _OTLP, summary="Take spans over OTLP/HTTP.", body=_OTLP, error=_OTLP
     ),
+    "otlp.export_logs": Operation(
+        _OTLP, summary="Take GenAI log records over OTLP/HTTP.", body=_OTLP, error=_OTLP
+    ),
     "health.healthz": Operation({_JSON: dict[str, str]}),
     "health.readyz": Operation({_JSON: Readiness}, error={_JSON: Readiness}),
     "health.metrics": Operation({"text/plain": None}),

@@ -34,6 +34,12 @@ def export_traces() -> Response:
     return _export("traces")
 
 
+@blueprint.post("/v1/logs")
+@writes
+def export_logs() -> Response:
+    return _export("logs")
+
+
 def refusal_counts() -> Counter[str]:
     """Return how many `requests` and `spans` this process has refused."""
     counts: Counter[str] = current_app.extensions.setdefault("agentaudit.otlp", Counter())

@@ -17,6 +17,7 @@ from agentaudit.api.app import create_app
 from agentaudit.cli import main
 from agentaudit.shared.event import id_key
 from agentaudit.shared.formats import otlp
+from agentaudit.shared.formats.otlp import assembly
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.dead_letters import dead_letters, replay
 from agentaudit.shared.queue.health import read_health
@@ -24,7 +25,7 @@ from agentaudit.shared.redaction import pseudonym
 from agentaudit.shared.settings import MIB, Settings
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker.batch import MAX_CRASHES
-from agentaudit.worker.traces import TraceScheduler, settling, tables
+from agentaudit.worker.traces import TraceScheduler, tables
 from tests.servers import agentaudit, eventually
 from tests.trails import settle_traces
 from tests.unit.traces.otlp import (
@@ -267,7 +268,7 @@ def test_erasure_takes_every_part_when_only_the_last_names_the_owner(
 def test_a_trace_that_kills_workers_is_a_dead_letter_and_can_be_replayed(
     engine, context, post, work, redis_server, monkeypatch
 ):
-    redis, read_tree = redis_server.client, settling.read_tree
+    redis, read_tree = redis_server.client, assembly.read_tree
 
     def deadly(spans):
         if spans[0]["trace_id"] == TRACE:
@@ -276,7 +277,7 @@ def test_a_trace_that_kills_workers_is_a_dead_letter_and_can_be_replayed(
 
     post(*agent_run(), *agent_run(OTHER))
     with monkeypatch.context() as patch:
-        patch.setattr(settling, "read_tree", deadly)
+        patch.setattr(assembly, "read_tree", deadly)
         for _ in range(MAX_CRASHES):
             with pytest.raises(SystemExit):
                 work()

@@ -36,7 +36,7 @@ def forget(connection: sa.Connection, matches: Callable[[dict[str, Any]], bool])
         first = earlier_log(connection, trace)
         is_orphan = trace.logged_in is not None and first is None
         if is_orphan or any(map(matches, _runs(connection, trace, first))):
-            trace.finish("", datetime.now(UTC))
+            trace.finish(datetime.now(UTC))
             remove_spans(connection, [trace.key])
             save(connection, [trace], replacing=[trace.key])
             count += 1

@@ -24,6 +24,7 @@ from agentaudit.worker.traces.staging import (
 from agentaudit.worker.traces.tables import traces
 
 MAX_TRACES = 200  # in one transaction
+CONTENT_WAITS = 4  # quiet periods; exporters send every 5 seconds, unless told otherwise
 REMEMBERED_FOR = timedelta(days=7)
 
 _IN_PHASE = (
@@ -40,9 +41,11 @@ class TraceScheduler:
         self._engine = context.engine
         self._redis = redis
         timeout = timedelta(seconds=context.settings.trace_timeout_seconds)
+        quiet = timedelta(seconds=context.settings.trace_quiet_seconds)
         self._waits = {
             Phase.OPEN: timeout,
-            Phase.READY: timedelta(seconds=context.settings.trace_quiet_seconds),
+            Phase.READY: quiet,
+            Phase.CONTENT: min(timeout, CONTENT_WAITS * quiet),
             Phase.SKIPPED: timeout,
             Phase.FAILED: timeout,
             Phase.DONE: REMEMBERED_FOR,
@@ -50,7 +53,9 @@ class TraceScheduler:
 
     def is_expecting(self) -> bool:
         """Return whether a trace waits only to be quiet, so that a burst should not end yet."""
-        return self._is_due(datetime.now(UTC) + self._waits[Phase.READY])
+        return self._is_due(
+            datetime.now(UTC) + max(self._waits[Phase.READY], self._waits[Phase.CONTENT])
+        )
 
     def schedule_traces(self) -> bool:
         """Queue the traces that are due. Return whether there is more to do at once."""
@@ -84,7 +89,7 @@ class TraceScheduler:
         statuses = job_statuses(self._redis, failed)
         kept, expired = [], []
         for trace in due:
-            if trace.phase in (Phase.OPEN, Phase.READY):
+            if trace.phase in (Phase.OPEN, Phase.READY, Phase.CONTENT):
                 trace.timed_out = trace.phase == Phase.OPEN
                 trace.phase = Phase.QUEUED
                 trace.job_id = f"{trace.key}-{os.urandom(4).hex()}"

@@ -1,6 +1,5 @@
 """A settled trace's job: its spans become logs, and leave staging in the same transaction."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,8 +10,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.formats.otlp.assembly import assemble, unread, work_in
-from agentaudit.shared.formats.otlp.tree import read_tree
+from agentaudit.shared.formats.otlp.assembly import AssembledTrace, assemble_trace, in_order
+from agentaudit.shared.formats.otlp.conventions import capture_setting
+from agentaudit.shared.formats.otlp.side_calls import quotes
 from agentaudit.shared.outcomes import Outcome
 from agentaudit.shared.queue.payloads import TracePayload
 from agentaudit.shared.scope import Scope
@@ -32,8 +32,6 @@ from agentaudit.worker.traces.staging import (
     waiting_spans,
 )
 from agentaudit.worker.writer import Draft, write_logs
-
-log = logging.getLogger("agentaudit.worker")
 
 
 @dataclass
@@ -57,25 +55,31 @@ def prepare_settlement(context: WorkerContext, payload: TracePayload) -> Settlem
         if trace is None or not trace.job_id:
             return None
         rows = dict(waiting_spans(connection, trace.key))
-        first = earlier_log(connection, trace)
+        earlier = earlier_log(connection, trace)
 
-    spans = list(chain.from_iterable(rows.values()))
-    event, kinds = _read(spans)
-    if not event.get("created_at"):
-        event["created_at"] = datetime.fromtimestamp(trace.waiting_since, UTC).isoformat()
-    if trace.logged_in is not None:
-        if first is None:  # it was erased, and the rest of its trace goes with it
-            return Settlement(trace, max(rows), Phase.DONE)
-        event = _addition(trace, spans, event, first)
-    elif not kinds:
-        return Settlement(trace, max(rows), Phase.SKIPPED)
-    elif not trace.timed_out and _awaits_agent(spans, kinds):
-        return Settlement(trace, max(rows), Phase.OPEN)
-    else:
-        event["event_id"] = trace.key
-    if not Scope.of(trace.scenarios).allows(event["scenario_id"]):
-        raise AuditError(out_of_scope(event["scenario_id"]))
-    return Settlement(trace, max(rows), Phase.DONE, [Draft.of(context.intake.from_agent(event))])
+    last_row_id, spans = max(rows), list(chain.from_iterable(rows.values()))
+    assembled = assemble_trace(spans, trace.key)
+    phase = _next_phase(trace, spans, assembled)
+    is_orphan = trace.logged_in is not None and earlier is None  # its first part was erased
+    if phase != Phase.DONE or is_orphan:
+        return Settlement(trace, last_row_id, phase)
+
+    events = assembled.events
+    if earlier is None:
+        events[0]["event_id"] = trace.key
+    elif not _is_new_turn(trace, assembled, earlier):
+        events[0] = _addition(trace, spans, assembled, earlier)
+    drafts = []
+    for event in events:
+        if not event.get("created_at"):
+            event["created_at"] = datetime.fromtimestamp(trace.waiting_since, UTC).isoformat()
+        if earlier:
+            event["conversation_id"] = event["conversation_id"] or earlier.conversation_id
+            event["user_id"] = event["user_id"] or earlier.user_id
+        if not Scope.of(trace.scenarios).allows(event["scenario_id"]):
+            raise AuditError(out_of_scope(event["scenario_id"]))
+        drafts.append(Draft.of(context.intake.from_agent(event)))
+    return Settlement(trace, last_row_id, phase, drafts)
 
 
 def write_settlements(
@@ -101,7 +105,9 @@ def write_settlements(
         ):
             settlement.drafts = []
         drafts += settlement.drafts
-        is_skipped = settlement.phase != Phase.OPEN and not (settlement.drafts or trace.counted)
+        is_skipped = settlement.phase in (Phase.SKIPPED, Phase.DONE) and not (
+            settlement.drafts or trace.counted
+        )
         outcomes.append(Outcome("settled", counts={"skipped_traces": int(is_skipped)}))
         changed.append(trace.key)
         if _advance(connection, trace, settlement, now):
@@ -128,8 +134,10 @@ def _advance(
     late_spans = trace.waiting_spans - before.waiting_spans  # they came while it was assembled
     if settlement.phase == Phase.DONE:
         late_bytes = trace.waiting_bytes - before.waiting_bytes
-        scenario_id = settlement.drafts[0].event["scenario_id"] if settlement.drafts else ""
-        trace.finish(scenario_id, now)
+        for event in (draft.event for draft in settlement.drafts):
+            if not event["metadata"].get("otel", {}).get("addition_to"):
+                trace.logged_in, trace.last_turn = event["scenario_id"], event["event_id"]
+        trace.finish(now)
         if late_spans:
             remove_spans_through(connection, trace.key, settlement.last_row_id)
             trace.waiting_spans, trace.waiting_bytes = late_spans, late_bytes
@@ -137,45 +145,62 @@ def _advance(
     else:
         trace.phase, trace.job_id = settlement.phase, ""
         trace.counted |= settlement.phase == Phase.SKIPPED
+        trace.awaited_content |= settlement.phase == Phase.CONTENT
     if late_spans:
         trace.phase = Phase.READY
         return False
     return trace.phase == Phase.DONE or (trace.phase == Phase.SKIPPED and trace.timed_out)
 
 
-def _awaits_agent(spans: list[Span], kinds: set[str]) -> bool:
-    """A tool's server reports its part long before the agent that called it."""
-    return kinds <= {"tool", "retriever"} and all(span["parent_id"] for span in spans)
+def _next_phase(trace: StagedTrace, spans: list[Span], assembled: AssembledTrace) -> Phase:
+    is_first_part = trace.logged_in is None
+    if is_first_part and not assembled.kinds:
+        return Phase.SKIPPED
+    if trace.timed_out:
+        return Phase.DONE
+    # A tool's server reports its part long before the agent that called it.
+    is_rootless = all(span["parent_id"] for span in spans)
+    if is_first_part and is_rootless and assembled.kinds <= {"tool", "retriever"}:
+        return Phase.OPEN
+    # Content that is sent as log records comes from another exporter, on its own schedule.
+    settings = (event["metadata"]["otel"].get("content_missing") for event in assembled.events)
+    if "model" in assembled.kinds and not trace.awaited_content and capture_setting("") in settings:
+        return Phase.CONTENT
+    return Phase.DONE
 
 
-def _read(spans: list[Span]) -> tuple[dict[str, Any], set[str]]:
-    """Return the spans' event, and the kinds of work in them."""
-    try:
-        nodes = read_tree(spans)
-        return assemble(nodes), {node.kind for node in work_in(nodes)}
-    except MemoryError:
-        raise
-    except Exception as error:  # its text may quote a span
-        log.error("A trace could not be read (%s), and is stored raw.", type(error).__name__)
-        return unread(spans), {"unknown"}
+def _is_new_turn(trace: StagedTrace, assembled: AssembledTrace, earlier: sa.Row[Any]) -> bool:
+    """Return whether late spans begin a turn of their own, rather than add to the latest log."""
+    question = assembled.events[0]["user_input"]
+    if not (question and earlier.user_input) or assembled.is_side_call:
+        return False
+    if not assembled.kinds & {"model", "agent", "chain"}:
+        return False
+    has_own_root = not assembled.events[-1]["metadata"]["otel"]["incomplete"]
+    if trace.rooted and not has_own_root:  # work that went on after its run had ended
+        return False
+    if question == earlier.user_input:  # asked again, if both were answered from start to end
+        return has_own_root and "model" in assembled.kinds and bool(earlier.final_answer)
+    return not (quotes(question, earlier.final_answer) or quotes(question, earlier.user_input))
 
 
 def _addition(
-    trace: StagedTrace, spans: list[Span], event: dict[str, Any], first: sa.Row[Any]
+    trace: StagedTrace, spans: list[Span], assembled: AssembledTrace, earlier: sa.Row[Any]
 ) -> dict[str, Any]:
-    """Return the event of late spans, linked to their trace's first log."""
-    otel = event["metadata"]["otel"] | {"incomplete": False, "addition_to": trace.key}
-    if first.user_input:  # so content is being captured, whatever these few spans hold
+    """Return the event of late spans, linked to the log that they add to."""
+    event, original = assembled.events[0], trace.last_turn or trace.key
+    otel = event["metadata"]["otel"] | {"incomplete": False, "addition_to": original}
+    if earlier.user_input:  # so content is being captured, whatever these few spans hold
         otel.pop("content_missing", None)
-    # Whole, since late spans may hold nothing that a log has a field for.
-    raw = {"spans": sorted(spans, key=lambda span: (span["start_ns"], span["span_id"]))}
+    result = event["agent_result"]
+    if len(assembled.events) == 1:  # late spans may hold nothing that a log has a field for
+        result["raw_output"] = {"spans": in_order(spans)}
+    # A title or a grade must not stand as the answer to the user's question.
+    if not (result["answer"] and event["user_input"]):
+        event["user_input"] = earlier.user_input or event["user_input"]
     return event | {
-        "event_id": addition_prefix(trace.key) + digest(span["span_id"] for span in spans),
+        "event_id": addition_prefix(original) + digest(span["span_id"] for span in spans),
         "scenario_id": trace.logged_in,
-        "scenario_name": first.scenario_name,
-        "user_input": first.user_input or event["user_input"],
-        "agent_result": event["agent_result"] | {"raw_output": raw},
-        "conversation_id": event["conversation_id"] or first.conversation_id,
-        "user_id": event["user_id"] or first.user_id,
+        "scenario_name": earlier.scenario_name,
         "metadata": {"otel": otel},
     }

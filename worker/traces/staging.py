@@ -47,6 +47,7 @@ _READ_LOG = sa.select(
 class Phase(StrEnum):
     OPEN = "open"  # waits for its root, until the timeout
     READY = "ready"  # waits only to be quiet
+    CONTENT = "content"  # waits a little longer, for log records with its messages
     SKIPPED = "skipped"  # no agent's run so far; its spans stay until the timeout
     QUEUED = "queued"  # a job is to store it
     FAILED = "failed"  # that job is a dead letter, and the spans stay for its replay
@@ -73,6 +74,7 @@ class StagedTrace:
     conversation_key: str = ""  # whom to tell of a failure
     job_id: str = ""  # only the job with this id may store it
     timed_out: bool = False
+    awaited_content: bool = False
 
     @classmethod
     def of(cls, row: sa.Row[tuple[object, ...]]) -> Self:
@@ -120,11 +122,12 @@ class StagedTrace:
         ):
             self.phase, self.touched_at = Phase.OPEN, datetime.fromtimestamp(0, now.tzinfo)
 
-    def finish(self, scenario_id: str, now: datetime) -> None:
+    def finish(self, now: datetime) -> None:
         self.phase, self.touched_at, self.awaited = Phase.DONE, now, []
-        self.logged_in = self.logged_in or scenario_id
+        self.logged_in = self.logged_in or ""
         self.waiting_spans = self.waiting_bytes = self.waiting_since = 0
         self.conversation_key = self.job_id = ""
+        self.awaited_content = False
 
 
 def stage(

@@ -1,5 +1,6 @@
 """Loads conventions.toml, and finds what it names among a span's attributes."""
 
+import re
 import tomllib
 from collections.abc import Iterator
 from importlib.resources import files
@@ -15,10 +16,9 @@ def _by_word(groups: dict[str, list[str]]) -> dict[str, str]:
 
 
 EVENT_ROLES: dict[str, str] = _TABLES["events"]
-ROLES = _by_word(_TABLES["roles"])
-PARTS = _by_word(_TABLES["parts"])
 MEMBERS: dict[str, list[str]] = _TABLES["members"]
 WORDS = {name: tuple(words) for name, words in _TABLES["words"].items()}
+PATTERNS = {name: re.compile(text, re.IGNORECASE) for name, text in _TABLES["patterns"].items()}
 
 _KINDS = {name: _by_word(groups) for name, groups in _TABLES["kinds"].items()}
 _TELLTALES = _by_word(_TABLES["telltales"])
@@ -26,21 +26,28 @@ _PATHS = {
     field: [(name, members) for name, *members in (path.split("/") for path in paths)]
     for field, paths in _TABLES["attributes"].items()
 }
+_NESTED: dict[str, str] = _TABLES["nested"]
 _MAX_LEVELS = 12
 
 
 def kind_of(attributes: dict[str, Json]) -> str:
-    """model, tool, retriever, agent, embedding, check, setup or other."""
+    """Return what a span is: one of the kinds in conventions.toml, or else `unknown`."""
     for name, kinds in _KINDS.items():
-        if name in attributes and (kind := kinds.get(str(attributes[name]).lower())):
-            return kind
-    return next((kind for name, kind in _TELLTALES.items() if name in attributes), "other")
+        word = str(attributes.get(name)).strip('"').lower()  # MLflow sends all values as JSON
+        if word in kinds:
+            return kinds[word]
+    return next((kind for name, kind in _TELLTALES.items() if name in attributes), "unknown")
 
 
 def values(attributes: dict[str, Json], field: str) -> Iterator[Json]:
-    """What the attributes hold under each of the field's names, best first."""
+    """Yield what the attributes hold under each of the field's names, best first."""
     for name, members in _PATHS[field]:
-        value = _unflattened(attributes, name[:-1]) if name[-1] == "*" else attributes.get(name)
+        if name[-1] == "*":
+            value = _unflattened(attributes, name[:-1])
+        elif name[0] == "*":
+            value = _ending_in(attributes, name[1:])
+        else:
+            value = attributes.get(name)
         if value is None:
             continue
         for member in members:
@@ -51,7 +58,7 @@ def values(attributes: dict[str, Json], field: str) -> Iterator[Json]:
 
 
 def member(item: dict[str, Json], field: str) -> Json:
-    """The first of the field's members that the object has."""
+    """Return the first of the field's members that the object has."""
     for name in MEMBERS[field]:
         if (value := item.get(name)) is not None:
             return value
@@ -64,10 +71,21 @@ def capture_setting(library: str) -> str:
     return settings[next(known, "default")]
 
 
+def _ending_in(attributes: dict[str, Json], suffix: str) -> Json:
+    """Return the content of such an attribute. A number is rather a count of tokens."""
+    for name, value in attributes.items():
+        if name.endswith(suffix) and type(value) not in (int, float):
+            return value
+    return None
+
+
 def _unflattened(attributes: dict[str, Json], prefix: str) -> Json:
     tree: dict[str, Json] = {}
     for name in [name for name in attributes if name.startswith(prefix)]:
-        *path, leaf = name[len(prefix) :].split(".", _MAX_LEVELS)
+        rest = name.removeprefix(prefix)
+        for flat, nested in _NESTED.items():
+            rest = rest.replace(flat, nested)
+        *path, leaf = rest.split(".", _MAX_LEVELS)
         if not (path[0] if path else leaf).isdecimal() or attributes[name] in WORDS["withheld"]:
             continue
         branch = tree

@@ -1,4 +1,4 @@
-"""What the user asked, and how the run ended: with an answer or with an error.
+"""What the user asked, and how the run ended: with an answer, an error, a pause or a block.
 
 The outermost node that says so is believed, since it is nearest to the user. A model's own
 messages come last, because a prompt may be a template and a reply may be reworked.
@@ -8,10 +8,11 @@ import re
 from dataclasses import dataclass
 
 from agentaudit.shared import jsontext
-from agentaudit.shared.formats.otlp.conventions import MEMBERS, WORDS
-from agentaudit.shared.formats.otlp.messages import Message, read_messages
-from agentaudit.shared.formats.otlp.tree import Node
-from agentaudit.shared.formats.values import decoded
+from agentaudit.shared.formats.messages import read_messages, split_reasoning
+from agentaudit.shared.formats.otlp.conventions import MEMBERS, WORDS, member
+from agentaudit.shared.formats.otlp.side_calls import quotes
+from agentaudit.shared.formats.otlp.tree import CONTAINERS, WORK, Node
+from agentaudit.shared.formats.values import decoded, display
 from agentaudit.shared.jsontext import Json
 
 _PROMPTS = [re.compile(pattern) for pattern in WORDS["prompts"]]
@@ -21,105 +22,202 @@ _NOT_PROSE = re.compile(r"""[A-Z]\w*\((\w+=|\)\Z)|<[\w. ]+ object\b|\[*\{["']\w+
 
 @dataclass
 class Ending:
+    status: str = "success"
     answer: str = ""
-    failure: Node | None = None
+    cause: Node | None = None
+    """The node that failed, paused or blocked the run."""
+    author: Node | None = None
+    """The model call that wrote the answer, or else the last one."""
     structured: Json = None
     raw: Json = None
 
 
-def read_question(work: list[Node], chunks: list[dict[str, Json]]) -> str:
-    """`work` is the run's own model, tool and retriever nodes, in order."""
+def work_in(nodes: list[Node]) -> list[Node]:
+    """Return the run's own model, tool and retriever nodes. With none, it is no agent's run."""
+    work = [node for node in nodes if node.kind in WORK]
+    own = [node for node in work if not node.aside]
+    return own or work or list(filter(_runs_without_model, nodes))
+
+
+def read_question(work: list[Node], side_calls: set[Node], chunks: list[dict[str, Json]]) -> str:
+    """Return the user's question. `work` is what `work_in` returns."""
+    main = [node for node in work if node not in side_calls]
+    question = _first_question(main, chunks)
+    if work[0] in side_calls:  # it may have been given the user's words, and have rewritten them
+        original = _first_question(work, chunks)
+        rewritten = quotes(question, work[0].reply) and not quotes(original, question)
+        if original and (rewritten or quotes(question, original)):
+            return original
+    return question
+
+
+def stated_question(node: Node) -> str:
+    """Return the question that an agent's or a chain's own input holds."""
+    if node.inputs and node.inputs[-1].question:
+        return node.question
+    # Messages that end otherwise may be only the history, with the question beside them.
+    beside = (_plain(value, "question") for value in node.values("input"))
+    return next(filter(None, beside), "") or node.question
+
+
+def resumed_with(node: Node) -> Json:
+    """Return the reply with which a person resumed a paused run, if this node was given one."""
+    return _member_of(node, "input", "resume")
+
+
+def awaited_by(node: Node) -> Json:
+    """Return what a node's output says that the run waits for."""
+    requests = [request for message in node.outputs[-1:] for request in message.approvals]
+    return requests or _member_of(node, "output", "awaited") or None
+
+
+def read_ending(nodes: list[Node], work: list[Node], side_calls: set[Node]) -> Ending:
+    """Return how a turn ended. `work` is what `work_in` returns."""
+    main = [node for node in work if node not in side_calls]
+    last = main[-1] if main else min(nodes, key=lambda node: node.depth)
+    ending = _read_lineage(last, {node.reply for node in side_calls})
+    if not ending.answer and not ending.cause:  # some report it on a span of its own, afterwards
+        after = (n for n in reversed(nodes) if n.start_ns >= last.end_ns and not n.aside)
+        ending.answer = next((n.reply for n in after if n.kind in CONTAINERS and n.reply), "")
+    if not ending.answer and not ending.cause:
+        ending.answer = _answer_as_data(ending, last)
+
     models = [node for node in work if node.kind == "model"]
+    authors = [node for node in models if ending.answer and quotes(ending.answer, node.text)]
+    authors = [node for node in authors if node not in side_calls or node.text == ending.answer]
+    ending.author = next(reversed(authors or [n for n in main if n.kind == "model"]), None)
+    _apply_stop(ending, nodes, last)
+    return ending
+
+
+def _runs_without_model(node: Node) -> bool:
+    """A hosted agent calls its model out of sight, and a blocked or resumed run may call none."""
+    if node.kind == "agent" and (node.model or node.usage):
+        return True
+    if node.kind == "guardrail":
+        return node.outcome == "blocked" or any(n.outcome == "blocked" for n in node.ancestors())
+    if node.kind not in ("agent", "chain"):
+        return False
+    if node.outcome in ("paused", "blocked") or resumed_with(node) is not None:
+        return True
+    has_answer = node.reply or (node.kind == "agent" and _plain(node.first("output"), "answer"))
+    return bool(has_answer and stated_question(node))
+
+
+def _first_question(work: list[Node], chunks: list[dict[str, Json]]) -> str:
     for node in work[0].lineage():
-        if node.kind in ("agent", "other") and (question := _asked_of(node)):
-            return question if node in work[-1].lineage() else _latest(question, models)
-    prompt = next(filter(None, (_last_question(model.inputs) for model in models)), "")
-    query = work[0].label("query") if work[0].kind == "retriever" else ""
+        if node.kind in (*CONTAINERS, "guardrail"):
+            if resumed_with(node) is not None:
+                return _resumed_question(node, work)
+            question = stated_question(node)
+            if question:
+                return question
+    prompts = [node.question for node in work if node.kind == "model" and node.question]
+    prompt = prompts[0] if prompts else ""
+    if prompts and quotes(prompt, prompts[-1]):  # the first was a template around it
+        prompt = prompts[-1]
+    query = _plain(work[0].first("query"), "question") if work[0].kind == "retriever" else ""
     if query and (not prompt or (query in prompt and _quotes_any(prompt, chunks))):
         return query
-    return _unwrapped(_latest(prompt, models)) if prompt else _unread_input(work[0])
+    return _unwrapped(prompt) or _unread_input(work[0])
 
 
-def read_ending(last: Node) -> Ending:
+def _resumed_question(node: Node, work: list[Node]) -> str:
+    """Return the question of the paused run if it is still in sight, or else the person's reply."""
+    asked = [message.question for message in node.outputs if message.question]
+    asked = asked[-1:] or [model.question for model in work if model.question]
+    return asked[0] if asked else display(resumed_with(node))
+
+
+def _read_lineage(last: Node, side_replies: set[str]) -> Ending:
     ending = Ending()
     for node in last.lineage():
-        if node.failed and not ending.failure:
-            ending.failure = node
-        if node.kind not in ("agent", "other", "model"):
+        if node.failed and not ending.cause:
+            ending.status, ending.cause = "failed", node
+        if node.kind not in (*CONTAINERS, "model"):
             continue
         output = node.first("output")
         if ending.raw is None:
             ending.raw = decoded(output)
-        if isinstance(structured := decoded(node.first("structured")), dict | list):
+        structured = decoded(node.first("structured"))
+        if isinstance(structured, dict | list):
             ending.structured = ending.structured or structured
-        # Below a failure, only the model's closing words can have been an answer.
-        if ending.failure and node.kind != "model" and node is not ending.failure:
-            continue
-        ending.answer = _answered_by(
-            node, output, is_final=not (ending.failure or ending.structured)
-        )
+        if node.kind == "model":
+            # Words before a tool call are an answer only if the run ends there, and ends well.
+            ending.answer = node.reply if ending.cause or ending.structured else node.text
+        elif ending.cause and node is not ending.cause:
+            continue  # below a failure, only the model's closing words can have been an answer
+        elif not node.outputs:
+            ending.answer = split_reasoning(_plain(output, "answer"))[0]
+        elif node.reply not in side_replies:  # a grader may leave the last message in a state
+            ending.answer = node.reply
         if ending.answer:
             break
-    if not ending.answer and not ending.failure:
-        # An agent, unlike a model, may end with data in place of words.
-        is_data = (
-            last.kind != "model" and isinstance(ending.raw, dict) and not read_messages(ending.raw)
-        )
-        if data := ending.structured or (is_data and ending.raw):
-            ending.answer = jsontext.dump(data)
     return ending
 
 
-def _asked_of(node: Node) -> str:
-    if node.inputs and node.inputs[-1].question:
-        return node.inputs[-1].question
-    # Messages that end otherwise may be only the history, with the question beside them.
-    beside = (_plain(value, "question") for value in node.values("input"))
-    return next(filter(None, beside), "") or _last_question(node.inputs)
+def _answer_as_data(ending: Ending, last: Node) -> str:
+    """A run may end with data in place of words."""
+    data = ending.structured
+    if not data and isinstance(ending.raw, dict) and not read_messages(ending.raw):
+        is_request = last.kind == "model" and last.calls_tools
+        if not is_request and (last.kind != "model" or not last.outputs):
+            data = ending.raw
+    return jsontext.dump(data) if data else ""
 
 
-def _answered_by(node: Node, output: Json, is_final: bool) -> str:
-    if not node.outputs:
-        return _plain(output, "answer")
-    closing: list[Message] = []
-    for message in reversed(node.outputs):
-        if message.role != "assistant":
-            break
-        closing.append(message)
-    if any(message.calls for message in closing) and not (is_final and node.kind == "model"):
-        return ""
-    # A model's outputs are alternatives, of which the first is used; an agent's are a sequence.
-    texts = [message.text.strip() for message in closing if message.text.strip()]
-    return texts[-1 if node.kind == "model" else 0] if texts else ""
+def _apply_stop(ending: Ending, nodes: list[Node], last: Node) -> None:
+    """Mark the run as paused or blocked, unless it went on afterwards."""
+    for node in reversed(nodes):
+        status = node.outcome
+        if node.kind in (*CONTAINERS, "model") and not node.aside and awaited_by(node):
+            status = "paused"
+        if status not in ("paused", "blocked") or 0 < node.end_ns <= last.start_ns:
+            continue
+        drafted = ending.author.text if ending.author else ""
+        delivered = any(drafted and _says(above, drafted) for above in node.ancestors())
+        if status == "blocked" and node.kind == "guardrail" and delivered:
+            continue  # the guardrail only watches
+        was_withheld = status == "blocked" and node.kind != "model" and ending.answer == drafted
+        if was_withheld or (status == "paused" and ending.answer.startswith("{")):
+            ending.answer = ""
+        ending.status, ending.cause, ending.structured = status, node, None
+        return
+    if ending.status == "success" and not ending.answer and _awaits_approval(last):
+        ending.status, ending.cause = "paused", last
+
+
+def _awaits_approval(last: Node) -> bool:
+    """Some agents report a call that needs approval as a tool span that has no result."""
+    if last.kind != "tool" or not any(above.kind == "agent" for above in last.ancestors()):
+        return False
+    has_arguments = last.first("tool_arguments") is not None
+    return has_arguments and last.first("tool_result") is None and not last.outputs
+
+
+def _says(node: Node, text: str) -> bool:
+    return text in (node.reply, _plain(node.first("output"), "answer"))
+
+
+def _member_of(node: Node, field: str, name: str) -> Json:
+    value = node.first(field)
+    if isinstance(value, str) and not any(key in value for key in MEMBERS[name]):
+        return None  # without the cost of decoding it
+    content = decoded(value)
+    return member(content, name) if isinstance(content, dict) else None
 
 
 def _plain(value: Json, field: str) -> str:
-    """The text itself, or that of the member which the field is known to go by."""
+    """Return the text itself, or that of the member which the field is known to go by."""
     content = decoded(value)
     while isinstance(content, dict | list):
         if isinstance(content, list):
             content = content[0] if len(content) == 1 else None
         else:
             content = next(filter(None, map(content.get, MEMBERS[field])), None)
-    return content.strip() if isinstance(content, str) and not _NOT_PROSE.match(content) else ""
-
-
-def _last_question(messages: list[Message]) -> str:
-    return next((message.question for message in reversed(messages) if message.question), "")
-
-
-def _latest(question: str, models: list[Node]) -> str:
-    """One trace may hold several turns. Then the last prompt has the first question in it."""
-    history = models[-1].inputs if models else []
-    answered = asked = False
-    for message in history:
-        if message.question == question:
-            asked = True
-        elif asked and message.role == "assistant":
-            answered = not message.calls
-        elif answered and message.question:
-            question = message.question
-    return question
+    if not isinstance(content, str) or _NOT_PROSE.match(content):
+        return ""
+    return content.strip()
 
 
 def _quotes_any(prompt: str, chunks: list[dict[str, Json]]) -> bool:
@@ -127,15 +225,18 @@ def _quotes_any(prompt: str, chunks: list[dict[str, Json]]) -> bool:
 
 
 def _unwrapped(prompt: str) -> str:
-    return next((found[1] for pattern in _PROMPTS if (found := pattern.match(prompt))), prompt)
+    for pattern in _PROMPTS:
+        if found := pattern.match(prompt):
+            return found[1]
+    return prompt
 
 
 def _unread_input(first: Node) -> str:
-    """Better the input as it was sent than nothing."""
+    """Return the input as it was sent, which is better than nothing."""
     for node in first.lineage():
-        if node.kind != "tool" and (value := node.first("input")) and not node.inputs:
-            content = decoded(value)
-            return _plain(value, "question") or (
-                content if isinstance(content, str) else jsontext.dump(content)
-            )
+        content = decoded(node.first("input"))
+        if content and node.kind != "tool" and not node.inputs:
+            if isinstance(content, str):
+                return content
+            return _plain(content, "question") or jsontext.dump(content)
     return ""

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.formats.otlp.assembly import assemble, work_in
+from agentaudit.shared.formats.otlp.assembly import assemble_trace
 from agentaudit.shared.formats.otlp.json_encoding import read_document, signal_of
-from agentaudit.shared.formats.otlp.tree import read_tree
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.spans import Span
 
@@ -25,16 +24,17 @@ def read_otlp(documents: Iterable[Json]) -> list[dict[str, Any]]:
     traces: defaultdict[str, dict[str, Span]] = defaultdict(dict)
     for document in documents:
         signal = signal_of(document) or "traces"
-        export = read_document(document, signal)
+        export = read_document(document, signal, takes_base64=True)
         if export.rejected and signal == "traces":  # most log records are rightly left out
             raise InvalidEventError(export.cause)
         for span in export.spans:
             traces[span["trace_id"]].setdefault(span["span_id"], span)
     events = []
     for trace_id, spans in traces.items():
-        nodes = read_tree(spans.values())
-        if work_in(nodes):
-            events.append(assemble(nodes) | {"event_id": trace_id})
+        trace = assemble_trace(list(spans.values()), trace_id)
+        if trace.kinds:
+            trace.events[0]["event_id"] = trace_id
+            events += trace.events
     if not events:
         raise InvalidEventError("no span of a model, tool or retriever was found in this OTLP")
     return events

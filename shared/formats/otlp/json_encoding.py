@@ -10,6 +10,7 @@ from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.event import clean, parse_json
 from agentaudit.shared.event.text import clean_text
 from agentaudit.shared.formats.otlp.decoding import (
+    MAX_VALUES,
     STATUS_ERROR,
     Export,
     Origin,
@@ -27,6 +28,7 @@ _LISTS: dict[Signal, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "logs": (("resourceLogs",), ("scopeLogs",)),
 }
 _HEX = re.compile("[0-9a-fA-F]*")
+_BASE64_ID = re.compile("[A-Za-z0-9+/]{22}==|[A-Za-z0-9+/]{11}=")
 _WHOLE_NUMBER = re.compile(r"-?\d{1,30}(\.\d{0,30})?([eE]\+?\d\d?)?", re.ASCII)
 _CAPITAL = re.compile("[A-Z]")
 _TYPE_NAMES = {dict: "an object", list: "an array", str: "a string", bool: "true or false"}
@@ -37,11 +39,12 @@ _ENUMS = {"SPAN_KIND_SERVER": 2, "SPAN_KIND_CONSUMER": 5, "STATUS_CODE_ERROR": S
 class _Message:
     """A JSON object that knows its place in the request, so that an error can name it."""
 
-    def __init__(self, fields: Json, place: str) -> None:
+    def __init__(self, fields: Json, place: str, takes_base64: bool) -> None:
         if not isinstance(fields, dict):
             raise InvalidEventError("must be an object", place or "the body")
         self.place = place
         self.fields = fields
+        self.takes_base64 = takes_base64
 
     def raw(self, name: str) -> Json:
         value = self.fields.get(name)
@@ -58,6 +61,8 @@ class _Message:
 
     def hex(self, name: str) -> str:
         value: str = self.typed(name, str)
+        if self.takes_base64 and _BASE64_ID.fullmatch(value):
+            return base64.b64decode(value).hex()
         if not _HEX.fullmatch(value):
             raise self.error(name, "must be hex, not base64")
         return value.lower()
@@ -75,12 +80,12 @@ class _Message:
         return self.integer(name)
 
     def child(self, name: str) -> "_Message":
-        return _Message(self.typed(name, dict), self._inside(name))
+        return _Message(self.typed(name, dict), self._inside(name), self.takes_base64)
 
     def children(self, *names: str) -> Iterator["_Message"]:
         for name in names:
             for index, item in enumerate(self.typed(name, list)):
-                yield _Message(item, f"{self._inside(name)}[{index}]")
+                yield _Message(item, f"{self._inside(name)}[{index}]", self.takes_base64)
 
     def error(self, name: str, cause: str) -> InvalidEventError:
         return InvalidEventError(cause, self._inside(name))
@@ -99,13 +104,16 @@ _SNAKE_CASE = _SnakeCase()
 
 def decode(body: bytes, signal: Signal = "traces") -> Export:
     """Return the spans or the log records of a request's body. Raises InvalidEventError."""
-    return read_document(parse_json(body), signal)
+    return read_document(parse_json(body, MAX_VALUES), signal)
 
 
-def read_document(document: Json, signal: Signal) -> Export:
-    """Return the spans or the log records of a parsed request. Raises InvalidEventError."""
+def read_document(document: Json, signal: Signal, takes_base64: bool = False) -> Export:
+    """Return the spans or the log records of a parsed request. Raises InvalidEventError.
+
+    The protocol forbids ids in base64, but files that protobuf's own writer made have them.
+    """
     resource_names, scope_names = _LISTS[signal]
-    request = _Message(document, "")
+    request = _Message(document, "", takes_base64)
     if document and signal_of(document) != signal:
         raise InvalidEventError(f"no {resource_names[0]} was found: this is not OTLP for {signal}")
     export = Export()

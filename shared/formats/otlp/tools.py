@@ -1,55 +1,128 @@
 """A run's tool calls, joined from its tool spans and from its models' messages."""
 
+import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agentaudit.shared import jsontext
+from agentaudit.shared.formats.messages import Message, read_messages
 from agentaudit.shared.formats.otlp.conventions import WORDS
-from agentaudit.shared.formats.otlp.messages import Call, Message, payload, read_messages
+from agentaudit.shared.formats.otlp.side_calls import quotes
 from agentaudit.shared.formats.otlp.tree import Node, instant, milliseconds
+from agentaudit.shared.formats.tool_calls import ToolCall, read_tool_call
 from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
 
-# How far a call and its other half may lie apart. It keeps the work linear, under the write lock.
+# How far a call and its other half may lie apart. It keeps the work linear.
 _MAX_AT_ONCE = 100
 
 
 @dataclass(eq=False)
-class _Use:
-    call: Call
+class ToolUse:
+    """A call, with the model that asked for it and the span that ran it, where known."""
+
+    call: ToolCall
     when_ns: int  # only for the order
     asker: Node | None = None
     runner: Node | None = None
 
+    def to_json(self) -> dict[str, Json]:
+        call, node = self.call, self.runner
+        item = {
+            "id": call.call_id or None,
+            "name": call.name,
+            "arguments": call.arguments,
+            "result": call.result,
+            "error": call.error or None,
+            "started_at": node and instant(node.start_ns),
+            "duration_ms": node and milliseconds(node.start_ns, node.end_ns),
+        }
+        if call.sub_agent:
+            item["sub_agent"] = call.sub_agent
+        return item
 
-def read_tool_calls(nodes: list[Node]) -> list[dict[str, Json]]:
+
+def read_tool_uses(nodes: list[Node], side_calls: set[Node]) -> list[ToolUse]:
+    """Return each tool call once, in order."""
     talk = _Talk()
-    models = [node for node in nodes if node.kind == "model"]
+    models = [node for node in nodes if node.kind == "model" and node not in side_calls]
     for node in models or [node for node in nodes if node.kind == "agent"]:
         talk.read_prompt(node)
         talk.read_reply(node)
     uses = talk.uses
-    unrun: defaultdict[str, list[_Use]] = defaultdict(list)
+    unrun: defaultdict[str, list[ToolUse]] = defaultdict(list)
     for use in uses:
         unrun[use.call.name].append(use)
+    unasked = []
     for node in filter(_is_one_call, nodes):
         call = _read_span(node)
-        if match := _request_for(call, unrun[call.name]):
-            unrun[call.name].remove(match)
-            match.call, match.runner = _joined(call, match.call), node
-            match.when_ns = node.start_ns
+        use = _request_for(call, unrun[call.name])
+        if use:
+            unrun[call.name].remove(use)
+            use.call, use.runner, use.when_ns = _joined(call, use.call), node, node.start_ns
         else:
-            uses.append(_Use(call, node.start_ns, runner=node))
-    return [_as_json(use) for use in sorted(uses, key=lambda use: use.when_ns)]
+            unasked.append(ToolUse(call, node.start_ns, runner=node))
+    uses += _join_renamed(unasked, uses)
+    _mark_sub_agents(uses, models)
+    return sorted(uses, key=lambda use: use.when_ns)
+
+
+def _join_renamed(unasked: list[ToolUse], uses: list[ToolUse]) -> list[ToolUse]:
+    """Join spans that do not bear their call's name, as a handoff's. Return the other spans."""
+    by_id = {use.call.call_id: use for use in uses if use.call.call_id and not use.runner}
+    by_parent: defaultdict[Node | None, list[ToolUse]] = defaultdict(list)
+    for use in uses:
+        if use.asker and not use.runner:
+            by_parent[use.asker.parent].append(use)
+    rest = []
+    for run in unasked:
+        request = by_id.pop(run.call.call_id, None)
+        if not request and run.runner and not run.runner.label("tool_name"):
+            beside = by_parent[run.runner.parent][:_MAX_AT_ONCE]
+            request = next((u for u in beside if _is_named_after(run, u) and not u.runner), None)
+        if request:
+            request.call = _joined(request.call, replace(run.call, arguments=None))
+            request.runner, request.when_ns = run.runner, run.when_ns
+        else:
+            rest.append(run)
+    return rest
+
+
+def _is_named_after(run: ToolUse, request: ToolUse) -> bool:
+    """Return whether the names end alike, as "handoff to Sales" and `transfer_to_sales` do."""
+    last_words = [re.findall(r"[^\W_]+", use.call.name.lower())[-1:] for use in (run, request)]
+    return last_words[0] == last_words[1]
+
+
+def _mark_sub_agents(uses: list[ToolUse], models: list[Node]) -> None:
+    """Mark each call whose result is the reply of a model that ran inside it."""
+    by_runner = {use.runner: use for use in uses if use.runner}
+    for model in models:
+        agent = model.agent_name
+        for above in model.ancestors() if model.aside and model.reply else ():
+            use = by_runner.get(above)
+            if use and _repeats(use.call, model.reply):
+                use.call = replace(use.call, sub_agent=agent or use.call.name)
+            agent = agent or above.agent_name
+
+
+def _repeats(call: ToolCall, reply: str) -> bool:
+    if call.result == decoded(reply):
+        return True
+    text = call.result_text
+    # A tool may also have a model write its query, and return that beside the rows.
+    return len(text) < 2 * len(reply) + 100 and any(
+        quotes(text, form) for form in (reply, jsontext.dump(reply)[1:-1])
+    )
 
 
 class _Talk:
     """The calls in a run's messages. Each prompt repeats the earlier ones, and adds results."""
 
     def __init__(self) -> None:
-        self.uses: list[_Use] = []
-        self._alike: defaultdict[tuple[str, str], list[_Use]] = defaultdict(list)
-        self._latest: dict[str, _Use] = {}  # by id
+        self.uses: list[ToolUse] = []
+        self._alike: defaultdict[tuple[str, str], list[ToolUse]] = defaultdict(list)
+        self._latest: dict[str, ToolUse] = {}  # by id
 
     def read_prompt(self, node: Node) -> None:
         history, turn = _split_at_question(node.inputs)
@@ -62,27 +135,27 @@ class _Talk:
                     earlier = alike[repeats[key]] if repeats[key] < len(alike) else None
                     repeats[key] += 1
                 else:  # a result alone, since the provider keeps the conversation
-                    earlier = self._latest.get(call.id)
+                    earlier = self._latest.get(call.call_id)
                 if earlier:
                     earlier.call = _joined(earlier.call, call)
                 elif is_current:
-                    self._add(_Use(call, node.start_ns))
+                    self._add(ToolUse(call, node.start_ns))
 
     def read_reply(self, node: Node) -> None:
         for call in _with_results(_split_at_question(node.outputs)[1]):
             # Two instrumentations may report one model call.
             askers = (use.asker for use in self._alike[_key(call)][-_MAX_AT_ONCE:])
             if not any(asker and asker is not node and asker.overlaps(node) for asker in askers):
-                self._add(_Use(call, node.end_ns, node))
+                self._add(ToolUse(call, node.end_ns, node))
 
-    def _add(self, use: _Use) -> None:
+    def _add(self, use: ToolUse) -> None:
         self.uses.append(use)
         self._alike[_key(use.call)].append(use)
-        self._latest[use.call.id] = use
+        self._latest[use.call.call_id] = use
 
 
-def _key(call: Call) -> tuple[str, str]:
-    """Not the id, which some providers repeat and some instrumentations give only one way."""
+def _key(call: ToolCall) -> tuple[str, str]:
+    """Return what identifies a call: not its id, which may repeat or be missing."""
     arguments = call.arguments
     if isinstance(arguments, dict):
         arguments = sorted(arguments.items())
@@ -94,8 +167,8 @@ def _split_at_question(messages: list[Message]) -> tuple[list[Message], list[Mes
     return messages[:start], messages[start:]
 
 
-def _with_results(messages: list[Message]) -> list[Call]:
-    calls: list[Call] = []
+def _with_results(messages: list[Message]) -> list[ToolCall]:
+    calls: list[ToolCall] = []
     unanswered: list[int] = []
     for message in messages:
         for call in message.calls:
@@ -107,24 +180,27 @@ def _with_results(messages: list[Message]) -> list[Call]:
             if place is not None:
                 del unanswered[recent.index(place) - len(recent)]
                 calls[place] = _joined(calls[place], result)
-            elif result.id:
-                calls.append(Call(result.id, result=result.result, failed=result.failed))
+            elif result.call_id:
+                calls.append(replace(result, name=""))
     return calls
 
 
-def _answers(result: Call, call: Call) -> bool:
-    return result.id == call.id if result.id and call.id else result.name in ("", call.name)
+def _answers(result: ToolCall, call: ToolCall) -> bool:
+    if result.call_id and call.call_id:
+        return result.call_id == call.call_id
+    return result.name in ("", call.name)
 
 
-def _joined(better: Call, other: Call) -> Call:
+def _joined(better: ToolCall, other: ToolCall) -> ToolCall:
     # A span may give a lone argument without its name.
     named = isinstance(better.arguments, dict) or other.arguments is None
-    return Call(
-        better.id or other.id,
-        better.name or other.name,
-        better.arguments if named else other.arguments,
-        other.result if better.result is None else better.result,
-        better.failed or other.failed,
+    outcome = better if better.result is not None or better.error else other
+    return replace(
+        outcome,
+        call_id=better.call_id or other.call_id,
+        name=better.name or other.name,
+        arguments=better.arguments if named else other.arguments,
+        error=better.error or other.error,
     )
 
 
@@ -132,32 +208,37 @@ def _is_one_call(node: Node) -> bool:
     """A wrapper and what it wraps, or a client and its server, may each report the same call."""
     if node.kind != "tool" or _name(node) in WORDS["not_tools"]:
         return False
-    outer = node.aside and next((s for s in node.ancestors() if s.kind != "other"), None)
+    outer = node.aside and next(
+        (s for s in node.ancestors() if s.kind not in ("chain", "unknown")), None
+    )
     return not (outer and outer.kind == "tool" and _name(outer) == _name(node))
 
 
 def _name(node: Node) -> str:
-    return node.label("tool_name") or node.span["name"].removeprefix("execute_tool ")
+    return node.label("tool_name") or node.name.removeprefix("execute_tool ")
 
 
-def _read_span(node: Node) -> Call:
-    call = Call(node.label("tool_call_id"), _name(node), _arguments(node.first("tool_arguments")))
-    result = payload(node.first("tool_result"))
+def _read_span(node: Node) -> ToolCall:
+    name, arguments = _name(node), _arguments(node.first("tool_arguments"))
+    result = decoded(node.first("tool_result"))
+    call = _read_result(result, name)
     if result is None:  # some report a call as a message in and a message out
-        given = [part for m in node.inputs for part in (*m.calls, *m.results)]
-        if given and call.arguments is None:
-            call.arguments = given[0].result if given[0].arguments is None else given[0].arguments
+        given = [part for message in node.inputs for part in (*message.calls, *message.results)]
+        if given and arguments is None:
+            arguments = given[0].result if given[0].arguments is None else given[0].arguments
         for message in node.outputs[:1]:
-            call.result = message.results[0].result if message.results else decoded(message.text)
-    elif isinstance(result, dict):
-        return _joined(call, _opened(result, call.name))
-    else:
-        call.result = result
-    return call
+            call = message.results[0] if message.results else _read_result(message.text, name)
+    return replace(
+        call,
+        call_id=node.label("tool_call_id") or call.call_id,
+        name=name,
+        arguments=arguments,
+        error=(node.error or call.error or "error") if node.failed else call.error,
+    )
 
 
 def _arguments(value: Json) -> Json:
-    """Without the envelope that a tracing decorator puts around a function's arguments."""
+    """Return arguments without the envelope that a tracing decorator puts around them."""
     arguments = decoded(value)
     if not isinstance(arguments, dict):
         return arguments
@@ -170,46 +251,31 @@ def _arguments(value: Json) -> Json:
     return arguments
 
 
-def _opened(result: dict[str, Json], name: str) -> Call:
-    """A result without the framework's record around it."""
-    if "raw_output" in result and "tool_name" in result:  # LlamaIndex
-        return Call(result=payload(result["raw_output"]), failed=result.get("is_error") is True)
-    if result.get("name") == name and result.keys() <= {"id", "name", "response"}:  # Gemini
-        return Call(str(result.get("id") or ""), result=result.get("response"))
-    if result.keys() <= {"output", "kwargs"} and "kwargs" in result:  # OpenLLMetry
-        inner = payload(result.get("output"))
-        return _opened(inner, name) if isinstance(inner, dict) else Call(result=inner)
-    holders = (result, result.get("data"), result.get("kwargs"))
-    if any(isinstance(holder, dict) and "tool_call_id" in holder for holder in holders):
-        for message in read_messages(result):
-            for found in message.results:
-                return found
-    return Call(result=result)
+def _read_result(result: Json, name: str) -> ToolCall:
+    """Read a result, without the record that a framework may have put around it."""
+    if isinstance(result, dict):
+        is_llamaindex = "raw_output" in result and "tool_name" in result
+        if is_llamaindex:
+            return read_tool_call(
+                {"result": result["raw_output"], "is_error": result.get("is_error")}
+            )
+        if result.get("name") == name and result.keys() <= {"id", "name", "response"}:  # Gemini
+            return read_tool_call(result)
+        if result.keys() <= {"output", "kwargs"} and "kwargs" in result:  # OpenLLMetry
+            return _read_result(decoded(result.get("output")), name)
+        holders = (result, result.get("data"), result.get("kwargs"))
+        if any(isinstance(holder, dict) and "tool_call_id" in holder for holder in holders):
+            for message in read_messages(result):
+                if message.results:
+                    return message.results[0]
+    return read_tool_call({"result": result})
 
 
-def _request_for(call: Call, requests: list[_Use]) -> _Use | None:
-    def likeness(use: _Use) -> tuple[bool, bool]:
+def _request_for(call: ToolCall, requests: list[ToolUse]) -> ToolUse | None:
+    def likeness(use: ToolUse) -> tuple[bool, bool]:
         asked = use.call.arguments
         lone = list(asked.values()) if isinstance(asked, dict) else None
         same_arguments = asked == call.arguments or lone in ([call.arguments], call.arguments or ())
-        return bool(call.id) and use.call.id == call.id, same_arguments
+        return bool(call.call_id) and use.call.call_id == call.call_id, same_arguments
 
     return max(requests[:_MAX_AT_ONCE], key=likeness, default=None)
-
-
-def _as_json(use: _Use) -> dict[str, Json]:
-    call, node = use.call, use.runner
-    result, error = call.result, None
-    if node and node.failed:
-        error = node.error or "error"
-    elif call.failed:
-        result, error = None, result or "error"
-    return {
-        "id": call.id or None,
-        "name": call.name,
-        "arguments": call.arguments,
-        "result": result,
-        "error": error,
-        "started_at": node and instant(node.start_ns),
-        "duration_ms": node and milliseconds(node.start_ns, node.end_ns),
-    }

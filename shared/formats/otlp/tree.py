@@ -1,29 +1,41 @@
 """A trace's spans as a tree of nodes, each read through the conventions."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from itertools import chain
 
+from agentaudit.shared.formats.messages import Message, read_message, read_messages
 from agentaudit.shared.formats.otlp import conventions
-from agentaudit.shared.formats.otlp.messages import Message, read_messages
-from agentaudit.shared.formats.values import as_number, decoded
+from agentaudit.shared.formats.otlp.conventions import EVENT_ROLES, PATTERNS, WORDS
+from agentaudit.shared.formats.usage import Usage, read_usage
+from agentaudit.shared.formats.values import as_list, decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.spans import Span
+from agentaudit.shared.spans import LOG_RECORD, Span
 
 WORK = ("model", "tool", "retriever")
-TOKENS = ("input_tokens", "output_tokens", "total_tokens")
+CONTAINERS = ("agent", "chain", "unknown")
 
 # What runs inside one of these serves the agent, and is not its talk with the user.
-_ASIDES = ("tool", "retriever", "check")
+_ASIDES = ("tool", "retriever", "guardrail", "evaluator")
+_TOKENS = (
+    "input_tokens",
+    "output_tokens",
+    "total_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+)
 _CHOICE = "gen_ai.choice"
-_DEEPEST = 100  # deeper nodes become siblings, so that walking upwards stays cheap
+_MAX_DEPTH = 100  # deeper nodes become siblings, so that walking upwards stays cheap
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LATEST_NS = 2**64
 _ATTRIBUTE_LIMIT = 128  # past it, OpenTelemetry's SDKs drop attributes
 
 
 class Node:
+    """A span, with its place in the trace and its content as messages."""
+
     def __init__(self, span: Span) -> None:
         self.span = span
         self.start_ns = span["start_ns"] if 0 < span["start_ns"] < _LATEST_NS else 0
@@ -32,23 +44,33 @@ class Node:
         self.attributes: dict[str, Json] = span["attributes"]
         self._message_events: list[dict[str, Json]] = []
         self._exception: dict[str, Json] = {}
-        self.found: list[dict[str, Json]] = []  # a vector store's results
+        self.search_results: list[dict[str, Json]] = []
+        self.approvals: list[dict[str, Json]] = []
         for event in span["events"]:
-            name, attributes = event["name"], event["attributes"]
-            if name in conventions.EVENT_ROLES:
-                body = decoded(conventions.member(attributes, "event_body"))
-                fields = body if isinstance(body, dict) else attributes
-                self._message_events.append(fields | {"event.name": name})
-            elif name == "exception":
-                self._exception = attributes
-            elif name in conventions.WORDS["result_events"]:
-                self.found.append({k.removeprefix(f"{name}."): v for k, v in attributes.items()})
-            elif name.startswith("gen_ai."):
-                self.attributes = attributes | self.attributes
-        self.kind = "retriever" if self.found else conventions.kind_of(self.attributes)
+            self._read_event(event["name"], event["attributes"])
+        self.kind = conventions.kind_of(self.attributes)
+        if self.search_results:
+            self.kind = "retriever"
+        elif self.kind == "unknown" and self._message_events:
+            self.kind = "model"
         self.parent: Node | None = None
         self.depth = 0
         self.aside = False
+
+    def _read_event(self, name: str, attributes: dict[str, Json]) -> None:
+        body = decoded(conventions.member(attributes, "event_body"))
+        fields = body if isinstance(body, dict) else attributes
+        if name in EVENT_ROLES:
+            self._message_events.append(fields | {"event.name": name})
+        elif name == "exception":
+            self._exception = attributes
+        elif name in WORDS["result_events"]:
+            prefix = f"{name}."
+            self.search_results.append({k.removeprefix(prefix): v for k, v in attributes.items()})
+        elif "approval" in name:
+            self.approvals.append(attributes)
+        elif name.startswith("gen_ai."):
+            self.attributes = fields | attributes | self.attributes
 
     def values(self, field: str) -> Iterator[Json]:
         return conventions.values(self.attributes, field)
@@ -57,22 +79,37 @@ class Node:
         return next(self.values(field), None)
 
     def label(self, field: str) -> str:
-        return next((str(v) for v in self.values(field) if type(v) in (str, int) and v != ""), "")
+        """Return the field's first value that is a text or a whole number, as text."""
+        for value in map(decoded, self.values(field)):
+            if type(value) in (str, int) and value != "":
+                return str(value)
+        return ""
+
+    @property
+    def name(self) -> str:
+        return self.span["name"]
 
     @cached_property
-    def tokens(self) -> tuple[int, ...] | None:
-        """The counts under TOKENS, if it reports any. An embedding's are not the run's."""
+    def model(self) -> str:
+        return self.label("request_model") or self.label("response_model")
+
+    @cached_property
+    def agent_name(self) -> str:
+        """The name that this span gives to its agent."""
+        name = self.label("agent_name")
+        if not name and self.kind == "agent":
+            return self.label("name_of_agent_span")
+        return name
+
+    @cached_property
+    def usage(self) -> Usage | None:
+        """The tokens that it reports. An embedding's are not the run's."""
         if self.kind == "embedding":
             return None
-        counts = [_count(self.first(name)) for name in TOKENS]
-        if (
-            not any(counts)
-            and self.kind == "model"
-            and isinstance(raw := self.first("usage"), dict)
-        ):
-            counts = [_count(conventions.member(raw, name)) for name in TOKENS]
-        used, made, total = counts
-        return (used, made, total or used + made) if any(counts) else None
+        usage = read_usage({name: self.first(name) for name in _TOKENS})
+        if usage is None and self.kind == "model":
+            return next(filter(None, map(read_usage, map(decoded, self.values("usage")))), None)
+        return usage
 
     def ancestors(self) -> Iterator["Node"]:
         node = self.parent
@@ -81,7 +118,7 @@ class Node:
             node = node.parent
 
     def lineage(self) -> list["Node"]:
-        """From the outermost node down to this one."""
+        """Return the nodes from the outermost down to this one."""
         return [self, *self.ancestors()][::-1]
 
     def overlaps(self, other: "Node") -> bool:
@@ -93,7 +130,7 @@ class Node:
         is_model = self.kind == "model"
         best: list[Message] = []
         for value in chain(self.values("prompt") if is_model else (), self.values("input")):
-            messages = read_messages(value, "user" if is_model else "")
+            messages = _read_content(value, "user" if is_model else "")
             best = max(best, messages, key=_fullness)
             if is_model and len(self.attributes) < _ATTRIBUTE_LIMIT and _fullness(best)[0]:
                 break
@@ -101,10 +138,12 @@ class Node:
 
     @cached_property
     def outputs(self) -> list[Message]:
+        """From the best source, unless only another has the results of the provider's own tools."""
         role = "assistant" if self.kind == "model" else ""
-        found = (read_messages(value, role) for value in self.values("output"))
-        messages = next(filter(_say_something, found), None) or self._transcript[1]
-        return messages + read_messages(_typed_calls(self.first("requested_calls")), "assistant")
+        found = (_read_content(value, role) for value in self.values("output"))
+        messages = max(filter(_say_something, found), key=_has_sources, default=None)
+        requested = _typed_calls(self.first("requested_calls"))
+        return (messages or self._transcript[1]) + read_messages(requested, "assistant")
 
     @cached_property
     def _transcript(self) -> tuple[list[Message], list[Message]]:
@@ -113,16 +152,97 @@ class Node:
         if events:  # here the event's name says which is which
             given = [event for event in events if event["event.name"] != _CHOICE]
             chosen = [event for event in events if event["event.name"] == _CHOICE]
-            return read_messages(given), read_messages(chosen)
-        messages = read_messages(self.first("transcript"))
+            return _read_events(given), _read_events(chosen)
+        messages = _read_events(as_list(decoded(self.first("transcript"))))
         end = len(messages)
         while end and messages[end - 1].role == "assistant":
             end -= 1
         return messages[:end], messages[end:]
 
     @cached_property
+    def question(self) -> str:
+        """The latest question in its input messages. An image sent after it does not hide it."""
+        media = ""
+        for message in reversed(self.inputs):
+            if message.question and message.text:
+                return message.text
+            if media and not message.question:
+                break
+            media = media or message.question
+        return media
+
+    @cached_property
+    def text(self) -> str:
+        """What the assistant said last. A model's outputs are alternatives; the first is used."""
+        texts = [message.text.strip() for message in self._closing if message.text.strip()]
+        if not texts:
+            return ""
+        return texts[0] if self.kind == "model" else texts[-1]
+
+    @property
+    def calls_tools(self) -> bool:
+        """Whether it ends by asking for tools. A provider's own tools run before its reply."""
+        closing = self._closing if self.kind == "model" else self._closing[-1:]
+        if len(closing) > 1 and closing[-1].text and closing[0].calls:
+            closing = closing[-1:]
+        calls = (call for message in closing for call in message.calls)
+        answered = {result.call_id for message in closing for result in message.results}
+        return any(call.result is None and call.call_id not in answered for call in calls)
+
+    @property
+    def reply(self) -> str:
+        """Its text, unless that only leads up to a tool call."""
+        return "" if self.calls_tools else self.text
+
+    @cached_property
+    def _closing(self) -> list[Message]:
+        start = len(self.outputs)
+        while start and self.outputs[start - 1].role == "assistant":
+            start -= 1
+        return self.outputs[start:]
+
+    @cached_property
+    def instructions(self) -> str:
+        texts = [message.text for message in self.inputs if message.role == "system"]
+        if not any(texts):
+            for value in self.values("instructions"):
+                texts = [message.text for message in read_messages(value, "system")]
+                if any(texts):
+                    break
+        return "\n\n".join(dict.fromkeys(filter(None, texts)))
+
+    @cached_property
+    def outcome(self) -> str:
+        """`failed`, `paused` or `blocked` if it reports so, and else nothing."""
+        has_error = self.span["failed"] or self.first("error_type") is not None
+        cause = self.error[:200]
+        for outcome in ("paused", "blocked"):
+            if PATTERNS[outcome].search(cause):
+                return outcome
+        if self.kind == "guardrail" and self._has_tripped(has_error):
+            return "blocked"
+        reasons = as_list(self.first("finish_reason")) if self.kind == "model" else []
+        if any(str(reason).lower() in WORDS["filtered"] for reason in reasons):
+            return "blocked"
+        if has_error and not PATTERNS["control"].search(cause):
+            return "failed"
+        return ""
+
+    def _has_tripped(self, has_error: bool) -> bool:
+        if has_error:
+            return not self.error or bool(PATTERNS["rejected"].search(self.error))
+        verdict = decoded(self.first("output"))
+        if not isinstance(verdict, dict):
+            verdict = {}
+        return (
+            self.first("tripped") is True
+            or conventions.member(verdict, "tripped") is True
+            or conventions.member(verdict, "passed") is False
+        )
+
+    @property
     def failed(self) -> bool:
-        return self.span["failed"] or self.first("error_type") is not None
+        return self.outcome == "failed"
 
     @property
     def exception(self) -> str:
@@ -131,15 +251,16 @@ class Node:
 
     @property
     def error(self) -> str:
-        """The cause of a failure in a line or so, without its stack trace."""
-        status = self.span["status_message"]
+        """The cause of its outcome in a line or so, without a stack trace."""
+        status = self.span["status_message"] or self.label("status_message")
         brief = status.partition("Traceback (most recent call last)")[0].strip()
         return self.exception or brief or status or self.label("error_type")
 
 
 def read_tree(spans: Iterable[Span]) -> list[Node]:
-    """In order of their start, whatever the order in which the spans came."""
-    nodes = sorted(map(Node, spans), key=lambda node: (node.start_ns, node.span["span_id"]))
+    """Return the nodes in order of their start, whatever the order in which the spans came."""
+    nodes = [Node(span) for span in _with_log_records(spans)]
+    nodes.sort(key=lambda node: (node.start_ns, node.span["span_id"]))
     by_id = {node.span["span_id"]: node for node in nodes}
     placed: set[Node] = set()
     for node in nodes:
@@ -153,7 +274,7 @@ def read_tree(spans: Iterable[Span]) -> list[Node]:
         if above in path:
             above = None
         for child in reversed(path):
-            if above and above.depth == _DEEPEST:
+            if above and above.depth == _MAX_DEPTH:
                 above = above.parent
             if above:
                 child.parent, child.depth = above, above.depth + 1
@@ -169,12 +290,55 @@ def instant(nanoseconds: int) -> str | None:
 
 
 def milliseconds(start_ns: int, end_ns: int) -> float | None:
-    return round((end_ns - start_ns) / 1e6, 3) if 0 < start_ns <= end_ns else None
+    if not 0 < start_ns <= end_ns:
+        return None
+    return round((end_ns - start_ns) / 1e6, 3)
 
 
-def _count(value: Json) -> int:
-    number = as_number(value)
-    return int(number) if number and 0 < number < 2**53 else 0
+def _with_log_records(spans: Iterable[Span]) -> list[Span]:
+    """Return the spans with their log records as events. Records stand in for a missing span."""
+    by_id: dict[str, Span] = {}
+    records: defaultdict[str, list[Span]] = defaultdict(list)
+    for span in spans:
+        if type(span["attributes"].get(LOG_RECORD)) is int:
+            records[span["parent_id"]].append(span)
+        else:
+            by_id[span["span_id"]] = span
+    for span_id, own in records.items():
+        own.sort(key=lambda record: (record["start_ns"], record["attributes"][LOG_RECORD]))
+        if span_id in by_id:
+            span = by_id[span_id].copy()
+        else:
+            span = own[0].copy()
+            span.update({"span_id": span_id, "end_ns": own[-1]["end_ns"], "attributes": {}})
+            span["events"] = []
+        span["events"] = span["events"] + [event for record in own for event in record["events"]]
+        span["user_id"] = span["user_id"] or own[0]["user_id"]
+        span["conversation_id"] = span["conversation_id"] or own[0]["conversation_id"]
+        by_id[span_id] = span
+    return list(by_id.values())
+
+
+def _read_content(value: Json, role: str) -> list[Message]:
+    """Read messages. A model may also be given, or return, bare text or bare JSON."""
+    content = decoded(value)
+    return read_messages(content if isinstance(content, str) else value, role)
+
+
+def _read_events(events: list[Json]) -> list[Message]:
+    """Read messages whose role may be given only by the name of their event."""
+    messages = []
+    for event in events:
+        if not isinstance(event, dict):
+            continue
+        inner = decoded(event.get("message"))
+        fields = inner if isinstance(inner, dict) else event
+        role = EVENT_ROLES.get(str(event.get("event.name")))
+        if role and not fields.get("role"):
+            messages.append(read_message(fields, role))
+        else:
+            messages += read_messages(fields)
+    return messages
 
 
 def _fullness(messages: list[Message]) -> tuple[bool, int]:
@@ -183,6 +347,13 @@ def _fullness(messages: list[Message]) -> tuple[bool, int]:
 
 def _say_something(messages: list[Message]) -> bool:
     return any(message.text or message.calls or message.results for message in messages)
+
+
+def _has_sources(messages: list[Message]) -> bool:
+    return any(
+        message.chunks or message.results or any(call.result for call in message.calls)
+        for message in messages
+    )
 
 
 def _typed_calls(value: Json) -> Json:

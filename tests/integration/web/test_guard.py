@@ -17,7 +17,7 @@ PUBLIC = {
     "/api/v1/openapi.json",
     "/audit/static/<path:filename>",
 }
-SENDING = {"/api/v1/events", "/v1/traces"}
+SENDING = {"/api/v1/events", "/v1/traces", "/v1/logs"}
 ASKING = {"/api/v1/events/<text:event_id>", "/api/v1/failures"}
 
 

@@ -6,8 +6,7 @@ import json
 from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from agentaudit.shared.formats.otlp import json_encoding
-from agentaudit.shared.formats.otlp.assembly import assemble
+from agentaudit.shared.formats.otlp import assembly, json_encoding
 from agentaudit.shared.formats.otlp.tree import read_tree
 
 TRACE = "ab" * 16
@@ -73,8 +72,14 @@ def decoded(*spans, **options):
     return json_encoding.decode(json.dumps(request(*spans, **options)).encode()).spans
 
 
+def events_of(*spans, **options):
+    """Return the events of these spans. A fault in assembly is raised."""
+    return assembly._assemble(read_tree(decoded(*spans, **options)), TRACE).events
+
+
 def event_of(*spans, **options):
-    return assemble(read_tree(decoded(*spans, **options)))
+    [event] = events_of(*spans, **options)
+    return event
 
 
 def says(role, text):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agentaudit.shared.formats import messages
 from agentaudit.shared.formats.otlp import conventions
-from agentaudit.shared.formats.otlp.assembly import assemble
-from agentaudit.shared.formats.otlp.tree import read_tree
+from agentaudit.shared.formats.otlp.assembly import assemble_trace
 from tests.unit.traces.otlp import (
     ANSWER,
     ARGUMENTS,
@@ -18,6 +18,7 @@ from tests.unit.traces.otlp import (
     chat,
     decoded,
     event_of,
+    events_of,
     flat,
     returns,
     says,
@@ -126,11 +127,11 @@ def test_the_query_is_the_question_when_the_prompt_is_made_of_it_and_the_chunks(
     assert event_of(span(1), span(2, 1, retriever), span(3, 1, model))["user_input"] == QUESTION
 
 
-def test_the_latest_of_several_turns_is_the_question_and_an_observation_is_not():
+def test_a_later_question_is_a_turn_and_an_observation_is_not():
     first = [says("user", "Hi"), says("assistant", "Hello")]
     later = [*first, ASKED, says("assistant", "Action: look"), says("user", "Observation: 12")]
     spans = span(1), span(2, 1, chat(first[:1], first[1])), span(3, 1, chat(later, ANSWERED))
-    assert event_of(*spans)["user_input"] == QUESTION
+    assert [event["user_input"] for event in events_of(*spans)] == ["Hi", QUESTION]
 
 
 def test_a_sub_agent_and_a_guardrail_do_not_speak_for_the_run():
@@ -146,7 +147,7 @@ def test_two_instrumentations_of_one_model_call_count_once():
     call = chat([ASKED], asks_for())
     spans = decoded(span(1), span(2, 1, call, ms=(10, 50)), library="framework")
     spans += decoded(span(3, 1, call, ms=(11, 49)), library="client")
-    result = assemble(read_tree(spans))["agent_result"]
+    result = assemble_trace(spans, TRACE).events[0]["agent_result"]
     assert (result["usage"]["total_tokens"], len(result["tool_calls"])) == (120, 1)
 
 
@@ -234,9 +235,17 @@ def test_parents_in_a_circle_and_missing_times():
 
 
 _KEYS = sorted(
-    {"role", "type", "tool_calls", "data", "event.name"}.union(*conventions.MEMBERS.values())
+    {
+        "role",
+        "type",
+        "tool_calls",
+        "data",
+        "event.name",
+        *messages._CONTENT.keys,
+        *messages._MESSAGES.keys,
+    }.union(*conventions.MEMBERS.values())
 )
-_WORDS = sorted({"", *conventions.ROLES, *conventions.PARTS})
+_WORDS = sorted({"", *messages._ROLES, *messages._BLOCK_KINDS})
 _NAMES = sorted(
     {name.replace("*", "0") for paths in conventions._PATHS.values() for name, _ in paths}
 )
@@ -261,6 +270,6 @@ def test_any_value_under_any_known_name_gives_an_event(steps):
         span(n + 1, n, values | {"openinference.span.kind": kind})
         for n, (kind, values) in enumerate(steps)
     ]
-    event = event_of(*spans)
-    assert isinstance(event["user_input"], str)
-    assert isinstance(event["agent_result"]["answer"], str)
+    for event in events_of(*spans):
+        assert isinstance(event["user_input"], str)
+        assert isinstance(event["agent_result"]["answer"], str)

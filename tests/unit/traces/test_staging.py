@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import id_key
+from agentaudit.shared.formats.otlp import assembly
 from agentaudit.shared.queue import dead_letters
 from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.payloads import TracePayload
@@ -237,14 +238,14 @@ def test_one_scope_cannot_add_to_anothers_trace(stage):
 
 
 def test_an_unreadable_trace_is_stored_raw_and_blocks_nothing(stage, monkeypatch):
-    assemble = settling.assemble
+    read_tree = assembly.read_tree
 
-    def faulty(steps):
-        if steps[0].span["trace_id"] == TRACE:
+    def faulty(spans):
+        if spans[0]["trace_id"] == TRACE:
             raise KeyError("a fault of ours")
-        return assemble(steps)
+        return read_tree(spans)
 
-    monkeypatch.setattr(settling, "assemble", faulty)
+    monkeypatch.setattr(assembly, "read_tree", faulty)
     stage.send(*agent_run(), *agent_run("cd" * 16))
     events = {event["event_id"]: event["agent_result"] for event in stage.wait(QUIET).events}
     assert len(events[TRACE]["raw_output"]["spans"]) == 4

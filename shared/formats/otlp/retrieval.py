@@ -1,0 +1,75 @@
+"""A run's chunks, from its retrievers, its rerankers and its models' own searches."""
+
+from dataclasses import dataclass, field
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.formats.chunks import Chunk, read_chunks
+from agentaudit.shared.formats.otlp.tree import Node
+from agentaudit.shared.formats.values import as_list, decoded
+from agentaudit.shared.jsontext import Json
+
+
+@dataclass
+class Retrieval:
+    chunks: list[dict[str, Json]] = field(default_factory=list)
+    positions: dict[Node, list[int]] = field(default_factory=dict)
+    """Which of the chunks each node returned."""
+
+
+def read_retrieval(nodes: list[Node]) -> Retrieval:
+    """Return each chunk once. A retriever that wraps another has the last word."""
+    retrieval = Retrieval()
+    known: dict[str, int] = {}
+    for node in nodes:
+        if any(n.kind == node.kind and n in retrieval.positions for n in node.ancestors()):
+            continue
+        for chunk in read_chunks(_documents(node)):
+            item = _as_json(chunk)
+            position = known.setdefault(
+                jsontext.dump([item["id"], chunk.source, chunk.text]), len(known)
+            )
+            if position == len(retrieval.chunks):
+                retrieval.chunks.append(item)
+            elif chunk.score is not None:  # a reranker's, which came later
+                retrieval.chunks[position]["score"] = chunk.score
+            retrieval.positions.setdefault(node, []).append(position)
+    return retrieval
+
+
+def _documents(node: Node) -> list[Json]:
+    if node.kind == "model":
+        return [chunk for message in node.outputs for chunk in message.chunks]
+    if node.kind != "retriever":
+        return []
+    for value in map(decoded, node.values("documents")):
+        # Some instrumentations print the objects, as "<NodeWithScore(…)>".
+        if isinstance(value, list) and not any(str(item).startswith("<") for item in value[:1]):
+            return value
+    return node.search_results or _ranked(node)
+
+
+def _ranked(node: Node) -> list[Json]:
+    candidates = [decoded(item) for item in as_list(node.first("candidates"))]
+    documents = []
+    for rank in map(decoded, as_list(node.first("ranking"))):
+        index = rank.get("index") if isinstance(rank, dict) else None
+        if type(index) is int and 0 <= index < len(candidates):
+            documents.append([candidates[index], rank.get("relevanceScore") or 0])
+    return documents
+
+
+def _as_json(chunk: Chunk) -> dict[str, Json]:
+    fields = chunk.raw if isinstance(chunk.raw, dict) else {}
+    if isinstance(fields.get("document"), dict):
+        fields = fields["document"]
+    item = {
+        "content": chunk.text,
+        "title": chunk.title,
+        "source": chunk.source,
+        "score": chunk.score,
+        "id": fields.get("id"),
+        "metadata": decoded(fields.get("metadata")) or {},
+    }
+    if not chunk.known:  # the GenAI conventions give only an id and a score
+        item |= {"content": "", "metadata": chunk.raw}
+    return item

@@ -1,0 +1,154 @@
+"""Splits a trace into turns: one question of the user's, and all that was done to answer it."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from agentaudit.shared.formats.otlp.dialogue import stated_question
+from agentaudit.shared.formats.otlp.side_calls import continues_chat, quotes, request_of
+from agentaudit.shared.formats.otlp.tree import CONTAINERS, Node
+
+_LOOK_BACK = 20  # exchanges; it keeps the work linear
+
+
+@dataclass
+class Turn:
+    nodes: list[Node]
+    shared: list[Node] = field(default_factory=list)
+    """The spans around it that hold other turns too, such as a socket's."""
+
+
+@dataclass(eq=False)
+class _Exchange:
+    """An outermost span that was asked something: a model call, or an agent with its calls."""
+
+    node: Node
+    question: str
+    calls: list[Node] = field(default_factory=list)  # without side calls
+    replies: list[str] = field(default_factory=list)
+    tools_after: list[str] = field(default_factory=list)
+
+    @property
+    def reply(self) -> str:
+        """What the user was told, unless that was a tool call written as text."""
+        reply = self.calls[-1].reply or self.node.reply
+        if any(name in reply for name in self.tools_after):
+            return ""
+        return reply
+
+
+def split_turns(nodes: list[Node], side_calls: set[Node]) -> list[Turn]:
+    """Return the turns in order. With several, each one's top nodes lose their parent."""
+    groups = _group(_exchanges(nodes, side_calls))
+    if len(groups) < 2:
+        return [Turn(nodes)]
+    below: defaultdict[Node, set[int]] = defaultdict(set)
+    for number, group in enumerate(groups):
+        for exchange in group:
+            for node in exchange.node.lineage():
+                below[node].add(number)
+    ends = sorted(max(e.node.end_ns for e in group if e.calls) for group in groups)
+
+    turns = [Turn([]) for _ in groups]
+    numbers: dict[Node, int] = {}
+    for node in sorted(nodes, key=lambda node: node.depth):
+        if node.parent in numbers:
+            numbers[node] = numbers[node.parent]
+        elif len(below[node]) == 1:
+            [numbers[node]] = below[node]
+        elif not below[node]:  # such as a search, which belongs to the next reply
+            numbers[node] = min(bisect_left(ends, node.start_ns + 1), len(turns) - 1)
+    for node in nodes:
+        if node not in numbers:
+            for number in below[node]:
+                turns[number].shared.append(node)
+            continue
+        turns[numbers[node]].nodes.append(node)
+        if node.parent not in numbers:
+            node.parent = None
+    return turns
+
+
+def _exchanges(nodes: list[Node], side_calls: set[Node]) -> list[_Exchange]:
+    exchanges: dict[Node, _Exchange] = {}
+    asked: dict[Node, bool] = {}
+    latest = None
+    for node in nodes:
+        if node.kind == "tool" and latest and latest.node not in node.ancestors():
+            latest.tools_after.append(node.label("tool_name") or node.name)
+        if node.kind != "model" or node.aside:
+            continue
+        for top in node.lineage():
+            if top not in asked:
+                asked[top] = _is_asked(top)
+            if asked[top]:
+                break
+        if top not in exchanges:
+            exchanges[top] = _Exchange(top, stated_question(top) if top.kind != "model" else "")
+        latest = exchanges[top]
+        latest.question = latest.question or node.question
+        latest.replies.append(node.reply)
+        if node not in side_calls:
+            latest.calls.append(node)
+    return list(exchanges.values())
+
+
+def _is_asked(node: Node) -> bool:
+    if node.kind not in CONTAINERS:
+        return node.kind == "model"
+    return bool(stated_question(node) or (node.kind != "unknown" and node.first("input")))
+
+
+def _group(exchanges: list[_Exchange]) -> list[list[_Exchange]]:
+    groups: list[list[_Exchange]] = [[]]
+    previous = None  # the latest that is no side call
+    for exchange in exchanges:
+        group = groups[-1]
+        if previous and exchange.calls and _starts_turn(exchange, previous, group[-_LOOK_BACK:]):
+            groups.append([])
+            while not group[-1].calls and _prepares(group[-1], exchange):
+                groups[-1].insert(0, group.pop())
+        groups[-1].append(exchange)
+        if exchange.calls:
+            previous = exchange
+    return groups
+
+
+def _starts_turn(exchange: _Exchange, previous: _Exchange, recent: list[_Exchange]) -> bool:
+    question, call, last_call = exchange.question, exchange.calls[0], previous.calls[-1]
+    if not question or not previous.question:
+        return False
+    if not previous.reply and not last_call.outcome and exchange.node.kind == "model":
+        return False  # the agent is still at work
+
+    # A question made from an earlier output is the agent's own, as in a chain or after a critic.
+    history = [message.text.strip() for message in call.inputs if message.role == "assistant"]
+    for earlier in recent:
+        if earlier.calls or not _is_about(earlier, exchange) or _is_about(earlier, previous):
+            made = (reply for reply in earlier.replies[-1:] if reply not in history)
+            if any(quotes(question, reply) for reply in made):
+                return False
+
+    request = request_of(call)
+    same_request = request is not None and request is request_of(last_call)
+    if continues_chat(call, previous.reply):
+        return not same_request
+    if _is_about(previous, exchange) or _is_about(exchange, previous):
+        return False
+    agent = _agent_of(call)
+    if same_request or (agent and agent is _agent_of(last_call)):
+        # Calls that are set up differently are stages of one run.
+        return (call.model, call.instructions) == (last_call.model, last_call.instructions)
+    return True
+
+
+def _prepares(side: _Exchange, exchange: _Exchange) -> bool:
+    return _is_about(side, exchange) or _is_about(exchange, side)
+
+
+def _is_about(exchange: _Exchange, other: _Exchange) -> bool:
+    return quotes(exchange.question, other.question)
+
+
+def _agent_of(node: Node) -> Node | None:
+    return next((above for above in node.ancestors() if above.kind == "agent"), None)
