@@ -36,6 +36,7 @@ HOSTILE = [
         "mysql -p ",
         "/home/a",
     ),
+    *('{"token": {', '["token", ', '{"a": "abc12345...\n', "'key', 'a'], [", "{'PATH': '"),
     *("pin,", "(pin) values (", "password: |\n ", "kind: Secret\ndata:\n ", "/run/secrets/a "),
 ]
 SMALL, LARGE = 16_000, 64_000

@@ -77,7 +77,7 @@ def _is_bracketed_key(value: str) -> bool:
 
 
 def is_code(value: str) -> bool:
-    if word_pattern("type_name").fullmatch(value):
+    if word_pattern("sure_code").fullmatch(value):
         return True
     code = word_pattern("code").match(value)
     return code is not None and (not re.fullmatch(r"\w*\d\w*.?", code[0]) or _noise(code[0]) < 7)

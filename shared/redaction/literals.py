@@ -28,7 +28,7 @@ _MAX_DEPTH = 40
 _MAX_LOOKBACK = 1 << 20
 _SECRET_FILE_LEVELS = 5  # the file's name is in a call, and its content in the next message
 _TOKEN = re.compile(
-    r"""\s*+(?:
+    r"""(?:[^\S\n]++|\n\ *+\d++[\t→]|\n)*+(?:  # white space, and the line numbers of a listing
         [bru]?(?:"(?P<double>(?:[^"\\\n]++|\\.)*+)"?|'(?P<single>(?:[^'\\\n]++|\\.)*+)'?)
         | (?P<comma>,) | (?P<sign>=>|[:=]) | (?P<close>[\]})]) | (?P<open>[\w.]*+[\[{(])
         | (?P<number>\d++(?![\w.])) | (?P<word>[\w.+-]++|<[^<>\n]*+>)

@@ -26,7 +26,7 @@ class Sensitivity(Enum):
     @property
     def kind(self) -> str:
         if self in (Sensitivity.PASSWORD, Sensitivity.COOKIE):
-            return self.value
+            return str(self.value)
         return "secret"
 
 

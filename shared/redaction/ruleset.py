@@ -139,7 +139,7 @@ def _matcher(entries: list[dict[str, Any]], extra: Mapping[str, str]) -> Matcher
 
 
 def _built_in_rule(entry: dict[str, Any], extra: Mapping[str, str]) -> Rule:
-    options = {name: entry[name] for name in ("read", "check", "reach") if name in entry}
+    options: dict[str, Any] = {key: entry[key] for key in entry.keys() & {"read", "check", "reach"}}
     if "sensitivity" in entry:
         options["sensitivity"] = Sensitivity(entry["sensitivity"])
     kind = entry.get("kind", "secret")
@@ -149,7 +149,8 @@ def _built_in_rule(entry: dict[str, Any], extra: Mapping[str, str]) -> Rule:
         # Long counts would multiply the states of the one automaton that seeks every trigger.
         trigger = trigger or _COUNT.sub(lambda count: f"{{{min(int(count[1]), 6)},}}", shape)
         pattern = Pattern(rf"(?:\b|_)(?P<secret>{shape})")
-        return Rule(kind, pattern, trigger, **{"check": "key"} | options)
+        options.setdefault("check", "key")
+        return Rule(kind, pattern, trigger, **options)
     source, name = expand(entry["pattern"], extra), expand(_NAME_GROUP, extra)
     head, found, tail = source.partition(name)
     if not found:

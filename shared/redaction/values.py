@@ -165,7 +165,11 @@ def _unquoted_value(
         return None
     if before.rstrip(" ").endswith("\n") and _LINE_NUMBER.match(text, at):
         return None
-    if syntax is Syntax.BARE and value.isalpha() and not re.search(r"\S=\Z|- -|--", before):
+    if (
+        syntax is Syntax.BARE
+        and value.isalpha()
+        and not re.search(r"\S=\Z|- -|--[\w.-]+\W{1,4}\Z", before)
+    ):
         more = _MORE_WORDS.match(text, after)
         if (
             more
@@ -203,8 +207,6 @@ def _trimmed(value: str) -> str:
     """Strip the punctuation that belongs to the sentence or the code around a value."""
     if value[-1:].isalnum():
         return value
-    if not value.endswith("***"):
-        value = value.removesuffix("**")  # the end of bold text
     end = len(value)
     spare = {b: value.count(b) - value.count(a) for a, b in ("()", "[]", "{}", "<>")}
     while end:
@@ -214,4 +216,6 @@ def _trimmed(value: str) -> str:
         elif last not in ".,;:?" or value.endswith("...", 0, end):
             break
         end -= 1
+    if value.endswith("**", 0, end) and not value.endswith("***", 0, end):  # the end of bold text
+        end -= 2
     return value[:end]
