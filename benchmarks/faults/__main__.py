@@ -15,6 +15,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from agentaudit.shared.queue.spool import all_spools
 from agentaudit.shared.store.tables import logs
 from benchmarks.faults.agent import answer_to
 from benchmarks.faults.rig import Rig
@@ -27,21 +28,26 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         folder.mkdir(exist_ok=True)
         folder.chmod(0o711)  # PostgreSQL may run as another user
         rig = Rig(cleanup, folder, options.database, options.rate, options.hasty, options.seed)
+        rig.heal()
         eventually(lambda: len(receipts(rig)[0]) > 100)
         started = time.monotonic()
 
         faults, dealt, deck = rig.faults(), Counter[str](), []
-        while dealt.total() < options.faults or len(receipts(rig)[0]) < options.events:
+        if options.only:
+            faults = {name: fault for name, fault in faults.items() if options.only in name}
+        wanted = options.faults or len(faults)
+        while dealt.total() < wanted or len(receipts(rig)[0]) < options.events:
             deck = deck or rig.chance.sample(list(faults), len(faults))
             name = deck.pop()
             faults[name]()
             dealt[name] += 1
-            rig.linger()
+            rig.wait()
             rig.heal()
-            rig.linger(4)
+            rig.wait(4)
 
         rig.stop_agents()
-        dead_letters = settle(rig)["dead_letters"]
+        settle(rig)
+        causes = dead_letter_causes(rig)
         rig.command("failures", "replay").check_returncode()
         settle(rig)
         return {
@@ -50,14 +56,15 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             "seconds": round(time.monotonic() - started),
             "faults": dealt.total(),
             **compare(rig),
-            "dead_letters_replayed": dead_letters,
+            "dead_letters_replayed": causes,
+            "dead_letters_left": dead_letter_causes(rig),
             "verified": rig.command("verify").returncode == 0,
             "faults_by_kind": dealt,
         }
 
 
 def receipts(rig: Rig) -> tuple[set[str], Counter[str]]:
-    """The runs that have a receipt, and how many sends ended in each way."""
+    """Return the runs that have a receipt, and how many sends ended in each way."""
     runs, ways = set(), Counter[str]()
     with suppress(FileNotFoundError):
         for line in rig.receipts.read_text().split("\n")[:-1]:
@@ -68,13 +75,20 @@ def receipts(rig: Rig) -> tuple[set[str], Counter[str]]:
     return runs, ways
 
 
-def settle(rig: Rig) -> dict[str, Any]:
-    def at_rest() -> dict[str, Any] | None:
+def settle(rig: Rig) -> None:
+    def is_at_rest() -> bool:
         rig.heal()
-        status = json.loads(rig.command("status", "--json").stdout)
-        return status if status.get("depth") == status["spooled"] == 0 else None
+        if any(spool.usage()[0] for spool in all_spools(rig.settings)):
+            return False
+        return bool(json.loads(rig.command("status", "--json").stdout).get("depth") == 0)
 
-    return eventually(at_rest, seconds=900)
+    eventually(is_at_rest, seconds=900)
+
+
+def dead_letter_causes(rig: Rig) -> Counter[str]:
+    listed = rig.command("failures", "list", "--json")
+    listed.check_returncode()
+    return Counter(json.loads(line)["error"] for line in listed.stdout.splitlines())
 
 
 def compare(rig: Rig) -> dict[str, Any]:
@@ -99,7 +113,8 @@ def compare(rig: Rig) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--events", type=int, default=2000, help="at least so many receipts")
-    parser.add_argument("--faults", type=int, default=11, help="at least so many faults")
+    parser.add_argument("--faults", type=int, help="at least so many; by default one of each kind")
+    parser.add_argument("--only", metavar="TEXT", help="only the faults whose name has this")
     parser.add_argument("--rate", type=float, default=200, help="runs a second, from all agents")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--database", choices=["sqlite", "postgresql"], default="sqlite")

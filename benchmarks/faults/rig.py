@@ -13,17 +13,34 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from agentaudit import AuditClient
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import open_database, write_transaction
-from tests.servers import AGENTAUDIT, PostgresServer, RedisServer, free_port, stop
+from agentaudit.stack.ports import is_listening
+from tests.poolers import PgBouncer, find_pgbouncer
+from tests.servers import (
+    AGENTAUDIT,
+    Link,
+    PostgresServer,
+    RedisServer,
+    eventually,
+    follow,
+    free_port,
+    stop,
+)
 
 ROOT = Path(__file__).parents[2]
-AGENTS = ("agent-0", "agent-1", "agent-2", "http-agent")
+REDIS_AGENTS = ("agent-0", "agent-1", "agent-2")
+AGENTS = (*REDIS_AGENTS, "http-client", "plain-http")
 WORKERS = ("worker-0", "worker-1")
 
 
 class Rig:
-    """Redis, the database and the spool share one small disk, where we may mount one."""
+    """Redis, the database and the spool share one small disk, where we may mount one.
+
+    Redis has a replica, and is reached through a relay that stands for its DNS name. PostgreSQL
+    is reached through PgBouncer in transaction mode, where that is installed.
+    """
 
     def __init__(
         self, cleanup: ExitStack, folder: Path, database: str, rate: float, hasty: bool, seed: int
@@ -38,22 +55,39 @@ class Rig:
         if self._mounted:
             cleanup.callback(_run, ["umount", str(self._disk)])
 
-        self._redis = RedisServer(self._disk / "redis").start()
+        self._redis, self._replica = (
+            RedisServer(self._disk / name, "--repl-diskless-sync-delay", "0").start()
+            for name in ("redis-a", "redis-b")
+        )
         cleanup.callback(self._redis.kill)
+        cleanup.callback(self._replica.kill)
+        follow(self._replica, self._redis)
+        port = free_port()
+        self._redis_link, self._web_link = Link(self._redis.port), Link(port)
+        cleanup.callback(self._redis_link.close)
+        cleanup.callback(self._web_link.close)
+        self._server_url = f"http://127.0.0.1:{self._web_link.port}"
         values = {
             "data_dir": self._disk / "data",
-            "redis_url": self._redis.url,
-            "port": free_port(),
+            "redis_url": f"redis://127.0.0.1:{self._redis_link.port}",
+            "redis_replicas": 1,
+            "port": port,
         }
-        self._postgres = None
+        self._postgres = self._pooler = None
         if database == "postgresql":
             self._postgres = PostgresServer(parent=self._disk).start()
             cleanup.callback(self._postgres.remove)
             values["database_url"] = self._postgres.new_database()
+            if find_pgbouncer():
+                self._pooler = PgBouncer(self._postgres, pool_size=8).start()
+                cleanup.callback(self._pooler.remove)
+                values["database_url"] = self._pooler.url_for(values["database_url"])
         self.settings = Settings(**values)
         self._environment = {k: v for k, v in os.environ.items() if not k.startswith("AUDIT_")}
         self._environment |= {f"AUDIT_{name.upper()}": str(value) for name, value in values.items()}
         self.command("migrate").check_returncode()
+        self._token = self.command("token", "create", "agents", "--role", "write").stdout.strip()
+        self._environment["AUDIT_TOKEN"] = self._token
         self.engine = open_database(self.settings, lock_wait=30)
         cleanup.callback(self.engine.dispose)
 
@@ -71,29 +105,45 @@ class Rig:
             "kill Redis": self._redis.kill,
             "kill Redis and an agent that spools": self._kill_redis_and_agent,
             "pause Redis": self._pause_redis,
+            "fill Redis and kill a worker": self._fill_redis,
+            "fail over, with connections left open": self._fail_over,
+            "kill Redis and fail over": self._kill_redis_and_fail_over,
+            "slow the link to Redis": lambda: self._slow_down(self._redis_link),
+            "slow the link to the web app": lambda: self._slow_down(self._web_link),
             "lock the database": self._lock_database,
         }
         if self._postgres:
             faults["crash the database"] = self._postgres.stop
+        if self._pooler:
+            faults["kill the pooler"] = self._pooler.kill
         if self._mounted:
             faults["fill the disk"] = self._fill_disk
         return faults
 
     def heal(self) -> None:
         """Start whatever is dead, as a supervisor would."""
-        if self._redis.process.poll() is not None:
-            self._redis.start()
+        for server in (self._redis, self._replica, self._pooler):
+            if server and server.process.poll() is not None:
+                server.start()
+        follow(self._replica, self._redis)
         if self._postgres:
             self._postgres.keep_running()
         for name, process in self._processes.items():
             if process.poll() is not None:
                 self._processes[name] = self._spawn(name)
+        # On a busy machine the next fault would otherwise strike a web app that never came up.
+        web, port = self._processes["web"], self.settings.port
+        eventually(lambda: is_listening("127.0.0.1", port) or web.poll() is not None, seconds=300)
 
     def stop_agents(self) -> None:
         for name in AGENTS:
             stop(self._processes.pop(name))
+        # No worker drains the spool of a client that sends over HTTP.
+        self._drainer = AuditClient(
+            data_dir=self.settings.data_dir, server_url=self._server_url, token=self._token
+        )
 
-    def linger(self, longest: float = 1.5) -> None:
+    def wait(self, longest: float = 1.5) -> None:
         time.sleep(self.chance.uniform(0.1, longest))
 
     def command(self, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -106,13 +156,36 @@ class Rig:
 
     def _kill_redis_and_agent(self) -> None:
         self._redis.kill()
-        self.linger()
-        self._kill(self.chance.choice(AGENTS[:-1]))
+        self.wait()
+        self._kill(self.chance.choice(REDIS_AGENTS))
 
     def _pause_redis(self) -> None:
         self._redis.pause()
-        self.linger(self.chance.choice([2, 9]))  # at times for longer than a lease
+        self.wait(self.chance.choice([2, 9]))  # at times for longer than a lease
         self._redis.resume()
+
+    def _fill_redis(self) -> None:
+        self._redis.client.config_set("maxmemory", 1)
+        self._kill(self.chance.choice(WORKERS))
+        self.wait(9)  # at times for longer than its lease
+        self._redis.client.config_set("maxmemory", 0)
+
+    def _fail_over(self) -> None:
+        """Promote the replica. Until `heal`, the old primary still takes writes."""
+        self._replica.client.replicaof("NO", "ONE")
+        self._redis, self._replica = self._replica, self._redis
+        self._redis_link.target = self._redis.port
+
+    def _kill_redis_and_fail_over(self) -> None:
+        self._redis.kill()
+        self.wait()
+        self._fail_over()
+
+    def _slow_down(self, link: Link) -> None:
+        link.reply_delay = self.chance.choice([0, 0.3])
+        link.bytes_a_second = self.chance.choice([50e3, 1e6])
+        self.wait(6)
+        link.reply_delay, link.bytes_a_second = 0, float("inf")
 
     def _lock_database(self) -> None:
         with suppress(sa.exc.DBAPIError), write_transaction(self.engine):
@@ -144,15 +217,10 @@ class Rig:
             hasty = [*module, "benchmarks.faults.hasty_worker"]
             command = hasty if self._hasty else [*AGENTAUDIT, "worker"]
         else:
-            over_http = name == "http-agent"
-            rate = self._rate * (0.1 if over_http else 0.3)
-            command = [
-                *module,
-                "benchmarks.faults.agent",
-                f"{name}.{next(self._serial)}",
-                str(rate),
-            ]
-            command += [str(self.receipts), f"http://127.0.0.1:{self.settings.port}" * over_http]
+            kind = "redis" if name in REDIS_AGENTS else name
+            rate = self._rate * (0.25 if name in REDIS_AGENTS else 0.125)
+            command = [*module, "benchmarks.faults.agent", f"{name}.{next(self._serial)}"]
+            command += [str(rate), str(self.receipts), kind, self._server_url]
         with (self._folder / f"{name}.log").open("ab") as log:
             return subprocess.Popen(
                 command, env=self._environment, stdout=log, stderr=log, cwd=ROOT

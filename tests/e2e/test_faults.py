@@ -20,9 +20,11 @@ def harness(*arguments):
 def test_no_run_is_lost_or_doubled(both_databases):
     code, report = harness("--database", both_databases)
     assert (code, report["lost"], report["doubled"], report["verified"]) == (0, 0, 0, True), report
-    assert report["sends"]["spooled"] and report["sends"]["http"]
+    assert all(report["sends"][way] for way in ("spooled", "spooled_over_http", "http"))
 
 
 def test_it_fails_when_the_worker_acknowledges_before_the_commit():
-    code, report = harness("--hasty", "--faults", "20")
+    code, report = harness(
+        "--hasty", "--only", "lock the database", "--faults", "2", "--events", "0"
+    )
     assert code == 1 and report["lost"] > 0, report
