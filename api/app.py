@@ -2,9 +2,9 @@
 
 from flask import Flask
 
-from agentaudit.api import health, ingest, logs, openapi, otlp, pages
+from agentaudit.api import evidence, health, ingest, logs, notes, openapi, otlp, pages
 from agentaudit.api.access import routes as access
-from agentaudit.api.access.access_log import log_request
+from agentaudit.api.access.access_log import log_request, record_access
 from agentaudit.api.access.guard import Guard
 from agentaudit.api.admission import Admission
 from agentaudit.api.context import Services, close_database
@@ -35,6 +35,7 @@ def create_app(settings: Settings | None = None) -> Flask:
     app.wsgi_app = BehindProxy(app, settings)  # type: ignore[method-assign]
     Guard(app, services)
     app.after_request(log_request)
+    app.after_request(record_access)
     app.after_request(add_headers)
     app.before_request(refuse_unknown_parameters)
     Admission(app)
@@ -42,10 +43,12 @@ def create_app(settings: Settings | None = None) -> Flask:
 
     # routes
     app.register_blueprint(access.blueprint)
+    app.register_blueprint(evidence.blueprint)
     app.register_blueprint(health.blueprint)
     app.register_blueprint(ingest.blueprint)
     app.register_blueprint(integrity)
     app.register_blueprint(logs.blueprint)
+    app.register_blueprint(notes.blueprint)
     app.register_blueprint(openapi.blueprint)
     app.register_blueprint(otlp.blueprint)
     pages.init_app(app)

@@ -1,12 +1,15 @@
 """An export as a streamed download."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from datetime import UTC, datetime
 
 from flask import Response
 
+from agentaudit.api.access.access_log import recorder
 from agentaudit.api.context import Services, caller, services
 from agentaudit.api.problems import Problem
+from agentaudit.shared.queue.accesses import AccessRecorder
 from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.queries import Filters, LogReader
 from agentaudit.shared.store.queries.exporting import FORMATS, Format
@@ -19,7 +22,7 @@ def download(format_name: str, filters: Filters) -> Response:
         detail = f"format: should be {' or '.join(FORMATS)}"
         raise Problem(400, "bad_request", detail, place="format")
     chosen = FORMATS[format_name]
-    pieces = _stream(services(), caller().scope, chosen, filters)
+    pieces = _stream(services(), caller().scope, recorder(), chosen, filters)
     next(pieces)  # a database that is unavailable must be an error, while there is time to say so
     name = f"audit-logs-{datetime.now(UTC):%Y%m%d-%H%M%S}.{format_name}"
     return Response(
@@ -29,7 +32,9 @@ def download(format_name: str, filters: Filters) -> Response:
     )
 
 
-def _stream(app: Services, scope: Scope, chosen: Format, filters: Filters) -> Iterator[bytes]:
+def _stream(
+    app: Services, scope: Scope, access: AccessRecorder, chosen: Format, filters: Filters
+) -> Iterator[bytes]:
     """Yield the export in pieces. It outlives the request, so it has its own connection.
 
     An error later on breaks the download off, so that a short file never looks whole.
@@ -38,9 +43,11 @@ def _stream(app: Services, scope: Scope, chosen: Format, filters: Filters) -> It
         connection.detach()  # a paused download must not keep one of the pool's from others
         yield b""
         piece = bytearray()
-        for line in chosen.write(LogReader(connection, app.intake, scope).stream(filters)):
-            piece += line
-            if len(piece) >= _PIECE_BYTES:
-                yield bytes(piece)
-                piece.clear()
+        logs = LogReader(connection, app.intake, scope, app.keys()).stream(filters)
+        with closing(access.exporting(logs)) as recorded:
+            for line in chosen.write(recorded):
+                piece += line
+                if len(piece) >= _PIECE_BYTES:
+                    yield bytes(piece)
+                    piece.clear()
         yield bytes(piece)

@@ -3,6 +3,7 @@
 from flask import Blueprint, Response, request
 from pydantic import BaseModel, Field
 
+from agentaudit.api.access.access_log import note_shown
 from agentaudit.api.context import database, history_of, log_reader, services
 from agentaudit.api.export import download
 from agentaudit.api.lookup import find_log
@@ -12,6 +13,7 @@ from agentaudit.shared import jsontext
 from agentaudit.shared.analysis import Finding, analyze
 from agentaudit.shared.explain import Argument, Sentence
 from agentaudit.shared.store.integrity.lookup import check_log
+from agentaudit.shared.store.notes import notes_as_json
 from agentaudit.shared.store.queries import FilterError, Filters
 from agentaudit.shared.store.queries.exporting import log_json
 from agentaudit.shared.store.queries.tally import GROUP_BY, can_group_by
@@ -37,7 +39,9 @@ class Explanation(BaseModel):
 @blueprint.get("/logs")
 def list_logs() -> Response:
     """List the logs that meet the filters, newest first."""
-    return _reply(jsontext.dump_bytes(log_reader().page(_filters())))
+    page = log_reader().page(_filters())
+    note_shown([item.id for item in page.items], "list")
+    return _reply(jsontext.dump_bytes(page))
 
 
 @blueprint.get("/logs/<int:log_id>")
@@ -45,6 +49,7 @@ def get_log(log_id: int) -> Response:
     """Give one whole log."""
     log = find_log(log_id)
     log.integrity = check_log(database(), services().settings, log_id).state
+    log.notes = notes_as_json(database(), services().keys(), [log_id])[log_id]
     return _reply(log_json(log))
 
 

@@ -17,6 +17,7 @@ from agentaudit.api.access.decorators import access_to
 from agentaudit.api.health import Readiness
 from agentaudit.api.ingest import Accepted, FailuresReply, StatusReply
 from agentaudit.api.logs import Explanation
+from agentaudit.api.notes import Feedback, NoteAccepted, Notes, Review
 from agentaudit.api.otlp import replies
 from agentaudit.api.stats import StatsReply
 from agentaudit.shared import jsontext
@@ -77,6 +78,16 @@ OPERATIONS = {
         query={"format": {"type": "string", "enum": list(FORMATS), "default": "jsonl"}} | _UNPAGED,
     ),
     "ingest.send_events": Operation({_JSON: Accepted}, 202, body={_JSON: Event | list[Event]}),
+    "notes.send_feedback": Operation({_JSON: NoteAccepted}, 202, body={_JSON: Feedback}),
+    "notes.send_review": Operation({_JSON: NoteAccepted}, 202, body={_JSON: Review}),
+    "notes.list_notes": Operation({_JSON: Notes}),
+    "evidence.download_evidence": Operation(
+        {"application/zip": None},
+        query={
+            "conversation_id": {"type": "string", "description": "The conversation's id."},
+            "user_id": {"type": "string", "description": "Only this user's turns of it."},
+        },
+    ),
     "ingest.event_status": Operation({_JSON: StatusReply}),
     "ingest.failures": Operation(
         {_JSON: FailuresReply},

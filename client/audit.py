@@ -14,8 +14,10 @@ from agentaudit.client.outboxes import open_outbox
 from agentaudit.client.run import Run, off_the_loop
 from agentaudit.shared.errors import AuditError, AuditWriteError
 from agentaudit.shared.event import Event, Intake, is_unread, unread_warning
+from agentaudit.shared.notes import make_note
 from agentaudit.shared.outcomes import EventStatus, Failure
 from agentaudit.shared.queue.jobs import Job
+from agentaudit.shared.queue.payloads import NotePayload, job_for
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
 
@@ -40,7 +42,8 @@ class AuditClient:
 
     def __init__(self, **settings: Any) -> None:
         self._settings = Settings.load_for_client(**settings)
-        self._intake = Intake(self._settings, Redactor(self._settings))
+        self._redactor = Redactor(self._settings)
+        self._intake = Intake(self._settings, self._redactor)
         self._outbox = open_outbox(self._settings)
         self._notices = Notices(self._outbox, self._settings.overdue_seconds)
         self._warned_scenarios: set[str] = set()
@@ -121,6 +124,15 @@ class AuditClient:
             return self._send(event)
 
         return Run(record)
+
+    def feedback(self, event_id: Any, rating: Literal["up", "down"], comment: str = "") -> Receipt:
+        """Hand over an end user's rating of a run, which need not be stored yet.
+
+        The receipt's id is the note's own, for `status` and `wait`. Raises AuditError if the
+        rating is neither `up` nor `down`, and AuditWriteError if the note is nowhere safe.
+        """
+        note = make_note(self._redactor, "feedback", event_id, rating, comment)
+        return Receipt(note["note_id"], self._outbox.send([job_for(NotePayload(note))]))
 
     def status(self, event_id: Any) -> EventStatus:
         """Return where the event is now."""

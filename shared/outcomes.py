@@ -10,8 +10,9 @@ State = Literal["spooled", "queued", "stored", "failed", "unknown"]
 class Outcome(NamedTuple):
     """How the worker's attempt to store a job ended."""
 
-    kind: Literal["stored", "repeated", "erased", "failed", "settled"]
-    """`settled` is for a trace's job, which gives any number of logs and leaves no status."""
+    kind: Literal["stored", "repeated", "erased", "failed", "settled", "recorded"]
+    """`settled` is for a trace's job, which gives any number of logs and leaves no status.
+    `recorded` is for what is not a run, such as a note."""
     log_id: int | None = None
     error: str = ""
     counts: Mapping[str, int] = {}

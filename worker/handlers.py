@@ -8,9 +8,19 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.outcomes import Outcome
-from agentaudit.shared.queue.payloads import EventPayload, Payload, SpansPayload, TracePayload
+from agentaudit.shared.queue.payloads import (
+    AccessPayload,
+    EventPayload,
+    EvidencePayload,
+    NotePayload,
+    Payload,
+    SpansPayload,
+    TracePayload,
+)
 from agentaudit.worker import traces
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.notes import write_notes
+from agentaudit.worker.records import write_accesses, write_evidence
 from agentaudit.worker.writer import Draft, write_logs
 
 
@@ -39,4 +49,7 @@ HANDLERS: dict[type[Payload], Handler] = {
     EventPayload: Handler(write_logs, prepare=_draft_log),
     SpansPayload: Handler(_stage_spans),
     TracePayload: Handler(traces.write_settlements, prepare=traces.prepare_settlement),
+    NotePayload: Handler(write_notes),
+    AccessPayload: Handler(write_accesses),
+    EvidencePayload: Handler(write_evidence),
 }

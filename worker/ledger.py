@@ -52,6 +52,11 @@ class Ledger:
         self.next_log_id: int = max(last_row, last_leaf) + 1
         """An erased log keeps its leaf, so its id is never given again."""
 
+    @property
+    def size(self) -> int:
+        """The number of leaves, and so the index of the next."""
+        return self._tree.size
+
     def add_log(self, row: Mapping[str, Any]) -> None:
         self._add(log_hash(row), log_id=row["id"], entry=None)
         self.next_log_id = row["id"] + 1
@@ -63,6 +68,9 @@ class Ledger:
         return self._tree.size - 1
 
     def seal(self) -> None:
+        """Store the added leaves, if there are any, with their signed checkpoint."""
+        if not self._leaves:
+            return
         batch = batch_hash(leaf["hashes"][:HASH_BYTES] for leaf in self._leaves)
         checkpoint = self._signer.sign(self._start, self._tree.size, self._tree.root(), batch)
         self._connection.execute(leaves.insert(), self._leaves)

@@ -28,8 +28,8 @@ def row_of(event: Event) -> dict[str, Any]:
         "tool_calls": jsontext.dump(result["tool_calls"]),
         "raw_output": jsontext.dump(result["raw_output"]),
         "usage": jsontext.dump(result["usage"]),
-        "instructions": result.get("instructions", ""),
-        "steps": jsontext.dump(result.get("steps", [])),
+        "instructions": result["instructions"],
+        "steps": jsontext.dump(result["steps"]),
         "metadata": jsontext.dump(event["metadata"]),
     }
     # Counted from the markers, so the client's pass is included and a second pass adds nothing.

@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.event import id_key
+from agentaudit.shared.store.holds import read_holds
 from agentaudit.shared.store.tables import tombstones
 from agentaudit.worker.signing import Signer
 
@@ -28,7 +29,7 @@ def add(connection: sa.Connection, signer: Signer, field: str, values: Iterable[
 def are_erased(
     connection: sa.Connection, signer: Signer, events: Sequence[Mapping[str, Any]]
 ) -> list[bool]:
-    """Tell which events must be dropped. Of an erased person, only earlier runs are."""
+    """Tell which events must be dropped. Of an erased person, only earlier runs under no hold."""
     if connection.execute(_ANY).first() is None:
         return [False] * len(events)
     fields = ("event_id", "user_id", "conversation_id")
@@ -38,15 +39,17 @@ def are_erased(
         for some in _in_parts(mark for three in marks for mark in three)
         for row in connection.execute(_AMONG, {"of": some})
     }
-    return [
-        itself in erased_at
-        or any(
-            datetime.fromisoformat(event["created_at"]) <= erased_at[owner]
-            for owner in owners
-            if owner in erased_at
-        )
-        for event, (itself, *owners) in zip(events, marks, strict=True)
-    ]
+    holds = read_holds(connection) if erased_at else []
+
+    def is_erased(event: Mapping[str, Any], itself: str, *owners: str) -> bool:
+        if itself in erased_at:
+            return True
+        times = [erased_at[owner] for owner in owners if owner in erased_at]
+        if not times or any(hold.covers(event) for hold in holds):
+            return False
+        return datetime.fromisoformat(event["created_at"]) <= max(times)
+
+    return [is_erased(event, *three) for event, three in zip(events, marks, strict=True)]
 
 
 def _digest(signer: Signer, field: str, value: object) -> str:

@@ -14,6 +14,7 @@ from agentaudit.shared.store.tables import logs, position_of
 from agentaudit.worker import derived, repeats
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
+from agentaudit.worker.notes import write_waiting_notes
 from agentaudit.worker.rows import row_of
 from agentaudit.worker.tombstones import are_erased
 
@@ -75,6 +76,7 @@ def write_logs(
         connection.execute(logs.insert(), rows)
         derived.store(connection, computed)
         ledger.seal()
+    write_waiting_notes(connection, context, [event["event_id"] for event in events])
     return outcomes
 
 

@@ -1,4 +1,4 @@
-"""Who saw what, as lines in the web app's log.
+"""Who saw what: as sealed records, and as lines in the web app's log.
 
 A line holds no text of the request's: a search or an id may be a secret or name a person, and
 erasure cannot reach a log file.
@@ -7,15 +7,37 @@ erasure cannot reach a log file.
 import json
 import logging
 import re
+from collections.abc import Iterable
 from urllib.parse import quote
 
 from flask import Response, current_app, g, request
 
 from agentaudit.api.access.decorators import access_to
+from agentaudit.api.context import caller, services
+from agentaudit.shared.access import Action
+from agentaudit.shared.queue.accesses import AccessRecorder
 
 log = logging.getLogger("agentaudit.access")
 
 _PARAMETER = re.compile(r"[a-z_]{1,16}")
+
+
+def note_shown(log_ids: Iterable[int], action: Action = "view") -> None:
+    """Note that this request shows these logs. The first action that is named stands."""
+    g.setdefault("action", action)
+    g.setdefault("shown", set()).update(log_ids)
+
+
+def record_access(response: Response) -> Response:
+    """Enqueue the record of what a request shows, before the reply leaves."""
+    if "shown" in g and response.status_code == 200:
+        recorder().record(g.action, g.shown)
+    return response
+
+
+def recorder() -> AccessRecorder:
+    name = services().redactor.identifier(caller().name or "")
+    return AccessRecorder(services().outbox, name, "web")
 
 
 def log_access(what: str, token_name: str | None) -> None:

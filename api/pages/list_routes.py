@@ -5,6 +5,7 @@ from typing import Any
 from flask import abort, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
+from agentaudit.api.access.access_log import note_shown
 from agentaudit.api.access.decorators import monitors
 from agentaudit.api.context import log_reader
 from agentaudit.api.pages import preferences
@@ -34,7 +35,9 @@ def index() -> ResponseReturnValue:
     except FilterError as error:
         return render_template("list.html", **common, error=error), 400
     latest_id = reader.latest_id()  # first, so that no run slips between the page and the notice
-    found = {"page": reader.page(filters), "stats": reader.stats(filters), "latest_id": latest_id}
+    page = reader.page(filters)
+    note_shown([item.id for item in page.items], "list")
+    found = {"page": page, "stats": reader.stats(filters), "latest_id": latest_id}
     return render_template("list.html", **common, **found, filters=filters, error=None)
 
 

@@ -106,6 +106,8 @@ class Normalizer:
         skipped = EVENT_FIELDS
         if "stored_at" in fields:
             skipped = skipped.union(_ADDED_BY_STORAGE)
+            if fields.get("notes") in ([], "[]"):  # any others are kept, as metadata
+                skipped |= {"notes"}
         beside = {name: value for name, value in fields.items() if name not in skipped}
         result: dict[str, Any] = {}
         unknown = self._take_own_fields(members, result)

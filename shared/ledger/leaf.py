@@ -35,6 +35,7 @@ _FIRST_FIELDS = (
 LOG_FIELDS = {1: _FIRST_FIELDS, 2: (*_FIRST_FIELDS, "instructions", "steps")}
 """The sealed columns of each leaf format."""
 SEALED_FIELDS = LOG_FIELDS[2]
+RECORD_FIELDS = ("salt", "id", "kind", "key", "log_id", "value", "created_at", "content")
 ENTRY_HEADING = b"agentaudit entry 1\n"
 
 
@@ -57,6 +58,11 @@ def leaf_format(row: Mapping[str, Any]) -> int:
 def log_hash(row: Mapping[str, Any]) -> bytes:
     version = leaf_format(row)
     return _hash_fields(b"agentaudit log %d\n" % version, LOG_FIELDS[version], row)
+
+
+def record_digest(row: Mapping[str, Any]) -> str:
+    """Return the digest by which an entry seals a note, a hold or a batch of accesses."""
+    return _hash_fields(b"agentaudit record 1\n", RECORD_FIELDS, row).hex()
 
 
 def _hash_fields(heading: bytes, names: Sequence[str], row: Mapping[str, Any]) -> bytes:

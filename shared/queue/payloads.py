@@ -3,21 +3,28 @@
 On the queue a payload is a JSON object of its fields. Its kind is the first field's name.
 """
 
+import re
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from hashlib import sha256
 from typing import Self, get_args
 
+from pydantic import ValidationError
+
 from agentaudit.shared import jsontext
+from agentaudit.shared.access import Access
 from agentaudit.shared.errors import AuditError, InvalidEventError
 from agentaudit.shared.event import Event, Intake, clean, id_key, parse_json
 from agentaudit.shared.event.intake import IDS
 from agentaudit.shared.event.normalize import read_id
 from agentaudit.shared.jsontext import Json
+from agentaudit.shared.notes import Note, read_note
 from agentaudit.shared.queue.jobs import FORMAT, FUNCTION, NOBODY, OUR_SPANS, Job, Sender, pack
 from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.scope import Scope
 from agentaudit.shared.spans import MAX_SPAN_LEVELS, TRACE_KEY, redact_spans
 
+BOOKKEEPING = Sender("", "bookkeeping", "")  # no run, and nobody to tell
 MAX_JOB_DEPTH = 190  # levels; above any limit that may be set before a replay
 
 
@@ -90,7 +97,73 @@ class TracePayload:
         return Sender(self.trace, self.scenario_id, self.conversation)
 
 
-Payload = EventPayload | SpansPayload | TracePayload
+@dataclass(frozen=True)
+class NotePayload:
+    note: Note
+    scenarios: Json = None
+    conversation_id: Json = None
+    """With `scenarios`, the sender's scope. The run may not have arrived to be checked yet."""
+
+    @classmethod
+    def within(cls, scope: Scope, note: Note) -> Self:
+        return cls(note, scope.scenarios, scope.conversation_id)
+
+    @classmethod
+    def read(cls, unread: UnreadPayload) -> Self:
+        content, redactor = unread.content, unread.redactor
+        scenarios, conversation_id = content.get("scenarios"), content.get("conversation_id")
+        if scenarios is not None:
+            scenarios = [redactor.identifier(read_id(each)) for each in scenarios]
+        if conversation_id is not None:
+            conversation_id = redactor.identifier(read_id(conversation_id))
+        note = read_note(content["note"], redactor, unread.default_id)
+        return cls(note, scenarios, conversation_id)
+
+    @property
+    def scope(self) -> Scope:
+        return replace(Scope.of(self.scenarios), conversation_id=self.conversation_id)
+
+    @property
+    def sender(self) -> Sender:
+        """A note has a status of its own, which its sender's token may read."""
+        return Sender(self.note["note_id"], next(iter(self.scenarios or ()), ""), "")
+
+
+@dataclass(frozen=True)
+class AccessPayload:
+    access: Access
+
+    @classmethod
+    def read(cls, unread: UnreadPayload) -> Self:
+        try:
+            access = Access.model_validate(unread.content["access"])
+        except ValidationError:
+            raise _unknown_kind() from None
+        return cls(access.model_copy(update={"by": unread.redactor.identifier(read_id(access.by))}))
+
+    @property
+    def sender(self) -> Sender:
+        return BOOKKEEPING
+
+
+@dataclass(frozen=True)
+class EvidencePayload:
+    evidence: str
+    """The SHA-256 of a manifest, which the web app has no key to sign."""
+
+    @classmethod
+    def read(cls, unread: UnreadPayload) -> Self:
+        digest = unread.content["evidence"]
+        if not (isinstance(digest, str) and re.fullmatch("[0-9a-f]{64}", digest)):
+            raise _unknown_kind()
+        return cls(digest)
+
+    @property
+    def sender(self) -> Sender:
+        return BOOKKEEPING
+
+
+Payload = EventPayload | SpansPayload | TracePayload | NotePayload | AccessPayload | EvidencePayload
 KINDS: dict[str, type[Payload]] = {fields(kind)[0].name: kind for kind in get_args(Payload)}
 
 

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import registry
 
 from agentaudit.shared import jsontext
+from agentaudit.shared.event import instructions_of
 from agentaudit.shared.jsontext import Json
 
 schema = sa.MetaData(naming_convention={"ix": "ix_%(table_name)s_%(column_0_name)s"})
@@ -140,22 +141,16 @@ class AgentAuditLog:
     steps: list[Any] = field(default_factory=list)
     integrity: IntegrityState = "unchecked"
     """Whether it is what the ledger sealed. This is no column: a reader works it out."""
+    notes: list[dict[str, Any]] = field(default_factory=list)
+    """Its feedback and reviews, where a reader adds them. They are sealed apart from it."""
 
     def __post_init__(self) -> None:
         """Fill in what a log of leaf format 1 lacks. Its instructions may be in its metadata."""
         stored = vars(self)  # not by attribute, which a session would take for an edit
+        stored.setdefault("notes", [])
         if self.steps is None:
             stored["steps"] = []
-        if self.instructions is None:
-            stored["instructions"] = _instructions_in(self.metadata)
-
-
-def _instructions_in(metadata: Json) -> str:
-    if isinstance(metadata, dict):
-        for name in ("instructions", "system_prompt"):
-            if isinstance(metadata.get(name), str) and metadata[name]:
-                return str(metadata[name])
-    return ""
+        stored["instructions"] = instructions_of(stored)
 
 
 registry(metadata=schema).map_imperatively(
@@ -168,7 +163,7 @@ leaves = sa.Table(
     "ledger_leaf",
     schema,
     sa.Column("leaf_index", BigId, primary_key=True, autoincrement=False),
-    # A leaf stands for a log or, with `entry` set, for a removal.
+    # A leaf stands for a log or, with `entry` set, for an entry.
     sa.Column("log_id", sa.BigInteger, unique=True, index=True),
     sa.Column("entry", sa.Text),
     sa.Column("erased_by", sa.BigInteger),  # the index of the removal's leaf
@@ -186,6 +181,37 @@ checkpoints = sa.Table(
     sa.Column("signed_at", sa.Text, nullable=False),
     sa.Column("public_key", sa.Text, nullable=False),
     sa.Column("signature", sa.Text, nullable=False),
+)
+
+# Notes, holds and accesses. Each row's digest is in the entry whose leaf index is its id.
+records = sa.Table(
+    "ledger_record",
+    schema,
+    sa.Column("id", BigId, primary_key=True, autoincrement=False),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("log_id", sa.BigInteger),  # of a note
+    sa.Column("value", sa.Text, nullable=False),  # a rating, a verdict, or what a hold is on
+    sa.Column("created_at", UtcDateTime, nullable=False),
+    sa.Column("key", sa.Text, unique=True, index=True),  # a note's own id
+    sa.Column("salt", sa.Text, nullable=False),
+    sa.Column("content", JsonText, nullable=False),
+    sa.Index("ix_ledger_record_kind", "kind", "created_at"),
+    sa.Index("ix_ledger_record_log_id", "log_id", "kind", "created_at"),
+)
+
+# Notes whose run has not arrived yet.
+waiting_notes = sa.Table(
+    "waiting_note",
+    schema,
+    sa.Column("note_id", sa.Text, primary_key=True),
+    sa.Column("event_key", sa.Text, nullable=False, index=True),
+    sa.Column("received_at", UtcDateTime, nullable=False),
+    sa.Column("payload", JsonText, nullable=False),
+)
+
+# One row: the last time of day that retention believed.
+retention_clock = sa.Table(
+    "retention_clock", schema, sa.Column("seen_at", UtcDateTime, primary_key=True)
 )
 
 tombstones = sa.Table(

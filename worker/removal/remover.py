@@ -12,10 +12,18 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.holds import read_holds
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker import tombstones, traces
 from agentaudit.worker.context import WorkerContext
-from agentaudit.worker.removal.rows import remove_all, remove_some
+from agentaudit.worker.notes import any_waiting, drop_waiting_notes
+from agentaudit.worker.removal.rows import (
+    old_access_records,
+    remove_all,
+    remove_old_waiting_notes,
+    remove_records,
+    remove_some,
+)
 from agentaudit.worker.removal.selection import Selection
 
 PAUSE_SECONDS = 0.11  # SQLite keeps no line for its lock: a waiting worker looks every 0.1 s
@@ -25,16 +33,25 @@ class Remover:
     def __init__(self, context: WorkerContext) -> None:
         self._context = context
 
-    def remove(self, selection: Selection, waiting_ids: Sequence[Any] = ()) -> Iterator[int]:
-        """Yields how many logs each transaction removed. `waiting_ids` are of the owner's jobs."""
+    def remove(
+        self, selection: Selection, waiting: Sequence[Mapping[str, Any]] = ()
+    ) -> Iterator[int]:
+        """Yield how many logs each transaction removed. `waiting` has the owner's queued runs."""
         context = self._context
         count = 0
         with write_transaction(context.engine) as connection:
             if selection.owner:
                 field, key = selection.owner
+                holds = read_holds(connection)
+
+                def is_due(run: Mapping[str, Any]) -> bool:
+                    return selection.owns(run) and not any(hold.covers(run) for hold in holds)
+
+                waiting_ids = [run["event_id"] for run in filter(is_due, waiting)]
                 tombstones.add(connection, context.signer, field, [key])
                 tombstones.add(connection, context.signer, "event_id", waiting_ids)
-                event_ids = [*waiting_ids, *self._forget(connection, selection.owns)]
+                event_ids = [*waiting_ids, *self._forget(connection, is_due)]
+                drop_waiting_notes(connection, event_ids)
                 # In this transaction, since it removes what ties those parts to their owner.
                 event_ids += selection.later_parts(connection)
                 count = remove_all(
@@ -51,6 +68,23 @@ class Remover:
                 return
             yield count
             time.sleep(PAUSE_SECONDS if context.engine.name == "sqlite" else 0)
+
+    def remove_old_records(self, selection: Selection) -> int:
+        """Remove a few access records from before the cutoff, and return how many.
+
+        Notes whose run never arrived go too.
+        """
+        if selection.before is None:
+            return 0
+        with self._context.engine.connect() as connection:  # first without the lock
+            if not (old_access_records(connection, selection.before) or any_waiting(connection)):
+                return 0
+        with write_transaction(self._context.engine) as connection:
+            remove_old_waiting_notes(connection, selection.before)
+            record_ids = old_access_records(connection, selection.before)
+            if record_ids:
+                remove_records(connection, self._context, selection.kind, record_ids)
+        return len(record_ids)
 
     def are_erased(self, runs: Sequence[Mapping[str, Any]]) -> list[bool]:
         with self._context.engine.connect() as connection:

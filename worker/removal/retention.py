@@ -12,9 +12,10 @@ from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal import files, waiting
+from agentaudit.worker.removal.clock import ClockCheck
 from agentaudit.worker.removal.remover import Remover
 from agentaudit.worker.removal.rows import remove_some
-from agentaudit.worker.removal.selection import Selection
+from agentaudit.worker.removal.selection import Selection, held_logs
 
 log = logging.getLogger("agentaudit.worker")
 
@@ -27,32 +28,62 @@ class Retention:
     def __init__(self, context: WorkerContext, redis: Redis) -> None:
         self._context = context
         self._redis = redis
+        self._clock = ClockCheck(context.engine, redis)
+        self._doubt = ""
+        self._holds: set[int] = set()  # those that the log has named
         self._under_way = False
         self._pruned = 0  # since the files were last rewritten
         self._rewrite_at = 0.0
+        self._records_at = 0.0
 
     def apply(self) -> bool:
-        """One turn. Returns whether more is to do at once."""
-        context = self._context
-        if (days := context.settings.retention_days) is None:
+        """Do one transaction's worth, and return whether more is due at once."""
+        days = self._context.settings.retention_days
+        if days is None or not self._trusts_clock():
             return False
         selection = Selection.older_than(days, "retention")
-        with context.engine.connect() as connection:
-            oldest = sa.select(logs.c.id).where(selection.where).order_by(logs.c.position)
-            is_due = connection.scalar(oldest.limit(1)) is not None
-            if is_due and not self._under_way:
-                log.info(
-                    "Logs to prune, older than %g days: %d.", days, selection.count(connection)
-                )
-        self._under_way = is_due
-        if is_due:
-            with write_transaction(context.engine) as connection:
-                self._pruned += remove_some(connection, context, selection)
-        elif self._pruned and time.monotonic() >= self._rewrite_at:
+        self._under_way = self._any_due(selection, days)
+        if self._under_way:
+            with write_transaction(self._context.engine) as connection:
+                self._pruned += remove_some(connection, self._context, selection)
+            return True
+        if time.monotonic() >= self._records_at:
+            if Remover(self._context).remove_old_records(selection):
+                return True
+            self._records_at = time.monotonic() + min(days * 86_400, REWRITE_EVERY_SECONDS)
+            self._name_holds(selection)
+        if self._pruned and time.monotonic() >= self._rewrite_at:
             self._rewrite_at = time.monotonic() + REWRITE_EVERY_SECONDS
             if self._rewrite_database() & self._rewrite_redis():
                 self._pruned = 0
-        return is_due
+        return False
+
+    def _trusts_clock(self) -> bool:
+        doubt = self._clock.doubt()
+        if doubt != self._doubt:
+            if doubt:
+                log.warning("Retention is paused, because %s", doubt)
+            else:
+                log.info("Retention goes on.")
+        self._doubt = doubt
+        return not doubt
+
+    def _any_due(self, selection: Selection, days: float) -> bool:
+        with self._context.engine.connect() as connection:
+            due = sa.select(logs.c.id).where(selection.where, ~held_logs(connection))
+            if connection.scalar(due.order_by(logs.c.position).limit(1)) is None:
+                return False
+            if not self._under_way:
+                count = selection.count(connection)
+                log.info("Logs to prune, older than %g days: %d.", days, count)
+        return True
+
+    def _name_holds(self, selection: Selection) -> None:
+        with self._context.engine.connect() as connection:
+            for hold, count in selection.holds(connection).items():
+                if hold.number not in self._holds:
+                    self._holds.add(hold.number)
+                    log.info("Logs that retention skips under hold %d: %d.", hold.number, count)
 
     def _rewrite_database(self) -> bool:
         engine = self._context.engine

@@ -1,19 +1,27 @@
-"""Removing logs: the row, its salt and its derived data go, and a signed entry says so."""
+"""Removing rows: logs with their notes and derived data, or records. A signed entry says so."""
 
+import logging
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
 
 import sqlalchemy as sa
 
-from agentaudit.shared.ledger.entry import Removal
+from agentaudit.shared.ledger.entry import Removal, RemovalKind
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.settings import MIB
+from agentaudit.shared.store.accesses import logs_shown, read_access_records
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.integrity.stored import any_text, logs_with_leaves
-from agentaudit.shared.store.tables import leaves, logs
+from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.tables import leaves, logs, records, waiting_notes
 from agentaudit.worker import derived, tombstones
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
-from agentaudit.worker.removal.selection import Selection
+from agentaudit.worker.removal.selection import Selection, held_logs
+
+log = logging.getLogger("agentaudit.worker")
 
 # In one transaction, so that workers never wait long for the lock.
 MAX_LOGS = 200
@@ -26,34 +34,97 @@ def remove_all(connection: sa.Connection, context: WorkerContext, selection: Sel
 
 
 def remove_some(connection: sa.Connection, context: WorkerContext, selection: Selection) -> int:
-    """Remove the oldest few, inside a transaction of `write_transaction`. Returns how many went."""
-    chosen = sa.select(logs.c.id).where(selection.where).order_by(logs.c.position)
-    if not (log_ids := connection.scalars(chosen.limit(MAX_LOGS)).all()):
+    """Remove the oldest few that no hold covers, in a `write_transaction`. Return how many."""
+    chosen = sa.select(logs.c.id).where(selection.where, ~held_logs(connection))
+    log_ids = connection.scalars(chosen.order_by(logs.c.position).limit(MAX_LOGS)).all()
+    if not log_ids:
         return 0
-    checker = IntegrityChecker(connection, TrustedKeys.read(context.settings.public_key_path))
     entry = Removal(removed_at=datetime.now(UTC), kind=selection.kind, logs={})
-    query = logs_with_leaves(connection.dialect.name).where(logs.c.id.in_(log_ids))
-    taken, keys, event_ids, size = [], [], [], 0
-    with any_text(connection), connection.execute(query.execution_options(yield_per=8)) as rows:
-        for row in rows.mappings():
-            taken.append(row["id"])
-            keys.append(derived.LogKey(row["id"], row["position"]))
-            event_ids.append(row["event_id"])
-            if row["leaf_index"] is not None:
-                entry.logs[row["id"]] = row["leaf_index"]
-            # Or whoever can edit a date could have retention sign a log's removal.
-            if checker.check_log(row).state != "intact":
-                entry.altered.append(row["id"])
-            size += sum(len(value) for value in row.values() if isinstance(value, str))
-            if size > MAX_CHARACTERS:
-                break
+    keys, event_ids, size = [], [], 0
+    for row, is_altered in _checked_logs(connection, context, logs.c.id.in_(log_ids)):
+        keys.append(derived.LogKey(row["id"], row["position"]))
+        event_ids.append(row["event_id"])
+        if row["leaf_index"] is not None:
+            entry.logs[row["id"]] = row["leaf_index"]
+        if is_altered:  # or whoever can edit a date could have retention sign a log's removal
+            entry.altered.append(row["id"])
+        size += sum(len(value) for value in row.values() if isinstance(value, str))
+        if size > MAX_CHARACTERS:
+            break
+    if entry.altered and selection.kind == "retention":
+        log.warning("Retention removes logs that were changed. Run `agentaudit verify`.")
 
-    ledger = Ledger(connection, context.signer)
-    index = ledger.add_entry(entry)
-    ledger.seal()
-    connection.execute(leaves.update().where(leaves.c.log_id.in_(taken)).values(erased_by=index))
+    taken = [key.id for key in keys]
     with any_text(connection):
         derived.remove(connection, keys)
+    notes = connection.scalars(sa.select(records.c.id).where(records.c.log_id.in_(taken))).all()
+    index = _seal_removal(connection, context, entry, notes)
+    connection.execute(leaves.update().where(leaves.c.log_id.in_(taken)).values(erased_by=index))
     connection.execute(logs.delete().where(logs.c.id.in_(taken)))
     tombstones.add(connection, context.signer, "event_id", event_ids)
     return len(taken)
+
+
+def altered_logs(
+    connection: sa.Connection, context: WorkerContext, selection: Selection
+) -> list[int]:
+    """Return the ids of the logs to be removed that are not what the ledger sealed."""
+    checked = _checked_logs(connection, context, selection.where & ~held_logs(connection))
+    return [row["id"] for row, is_altered in checked if is_altered]
+
+
+def remove_records(
+    connection: sa.Connection, context: WorkerContext, kind: RemovalKind, ids: Sequence[int]
+) -> None:
+    entry = Removal(removed_at=datetime.now(UTC), kind=kind, logs={})
+    _seal_removal(connection, context, entry, ids)
+
+
+def old_access_records(connection: sa.Connection, before: datetime) -> list[int]:
+    """Return the ids of the oldest few access records, but none that tells of a held log."""
+    held = sorted(connection.scalars(sa.select(logs.c.id).where(held_logs(connection))))
+    unheld = (
+        record_id
+        for record_id, accesses in read_access_records(connection, before)
+        if not any(logs_shown(access, held) for access in accesses)
+    )
+    return list(islice(unheld, MAX_LOGS))
+
+
+def remove_old_waiting_notes(connection: sa.Connection, before: datetime) -> None:
+    connection.execute(waiting_notes.delete().where(waiting_notes.c.received_at < before))
+
+
+def _checked_logs(
+    connection: sa.Connection, context: WorkerContext, where: sa.ColumnElement[bool]
+) -> Iterator[tuple[sa.RowMapping, bool]]:
+    """Yield each log with whether it was altered. One whose key is unknown was not."""
+    checker = _checker(connection, context)
+    query = logs_with_leaves(connection.dialect.name).where(where).order_by(logs.c.id)
+    with any_text(connection), connection.execute(query.execution_options(yield_per=8)) as rows:
+        for row in rows.mappings():
+            yield row, checker.check_log(row).state == "changed"
+
+
+def _seal_removal(
+    connection: sa.Connection, context: WorkerContext, entry: Removal, record_ids: Sequence[Any]
+) -> int:
+    """Delete the records, seal the entry with their ids in it, and return its index."""
+    checker = _checker(connection, context)
+    with any_text(connection):
+        states = {each: checker.check_record(each) for each in record_ids}
+    # A forged row may have taken the index of another leaf, which must stay as it is.
+    entry.records = [each for each, found in states.items() if found.reason != "unsigned"]
+    entry.altered_records = [each for each, found in states.items() if found.state == "changed"]
+    ledger = Ledger(connection, context.signer)
+    index = ledger.add_entry(entry)
+    ledger.seal()
+    if record_ids:
+        sealed = among(connection, leaves.c.leaf_index, entry.records)
+        connection.execute(leaves.update().where(sealed).values(erased_by=index))
+        connection.execute(records.delete().where(among(connection, records.c.id, record_ids)))
+    return index
+
+
+def _checker(connection: sa.Connection, context: WorkerContext) -> IntegrityChecker:
+    return IntegrityChecker(connection, TrustedKeys.read_or_empty(context.settings.public_key_path))

@@ -11,8 +11,11 @@ from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import Intake, id_key
 from agentaudit.shared.ledger.entry import RemovalKind
 from agentaudit.shared.spans import addition_prefix, trace_key_of
+from agentaudit.shared.store.holds import Hold, is_held, read_holds
 from agentaudit.shared.store.integrity.stored import any_text, is_index
 from agentaudit.shared.store.tables import ID_BITS, leaves, logs, position_of
+
+RETENTION_GRACE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Selection:
     where: sa.ColumnElement[bool]
     owner: tuple[str, str] | None = None
     """The field that names the person or conversation, and the `id_key` of its value."""
+    before: datetime | None = None
+    """The cutoff of a removal by age."""
 
     @classmethod
     def of_owner(cls, kind: Literal["user", "conversation"], given: str, intake: Intake) -> Self:
@@ -31,7 +36,7 @@ class Selection:
 
     @classmethod
     def of_log(cls, connection: sa.Connection, log_id: int) -> Self:
-        """The log and, if it was made from a trace, the logs made from that trace's late spans."""
+        """Select a log and, if it was made from a trace, those made from its late spans."""
         known = (sa.exists().where(column == log_id) for column in (logs.c.id, leaves.c.log_id))
         if not (is_index(log_id) and connection.scalar(sa.select(sa.or_(*known)))):
             raise AuditError(f"There is no log {log_id}.")
@@ -48,17 +53,34 @@ class Selection:
 
     @classmethod
     def older_than(cls, days: float, kind: Literal["prune", "retention"]) -> Self:
-        """By when the run happened, not by when it was stored."""
+        """Select by when the run happened. Retention spares what has only just been stored."""
         try:
             cutoff = datetime.now(UTC) - timedelta(days=days)
         except OverflowError:
             return cls(kind, sa.false())
         last_position = position_of(cutoff, 2**ID_BITS - 1)
-        return cls(kind, (logs.c.position <= last_position) & (logs.c.created_at < cutoff))
+        where = (logs.c.position <= last_position) & (logs.c.created_at < cutoff)
+        if kind == "retention":  # its sender's clock may be wrong
+            where &= logs.c.stored_at < max(cutoff, datetime.now(UTC) - RETENTION_GRACE)
+        return cls(kind, where, before=cutoff)
 
     def count(self, connection: sa.Connection) -> int:
-        where = self.where | self.trace_parts(connection, self.later_parts(connection)).where
-        return connection.execute(sa.select(sa.func.count(logs.c.id)).where(where)).scalar_one()
+        """Return how many logs a removal would take."""
+        query = sa.select(sa.func.count(logs.c.id)).where(self.with_parts(connection))
+        return connection.execute(query.where(~held_logs(connection))).scalar_one()
+
+    def holds(self, connection: sa.Connection) -> dict[Hold, int]:
+        """Return the holds that stand in the way, with how many of these logs each covers."""
+        where, found = self.with_parts(connection), {}
+        for hold in read_holds(connection):
+            query = sa.select(sa.func.count(logs.c.id)).where(where, _covered(connection, hold))
+            count = connection.execute(query).scalar_one()
+            if count or self.owns({f"{hold.subject}_id": hold.subject_id}):
+                found[hold] = count
+        return found
+
+    def with_parts(self, connection: sa.Connection) -> sa.ColumnElement[bool]:
+        return self.where | self.trace_parts(connection, self.later_parts(connection)).where
 
     def later_parts(self, connection: sa.Connection) -> list[str]:
         """Return the event ids of the owner's logs that may be a later part of a trace."""
@@ -81,12 +103,26 @@ class Selection:
                 with any_text(connection):
                     rows = connection.execute(near).all()
                 log_ids += [r.id for r in rows if not r.owner and trace_key_of(r.event_id) == key]
-        listed = sa.bindparam("parts", log_ids, expanding=True, literal_execute=True)
+        listed = sa.bindparam(None, log_ids, sa.BigInteger, expanding=True, literal_execute=True)
         return type(self)(self.kind, logs.c.id.in_(listed))
 
     def owns(self, run: Mapping[str, Any]) -> bool:
-        """Whether an event, which may be anything that was enqueued, names the owner."""
+        """Tell if an event, which may be anything that was enqueued, names the owner."""
         if self.owner is None:
             return False
         field, key = self.owner
         return run.get(field) not in (None, "") and id_key(run[field]) == key
+
+
+def held_logs(connection: sa.Connection) -> sa.ColumnElement[bool]:
+    """Return the condition that some hold covers a log."""
+    holds = read_holds(connection)
+    # By subject, since SQLite limits the depth of an expression.
+    groups = ([h for h in holds if h.subject == subject] for subject in ("user", "conversation"))
+    return sa.or_(sa.false(), *(_covered(connection, *group) for group in groups if group))
+
+
+def _covered(connection: sa.Connection, *holds: Hold) -> sa.ColumnElement[bool]:
+    """Return the logs that erasing the subjects of these holds, all of one kind, would take."""
+    subject = holds[0].subject
+    return Selection(subject, is_held(list(holds)), (f"{subject}_id", "")).with_parts(connection)

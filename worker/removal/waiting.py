@@ -38,6 +38,10 @@ class Contents:
                 named = list(_traces(payload))
             elif "trace" in payload:
                 named = [{"event_id": payload["trace"]}]
+            elif "note" in payload:
+                named = [{"event_id": payload["note"]["event_id"]}]
+            elif "access" in payload or "evidence" in payload:
+                named = []
             else:
                 named = [payload["event"]]
             self.runs = [_run(fields, job) for fields in named]

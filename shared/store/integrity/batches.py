@@ -7,12 +7,18 @@ from typing import Any, Self
 import sqlalchemy as sa
 
 from agentaudit.shared.ledger.checkpoint import Checkpoint, batch_hash
-from agentaudit.shared.ledger.entry import Removal, parse_entry
+from agentaudit.shared.ledger.entry import Record, Removal, parse_entry
 from agentaudit.shared.ledger.leaf import entry_hash
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
-from agentaudit.shared.store.integrity.stored import Leaf, stored_hash, stored_log
+from agentaudit.shared.store.integrity.stored import (
+    Leaf,
+    stored_digest,
+    stored_hash,
+    stored_log,
+    stored_record,
+)
 from agentaudit.shared.store.integrity.violations import Fault, Violation, violation
-from agentaudit.shared.store.tables import leaves, logs
+from agentaudit.shared.store.tables import leaves, logs, records
 
 
 @dataclass(slots=True)
@@ -142,11 +148,29 @@ class BatchVerifier:
         if state.is_missing:
             yield Violation(Fault.LEAF_MISSING, leaf.index)
             return
-        if state.current != state.signed or (leaf.log_id, leaf.erased_by) != (None, None):
+        entry = parse_entry(leaf.entry) if state.current == state.signed else None
+        is_removed = isinstance(entry, Record) and self._checker.removal_of(leaf) is not None
+        is_falsely_removed = leaf.erased_by is not None and not is_removed
+        if state.current != state.signed or leaf.log_id is not None or is_falsely_removed:
             yield Violation(Fault.LEAF_DAMAGED, leaf.index)
-        if state.current == state.signed and isinstance(
-            removal := parse_entry(leaf.entry), Removal
+        if isinstance(entry, Removal):
+            yield from self._check_removal(entry)
+        elif isinstance(entry, Record) and not is_removed:
+            row = stored_record(self._connection, leaf.index)
+            if row is None:
+                yield Violation(Fault.RECORD_REMOVED, leaf.index, entry)
+            elif stored_digest(row) != entry.digest:
+                yield Violation(Fault.RECORD_CHANGED, leaf.index, entry)
+
+    def _check_removal(self, removal: Removal) -> Iterator[Violation]:
+        for log_id in removal.altered:
+            yield Violation(Fault.CHANGED_THEN_REMOVED, log_id)
+        for record_id in removal.altered_records:
+            yield Violation(Fault.RECORD_CHANGED_THEN_REMOVED, record_id)
+        for table, ids, fault in (
+            (logs, list(removal.logs), Fault.RETURNED),
+            (records, removal.records, Fault.RECORD_RETURNED),
         ):
-            yield from (Violation(Fault.CHANGED_THEN_REMOVED, each) for each in removal.altered)
-            back = sa.select(logs.c.id).where(logs.c.id.in_(list(removal.logs)))
-            yield from (violation(Fault.RETURNED, each) for each in self._connection.scalars(back))
+            for start in range(0, len(ids), 1000):
+                back = sa.select(table.c.id).where(table.c.id.in_(ids[start : start + 1000]))
+                yield from (violation(fault, each) for each in self._connection.scalars(back))

@@ -1,4 +1,4 @@
-"""Checking one log, or one removal, against the signed checkpoint of its own transaction."""
+"""Checking one log, record or removal against the signed checkpoint of its own transaction."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from agentaudit.shared.ledger.checkpoint import Checkpoint, batch_hash
-from agentaudit.shared.ledger.entry import Removal, parse_entry
+from agentaudit.shared.ledger.entry import Record, Removal, parse_entry
 from agentaudit.shared.ledger.leaf import entry_hash
 from agentaudit.shared.ledger.merkle import root_from_path
 from agentaudit.shared.ledger.trust import TrustedKeys
@@ -18,7 +18,9 @@ from agentaudit.shared.store.integrity.stored import (
     LEAVES,
     Leaf,
     is_index,
+    stored_digest,
     stored_hash,
+    stored_record,
 )
 from agentaudit.shared.store.integrity.tree import inclusion_path
 from agentaudit.shared.store.tables import checkpoints, leaves
@@ -61,10 +63,31 @@ class IntegrityChecker:
             return Integrity("changed", "content", found.signed_at)
         return found
 
+    def check_record(self, record_id: int) -> Integrity:
+        """Check a note, a hold or a batch of accesses against the ledger."""
+        row, text = stored_record(self._connection, record_id), self.entry_text(record_id)
+        if row is None:
+            return Integrity("changed", "missing")
+        entry = parse_entry(text)
+        if not isinstance(entry, Record):
+            return Integrity("changed", "unsigned")
+        if stored_digest(row) != entry.digest:
+            return Integrity("changed", "content")
+        return self._check(record_id, entry_hash(text))
+
     def removal_of(self, leaf: Leaf) -> Removal | None:
         """Return the removal that the leaf points to, if it is signed and does name this leaf."""
         removal = self._removal(leaf.erased_by) if is_index(leaf.erased_by) else None
-        return removal if removal and removal.logs.get(leaf.log_id) == leaf.index else None
+        if removal and (
+            removal.logs.get(leaf.log_id) == leaf.index or leaf.index in removal.records
+        ):
+            return removal
+        return None
+
+    def entry_text(self, index: int) -> str:
+        """Return a leaf's entry as it is stored, unchecked. It is empty if there is none."""
+        row = self._connection.execute(LEAVES.where(leaves.c.leaf_index == index)).first()
+        return row.entry if row and isinstance(row.entry, str) else ""
 
     def checkpoint_of(self, index: int) -> Checkpoint | None:
         """Return the checkpoint that claims to cover this leaf. Its signature is not checked."""
@@ -102,10 +125,8 @@ class IntegrityChecker:
         return hashes | {leaf.index: leaf.hash for leaf in found}
 
     def _read_removal(self, index: int) -> Removal | None:
-        row = self._connection.execute(LEAVES.where(leaves.c.leaf_index == index)).first()
-        if not (row and isinstance(row.entry, str)):
-            return None
-        if self._check(index, entry_hash(row.entry)).state != "intact":
-            return None
-        entry = parse_entry(row.entry)
-        return entry if isinstance(entry, Removal) else None
+        text = self.entry_text(index)
+        entry = parse_entry(text)
+        if isinstance(entry, Removal) and self._check(index, entry_hash(text)).state == "intact":
+            return entry
+        return None

@@ -1,15 +1,23 @@
-"""What the ledger says of one log: whether it is intact or erased, and its proof."""
+"""What the ledger says of one log or record: whether it is intact or erased, and its proof."""
 
+from collections.abc import Iterable
 from datetime import datetime
 
 import sqlalchemy as sa
 
-from agentaudit.shared.ledger.leaf import LOG_FIELDS, canonical_text, leaf_format
-from agentaudit.shared.ledger.proof import Proof
+from agentaudit.shared.ledger.leaf import LOG_FIELDS, RECORD_FIELDS, canonical_text, leaf_format
+from agentaudit.shared.ledger.proof import EntryProof, Proof
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.integrity.checker import Integrity, IntegrityChecker
-from agentaudit.shared.store.integrity.stored import LEAVES, Leaf, any_text, is_index, stored_log
+from agentaudit.shared.store.integrity.stored import (
+    LEAVES,
+    Leaf,
+    any_text,
+    is_index,
+    stored_log,
+    stored_record,
+)
 from agentaudit.shared.store.integrity.tree import inclusion_path
 from agentaudit.shared.store.tables import leaves
 
@@ -56,3 +64,28 @@ def proof_of(connection: sa.Connection, keys: TrustedKeys, log_id: int) -> Proof
         checkpoint=checkpoint,
     )
     return None if proof.flaw(keys) else proof
+
+
+def entry_proof_of(connection: sa.Connection, keys: TrustedKeys, index: int) -> EntryProof | None:
+    """Return an entry and its record with their proof, or None if there is no valid one."""
+    checker = IntegrityChecker(connection, keys)
+    with any_text(connection):
+        row, entry = stored_record(connection, index), checker.entry_text(index)
+        checkpoint = checker.checkpoint_of(index)
+        if checkpoint is None or (row and checker.check_record(index).state != "intact"):
+            return None
+    proof = EntryProof(
+        record=row and {name: canonical_text(row[name]) for name in RECORD_FIELDS},
+        entry=entry,
+        leaf_index=index,
+        path=[sibling.hex() for sibling in inclusion_path(connection, index, checkpoint.size)],
+        checkpoint=checkpoint,
+    )
+    return None if proof.flaw(keys) else proof
+
+
+def changed_records(connection: sa.Connection, keys: TrustedKeys, ids: Iterable[int]) -> set[int]:
+    """Return the ids of those notes or holds that are not as they were sealed."""
+    checker = IntegrityChecker(connection, keys)
+    with any_text(connection):
+        return {each for each in ids if checker.check_record(each).state == "changed"}

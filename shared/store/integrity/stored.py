@@ -10,9 +10,9 @@ from typing import Any, Self
 import sqlalchemy as sa
 
 from agentaudit.shared.ledger.checkpoint import Checkpoint
-from agentaudit.shared.ledger.leaf import SEALED_FIELDS, log_hash
+from agentaudit.shared.ledger.leaf import SEALED_FIELDS, log_hash, record_digest
 from agentaudit.shared.ledger.merkle import HASH_BYTES
-from agentaudit.shared.store.tables import UtcDateTime, checkpoints, leaves, logs
+from agentaudit.shared.store.tables import UtcDateTime, checkpoints, leaves, logs, records
 
 NO_HASH = bytes(HASH_BYTES)
 
@@ -22,6 +22,11 @@ _TYPES: dict[str, tuple[type, ...]] = dict.fromkeys(SEALED_FIELDS, (str,)) | {
     "latency_ms": (float, NoneType),
     "instructions": (str, NoneType),
     "steps": (str, NoneType),
+}
+_RECORD_TYPES: dict[str, tuple[type, ...]] = {
+    "id": (int,),
+    "log_id": (int, NoneType),
+    "key": (str, NoneType),
 }
 
 
@@ -82,6 +87,19 @@ def stored_log(connection: sa.Connection, log_id: int) -> sa.RowMapping | None:
     return connection.execute(query).mappings().first()
 
 
+def stored_record(connection: sa.Connection, record_id: int) -> sa.RowMapping | None:
+    columns = (_raw(column, connection.dialect.name) for column in records.c)
+    query = sa.select(*columns).where(records.c.id == record_id)
+    return connection.execute(query).mappings().first()
+
+
+def stored_digest(row: Mapping[Any, Any]) -> str:
+    """Return a record's digest as it is now, or none if a value has the wrong type."""
+    if all(type(value) in _RECORD_TYPES.get(name, (str,)) for name, value in row.items()):
+        return record_digest(row)
+    return ""
+
+
 def last_checkpoint(connection: sa.Connection) -> Checkpoint | None:
     """Return the newest checkpoint. Its signature is not checked."""
     query = CHECKPOINTS.order_by(checkpoints.c.size.desc()).limit(1)
@@ -108,7 +126,7 @@ def any_text(connection: sa.Connection) -> Iterator[None]:
     if connection.dialect.name != "sqlite":
         yield
         return
-    driver: Any = connection.connection.driver_connection
+    driver: Any = connection.connection.dbapi_connection
     before = driver.text_factory
     driver.text_factory = lambda data: data.decode(errors="surrogateescape")
     try:

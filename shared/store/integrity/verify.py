@@ -6,6 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.ledger.checkpoint import Checkpoint
+from agentaudit.shared.ledger.entry import Record, parse_entry
 from agentaudit.shared.ledger.merkle import Frontier
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.store.integrity.batches import BatchVerifier, LeafState
@@ -17,12 +18,15 @@ from agentaudit.shared.store.integrity.stored import (
     leaves_with_logs,
 )
 from agentaudit.shared.store.integrity.violations import Fault, Violation, violation
-from agentaudit.shared.store.tables import checkpoints, leaves, logs
+from agentaudit.shared.store.tables import checkpoints, leaves, logs, records
 
 ROWS_AT_ONCE = 32  # few, since a log may have 16 MiB
 
 _WITHOUT_LEAF = (
     sa.select(logs.c.id).where(~sa.exists().where(leaves.c.log_id == logs.c.id)).order_by(logs.c.id)
+)
+_RECORDS_WITH_ENTRIES = sa.select(records.c.id, leaves.c.entry).outerjoin_from(
+    records, leaves, records.c.id == leaves.c.leaf_index
 )
 
 
@@ -68,6 +72,10 @@ class Verification:
             for row in self._stream(_WITHOUT_LEAF):
                 if row["id"] not in self._batches.relinked:
                     yield violation(Fault.ADDED, row["id"])
+            for row in self._stream(_RECORDS_WITH_ENTRIES):
+                entry = row["entry"]
+                if not (isinstance(entry, str) and isinstance(parse_entry(entry), Record)):
+                    yield violation(Fault.RECORD_ADDED, row["id"])
         if self._saved and not saved_is_there:
             fault = Fault.TAIL_CUT if self.size < self._saved.size else Fault.REBUILT
             yield Violation(fault, self._saved.size)
@@ -99,7 +107,7 @@ class Verification:
         self.size = checkpoint.size
         self.signers.add(checkpoint.public_key)
         self.logs += sum(not state.is_entry and state.current is not None for state in states)
-        self.erased += sum(state.leaf.erased_by is not None for state in states)
+        self.erased += sum(not s.is_entry and s.leaf.erased_by is not None for s in states)
 
     def _check_tree(
         self, checkpoint: Checkpoint, states: Sequence[LeafState]

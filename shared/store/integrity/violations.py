@@ -3,9 +3,18 @@
 from enum import Enum
 from typing import NamedTuple
 
+from agentaudit.shared.ledger.entry import Record
+
+_RECORD_NAMES = {
+    "feedback": "a note: feedback on log {}",
+    "review": "a note: a review of log {}",
+    "hold": "a hold",
+    "access": "a batch of accesses",
+}
+
 
 class Fault(Enum):
-    """`{}` is a log's id, or for the ledger's own faults a leaf's index or a checkpoint's size."""
+    """`{}` is the id of a log or a record, a leaf's index, or a checkpoint's size."""
 
     CHANGED = "log {}: changed"
     CHANGED_THEN_REMOVED = "log {}: changed or added, and then taken by an erasure or a pruning"
@@ -14,6 +23,12 @@ class Fault(Enum):
     RETURNED = "log {}: added again after it was erased"
     FALSELY_ERASED = "log {}: falsely marked as erased"
     UNPROVEN = "log {}: unproven (it or a log stored with it was altered, together with its leaf)"
+
+    RECORD_CHANGED = "record {}: changed"
+    RECORD_CHANGED_THEN_REMOVED = "record {}: changed or added, and then taken by a removal"
+    RECORD_REMOVED = "record {}: removed, with no signed entry"
+    RECORD_ADDED = "record {}: added (no valid signature covers it)"
+    RECORD_RETURNED = "record {}: added again after it was removed"
 
     LEAF_DAMAGED = "ledger: leaf {} was altered"
     LEAF_MISSING = "ledger: leaf {} is missing"
@@ -30,9 +45,15 @@ class Fault(Enum):
 class Violation(NamedTuple):
     fault: Fault
     number: int | None
+    record: Record | None = None
+    """The signed entry of the record at fault, which says what that is."""
 
     def __str__(self) -> str:
-        return self.fault.value.format("?" if self.number is None else self.number)
+        name = "?" if self.number is None else str(self.number)
+        if self.record:
+            what = _RECORD_NAMES[self.record.kind].format(self.record.log)
+            name = f"{name} ({what})"
+        return self.fault.value.format(name)
 
     @property
     def log_id(self) -> int | None:

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from agentaudit.shared.event import Intake
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.scope import Scope
+from agentaudit.shared.store.notes import notes_as_json
 from agentaudit.shared.store.queries.checked import affordable, check_rows
 from agentaudit.shared.store.queries.choices import (
     Choices,
@@ -150,10 +151,13 @@ class LogReader:
             found, stopped_at = self._find(filters, _EXPORT_STEP, start, newer=True)
             for batch in read_batches(self._connection, LOG_COLUMNS, found):
                 states = check_rows(self._connection, self._keys, [row[-1] for row in batch])
+                notes = notes_as_json(self._connection, self._keys, states)
                 self._connection.rollback()
                 for values in map(log_values, batch):
                     if values["id"] <= last_id and values["id"] in states:  # or else just erased
-                        yield AgentAuditLog(**values, integrity=states[values["id"]])
+                        yield AgentAuditLog(
+                            **values, integrity=states[values["id"]], notes=notes[values["id"]]
+                        )
             if stopped_at is None and len(found) < _EXPORT_STEP:
                 return
             start = found[-1] if stopped_at is None else stopped_at

@@ -1,17 +1,19 @@
 """`export`: the logs that meet the list's filters, in flat memory."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
 
 import click
 
+from agentaudit.cli.common import open_output, operator_name
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import Intake
+from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.queue.accesses import AccessRecorder
+from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.scope import EVERYTHING
 from agentaudit.shared.settings import Settings
@@ -81,11 +83,13 @@ def export(format_name: str, output: Path, **query: Any) -> None:
     filters, settings = _read_filters(query), Settings.load()
     engine = open_database(settings, readonly=True)
     check_ready(engine)
-    with translate_db_errors(engine), engine.connect() as connection, _opened(output) as file:
-        logs = LogReader(connection, Intake(settings, Redactor(settings)), EVERYTHING).stream(
-            filters
-        )
-        file.writelines(FORMATS[format_name].write(_with_progress(logs, file)))
+    redactor, keys = Redactor(settings), TrustedKeys.read_or_empty(settings.public_key_path)
+    name = redactor.identifier(operator_name())
+    access = AccessRecorder(Outbox(settings, min_timeout=2), name, "command")
+    with translate_db_errors(engine), engine.connect() as connection, open_output(output) as file:
+        logs = LogReader(connection, Intake(settings, redactor), EVERYTHING, keys).stream(filters)
+        with closing(access.exporting(logs)) as recorded:
+            file.writelines(FORMATS[format_name].write(_with_progress(recorded, file)))
 
 
 def _read_filters(query: dict[str, Any]) -> Filters:
@@ -103,24 +107,6 @@ def _read_filters(query: dict[str, Any]) -> Filters:
     except FilterError as error:
         option = OPTIONS[error.parameter.partition(".")[0]][0]
         raise AuditError(f"{option}: {error.cause}") from None
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[IO[bytes]]:
-    """A file appears only once it is whole, and only its owner may read it."""
-    if str(path) == "-" or (path.exists() and not path.is_file()):  # a pipe or a device
-        with click.open_file(path, "wb") as stream:
-            yield stream
-            stream.flush()
-        return
-    path = path.resolve()
-    draft = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    try:
-        with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
-            yield file
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _with_progress(logs: Iterable[AgentAuditLog], file: IO[bytes]) -> Iterator[AgentAuditLog]:

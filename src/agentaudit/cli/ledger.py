@@ -1,8 +1,7 @@
 """`verify`, `checkpoint` and `check-proof`."""
 
+import io
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,20 +9,16 @@ import click
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
+from agentaudit.cli.common import read_snapshot
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event.decoding import bytes_as_text
+from agentaudit.shared.evidence.manifest import check_evidence
 from agentaudit.shared.ledger.checkpoint import Checkpoint, batch_hash
 from agentaudit.shared.ledger.merkle import Frontier
 from agentaudit.shared.ledger.proof import Proof
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.store.database import (
-    check_ready,
-    open_database,
-    snapshot,
-    translate_db_errors,
-)
 from agentaudit.shared.store.integrity.stored import last_checkpoint
 from agentaudit.shared.store.integrity.verify import Verification
 from agentaudit.shared.store.tables import leaves
@@ -48,7 +43,7 @@ def verify(saved_file: BinaryIO | None, public_key: Path | None) -> None:
     """Check every log against the signed ledger. Exits with 1 if anything was changed."""
     settings = Settings.load()
     saved = _read_checkpoint(saved_file) if saved_file else None
-    with _reading(settings) as connection:
+    with read_snapshot(settings) as connection:
         # Read after the snapshot has begun, so that it has every key that signed something in it.
         total = connection.execute(sa.select(sa.func.count()).select_from(leaves)).scalar_one()
         path = public_key or settings.public_key_path
@@ -84,7 +79,7 @@ def verify(saved_file: BinaryIO | None, public_key: Path | None) -> None:
 def checkpoint() -> None:
     """Print the latest signed checkpoint. Keep it where this machine cannot write."""
     settings = Settings.load()
-    with _reading(settings) as connection:
+    with read_snapshot(settings) as connection:
         latest = last_checkpoint(connection)
     if latest is None:
         latest = Signer(settings).sign(0, 0, Frontier().root(), batch_hash([]))
@@ -97,10 +92,18 @@ def checkpoint() -> None:
 @click.argument("file", type=click.File("rb"))
 @_public_key
 def check_proof(file: BinaryIO, public_key: Path | None) -> None:
-    """Check a log that was downloaded with its proof. It needs only the public key."""
+    """Check a log's proof or an evidence file. It needs only the public key."""
     keys = TrustedKeys.read(public_key or Settings.load().public_key_path)
+    data = file.read()
+    if data.startswith(b"PK"):
+        manifest, seal = check_evidence(io.BytesIO(data), keys)
+        click.echo(
+            f"Intact. Logs: {len(manifest.logs)}. Notes: {len(manifest.notes)}. They and the"
+            f" transcript are as they were signed at {seal.checkpoint.signed_at}."
+        )
+        return
     try:
-        proof = Proof.read(file.read())
+        proof = Proof.read(data)
     except ValueError:
         raise AuditError("This file is not a proof. Download one from the log's page.") from None
     if flaw := proof.flaw(keys):
@@ -108,17 +111,6 @@ def check_proof(file: BinaryIO, public_key: Path | None) -> None:
     click.echo(
         f"Intact. Log {proof.log['id']} is as it was signed at {proof.checkpoint.signed_at}."
     )
-
-
-@contextmanager
-def _reading(settings: Settings) -> Iterator[sa.Connection]:
-    engine = open_database(settings, readonly=True, lock_wait=60)
-    try:
-        check_ready(engine)
-        with translate_db_errors(engine), snapshot(engine) as connection:
-            yield connection
-    finally:
-        engine.dispose()
 
 
 def _read_checkpoint(file: BinaryIO) -> Checkpoint:

@@ -2,12 +2,17 @@
 
 import math
 import sys
+from datetime import UTC, datetime
 
 import click
 
+from agentaudit.cli.common import printable
 from agentaudit.shared.errors import AuditError
+from agentaudit.shared.store.database import write_transaction
 from agentaudit.stack.purge import Purge
 from agentaudit.worker.context import WorkerContext, open_context
+from agentaudit.worker.removal.clock import note_time
+from agentaudit.worker.removal.rows import altered_logs
 from agentaudit.worker.removal.selection import Selection
 
 _yes = click.option("--yes", is_flag=True, help="Do not ask first.")
@@ -38,7 +43,11 @@ def erase(
             selection = Selection.of_owner("user", user, context.intake)
         else:
             selection = Selection.of_owner("conversation", conversation or "", context.intake)
-        _remove(context, selection, yes, rewrite=not no_rewrite)
+        if _remove(context, selection, yes, rewrite=not no_rewrite):
+            raise AuditError(
+                "What is under a hold was not erased. Release it with `agentaudit hold release`,"
+                " then run this command again."
+            )
 
 
 @click.command()
@@ -51,13 +60,26 @@ def prune(days: float, yes: bool, no_rewrite: bool) -> None:
         raise click.BadParameter("it must be 0 or more.", param_hint="--older-than")
     with open_context() as context:
         _remove(context, Selection.older_than(days, "prune"), yes, rewrite=not no_rewrite)
+        with write_transaction(context.engine) as connection:
+            note_time(connection, datetime.now(UTC))  # the operator vouches for the clock
 
 
-def _remove(context: WorkerContext, selection: Selection, yes: bool, rewrite: bool) -> None:
+def _remove(context: WorkerContext, selection: Selection, yes: bool, rewrite: bool) -> bool:
+    """Ask, remove and report. Returns whether a hold stood in the way."""
     with context.engine.connect() as connection:
-        count = selection.count(connection)
+        count, holds = selection.count(connection), selection.holds(connection)
+        altered = altered_logs(connection, context, selection)
     click.echo(f"Logs to remove for good: {count}.")
-    if not count and selection.owner:
+    for hold, held in holds.items():
+        click.echo(f"Logs kept by hold {hold.number} ({printable(hold.reason)}): {held}.")
+    if altered:
+        click.echo(
+            "Warning: these logs were changed after they were stored, and once they are removed"
+            f" `verify` reports that for good: {', '.join(map(str, altered[:20]))}"
+            f" ({len(altered)} in all). To avoid that, restore them from a backup first.",
+            err=True,
+        )
+    if not count and not holds and selection.owner:
         click.echo("No log has this id. Runs with it that are still on their way will be dropped.")
     if not yes and (count or selection.owner):
         click.confirm("Go on?", abort=True)
@@ -69,6 +91,8 @@ def _remove(context: WorkerContext, selection: Selection, yes: bool, rewrite: bo
             for removed in purge.remove_logs():
                 bar.update(removed)
         click.echo(f"Logs removed: {purge.logs}.")
+        if purge.access_records:
+            click.echo(f"Batches of access records removed: {purge.access_records}.")
         purge.remove_waiting()
         if purge.jobs:
             click.echo(f"Also taken out of waiting jobs and dead letters: {purge.jobs}.")
@@ -80,3 +104,4 @@ def _remove(context: WorkerContext, selection: Selection, yes: bool, rewrite: bo
         problems += [*purge.left, "Then run this command again, to finish."]
     if problems:
         raise AuditError("\n".join(problems))
+    return bool(holds)

@@ -37,6 +37,7 @@ class Purge:
         self._use_redis = True
         self.logs = 0
         self.jobs = 0
+        self.access_records = 0
         self.notes: list[str] = []
         self.left: list[str] = []
         self.left_to_others: list[str] = []
@@ -57,10 +58,11 @@ class Purge:
         self._stack.close()
 
     def remove_logs(self) -> Iterator[int]:
-        owned, unreadable = [], 0
+        owned: list[waiting.Run] = []
+        unreadable = 0
         for job in self._jobs() if self._selection.owner else ():
             contents = waiting.Contents(job)
-            owned += [run["event_id"] for run in contents.runs if self._selection.owns(run)]
+            owned += filter(self._selection.owns, contents.runs)
             unreadable += contents.is_unreadable
         if unreadable:
             self.notes.append(
@@ -70,6 +72,8 @@ class Purge:
         for count in self._remover.remove(self._selection, owned):
             self.logs += count
             yield count
+        while count := self._remover.remove_old_records(self._selection):
+            self.access_records += count
 
     def remove_waiting(self) -> None:
         """Remove waiting runs in the order in which they travel, so none slips past."""

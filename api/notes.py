@@ -1,0 +1,138 @@
+"""Feedback and reviews over HTTP. They are enqueued like events, and the worker stores them."""
+
+from datetime import datetime
+from typing import Literal, TypeVar
+
+from flask import Blueprint, Response, request
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
+
+from agentaudit.api.access import reviews, writes
+from agentaudit.api.access.guard import bearer_token
+from agentaudit.api.bodies import read_json
+from agentaudit.api.context import caller, database, services
+from agentaudit.api.lookup import find_log
+from agentaudit.api.problems import Problem
+from agentaudit.shared import jsontext
+from agentaudit.shared.errors import InvalidEventError
+from agentaudit.shared.notes import NOTE_ID, Note, make_note
+from agentaudit.shared.queue.payloads import NotePayload, job_for
+from agentaudit.shared.store.notes import notes_as_json
+from agentaudit.shared.store.tables import AgentAuditLog
+
+blueprint = Blueprint("notes", __name__, url_prefix="/api/v1")
+
+
+class Feedback(BaseModel):
+    """An end user's rating of a run, which need not be stored yet."""
+
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    event_id: str | int
+    rating: Literal["up", "down"]
+    comment: str | None = None
+    note_id: str | None = Field(
+        None, pattern=NOTE_ID, description="Keeps a retry from doubling it."
+    )
+    at: AwareDatetime | None = Field(None, description="When it was given. By default, now.")
+
+
+class Review(BaseModel):
+    """A reviewer's verdict on a run."""
+
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    verdict: Literal["correct", "wrong", "follow_up"]
+    note: str | None = None
+
+
+class NoteAccepted(BaseModel):
+    """The note is on a disk."""
+
+    note_id: str = Field(description="Its status is at /api/v1/events/<note_id>.")
+
+
+class NoteItem(BaseModel):
+    """Feedback has `rating` and `comment`, and a review has `verdict` and `note`."""
+
+    id: int
+    kind: Literal["feedback", "review"]
+    by: str
+    at: datetime
+    rating: str | None = None
+    comment: str | None = None
+    verdict: str | None = None
+    note: str | None = None
+    changed: bool = Field(False, description="Present if the row is not what was sealed.")
+
+
+class Notes(BaseModel):
+    """A log's notes, oldest first."""
+
+    items: list[NoteItem]
+
+
+_Body = TypeVar("_Body", Feedback, Review)
+
+
+@blueprint.post("/feedback")
+@writes
+def send_feedback() -> Response:
+    """Take an end user's feedback on a run."""
+    body = _read_body(Feedback)
+    note = make_note(
+        services().redactor, "feedback", body.event_id, body.rating, body.comment, caller().name
+    )
+    if body.note_id:
+        note["note_id"] = body.note_id
+    if body.at:
+        note["at"] = body.at.isoformat()
+    _enqueue(note)
+    return _accepted(note)
+
+
+@blueprint.post("/logs/<int:log_id>/reviews")
+@reviews
+def send_review(log_id: int) -> Response:
+    """Take a review of a log."""
+    log = find_log(log_id)
+    body = _read_body(Review)
+    return _accepted(enqueue_review(log, body.verdict, body.note))
+
+
+@blueprint.get("/logs/<int:log_id>/notes")
+def list_notes(log_id: int) -> Response:
+    """List a log's feedback and reviews, oldest first."""
+    find_log(log_id)
+    items = notes_as_json(database(), services().keys(), [log_id])[log_id]
+    return Response(jsontext.dump_bytes({"items": items}), mimetype="application/json")
+
+
+def enqueue_review(log: AgentAuditLog, verdict: object, text: object) -> Note:
+    """Enqueue the caller's review. Raises InvalidEventError or AuditWriteError."""
+    note = make_note(services().redactor, "review", log.event_id, verdict, text, caller().name)
+    _enqueue(note)
+    return note
+
+
+def _enqueue(note: Note) -> None:
+    services().outbox.send([job_for(NotePayload.within(caller().scope, note))])
+
+
+def _read_body(model: type[_Body]) -> _Body:
+    # Any site's page can make a browser post a form, but not JSON and not with a token.
+    if not (request.is_json or bearer_token()):
+        raise Problem(415, "unsupported_type", "Send it as `Content-Type: application/json`.")
+    try:
+        return model.model_validate(read_json())
+    except ValidationError as error:
+        first = error.errors()[0]
+    if first["type"] == "extra_forbidden":  # its name is the sender's text, and may be a secret
+        raise InvalidEventError(f"the only fields are {', '.join(model.model_fields)}")
+    if not first["loc"]:
+        raise InvalidEventError("the body must be a JSON object")
+    raise InvalidEventError(first["msg"], str(first["loc"][0]))
+
+
+def _accepted(note: Note) -> Response:
+    body = NoteAccepted(note_id=note["note_id"]).model_dump_json()
+    return Response(body, 202, mimetype="application/json")

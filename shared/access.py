@@ -1,0 +1,36 @@
+"""An access: logs were shown to someone. It holds no filter, since a filter may name a person."""
+
+import os
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Literal, Self
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+
+Action = Literal["view", "list", "export", "evidence"]
+
+
+class Access(BaseModel):
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True, defer_build=True)
+
+    key: str = Field(pattern="^[0-9a-f]{32}$")
+    """Tells a second access from a job that was taken twice."""
+    at: AwareDatetime
+    by: str
+    via: Literal["web", "command"]
+    action: Action
+    logs: list[tuple[int, int]]
+    """The ids, as ranges with both ends included."""
+
+    @classmethod
+    def now(
+        cls, by: str, via: Literal["web", "command"], action: Action, log_ids: Iterable[int]
+    ) -> Self:
+        ranges: list[tuple[int, int]] = []
+        for log_id in sorted(set(log_ids)):
+            first = log_id
+            if ranges and ranges[-1][1] == log_id - 1:
+                first = ranges.pop()[0]
+            ranges.append((first, log_id))
+        key, at = os.urandom(16).hex(), datetime.now(UTC)
+        return cls(key=key, at=at, by=by, via=via, action=action, logs=ranges)

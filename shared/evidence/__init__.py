@@ -1,0 +1,1 @@
+"""An evidence file: a zip of logs, notes and a transcript, under one sealed manifest."""

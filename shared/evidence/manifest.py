@@ -1,0 +1,103 @@
+"""The manifest of an evidence file, and the check of the whole file against it."""
+
+import zipfile
+import zlib
+from collections import Counter
+from datetime import datetime
+from hashlib import sha256
+from typing import BinaryIO, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from agentaudit.shared.errors import AuditError
+from agentaudit.shared.ledger.entry import Evidence, parse_entry
+from agentaudit.shared.ledger.proof import EntryProof, Proof
+from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.settings import MIB
+
+MANIFEST = "manifest.json"
+MANIFEST_PROOF = "manifest.proof.json"
+TRANSCRIPT = "transcript.html"
+MAX_MANIFEST_BYTES = 256 * MIB
+
+
+class Part(BaseModel):
+    bytes: int
+    sha256: str
+
+
+class Manifest(BaseModel):
+    """What an evidence file covers. The ledger holds this text's hash."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    format: Literal["agentaudit evidence 1"] = "agentaudit evidence 1"
+    salt: str
+    """Keeps the hash in the ledger from confirming a guess."""
+    made_at: datetime
+    made_by: str
+    user_id: str | None
+    conversation_id: str | None
+    scenarios: list[str] | None
+    """The scenarios that its maker was restricted to, or None for all."""
+    logs: list[int] = []
+    notes: list[int] = []
+    holds: list[int] = []
+    parts: dict[str, Part] = {}
+
+
+class EvidenceError(AuditError):
+    def __init__(self, flaw: str) -> None:
+        super().__init__(f"The evidence does not hold: {flaw}.")
+
+
+def check_evidence(file: BinaryIO, keys: TrustedKeys) -> tuple[Manifest, EntryProof]:
+    """Return the manifest and its proof if every part is as sealed. Raises EvidenceError."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            manifest, proof = _sealed_manifest(archive, keys)
+            _check_names(archive, manifest)
+            for name, part in manifest.parts.items():
+                _check_part(name, _read(archive, name, part.bytes), part, keys)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
+        raise EvidenceError("it is damaged, or is not an evidence file") from None
+    return manifest, proof
+
+
+def _sealed_manifest(archive: zipfile.ZipFile, keys: TrustedKeys) -> tuple[Manifest, EntryProof]:
+    proof = EntryProof.read(_read(archive, MANIFEST_PROOF, MIB))
+    if flaw := proof.flaw(keys):
+        raise EvidenceError(f"{MANIFEST_PROOF}: {flaw}")
+    text = _read(archive, MANIFEST, MAX_MANIFEST_BYTES)
+    if parse_entry(proof.entry) != Evidence(kind="evidence", digest=sha256(text).hexdigest()):
+        raise EvidenceError(f"{MANIFEST} was altered")
+    return Manifest.model_validate_json(text), proof
+
+
+def _check_names(archive: zipfile.ZipFile, manifest: Manifest) -> None:
+    # A program that packs the file again may add entries for its folders.
+    names = Counter(i.filename for i in archive.infolist() if i.file_size or not i.is_dir())
+    added = names - Counter([MANIFEST, MANIFEST_PROOF, *manifest.parts])
+    if added:
+        raise EvidenceError(f"{next(iter(added))!a} was added")
+
+
+def _check_part(name: str, data: bytes, part: Part, keys: TrustedKeys) -> None:
+    if sha256(data).hexdigest() != part.sha256:
+        raise EvidenceError(f"{name} was altered")
+    flaw = None
+    if name.startswith("logs/"):
+        flaw = Proof.read(data).flaw(keys)
+    elif name.startswith("notes/"):
+        flaw = EntryProof.read(data).flaw(keys)
+    if flaw:
+        raise EvidenceError(f"{name}: {flaw}")
+
+
+def _read(archive: zipfile.ZipFile, name: str, max_bytes: int) -> bytes:
+    """Return a part, but at most one byte more than it may have."""
+    try:
+        with archive.open(name) as part:
+            return part.read(max_bytes + 1)
+    except KeyError:
+        raise EvidenceError(f"{name} is missing") from None

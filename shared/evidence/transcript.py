@@ -1,0 +1,29 @@
+"""The transcript in an evidence file: one page, in both languages, that loads nothing."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.evidence.manifest import Manifest
+from agentaudit.shared.formats import read_chunks, read_tool_calls
+from agentaudit.shared.formats.values import display
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A log and its notes, each as the texts that its proof seals."""
+
+    log: Mapping[str, str | None]
+    notes: Sequence[Mapping[str, str | None]]
+
+
+def render_transcript(manifest: Manifest, turns: Sequence[Turn]) -> Iterator[str]:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(
+        parse=jsontext.load, display=display, calls=read_tool_calls, chunks=read_chunks
+    )
+    template = Path(__file__).with_name("transcript.html").read_text(encoding="utf-8")
+    return environment.from_string(template).generate(manifest=manifest, turns=turns)

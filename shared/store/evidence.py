@@ -1,0 +1,130 @@
+"""Making an evidence file: `collect` it, have the worker seal its digest, then `finish` it."""
+
+import os
+import zipfile
+from datetime import UTC, datetime
+from hashlib import sha256
+from typing import IO
+
+import sqlalchemy as sa
+
+from agentaudit.shared.errors import AuditError
+from agentaudit.shared.event import Intake
+from agentaudit.shared.evidence.manifest import MANIFEST, MANIFEST_PROOF, TRANSCRIPT, Manifest, Part
+from agentaudit.shared.evidence.transcript import Turn, render_transcript
+from agentaudit.shared.ledger.entry import Evidence, dump_entry
+from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.scope import Scope
+from agentaudit.shared.store.holds import read_holds
+from agentaudit.shared.store.integrity.lookup import entry_proof_of, proof_of
+from agentaudit.shared.store.notes import read_notes
+from agentaudit.shared.store.tables import leaves, logs
+
+
+class NoLogsError(AuditError):
+    """No log has the id that evidence was asked for."""
+
+
+class EvidenceTooLargeError(AuditError):
+    """The evidence is past the limit that its maker set."""
+
+
+class EvidenceWriter:
+    def __init__(self, file: IO[bytes], keys: TrustedKeys, max_bytes: int | None = None) -> None:
+        self._archive = zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED)
+        self._keys = keys
+        self._max_bytes = max_bytes
+        self._size = 0
+        self._parts: dict[str, Part] = {}
+        self._last_leaf = 0
+        self.digest = ""
+        self.log_ids: list[int] = []
+
+    def __enter__(self) -> "EvidenceWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._archive.close()
+
+    def collect(
+        self,
+        connection: sa.Connection,
+        intake: Intake,
+        scope: Scope,
+        ids: dict[str, str],
+        made_by: str,
+    ) -> None:
+        """Write every log that has the given `user_id` or `conversation_id`, on a `snapshot`."""
+        allowed = [(name, intake.lookup_ids(given)) for name, given in ids.items()]
+        allowed += scope.column_values().items()
+        query = sa.select(logs.c.id).where(*(logs.c[name].in_(some) for name, some in allowed))
+        self.log_ids = list(connection.scalars(query.order_by(logs.c.position)))
+        if not self.log_ids:
+            raise NoLogsError("No log has this id.")
+        notes = read_notes(connection, self.log_ids)
+        turns = [
+            Turn(
+                self._add_log(connection, log_id),
+                [self._add_note(connection, note.id) for note in notes[log_id]],
+            )
+            for log_id in self.log_ids
+        ]
+        as_stored = {name: turns[0].log[name] for name in ids}
+        manifest = Manifest(
+            salt=os.urandom(16).hex(),
+            made_at=datetime.now(UTC),
+            made_by=made_by,
+            user_id=as_stored.get("user_id"),
+            conversation_id=as_stored.get("conversation_id"),
+            scenarios=None if scope.scenarios is None else list(scope.scenarios),
+            logs=self.log_ids,
+            notes=[note.id for some in notes.values() for note in some],
+            holds=[h.number for h in read_holds(connection) if any(h.covers(t.log) for t in turns)],
+        )
+        self._add(TRANSCRIPT, "".join(render_transcript(manifest, turns)))
+        manifest.parts = self._parts
+        text = manifest.model_dump_json(indent=2).encode()
+        self._archive.writestr(MANIFEST, text)
+        self.digest = sha256(text).hexdigest()
+        self._last_leaf = connection.scalar(sa.select(sa.func.max(leaves.c.leaf_index))) or 0
+
+    def finish(self, connection: sa.Connection) -> bool:
+        """Add the manifest's proof. Returns False if its digest has not been sealed yet."""
+        entry = dump_entry(Evidence(kind="evidence", digest=self.digest))
+        sealed = (leaves.c.leaf_index > self._last_leaf) & (leaves.c.entry == entry)
+        index = connection.scalar(sa.select(leaves.c.leaf_index).where(sealed).limit(1))
+        if index is None:
+            return False
+        proof = entry_proof_of(connection, self._keys, index)
+        if proof is None:
+            raise _no_proof("the manifest")
+        self._archive.writestr(MANIFEST_PROOF, proof.model_dump_json(indent=2))
+        return True
+
+    def _add_log(self, connection: sa.Connection, log_id: int) -> dict[str, str | None]:
+        proof = proof_of(connection, self._keys, log_id)
+        if proof is None:
+            raise _no_proof(f"log {log_id}")
+        self._add(f"logs/{log_id}.json", proof.model_dump_json(indent=2))
+        return proof.log
+
+    def _add_note(self, connection: sa.Connection, note_id: int) -> dict[str, str | None]:
+        proof = entry_proof_of(connection, self._keys, note_id)
+        if proof is None or proof.record is None:
+            raise _no_proof(f"note {note_id}")
+        self._add(f"notes/{note_id}.json", proof.model_dump_json(indent=2))
+        return proof.record
+
+    def _add(self, name: str, text: str) -> None:
+        data = text.encode()
+        self._size += len(data)
+        if self._max_bytes is not None and self._size > self._max_bytes:
+            raise EvidenceTooLargeError(
+                f"The evidence is larger than {self._max_bytes} bytes. Use `agentaudit evidence`."
+            )
+        self._parts[name] = Part(bytes=len(data), sha256=sha256(data).hexdigest())
+        self._archive.writestr(name, data)
+
+
+def _no_proof(what: str) -> AuditError:
+    return AuditError(f"The ledger gives no valid proof for {what}. Run `agentaudit verify`.")

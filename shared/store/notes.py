@@ -1,0 +1,80 @@
+"""Reading notes. The caller has checked that it may see their logs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.notes import FIELD_NAMES, NoteKind
+from agentaudit.shared.store.integrity.lookup import changed_records
+from agentaudit.shared.store.tables import records
+
+_LOGS_AT_ONCE = 500
+
+
+@dataclass(frozen=True)
+class StoredNote:
+    id: int
+    note_id: str
+    log_id: int
+    kind: NoteKind
+    value: str
+    """The rating or the verdict."""
+    text: str
+    by: str
+    """The reviewer's name or, for feedback, the run's user. Empty if there is none."""
+    at: datetime
+
+    def to_json(self, changed: bool) -> dict[str, Json]:
+        value_name, text_name = FIELD_NAMES[self.kind]
+        common = {"id": self.id, "kind": self.kind, "by": self.by, "at": self.at}
+        fields = common | {value_name: self.value, text_name: self.text}
+        return fields | {"changed": True} if changed else fields
+
+
+def read_notes(connection: sa.Connection, log_ids: Iterable[int]) -> dict[int, list[StoredNote]]:
+    """Return each log's notes, oldest first. The last of a kind is the one that counts."""
+    found: dict[int, list[StoredNote]] = {log_id: [] for log_id in log_ids}
+    ids = list(found)
+    for start in range(0, len(ids), _LOGS_AT_ONCE):
+        query = sa.select(records).where(records.c.log_id.in_(ids[start : start + _LOGS_AT_ONCE]))
+        for row in connection.execute(query.order_by(records.c.created_at, records.c.id)):
+            if row.kind in FIELD_NAMES:
+                found[row.log_id].append(_note_of(row))
+    return found
+
+
+def notes_as_json(
+    connection: sa.Connection, keys: TrustedKeys, log_ids: Iterable[int]
+) -> dict[int, list[dict[str, Json]]]:
+    """Return each log's notes for a reply or an export. An edited one is marked `changed`."""
+    found = read_notes(connection, log_ids)
+    changed = changed_records(connection, keys, [n.id for notes in found.values() for n in notes])
+    return {
+        log_id: [note.to_json(note.id in changed) for note in notes]
+        for log_id, notes in found.items()
+    }
+
+
+def latest_notes(kind: NoteKind) -> sa.Select[Any]:
+    """Return a query for the `log_id` and `value` of each log's latest note of a kind."""
+    later = records.alias("later")
+    is_replaced = sa.exists().where(
+        later.c.log_id == records.c.log_id,
+        later.c.kind == kind,
+        sa.tuple_(later.c.created_at, later.c.id) > sa.tuple_(records.c.created_at, records.c.id),
+    )
+    return sa.select(records.c.log_id, records.c.value).where(records.c.kind == kind, ~is_replaced)
+
+
+def _note_of(row: sa.Row[Any]) -> StoredNote:
+    """Read a row, also one that was edited in the database."""
+    content = row.content if isinstance(row.content, dict) else {"text": row.content}
+    text, by = str(content.get("text", "")), str(content.get("by", ""))
+    return StoredNote(
+        row.id, str(row.key), row.log_id, row.kind, str(row.value), text, by, row.created_at
+    )

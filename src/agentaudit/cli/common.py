@@ -1,0 +1,74 @@
+"""What several commands need: a snapshot to read, a file to write, and a record of who looked."""
+
+import getpass
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import click
+import sqlalchemy as sa
+
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.database import (
+    check_ready,
+    open_database,
+    snapshot,
+    translate_db_errors,
+)
+from agentaudit.shared.store.holds import Subject
+
+
+@contextmanager
+def read_snapshot(settings: Settings) -> Iterator[sa.Connection]:
+    engine = open_database(settings, readonly=True, lock_wait=60)
+    try:
+        check_ready(engine)
+        with translate_db_errors(engine), snapshot(engine) as connection:
+            yield connection
+    finally:
+        engine.dispose()
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that appears only once it is whole, and that only its owner may read."""
+    if str(path) == "-" or (path.exists() and not path.is_file()):  # a pipe or a device
+        with click.open_file(path, "wb") as stream:
+            yield stream
+            stream.flush()
+        return
+    path = path.resolve()
+    draft = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def operator_name() -> str:
+    """Return the name of the account that runs this command."""
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's uid may have none
+        return f"uid {os.getuid()}"
+
+
+def one_subject(user: str | None, conversation: str | None) -> tuple[Subject, str]:
+    """Return which of --user and --conversation was given, and its id."""
+    if (user is None) == (conversation is None):
+        raise click.UsageError("Give one of --user and --conversation.")
+    subject: Subject = "conversation" if user is None else "user"
+    given = user or conversation
+    if not given:  # most likely a shell variable that is not set
+        raise click.UsageError(f"The {subject} id is empty.")
+    return subject, given
+
+
+def printable(text: str) -> str:
+    """Return users' text as one line that cannot steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,89 @@
+"""`evidence` and `access`: what happened to someone, and who has looked at it."""
+
+from pathlib import Path
+
+import click
+import sqlalchemy as sa
+
+from agentaudit.cli.common import (
+    one_subject,
+    open_output,
+    operator_name,
+    printable,
+    read_snapshot,
+)
+from agentaudit.shared import jsontext
+from agentaudit.shared.access import Access
+from agentaudit.shared.errors import AuditError
+from agentaudit.shared.event import Intake
+from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.queue.payloads import AccessPayload, EvidencePayload
+from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.scope import EVERYTHING
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.accesses import accesses_to
+from agentaudit.shared.store.database import snapshot, write_transaction
+from agentaudit.shared.store.evidence import EvidenceWriter
+from agentaudit.shared.store.tables import logs
+from agentaudit.worker.context import open_context
+from agentaudit.worker.records import write_accesses, write_evidence
+
+MAX_IDS_PRINTED = 20
+
+
+@click.command()
+@click.option("--conversation", metavar="ID", help="Every log with this conversation_id.")
+@click.option("--user", metavar="ID", help="Every log with this user_id.")
+@click.option(
+    "--output", "-o", required=True, type=click.Path(dir_okay=False, path_type=Path), metavar="FILE"
+)
+def evidence(conversation: str | None, user: str | None, output: Path) -> None:
+    """Write one zip file of logs, notes, proofs and a transcript, which `check-proof` checks."""
+    subject, given = one_subject(user, conversation)
+    with open_context() as context, open_output(output) as file:
+        keys = TrustedKeys.read(context.settings.public_key_path)
+        name = context.redactor.identifier(operator_name())
+        with EvidenceWriter(file, keys) as writer:
+            with snapshot(context.engine) as connection:
+                ids = {f"{subject}_id": given}
+                writer.collect(connection, context.intake, EVERYTHING, ids, name)
+            with write_transaction(context.engine) as connection:
+                write_evidence(connection, context, [EvidencePayload(writer.digest)])
+                seen = Access.now(name, "command", "evidence", writer.log_ids)
+                write_accesses(connection, context, [AccessPayload(seen)])
+                writer.finish(connection)
+    click.echo(f"Logs in {output}: {len(writer.log_ids)}.", err=True)
+
+
+@click.command()
+@click.option("--user", metavar="ID", help="The logs with this user_id.")
+@click.option("--conversation", metavar="ID", help="The logs with this conversation_id.")
+@click.option("--id", "log_id", type=int, metavar="N", help="One log, even an erased one.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
+def access(user: str | None, conversation: str | None, log_id: int | None, as_json: bool) -> None:
+    """List who was shown these logs, and when."""
+    if [user, conversation, log_id].count(None) != 2:
+        raise click.UsageError("Give one of --user, --conversation and --id.")
+    settings = Settings.load()
+    with read_snapshot(settings) as connection:
+        log_ids = [log_id] if log_id is not None else []
+        if not log_ids:
+            subject, given = one_subject(user, conversation)
+            spellings = Intake(settings, Redactor(settings)).lookup_ids(given)
+            owned = sa.select(logs.c.id).where(logs.c[f"{subject}_id"].in_(spellings))
+            log_ids = list(connection.scalars(owned))
+        if not log_ids:
+            raise AuditError("No log has this id. For a log that was erased, use --id.")
+        found = accesses_to(connection, log_ids)
+    if as_json:
+        items = [each.model_dump(exclude={"key"}) | {"logs": shown} for each, shown in found]
+        click.echo(jsontext.dump(items, indent=2))
+        return
+    if not found:
+        click.echo("No access to these logs is on record.")
+    for each, shown in found:
+        ids = ", ".join(map(str, shown[:MAX_IDS_PRINTED]))
+        if len(shown) > MAX_IDS_PRINTED:
+            ids += f" and {len(shown) - MAX_IDS_PRINTED} more"
+        who = printable(each.by) or "(local user)"
+        click.echo(f"{each.at:%Y-%m-%dT%H:%M:%SZ}  {who}  {each.via} {each.action}  logs {ids}")

@@ -1,0 +1,59 @@
+"""`hold add`, `hold list` and `hold release`."""
+
+import click
+
+from agentaudit.cli.common import one_subject, operator_name, printable, read_snapshot
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.holds import count_held, read_holds
+from agentaudit.worker.context import open_context
+from agentaudit.worker.holds import place_hold, release_hold
+
+
+@click.group()
+def hold() -> None:
+    """Keep the logs of a conversation or a user from erasure, pruning and retention."""
+
+
+@hold.command()
+@click.option("--conversation", metavar="ID", help="Every log with this conversation_id.")
+@click.option("--user", metavar="ID", help="Every log with this user_id.")
+@click.option("--reason", required=True, metavar="TEXT", help="Why they must be kept.")
+def add(conversation: str | None, user: str | None, reason: str) -> None:
+    """Place a hold, which covers later runs too, and print its number."""
+    subject, given = one_subject(user, conversation)
+    with open_context() as context:
+        number = place_hold(context, subject, given, reason, operator_name())
+        with context.engine.connect() as connection:
+            count = sum(
+                count_held(connection, h) for h in read_holds(connection) if h.number == number
+            )
+    click.echo(number)
+    if count:
+        click.echo(f"Logs under this hold: {count}.", err=True)
+    else:
+        click.echo(f"Warning: no log has this {subject} id yet. Check its spelling.", err=True)
+
+
+@hold.command("list")
+def list_holds() -> None:
+    """List the holds in force."""
+    with read_snapshot(Settings.load()) as connection:
+        holds = {each: count_held(connection, each) for each in read_holds(connection)}
+    if not holds:
+        click.echo("No hold is in force.")
+    for each, count in holds.items():
+        click.echo(
+            printable(
+                f"{each.number}  {each.subject} {each.subject_id}  logs: {count}"
+                f"  since {each.at:%Y-%m-%dT%H:%M:%SZ} by {each.by}: {each.reason}"
+            )
+        )
+
+
+@hold.command()
+@click.argument("number", type=int)
+def release(number: int) -> None:
+    """Release a hold. Its logs can then be erased, and retention applies to them."""
+    with open_context() as context:
+        release_hold(context, number)
+    click.echo(f"Hold {number} is released.")

@@ -1,0 +1,44 @@
+"""Placing and releasing holds. Both are sealed, and neither entry names the person."""
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+from agentaudit.shared.errors import AuditError
+from agentaudit.shared.event.normalize import read_id
+from agentaudit.shared.event.text import clean_text
+from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.holds import Subject, read_holds
+from agentaudit.shared.store.tables import logs
+from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.ledger import Ledger
+from agentaudit.worker.records import NewRecord, add_record
+from agentaudit.worker.removal.rows import remove_records
+
+
+def place_hold(context: WorkerContext, subject: Subject, given: str, reason: str, by: str) -> int:
+    """Place a hold on a user or a conversation, and return its number."""
+    subject_id = read_id(given)
+    if not subject_id:  # it is what every log without one has
+        raise AuditError(f"The {subject} id is empty.")
+    if not reason.strip():
+        raise AuditError("The reason is empty. Say why these logs must be kept.")
+    reason = context.redactor.text(clean_text(reason))
+    with write_transaction(context.engine) as connection:
+        # A pseudonym would not match logs that were stored under the id itself.
+        if not connection.scalar(sa.exists().where(logs.c[f"{subject}_id"] == subject_id).select()):
+            subject_id = context.redactor.identifier(subject_id)
+        content = {"id": subject_id, "reason": reason, "by": by}
+        ledger = Ledger(connection, context.signer)
+        record = NewRecord("hold", content, datetime.now(UTC), value=subject)
+        number = add_record(connection, ledger, record)
+        ledger.seal()
+    return number
+
+
+def release_hold(context: WorkerContext, number: int) -> None:
+    """Remove a hold's row, and with it the id and the reason. A signed entry says so."""
+    with write_transaction(context.engine) as connection:
+        if number not in [hold.number for hold in read_holds(connection)]:
+            raise AuditError(f"No hold {number} is in force. See `agentaudit hold list`.")
+        remove_records(connection, context, "release", [number])
