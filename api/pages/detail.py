@@ -1,54 +1,44 @@
 """One log, made ready for its page."""
 
 from collections import Counter
-from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from markupsafe import Markup
 
 from agentaudit.api.context import history_of
 from agentaudit.api.pages.answer import draw_answer
 from agentaudit.api.pages.sources import Sources
-from agentaudit.shared.analysis import MAX_ANSWER_LENGTH, analyze
-from agentaudit.shared.attachments import without_attachments
-from agentaudit.shared.explain import Sentence
-from agentaudit.shared.formats.values import Aliases, decoded, display
+from agentaudit.api.pages.steps import Story, Timeline, build_story, call_timeline
+from agentaudit.shared.analysis import MAX_ANSWER_LENGTH, Analysis, Finding, analyze
+from agentaudit.shared.attachments import without_base64
+from agentaudit.shared.formats import Usage, read_usage
+from agentaudit.shared.formats.values import decoded, display
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.store.tables import AgentAuditLog
 
 MAX_STORED_LENGTH = 200_000  # beyond this, a stored part shows only its opening
 OPENING = 20_000
 
+PARTS = (
+    *("user_input", "instructions", "final_answer", "error_message", "structured_output"),
+    *("raw_output", "retrieved_chunks", "tool_calls", "steps", "usage", "metadata"),
+)
 _CONTAINERS = {
     "retrieved_chunks": list,
     "tool_calls": list,
+    "steps": list,
     "usage": dict,
     "metadata": dict,
     "redactions": dict,
 }
-_TEXTS = [field.name for field in fields(AgentAuditLog) if field.type is str]
-PARTS = (
-    *("user_input", "final_answer", "error_message", "structured_output", "raw_output"),
-    *("retrieved_chunks", "tool_calls", "usage", "metadata"),
-)
-_TOKENS_IN = Aliases("input_tokens prompt_tokens inputTokens promptTokens prompt_token_count")
-_TOKENS_OUT = Aliases(
-    "output_tokens completion_tokens outputTokens completionTokens candidates_token_count"
-)
-_TOKENS = Aliases("total_tokens totalTokens total_token_count")
 
 
-class Stored(NamedTuple):
+class StoredText(NamedTuple):
     """A part of the log as text, and how many more characters it has."""
 
     text: str
     left_out: int
-
-
-class Tokens(NamedTuple):
-    total: int
-    sent: int | None
-    received: int | None
 
 
 @dataclass(frozen=True)
@@ -56,86 +46,99 @@ class DetailView:
     log: AgentAuditLog
     malformed: bool
     """A column holds what the worker never writes."""
+    analysis: Analysis
     answer: Markup
     answer_left_out: int
-    sentences: list[Sentence]
     sources: Sources
-    stored: dict[str, Stored]
-    readable_output: Stored | None
+    story: Story
+    timeline: Timeline
+    findings: dict[str, str]
+    """Each finding's name, and the id of the first place that it concerns."""
+    focus: str
+    """The id of the place at which the page opens, if any."""
+    stored: dict[str, StoredText]
+    readable_output: StoredText | None
     """The raw output formatted, if it is JSON held in a string."""
-    tokens: Tokens | None
+    usage: Usage | None
     redactions: dict[str, dict[str, int]]
 
     @property
-    def verdicts(self) -> Counter[str]:
-        return Counter(sentence.verdict for sentence in self.sentences)
-
-    @property
-    def unsourced(self) -> list[str]:
-        spans = (span for sentence in self.sentences for span in sentence.unsourced)
-        return list(dict.fromkeys(self.log.final_answer[s.start : s.end] for s in spans))
+    def degrees(self) -> Counter[str]:
+        return Counter(statement.degree for statement in self.sources.statements)
 
     @property
     def wrong_citations(self) -> list[str]:
-        marks = (mark for s in self.sentences for mark in s.citations if not mark.supports)
-        return list(dict.fromkeys(self.log.final_answer[m.start : m.end] for m in marks))
+        marks = (mark for s in self.analysis.sentences for mark in s.citations if not mark.supports)
+        return list(dict.fromkeys(self.analysis.run.final_answer[m.start : m.end] for m in marks))
 
     @property
     def redaction_count(self) -> int:
         return sum(sum(counts.values()) for counts in self.redactions.values())
 
 
-def build_detail_view(log: AgentAuditLog) -> DetailView:
-    light = _lightened(log)
-    repairs = _repairs(light)
-    shown = replace(light, **repairs)
-    analysis = analyze(log, history_of(shown))
-    answer = shown.final_answer[:MAX_ANSWER_LENGTH]
-    sentences = analysis.sentences
-    sources = Sources(shown, analysis.earlier, sentences)
+def build_detail_view(log: AgentAuditLog, finding: str = "") -> DetailView:
+    """Analyse a log and draw its parts. The page opens at the named finding, if the log has it."""
+    parts = {name: without_base64(getattr(log, name)) for name in PARTS}
+    # An edit in the database may have left a value of another type.
+    repairs = {n: kind() for n, kind in _CONTAINERS.items() if type(getattr(log, n)) is not kind}
+    shown = replace(log, **(parts | repairs))
+    analysis = analyze(log, history_of(log))
+    sources = Sources(analysis)
+    sources.draw()
+    findings = finding_places(analysis, sources)
+    focus = findings.get(finding, "")
+    answer = analysis.run.final_answer[:MAX_ANSWER_LENGTH]
     output = decoded(shown.raw_output)
     return DetailView(
         log=shown,
         malformed=bool(repairs),
-        answer=draw_answer(answer, sentences, sources),
-        answer_left_out=len(shown.final_answer) - len(answer),
-        sentences=sentences,
+        analysis=analysis,
+        answer=draw_answer(answer, sources.statements, focus=focus),
+        answer_left_out=len(analysis.run.final_answer) - len(answer),
         sources=sources,
-        stored={name: _stored(v) for name in PARTS if not _is_empty(v := getattr(light, name))},
+        story=build_story(shown, sources),
+        timeline=call_timeline(shown, sources.calls),
+        findings=findings,
+        focus=focus,
+        stored={name: _stored(value) for name, value in parts.items() if not _is_empty(value)},
         readable_output=None if output is shown.raw_output else _stored(output),
-        tokens=_tokens(shown.usage),
-        redactions={
-            field: {kind: count for kind, count in counts.items() if isinstance(count, int)}
-            for field, counts in shown.redactions.items()
-            if isinstance(counts, dict)
-        },
+        usage=read_usage(shown.usage),
+        redactions=_redaction_counts(shown.redactions),
     )
 
 
-def _lightened(log: AgentAuditLog) -> AgentAuditLog:
-    return replace(log, **{name: without_attachments(getattr(log, name)) for name in PARTS})
+def finding_places(analysis: Analysis, sources: Sources) -> dict[str, str]:
+    """Return each finding's name, the gravest first, with the id of its first place on the page."""
+    places: dict[str, str] = {}
+    for finding in analysis.findings:
+        places.setdefault(finding.name, _place(finding, sources))
+    return places
 
 
-def _repairs(log: AgentAuditLog) -> dict[str, Any]:
-    """Return values of the right type for the columns that an edit in the database has damaged."""
-    values = {field.name: getattr(log, field.name) for field in fields(log)}
-    repairs: dict[str, Any] = {n: str(values[n]) for n in _TEXTS if not isinstance(values[n], str)}
-    repairs |= {n: kind() for n, kind in _CONTAINERS.items() if not isinstance(values[n], kind)}
-    return repairs
+def _place(finding: Finding, sources: Sources) -> str:
+    if finding.sentence is not None:
+        if sources.statements[finding.sentence].degree == "plain":
+            return "answer"
+        return f"sentence-{finding.sentence}"
+    if finding.step is not None:
+        return sources.all_calls[finding.step].anchor
+    return "redactions" if finding.name == "secret_removed" else "unread"
+
+
+def _redaction_counts(redactions: dict[str, Json]) -> dict[str, dict[str, int]]:
+    found = {}
+    for field, counts in redactions.items():
+        if isinstance(counts, dict):
+            found[field] = {kind: count for kind, count in counts.items() if type(count) is int}
+    return found
 
 
 def _is_empty(value: Json) -> bool:
     return value is None or value in ("", [], {})
 
 
-def _stored(value: Json) -> Stored:
+def _stored(value: Json) -> StoredText:
     text = display(value)
-    kept = text if len(text) <= MAX_STORED_LENGTH else text[:OPENING]
-    return Stored(kept, len(text) - len(kept))
-
-
-def _tokens(usage: dict[str, Json]) -> Tokens | None:
-    counts = (field.number(usage) for field in (_TOKENS, _TOKENS_IN, _TOKENS_OUT))
-    total, sent, received = (None if count is None else int(count) for count in counts)
-    total = total or (sent or 0) + (received or 0)
-    return Tokens(total, sent, received) if total else None
+    if len(text) <= MAX_STORED_LENGTH:
+        return StoredText(text, 0)
+    return StoredText(text[:OPENING], len(text) - OPENING)

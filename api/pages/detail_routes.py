@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from flask import Response, abort, render_template
+from flask import Response, abort, render_template, request
 from flask.typing import ResponseReturnValue
 
 from agentaudit.api.context import database, log_reader, services
@@ -24,7 +24,7 @@ def detail(log_id: int) -> ResponseReturnValue:
     except DeletedError:
         return render_template("deleted.html", log_id=log_id, has_key=bool(services().keys())), 410
     reader = log_reader()
-    view = build_detail_view(log)
+    view = build_detail_view(log, request.args.get("finding", ""))
     turns = reader.conversation(view.log)
     return render_template(
         "detail.html",

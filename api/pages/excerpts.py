@@ -26,12 +26,15 @@ _BREAK = re.compile(r"\n|[。！？；]|[.!?] ")
 
 @dataclass(eq=False)
 class Highlight:
-    """Where a sentence's wording was found. `anchor` becomes the id of its first mark."""
+    """A passage to mark. `anchor` becomes the id of its first mark.
+
+    `key` names what points to it: a sentence, or an argument of which it is the origin.
+    """
 
     start: int
     end: int
-    sentence: int
-    supports: bool
+    key: str
+    role: Literal["supports", "near", "origin"]
     anchor: str
 
 
@@ -156,8 +159,8 @@ class Excerpt:
         self._placed.update(highlights)
         return Markup('<mark id="{}" class="passage{}" data-sentences="{}">{}</mark>').format(
             anchor,
-            "" if any(highlight.supports for highlight in highlights) else " near",
-            " ".join(dict.fromkeys(str(highlight.sentence) for highlight in highlights)),
+            "" if any(highlight.role == "supports" for highlight in highlights) else " near",
+            " ".join(dict.fromkeys(highlight.key for highlight in highlights)),
             html,
         )
 

@@ -1,69 +1,69 @@
-"""The cards beside an answer: chunks, tool calls, and what it took from earlier turns."""
+"""The cards beside an answer: chunks, tool calls, instructions, and parts of earlier turns."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from agentaudit.api.pages.excerpts import Excerpt, Highlight, Limits
-from agentaudit.shared.analysis import Run
-from agentaudit.shared.explain import Sentence, Source
-from agentaudit.shared.formats import Chunk, ToolCall, read_chunks, read_tool_calls
-from agentaudit.shared.store.tables import AgentAuditLog
+from agentaudit.shared.analysis import Analysis
+from agentaudit.shared.explain import Argument, Calculation, Sentence, Source
+from agentaudit.shared.formats import Chunk, ToolCall
 
-MAX_CARDS = 100  # of each kind; one that the answer points to is always shown
-QUESTION_LIMITS = Limits(max_fold=20_000, opening=1200)
+MAX_CARDS = 100  # of each kind; one that failed or that the answer points to is shown besides
+MAX_ORIGINS = 12  # for one call; an id that has no source is shown first
 MAX_FOLDED_TOTAL = 150_000  # characters, which the cards share evenly
+MAX_INSTRUCTIONS = 100_000
+QUESTION_LIMITS = Limits(max_fold=20_000, opening=1200)
 
 
 @dataclass(eq=False)
 class Card:
-    """One source. `number` is what the answer's marks call it; this run's question has none."""
+    """One source. `number` is what the marks call it; the question and instructions have none."""
 
-    number: int | None
+    kind: Literal["chunk", "call", "question", "instructions"]
     item: Chunk | ToolCall | str
+    number: int | None = None
     earlier_id: int | None = None
+    changed: bool = False
+    """It is of an earlier turn that differs from what the ledger sealed."""
     cited: bool = False
     doubted: bool = False
     """A sentence has its wording, but another figure or the opposite sense."""
     highlights: defaultdict[str, list[Highlight]] = field(default_factory=lambda: defaultdict(list))
     parts: dict[str, Excerpt] = field(default_factory=dict)
+    origins: list["Origin"] = field(default_factory=list)
+    origins_left_out: int = 0
 
     @property
     def anchor(self) -> str:
-        return f"source-{self.number}" if self.number else "question"
-
-    @property
-    def kind(self) -> str:
-        return {Chunk: "chunk", ToolCall: "step", str: "question"}[type(self.item)]
+        return f"source-{self.number}" if self.number else self.kind
 
     @property
     def error(self) -> str:
         return self.item.error if isinstance(self.item, ToolCall) else ""
 
     @property
-    def sentences(self) -> set[int]:
-        """The sentences that it supports."""
-        return {p.sentence for part in self.highlights.values() for p in part if p.supports}
+    def roles(self) -> set[str]:
+        return {highlight.role for part in self.highlights.values() for highlight in part}
 
     def draw(self, limits: Limits) -> None:
+        for part, (text, fields) in self._texts().items():
+            if text:
+                name = f"{self.anchor}-{part}"
+                self.parts[part] = Excerpt(text, self.highlights[part], name, fields, limits)
+
+    def _texts(self) -> dict[str, tuple[str, bool]]:
+        """Return each part's text, and whether that is JSON to draw as rows."""
         item = self.item
-        if isinstance(item, ToolCall):
-            texts = {
-                "arguments": (
-                    "" if item.arguments == {} else item.arguments_text,
-                    _has_fields(item.arguments),
-                ),
-                "result": (item.result_text, item.known and _has_fields(item.result)),
-                "error": (item.error, False),
-            }
-        else:
-            texts = {"text": (item if isinstance(item, str) else item.text, False)}
-        self.parts = {
-            part: Excerpt(text, self.highlights[part], f"{self.anchor}-{part}", fields, limits)
-            for part, (text, fields) in texts.items()
-            if text
+        if isinstance(item, str):
+            return {"text": (item, False)}
+        if isinstance(item, Chunk):
+            return {"text": (item.text, False)}
+        arguments = "" if item.arguments == {} else item.arguments_text
+        return {
+            "arguments": (arguments, _has_fields(item.arguments)),
+            "result": (item.result_text, item.known and _has_fields(item.result)),
+            "error": (item.error, False),
         }
 
 
@@ -72,104 +72,176 @@ class Link(NamedTuple):
     highlight: Highlight
 
 
-class Bar(NamedTuple):
-    """A step on the timeline. `left` and `width` are percentages."""
+class Origin(NamedTuple):
+    """An id or a figure that was passed to a tool, and where it came from."""
 
-    card: Card
-    start_ms: float
-    left: float
-    width: float
+    text: str
+    kind: str
+    link: Link | None
+
+
+class Term(NamedTuple):
+    """A piece of a calculation. A figure has a link, and an operator has none."""
+
+    text: str
+    link: Link | None = None
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A sentence of the answer as the page shows it."""
+
+    number: int
+    sentence: Sentence
+    degree: Literal["close", "loose", "flag", "plain"]
+    links: list[Link]
+    """The best passage on each card that it points to."""
+    calculations: list[tuple[Calculation, list[Term]]]
+
+    @property
+    def rests_on_changed(self) -> bool:
+        return any(link.card.changed for link in self.links)
 
 
 class Sources:
-    """`links` holds, for each sentence, the best passage on each card that it points to."""
+    """A run's cards, linked to its sentences. `draw` adds their texts, for the detail page."""
 
-    def __init__(
-        self, log: AgentAuditLog, earlier: Sequence[Run], sentences: list[Sentence]
-    ) -> None:
-        chunks, steps = read_chunks(log.retrieved_chunks), read_tool_calls(log.tool_calls)
-        self._log = log
-        self._turns = earlier
-        self._chunks_of = cache(lambda turn: read_chunks(earlier[turn].retrieved_chunks))
-        self._steps_of = cache(lambda turn: read_tool_calls(earlier[turn].tool_calls))
+    def __init__(self, analysis: Analysis) -> None:
+        run = analysis.run
+        self._analysis = analysis
         self._earlier: dict[tuple[int, str, int], Card] = {}
-        self.question = Card(None, log.user_input)
-        self.all_chunks = [Card(number, chunk) for number, chunk in enumerate(chunks, 1)]
-        self.all_steps = [Card(number, step) for number, step in enumerate(steps, len(chunks) + 1)]
-        self.links = [self._link(number, sentence) for number, sentence in enumerate(sentences)]
-        self.chunks, self.steps = _shown(self.all_chunks), _shown(self.all_steps)
-        self.earlier = list(self._earlier.values())
+        self.question = Card("question", run.user_input)
+        self.instructions = Card("instructions", run.instructions)
+        self.all_chunks = [Card("chunk", chunk, n) for n, chunk in enumerate(run.chunks, 1)]
+        first_call = len(run.chunks) + 1
+        self.all_calls = [Card("call", call, n) for n, call in enumerate(run.calls, first_call)]
+        self.statements = [self._statement(n, one) for n, one in enumerate(analysis.sentences)]
+
+    @property
+    def chunks(self) -> list[Card]:
+        return _shown(self.all_chunks)
+
+    @property
+    def calls(self) -> list[Card]:
+        return _shown(self.all_calls)
+
+    @property
+    def earlier(self) -> list[Card]:
+        return list(self._earlier.values())
+
+    def draw(self) -> None:
+        self._link_arguments()
         self.question.draw(QUESTION_LIMITS)
-        cards = [*self.chunks, *self.steps, *self.earlier]
+        # With no passage to show, the whole card is folded, and needs no fold within it.
+        opening = 0 if self.instructions.roles else MAX_INSTRUCTIONS
+        self.instructions.draw(Limits(MAX_INSTRUCTIONS, opening))
+        cards = [*self.chunks, *self.calls, *self.earlier]
         for card in cards:
             card.draw(Limits(MAX_FOLDED_TOTAL // max(len(cards), 5)))
 
-    def timeline(self) -> tuple[list[Bar], float]:
-        """Return a bar for each step whose start is known, and the axis's length in ms."""
-        calls = {card: card.item for card in self.steps if isinstance(card.item, ToolCall)}
-        starts = {
-            card: call.offset_ms for card, call in calls.items() if call.offset_ms is not None
-        }
-        if not starts:
-            clock = {card: call.started_at for card, call in calls.items() if call.started_at}
-            starts = {
-                c: (at - self._log.created_at).total_seconds() * 1000 for c, at in clock.items()
-            }
-        if not starts:
-            return [], 0
-        latency = self._log.latency_ms or 0
-        first = min(starts.values())
-        origin = 0 if 0 <= first <= latency else first  # the run's own start, if they fit it
-        lengths = {card: calls[card].duration_ms or 0 for card in starts}
-        whole = max(latency, 0.001, *(starts[card] - origin + lengths[card] for card in starts))
-        bars = []
-        for card, start in starts.items():
-            width = max(lengths[card] / whole * 100, 1)
-            bars.append(
-                Bar(card, start - origin, min((start - origin) / whole * 100, 100 - width), width)
-            )
-        return bars, whole
-
-    def _link(self, number: int, sentence: Sentence) -> list[Link]:
+    def _statement(self, number: int, sentence: Sentence) -> Statement:
         for citation in sentence.citations:
             if citation.index is not None:
                 self.all_chunks[citation.index].cited = True
-        links: dict[Card, Link] = {}
+        degree = self._degree(sentence)
+        key = str(number)
+        calculations = [(one, self._terms(one, key)) for one in sentence.calculations]
         sources = sentence.sources
-        if sentence.reason == "wording":
+        if degree == "plain":
+            sources = ()
+        elif sentence.reason == "wording":
             sources = sources[:1]  # only the closest is worth showing
+        links: dict[Card, Link] = {}
         for source in sources:
-            card = self._card(source)
-            card.doubted |= sentence.reason in ("figure", "conflict")
-            supports = sentence.verdict == "supported"
-            highlight = Highlight(source.start, source.end, number, supports, card.anchor)
-            card.highlights[source.part].append(highlight)
-            links.setdefault(card, Link(card, highlight))
-        return list(links.values())
+            link = self._link(source, key, "near" if degree == "flag" else "supports")
+            link.card.doubted |= sentence.reason in ("figure", "conflict")
+            links.setdefault(link.card, link)
+        return Statement(number, sentence, degree, list(links.values()), calculations)
+
+    def _degree(self, sentence: Sentence) -> Literal["close", "loose", "flag", "plain"]:
+        if sentence.verdict == "no_claim":
+            return "plain"
+        if sentence.verdict == "supported" and sentence.match != "loose":
+            return "close"
+        if self._analysis.nothing_to_compare:
+            return "plain"
+        return "loose" if sentence.verdict == "supported" else "flag"
+
+    def _terms(self, calculation: Calculation, key: str) -> list[Term]:
+        expression, terms, done = calculation.expression, [], 0
+        for operand in calculation.operands:
+            link = self._link(operand.source, key, "supports")
+            terms.append(Term(expression[done : operand.start]))
+            terms.append(Term(expression[operand.start : operand.end], link))
+            done = operand.end
+        return [*terms, Term(expression[done:])]
+
+    def _link_arguments(self) -> None:
+        by_call: defaultdict[int, dict[str, Argument]] = defaultdict(dict)
+        for argument in self._analysis.arguments:
+            text = self._analysis.run.calls[argument.step].arguments_text
+            by_call[argument.step].setdefault(text[argument.start : argument.end], argument)
+        accused = [finding.step for finding in self._analysis.findings if finding.step is not None]
+        for position in accused[:MAX_CARDS]:
+            self.all_calls[position].cited = True
+        shown = set(self.calls)
+        for position, arguments in by_call.items():
+            if self.all_calls[position] in shown:
+                self._add_origins(self.all_calls[position], arguments)
+
+    def _add_origins(self, card: Card, arguments: dict[str, Argument]) -> None:
+        ranked = sorted(arguments, key=lambda text: not _is_unsourced_id(arguments[text]))
+        card.origins_left_out = len(ranked[MAX_ORIGINS:])
+        for text in ranked[:MAX_ORIGINS]:
+            argument, link = arguments[text], None
+            if argument.source:
+                link = self._link(argument.source, f"{card.number}-{argument.start}", "origin")
+            card.origins.append(Origin(text, argument.kind, link))
+
+    def _link(self, source: Source, key: str, role: Literal["supports", "near", "origin"]) -> Link:
+        card = self._card(source)
+        highlight = Highlight(source.start, source.end, key, role, card.anchor)
+        card.highlights[source.part].append(highlight)
+        return Link(card, highlight)
 
     def _card(self, source: Source) -> Card:
-        place = source.index if source.step is None else source.step
+        position = source.index if source.step is None else source.step
         if source.turn is None:
-            own = {"reference": self.all_chunks, "tool_call": self.all_steps}
-            return own.get(source.kind, [self.question])[place]
-        key = (source.turn, source.kind, place)
+            own = {
+                "reference": self.all_chunks,
+                "tool_call": self.all_calls,
+                "user_input": [self.question],
+                "instructions": [self.instructions],
+            }
+            return own[source.kind][position]
+        key = (source.turn, source.kind, position)
         if key not in self._earlier:
-            turn = self._turns[source.turn]
-            item: Chunk | ToolCall | str = turn.user_input
-            if source.kind == "reference":
-                item = self._chunks_of(source.turn)[place]
-            elif source.kind == "tool_call":
-                item = self._steps_of(source.turn)[place]
-            number = len(self.all_chunks) + len(self.all_steps) + len(self._earlier) + 1
-            self._earlier[key] = Card(number, item, turn.id)
+            self._earlier[key] = self._earlier_card(*key)
         return self._earlier[key]
+
+    def _earlier_card(self, turn: int, kind: str, position: int) -> Card:
+        run = self._analysis.earlier[turn]
+        if kind == "reference":
+            card = Card("chunk", run.chunks[position])
+        elif kind == "tool_call":
+            card = Card("call", run.calls[position])
+        else:
+            card = Card("question", run.user_input)
+        card.number = len(self.all_chunks) + len(self.all_calls) + len(self._earlier) + 1
+        card.earlier_id = run.id
+        card.changed = run.id in self._analysis.earlier_changed
+        return card
 
 
 def _shown(cards: list[Card]) -> list[Card]:
-    """Return the first cards, the last failures, and whatever the answer points to."""
+    """Return the first cards, the last failures, and whatever else the page points to."""
     failures = [card for card in cards if card.error]
     wanted = {*cards[:MAX_CARDS], *failures[-MAX_CARDS:]}
-    return [card for card in cards if card in wanted or card.highlights or card.cited]
+    return [card for card in cards if card in wanted or card.roles or card.cited]
+
+
+def _is_unsourced_id(argument: Argument) -> bool:
+    return argument.kind == "id" and argument.source is None
 
 
 def _has_fields(value: object) -> bool:

@@ -15,8 +15,9 @@ function pairOf(element) {
   if (passage) return { sentences: passage.dataset.sentences.split(" "), passage, fromSource: true };
   const number = element.closest("[data-sentence]")?.dataset.sentence;
   if (!number) return null;
-  const link = element.closest("a.mark, a.citation") ?? document.querySelector(`#sentence-${number} a`);
-  return { sentences: [number], passage: link && document.getElementById(link.hash.slice(1)) };
+  const link = element.closest("a.mark, a.citation, a.operand") ?? document.querySelector(`#sentence-${number} a`);
+  const target = link && document.getElementById(link.hash.slice(1));
+  return { sentences: [number], passage: target, inPane: pane.contains(element) };
 }
 
 function show(pair) {
@@ -35,11 +36,12 @@ function show(pair) {
 }
 
 function isDoubted(number) {
-  return Boolean(document.querySelector(`.unsupported[data-sentence="${number}"]`));
+  return Boolean(document.querySelector(`.sentence.flag[data-sentence="${number}"]`));
 }
 
 // Side by side only the pane moves, so the sentence stays under the pointer.
-function reveal({ passage, fromSource, sentences }, clicked) {
+function reveal({ passage, fromSource, inPane, sentences }, clicked) {
+  if (inPane && !clicked) return; // scrolling would take an argument from under the pointer
   const behavior = calm.matches ? "auto" : "smooth";
   if (fromSource) {
     const block = sideBySide() ? "nearest" : "center";
@@ -67,10 +69,10 @@ function fitPane() {
 
 function drawLine() {
   const card = shown?.passage?.closest(".card");
-  const marks = card && document.getElementById(`sentence-${shown.sentences[0]}`);
+  const marks = card && exchange.querySelector(`#sentence-${shown.sentences[0]}`);
   const middle = (element) => {
     const box = element.getClientRects()[0];
-    return box.top + Math.min(box.height / 2, 28);
+    return box && box.top + Math.min(box.height / 2, 28);
   };
   const [top, bottom] = visibleRange();
   const y2 = marks && middle(shown.passage);
@@ -94,6 +96,13 @@ function point({ target }) {
   if (pair) reveal(pair, false);
 }
 
+// Holds the pair of the sentence that a finding or a link has led to.
+function hold(element) {
+  held = element && pairOf(element);
+  show(held);
+  if (held) reveal(held, false);
+}
+
 // Not mouseover, which a resting pointer also fires and which would undo the keyboard's choice.
 document.addEventListener("mousemove", (event) => {
   if (event.target !== underPointer && !held) point(event);
@@ -102,6 +111,8 @@ document.addEventListener("mousemove", (event) => {
 document.addEventListener("focusin", point);
 document.addEventListener("click", (event) => {
   if (event.ctrlKey || event.metaKey || !getSelection().isCollapsed) return;
+  const linked = event.target.closest(".findings a, .reasons a");
+  if (linked) return hold(document.getElementById(linked.hash.slice(1)));
   held = pairOf(event.target);
   show(held);
   if (!held || event.target.closest(".outside")) return;
@@ -115,6 +126,7 @@ pane.addEventListener("scroll", drawLine);
 addEventListener("scroll", fitPane);
 addEventListener("resize", fitPane);
 fitPane();
+hold(document.querySelector("[autofocus]") ?? document.getElementById(location.hash.slice(1)));
 
 const turns = document.querySelector(".turns");
 const current = turns?.querySelector("[aria-current]");

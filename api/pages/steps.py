@@ -1,0 +1,164 @@
+"""A run's steps in order, and where steps and tool calls lie in time."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import NamedTuple
+
+from agentaudit.api.pages.sources import Card, Sources
+from agentaudit.shared.formats import Step, ToolCall, read_steps
+from agentaudit.shared.formats.values import display
+from agentaudit.shared.store.tables import AgentAuditLog
+
+MAX_STEPS = 400  # the rest are counted, except those that need a look
+MAX_NOTABLE = 50
+MAX_TEXT_TOTAL = 300_000  # characters, which the steps share evenly
+OPEN_AT_ENDS = 5  # steps that are never folded, at the start and at the end
+MIN_FOLDED = 4
+
+
+class Bar(NamedTuple):
+    """A stretch of the run's time. `left` and `width` are percentages."""
+
+    start_ms: float
+    left: float
+    width: float
+
+
+class Timeline(NamedTuple):
+    bars: dict[int, Bar]
+    length_ms: float
+
+
+@dataclass(frozen=True)
+class StepView:
+    number: int
+    step: Step
+    cards: list[Card]
+    """The cards of its tool call or chunks."""
+    bar: Bar | None
+
+    @property
+    def texts(self) -> dict[str, str]:
+        step = self.step
+        values = {"input": step.input, "reasoning": step.reasoning, "output": step.output}
+        return {name: display(value) for name, value in values.items() if value not in _EMPTY}
+
+
+class Stretch(NamedTuple):
+    """Consecutive steps that are all shown, all folded or all left out."""
+
+    state: str
+    steps: list[StepView]
+
+    @property
+    def kinds(self) -> Counter[str]:
+        return Counter(view.step.kind for view in self.steps)
+
+    @property
+    def tools(self) -> list[tuple[str, int]]:
+        names = (view.step.name for view in self.steps if view.step.kind == "tool")
+        return Counter(filter(None, names)).most_common(3)
+
+    @property
+    def agents(self) -> list[str]:
+        return list(dict.fromkeys(view.step.agent for view in self.steps if view.step.agent))
+
+
+class Story(NamedTuple):
+    """All the steps, and the stretches in which the page shows them."""
+
+    whole: Stretch
+    stretches: list[Stretch]
+    max_text: int
+
+
+_EMPTY: tuple[object, ...] = (None, "", {}, [])
+
+
+def build_story(log: AgentAuditLog, sources: Sources) -> Story:
+    steps = [_with_call(step, sources) for step in read_steps(log.steps)]
+    times = {
+        n: (s.offset_ms, s.duration_ms) for n, s in enumerate(steps) if s.offset_ms is not None
+    }
+    bars = _timeline(times, log.latency_ms).bars
+    shown = {*sources.chunks, *sources.calls}
+    views = []
+    for n, step in enumerate(steps):
+        cards = [card for card in _cards(step, sources) if card in shown]
+        views.append(StepView(n + 1, step, cards, bars.get(n)))
+    max_text = MAX_TEXT_TOTAL // min(max(len(views), 10), MAX_STEPS) // 3
+    return Story(Stretch("shown", views), _stretches(views), max_text)
+
+
+def call_timeline(log: AgentAuditLog, cards: list[Card]) -> Timeline:
+    """Return a bar for each tool call whose start is known, by its position in `cards`."""
+    by_offset, by_clock = {}, {}
+    for n, card in enumerate(cards):
+        call = card.item
+        assert isinstance(call, ToolCall)
+        if call.offset_ms is not None:
+            by_offset[n] = (call.offset_ms, call.duration_ms)
+        elif call.started_at:
+            start_ms = (call.started_at - log.created_at).total_seconds() * 1000
+            by_clock[n] = (start_ms, call.duration_ms)
+    return _timeline(by_offset or by_clock, log.latency_ms)
+
+
+def _timeline(times: dict[int, tuple[float, float | None]], latency_ms: float | None) -> Timeline:
+    """Lay out starts and durations on one axis, which begins with the run if they fit it."""
+    if not times:
+        return Timeline({}, 0)
+    latency = latency_ms or 0
+    origin = min(start for start, _ in times.values())
+    if 0 <= origin <= latency:
+        origin = 0
+    ends = (start - origin + (duration or 0) for start, duration in times.values())
+    length = max(latency, 0.001, *ends)
+    bars = {}
+    for n, (start, duration) in times.items():
+        width = max((duration or 0) / length * 100, 1)
+        bars[n] = Bar(start - origin, min((start - origin) / length * 100, 100 - width), width)
+    return Timeline(bars, length)
+
+
+def _cards(step: Step, sources: Sources) -> list[Card]:
+    chunks = [sources.all_chunks[n] for n in step.chunks if n < len(sources.all_chunks)]
+    if step.tool_call is None:
+        return chunks
+    return sources.all_calls[step.tool_call : step.tool_call + 1] + chunks
+
+
+def _with_call(step: Step, sources: Sources) -> Step:
+    """Fill in a step from the tool call that it points to."""
+    if step.tool_call is None or step.tool_call >= len(sources.all_calls):
+        return step
+    call = sources.all_calls[step.tool_call].item
+    assert isinstance(call, ToolCall)
+    return replace(
+        step,
+        name=step.name or call.name,
+        input=step.input or call.arguments,
+        output=step.output or call.result,
+        error=step.error or call.error,
+        offset_ms=call.offset_ms if step.offset_ms is None else step.offset_ms,
+        duration_ms=step.duration_ms or call.duration_ms,
+    )
+
+
+def _stretches(views: list[StepView]) -> list[Stretch]:
+    """Fold the routine middle of a long run, and leave in sight what needs a look."""
+    notable = [v.number for v in views if v.step.error or v.step.kind in ("guardrail", "approval")]
+    in_sight = {view.number for view in views[:OPEN_AT_ENDS] + views[-OPEN_AT_ENDS:]}
+    in_sight.update(notable[:1], notable[-MAX_NOTABLE:])
+
+    def state(view: StepView) -> str:
+        if view.number in in_sight:
+            return "shown"
+        return "folded" if view.number <= MAX_STEPS else "left_out"
+
+    stretches = []
+    for name, group in groupby(views, state):
+        steps = list(group)
+        stretches.append(Stretch(name if len(steps) >= MIN_FOLDED else "shown", steps))
+    return stretches
