@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
-from agentaudit.shared.store.integrity.stored import any_text, is_index, logs_with_leaves
+from agentaudit.shared.store.integrity.stored import is_index, logs_with_leaves
 from agentaudit.shared.store.rows import LOG_COLUMNS, among, read_sizes
 from agentaudit.shared.store.tables import IntegrityState, leaves, logs
 
@@ -20,9 +20,8 @@ def check_rows(
     checker = IntegrityChecker(connection, keys)
     query = logs_with_leaves(connection.dialect.name)
     query = query.where(among(connection, logs.c.position, positions))
-    with any_text(connection):
-        rows = connection.execute(query).mappings().all()
-        return {row["id"]: checker.check_log(row).state for row in rows}
+    rows = connection.execute(query).mappings().all()
+    return {row["id"]: checker.check_log(row).state for row in rows}
 
 
 def affordable(connection: sa.Connection, positions: Sequence[int]) -> list[int]:

@@ -114,7 +114,9 @@ FRAME = 'Traceback (most recent call last):\n  File "a.py", line 4, in run\n    
         (f"{FRAME}No table\n(Background on this error at: https://a.b)", ["No table"]),
         (raised(KeyError("k"), OSError("disk full")), ["OSError: disk full", "KeyError: 'k'"]),
         (
-            raised(ExceptionGroup("unhandled errors in a TaskGroup", [OSError("a"), EOFError("b")])),
+            raised(
+                ExceptionGroup("unhandled errors in a TaskGroup", [OSError("a"), EOFError("b")])
+            ),
             ["OSError: a", "EOFError: b"],
         ),
         ("TypeError: x\n    at run (a.js:1:2)\n    at b.js:3:4", ["TypeError: x"]),
@@ -138,7 +140,10 @@ def test_a_failure_late_in_a_long_run_is_named_and_has_its_card(show):
 @pytest.mark.parametrize(
     "block",
     [
-        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}", "detail": "low"}},
+        {
+            "type": "image_url",
+            "image_url": {"url": f"data:image/png;base64,{PNG}", "detail": "low"},
+        },
         {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}},
         {"type": "image", "data": "QUJD" * 1000, "mimeType": "image/png"},
         {"inline_data": {"mime_type": "image/png", "data": PNG}},
@@ -146,7 +151,9 @@ def test_a_failure_late_in_a_long_run_is_named_and_has_its_card(show):
 )
 def test_an_image_block_shows_as_a_label_beside_its_text(show, block):
     blocks = [{"type": "text", "text": "Look:"}, block]
-    calls = [{"name": "see", "arguments": {}, "result": one} for one in (blocks, json.dumps(blocks))]
+    calls = [
+        {"name": "see", "arguments": {}, "result": one} for one in (blocks, json.dumps(blocks))
+    ]
     page = show(event(user_input=blocks, tool_calls=calls))
     for place in (".asked", "#source-1 .result dd", "#source-2 .result dd"):
         assert page.select_one(place).text.split() == ["Look:", "image/png", "·", "3", "kB"]

@@ -6,7 +6,7 @@ from tests.events import event
 
 
 def words(tag):
-    return " ".join(tag.text.split())
+    return " ".join(tag.get_text(" ").split())
 
 
 @pytest.mark.parametrize(
