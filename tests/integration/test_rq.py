@@ -6,6 +6,7 @@ import sys
 import pytest
 from rq import Queue, SimpleWorker, Worker
 from rq.serializers import JSONSerializer
+from rq.utils import as_text
 
 from agentaudit import AuditClient
 from agentaudit.shared.queue import dead_letters, keys
@@ -31,7 +32,7 @@ def test_our_keys_are_rqs(queue):
     assert (queue.key, queue.redis_queues_keys) == (keys.QUEUE, keys.QUEUES)
     assert queue.started_job_registry.key == keys.STARTED
     assert queue.failed_job_registry.key == keys.DEAD
-    assert queue.job_class.key_for("") == keys.JOB
+    assert as_text(queue.job_class.key_for("")) == keys.JOB
 
 
 def test_rq_reads_our_job_and_shows_none_of_its_text(queue):
