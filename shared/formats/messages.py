@@ -23,7 +23,7 @@ _BLOCK_KINDS = by_word(
     call="tool_call tool-call tool_use function builtin-tool-call dynamic-tool",
     result="tool_result tool-result tool-error tool-return builtin-tool-return retry-prompt"
     " tool_call_response server_tool_call_response function_response",
-    approval="mcp_approval_request tool-approval-request",
+    approval="mcp_approval_request tool-approval-request tool_approval_request",
     source="source source-url source-document search_result",
     marker="step-start mcp_list_tools",
 )

@@ -10,7 +10,7 @@ from agentaudit.shared.formats.values import without_empty
 from agentaudit.shared.jsontext import Json
 
 # Tools through which a model hands in its answer. They are no source for it.
-ANSWER_TOOLS = ("final_answer", "final_result")
+ANSWER_TOOLS = ("final_answer", "final_result", "final_output")
 
 
 def split_turns(messages: list[Message]) -> list[list[Message]]:
