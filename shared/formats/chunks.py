@@ -19,7 +19,8 @@ _TITLE = Aliases(
 )
 _SOURCE = Aliases(
     "source url uri link path metadata.source metadata.url metadata.file_path meta.source meta.url"
-    " meta.file_path extra_info.file_path location.s3Location.uri metadata.doc_uri dataset_name 来源"
+    " meta.file_path extra_info.file_path location.s3Location.uri metadata.doc_uri"
+    " dataset_name 来源"
 )
 _SCORE = Aliases(
     "score similarity relevance_score rerank_score _score document.score metadata.score"

@@ -127,7 +127,7 @@ def _event(turn: Turn, side_calls: set[Node], is_last: bool) -> dict[str, Any]:
             "error": _error(ending, nodes),
             "usage": usage.to_json(),
             "instructions": instructions,
-            "steps": StepWriter(nodes, ending, retrieval, uses, said).steps(counted),
+            "steps": StepWriter(nodes, ending, retrieval, uses, counted, said).steps(),
         },
         "conversation_id": _first(node.span["conversation_id"] for node in outermost),
         "user_id": _first(node.span["user_id"] for node in outermost),

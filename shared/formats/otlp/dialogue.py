@@ -56,7 +56,7 @@ def stated_question(node: Node) -> str:
     if node.inputs and node.inputs[-1].question:
         return node.question
     # Messages that end otherwise may be only the history, with the question beside them.
-    beside = (_plain(value, "question") for value in node.values("input"))
+    beside = (plain_text(value, "question") for value in node.values("input"))
     return next(filter(None, beside), "") or node.question
 
 
@@ -100,7 +100,7 @@ def _runs_without_model(node: Node) -> bool:
         return False
     if node.outcome in ("paused", "blocked") or resumed_with(node) is not None:
         return True
-    has_answer = node.reply or (node.kind == "agent" and _plain(node.first("output"), "answer"))
+    has_answer = node.reply or (node.kind == "agent" and plain_text(node.first("output"), "answer"))
     return bool(has_answer and stated_question(node))
 
 
@@ -112,14 +112,23 @@ def _first_question(work: list[Node], chunks: list[dict[str, Json]]) -> str:
             question = stated_question(node)
             if question:
                 return question
-    prompts = [node.question for node in work if node.kind == "model" and node.question]
-    prompt = prompts[0] if prompts else ""
-    if prompts and quotes(prompt, prompts[-1]):  # the first was a template around it
-        prompt = prompts[-1]
-    query = _plain(work[0].first("query"), "question") if work[0].kind == "retriever" else ""
+    prompt = _asked_of_models([node for node in work if node.kind == "model" and node.question])
+    query = plain_text(work[0].first("query"), "question") if work[0].kind == "retriever" else ""
     if query and (not prompt or (query in prompt and _quotes_any(prompt, chunks))):
         return query
-    return _unwrapped(prompt) or _unread_input(work[0])
+    return prompt or _unread_input(work[0])
+
+
+def _asked_of_models(models: list[Node]) -> str:
+    """Return the first prompt, or the bare question if that was a template around it."""
+    if not models:
+        return ""
+    prompt = _unwrapped(models[0].question)
+    if models[-1].question != models[0].question:
+        for message in reversed(models[-1].inputs):
+            if quotes(prompt, _unwrapped(message.question)):
+                return _unwrapped(message.question)
+    return prompt
 
 
 def _resumed_question(node: Node, work: list[Node]) -> str:
@@ -148,7 +157,7 @@ def _read_lineage(last: Node, side_replies: set[str]) -> Ending:
         elif ending.cause and node is not ending.cause:
             continue  # below a failure, only the model's closing words can have been an answer
         elif not node.outputs:
-            ending.answer = split_reasoning(_plain(output, "answer"))[0]
+            ending.answer = split_reasoning(plain_text(output, "answer"))[0]
         elif node.reply not in side_replies:  # a grader may leave the last message in a state
             ending.answer = node.reply
         if ending.answer:
@@ -196,7 +205,7 @@ def _awaits_approval(last: Node) -> bool:
 
 
 def _says(node: Node, text: str) -> bool:
-    return text in (node.reply, _plain(node.first("output"), "answer"))
+    return text in (node.reply, plain_text(node.first("output"), "answer"))
 
 
 def _member_of(node: Node, field: str, name: str) -> Json:
@@ -207,7 +216,7 @@ def _member_of(node: Node, field: str, name: str) -> Json:
     return member(content, name) if isinstance(content, dict) else None
 
 
-def _plain(value: Json, field: str) -> str:
+def plain_text(value: Json, field: str) -> str:
     """Return the text itself, or that of the member which the field is known to go by."""
     content = decoded(value)
     while isinstance(content, dict | list):
@@ -238,5 +247,5 @@ def _unread_input(first: Node) -> str:
         if content and node.kind != "tool" and not node.inputs:
             if isinstance(content, str):
                 return content
-            return _plain(content, "question") or jsontext.dump(content)
+            return plain_text(content, "question") or jsontext.dump(content)
     return ""

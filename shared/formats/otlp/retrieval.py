@@ -23,6 +23,7 @@ def read_retrieval(nodes: list[Node]) -> Retrieval:
     for node in nodes:
         if any(n.kind == node.kind and n in retrieval.positions for n in node.ancestors()):
             continue
+        positions = []
         for chunk in read_chunks(_documents(node)):
             item = _as_json(chunk)
             position = known.setdefault(
@@ -32,7 +33,9 @@ def read_retrieval(nodes: list[Node]) -> Retrieval:
                 retrieval.chunks.append(item)
             elif chunk.score is not None:  # a reranker's, which came later
                 retrieval.chunks[position]["score"] = chunk.score
-            retrieval.positions.setdefault(node, []).append(position)
+            positions.append(position)
+        if positions:
+            retrieval.positions[node] = list(dict.fromkeys(positions))
     return retrieval
 
 

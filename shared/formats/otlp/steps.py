@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from agentaudit.shared import jsontext
 from agentaudit.shared.formats.messages import Message, read_messages
 from agentaudit.shared.formats.otlp.conventions import WORDS
-from agentaudit.shared.formats.otlp.dialogue import Ending, awaited_by, resumed_with
+from agentaudit.shared.formats.otlp.dialogue import Ending, awaited_by, plain_text, resumed_with
 from agentaudit.shared.formats.otlp.retrieval import Retrieval
 from agentaudit.shared.formats.otlp.tools import ToolUse
 from agentaudit.shared.formats.otlp.tree import CONTAINERS, Node, milliseconds
@@ -14,9 +14,14 @@ from agentaudit.shared.jsontext import Json
 
 Fields = dict[str, Json]
 
+_MAX_FRAMEWORK_OUTPUT = 2000  # characters
+
 
 class StepWriter:
-    """Writes the steps of one turn. `said` is the text that the log holds in other fields."""
+    """Writes the steps of one turn.
+
+    Only the `counted` nodes show their tokens. `said` is what the log holds in other fields.
+    """
 
     def __init__(
         self,
@@ -24,24 +29,27 @@ class StepWriter:
         ending: Ending,
         retrieval: Retrieval,
         uses: list[ToolUse],
+        counted: set[Node],
         said: list[str],
     ) -> None:
         self._nodes = nodes
         self._ending = ending
         self._retrieval = retrieval
         self._uses = uses
+        self._counted = counted
         self._seen = set(said)
+        self._latest_model: Node | None = None
         self._start_ns = min((node.start_ns for node in nodes if node.start_ns), default=0)
         self._children: dict[Node | None, list[Node]] = {}
         for node in nodes:
             self._children.setdefault(node.parent, []).append(node)
 
-    def steps(self, counted: set[Node]) -> list[Fields]:
-        """Return the steps in order. Only the `counted` nodes show their tokens."""
+    def steps(self) -> list[Fields]:
+        """Return the steps in order."""
         timed: list[tuple[int, Fields]] = []
         for node in self._nodes:
             for time_ns, step in self._steps_of(node):
-                if step["kind"] in ("model", "agent") and node in counted and node.usage:
+                if step["kind"] in ("model", "agent") and node in self._counted and node.usage:
                     step["usage"] = node.usage.to_json()
                 timed.append((time_ns, step))
         for position, use in enumerate(self._uses):
@@ -80,19 +88,14 @@ class StepWriter:
 
     def _own_step(self, node: Node) -> Fields | None:
         children = self._children.get(node, [])
-        is_wrapper = any(child.kind == node.kind for child in children)
         match node.kind:
-            case "model" if not is_wrapper or node.usage or node.outputs:
-                if is_wrapper and any(c.kind == "model" and c.outputs for c in children):
-                    return None
+            case "model" if not self._is_repeat(node):
                 return self._model_step(node)
-            case "retriever" if node in self._retrieval.positions or not _within(node, "retriever"):
-                if is_wrapper and node not in self._retrieval.positions:
-                    return None
+            case "retriever" if not self._is_repeat(node):
                 positions = self._retrieval.positions.get(node)
-                query = decoded(node.first("query"))
+                query = plain_text(node.first("query"), "question") or decoded(node.first("query"))
                 return {"kind": "retrieval", "input": query, "chunks": positions}
-            case "agent":
+            case "agent" if node.agent_name or not _within(node, "agent"):
                 step = {"kind": "agent", "name": node.agent_name or node.name}
                 return step if children else step | self._content(node)
             case "guardrail":
@@ -102,11 +105,27 @@ class StepWriter:
                 return {"kind": "guardrail"} | content
             case "embedding" if not node.aside and not _within(node, "embedding"):
                 return {"kind": "other", "model": node.model}
-            case "evaluator" | "chain" | "unknown" if not children:
+            case "agent" | "chain" if not children:
+                return {"kind": "other", "output": self._framework_output(node)}
+            case "evaluator" | "unknown" if not children:
                 return {"kind": "other"} | self._content(node)
             case "evaluator" | "unknown" if node.parent:
                 return {"kind": "other"}
         return None
+
+    def _is_repeat(self, node: Node) -> bool:
+        """Return whether another span reports the same call better: a wrapper, or a twin."""
+        if node in self._counted or node in self._retrieval.positions:
+            return False
+        if any(child.kind == node.kind for child in self._children.get(node, [])):
+            return True
+        if node.kind == "retriever":
+            return _within(node, "retriever")
+        twin = self._latest_model
+        if twin is None or not twin.overlaps(node):
+            return False
+        is_apart = twin.span["library"] != node.span["library"] or twin is node.parent
+        return is_apart and twin.text == node.text
 
     def _base(self, node: Node) -> Fields:
         return {
@@ -122,7 +141,7 @@ class StepWriter:
         """A graph's node, such as `grade`, says more than the class of the model in it."""
         parent = node.parent
         if node.kind == "model" and parent and parent.kind == "chain" and parent.parent:
-            return parent.name
+            return parent.name if parent.first("input") else node.name
         return node.name
 
     def _is_first(self, node: Node, outcome: str) -> bool:
@@ -132,6 +151,7 @@ class StepWriter:
         return not any(child.outcome == outcome for child in self._children.get(node, []))
 
     def _model_step(self, node: Node) -> Fields:
+        self._latest_model = node
         asked = [index for index, message in enumerate(node.inputs) if message.question]
         start = asked[-1] if asked else 0
         while start and node.inputs[start - 1].question:
@@ -153,6 +173,13 @@ class StepWriter:
         if node.first("input") is None and node.first("output") is None:
             content["input"] = self._new(unknown_attributes(node))
         return content
+
+    def _framework_output(self, node: Node) -> Json:
+        """Return what a framework's own span made. A long output only restates the run so far."""
+        output = self._new(decoded(node.first("output")))
+        if output == "null" or len(jsontext.dump(output)) > _MAX_FRAMEWORK_OUTPUT:
+            return None
+        return output
 
     def _new(self, value: Json) -> Json:
         """Return what is new in a value. Each node of a graph is given the whole state."""
@@ -199,8 +226,10 @@ def _within(node: Node, kind: str) -> bool:
 def _without_repeats(steps: list[Fields]) -> list[Fields]:
     """Drop a step with nothing new after one of its name, as when each streamed piece is a span."""
     kept: list[Fields] = []
+    names = set()
     for step in steps:
         is_bare = step["kind"] == "other" and not step.keys() & {"input", "output", "error"}
-        if not (is_bare and kept and kept[-1].get("name") == step.get("name")):
+        if not (is_bare and step.get("name") in names):
             kept.append(step)
+        names.add(step.get("name"))
     return kept

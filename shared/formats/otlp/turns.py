@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from agentaudit.shared.formats.otlp.dialogue import stated_question
 from agentaudit.shared.formats.otlp.side_calls import continues_chat, quotes, request_of
@@ -25,7 +26,7 @@ class _Exchange:
     node: Node
     question: str
     calls: list[Node] = field(default_factory=list)  # without side calls
-    replies: list[str] = field(default_factory=list)
+    last_reply: str = ""  # with side calls
     tools_after: list[str] = field(default_factory=list)
 
     @property
@@ -87,7 +88,7 @@ def _exchanges(nodes: list[Node], side_calls: set[Node]) -> list[_Exchange]:
             exchanges[top] = _Exchange(top, stated_question(top) if top.kind != "model" else "")
         latest = exchanges[top]
         latest.question = latest.question or node.question
-        latest.replies.append(node.reply)
+        latest.last_reply = node.reply
         if node not in side_calls:
             latest.calls.append(node)
     return list(exchanges.values())
@@ -100,18 +101,34 @@ def _is_asked(node: Node) -> bool:
 
 
 def _group(exchanges: list[_Exchange]) -> list[list[_Exchange]]:
-    groups: list[list[_Exchange]] = [[]]
+    """Return the exchanges of each turn."""
+    starts = [0]
     previous = None  # the latest that is no side call
-    for exchange in exchanges:
-        group = groups[-1]
-        if previous and exchange.calls and _starts_turn(exchange, previous, group[-_LOOK_BACK:]):
-            groups.append([])
-            while not group[-1].calls and _prepares(group[-1], exchange):
-                groups[-1].insert(0, group.pop())
-        groups[-1].append(exchange)
-        if exchange.calls:
-            previous = exchange
-    return groups
+    for index, exchange in enumerate(exchanges):
+        if not exchange.calls:
+            continue
+        first_recent = max(0, index - _LOOK_BACK)
+        resumed = [n for n in range(first_recent, index) if _resumes(exchange, exchanges[n])]
+        if resumed:  # so what came in between was a sub-agent's work
+            while starts[-1] > resumed[-1]:
+                starts.pop()
+        elif previous and _starts_turn(
+            exchange, previous, exchanges[max(first_recent, starts[-1]) : index]
+        ):
+            start = index
+            while not exchanges[start - 1].calls and _are_related(exchanges[start - 1], exchange):
+                start -= 1  # such as the router that was given the same question
+            starts.append(start)
+        previous = exchange
+    return [exchanges[start:end] for start, end in pairwise([*starts, len(exchanges)])]
+
+
+def _resumes(exchange: _Exchange, earlier: _Exchange) -> bool:
+    """Return whether a prompt goes on from an earlier reply with a result, and no new question."""
+    if not earlier.calls or exchange.question != earlier.question:
+        return False
+    call, text = exchange.calls[0], earlier.calls[-1].text
+    return any(quotes(said, text) for said in _history(call)) and not continues_chat(call, text)
 
 
 def _starts_turn(exchange: _Exchange, previous: _Exchange, recent: list[_Exchange]) -> bool:
@@ -122,18 +139,25 @@ def _starts_turn(exchange: _Exchange, previous: _Exchange, recent: list[_Exchang
         return False  # the agent is still at work
 
     # A question made from an earlier output is the agent's own, as in a chain or after a critic.
-    history = [message.text.strip() for message in call.inputs if message.role == "assistant"]
+    history = _history(call)
     for earlier in recent:
-        if earlier.calls or not _is_about(earlier, exchange) or _is_about(earlier, previous):
-            made = (reply for reply in earlier.replies[-1:] if reply not in history)
-            if any(quotes(question, reply) for reply in made):
-                return False
+        reply = earlier.last_reply
+        is_own_side_call = not earlier.calls and _are_related(earlier, exchange)
+        if is_own_side_call and not _are_related(earlier, previous):
+            continue
+        if quotes(question, reply) and reply not in history:
+            return False
+    # So is one after a reply that was put into other words, such as "Here is my plan: …".
+    if any(
+        quotes(said, previous.reply) and not said.startswith(previous.reply) for said in history
+    ):
+        return False
 
     request = request_of(call)
     same_request = request is not None and request is request_of(last_call)
     if continues_chat(call, previous.reply):
         return not same_request
-    if _is_about(previous, exchange) or _is_about(exchange, previous):
+    if _are_related(previous, exchange):
         return False
     agent = _agent_of(call)
     if same_request or (agent and agent is _agent_of(last_call)):
@@ -142,12 +166,12 @@ def _starts_turn(exchange: _Exchange, previous: _Exchange, recent: list[_Exchang
     return True
 
 
-def _prepares(side: _Exchange, exchange: _Exchange) -> bool:
-    return _is_about(side, exchange) or _is_about(exchange, side)
+def _are_related(one: _Exchange, other: _Exchange) -> bool:
+    return quotes(one.question, other.question) or quotes(other.question, one.question)
 
 
-def _is_about(exchange: _Exchange, other: _Exchange) -> bool:
-    return quotes(exchange.question, other.question)
+def _history(call: Node) -> list[str]:
+    return [message.text.strip() for message in call.inputs if message.role == "assistant"]
 
 
 def _agent_of(node: Node) -> Node | None:
