@@ -3,24 +3,18 @@
 import codecs
 import csv
 import io
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from datetime import datetime
 from typing import NamedTuple
 
+from agentaudit.shared.formats.spreadsheet import escape_cell
 from agentaudit.shared import jsontext
 from agentaudit.shared.store.tables import AgentAuditLog
 
 _NAMES = [field.name for field in fields(AgentAuditLog)]
 # JSON allows these in a string, but many readers of lines would break the line there.
 _LINE_BREAKS = [(mark.encode(), b"\\u%04x" % ord(mark)) for mark in "\x85\u2028\u2029"]
-
-_MAX_CELL_LENGTH = 32_767  # UTF-16 units; Excel spills the rest into other cells
-_CUT = "… [cut to fit a cell; the JSON Lines export has it whole]"
-_FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff]*[=+\-@＝＋－＠]")
-# What a spreadsheet would round, strip of its zeros or read as a power of ten.
-_FRAGILE_NUMBER = re.compile(r"\s*(?:[\d.]{12,}|0\d+|[\d.]+[eE][+-]?\d+)\s*")
 
 
 class Format(NamedTuple):
@@ -56,13 +50,11 @@ def _cell(value: object) -> str:
         return ""
     if isinstance(value, datetime):
         return value.isoformat().replace("+00:00", "Z")
-    text = value if isinstance(value, str) else jsontext.dump(value)
-    if _FORMULA.match(text) or (type(value) is not float and _FRAGILE_NUMBER.fullmatch(text)):
-        text = f"'{text}"
-    units = text[: _MAX_CELL_LENGTH + 1].encode("utf-16-le")
-    if len(units) <= 2 * _MAX_CELL_LENGTH:
-        return text
-    return units[: 2 * (_MAX_CELL_LENGTH - len(_CUT))].decode("utf-16-le", "ignore") + _CUT
+    if isinstance(value, str):
+        return escape_cell(value)
+    if type(value) is float and value >= 0:  # a duration, which may be rounded
+        return jsontext.dump(value)
+    return escape_cell(jsontext.dump(value))
 
 
 FORMATS = {

@@ -1,23 +1,23 @@
-"""`send`: a file of events, in flat memory."""
+"""`send`: the runs in a file, whatever wrote it."""
 
 import os
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import IO, BinaryIO, TypeVar
 
 import click
 
-from agentaudit.client.files import read_events
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError, AuditWriteError, InvalidEventError
-from agentaudit.shared.event import Intake
+from agentaudit.shared.event import Event
+from agentaudit.shared.formats.files import FileReader, field_named
 from agentaudit.shared.queue.jobs import Job, in_batches
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.queue.status import ERASED
-from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
 
 AHEAD_OF_WORKERS = 5000  # jobs; so that a huge file does not fill Redis's memory
@@ -33,14 +33,41 @@ def _check_encoding(_context: click.Context, _option: click.Option, name: str | 
     return name
 
 
+def _read_fields(
+    _context: click.Context, _option: click.Option, pairs: Sequence[str]
+) -> dict[str, str]:
+    fields = {}
+    for pair in pairs:
+        ours, _, theirs = pair.partition("=")
+        field = field_named(ours)
+        if not (field and theirs):
+            raise click.BadParameter(
+                "give one of our fields and the file's name for it, such as answer=bot_said."
+                " Ours include user_input, answer, references, created_at, conversation_id,"
+                " user_id, event_id and messages."
+            )
+        fields[field] = theirs
+    return fields
+
+
 @click.command()
 @click.argument("files", type=click.File("rb"), nargs=-1, required=True)
+@click.option("--scenario", metavar="ID", default="", help="The scenario of runs that name none.")
+@click.option(
+    "--field",
+    "fields",
+    multiple=True,
+    metavar="OURS=THEIRS",
+    callback=_read_fields,
+    help="The file's name, or dotted path, for one of our fields. Repeatable.",
+)
 @click.option(
     "--encoding",
     metavar="NAME",
     callback=_check_encoding,
     help="The files' encoding, such as big5.",
 )
+@click.option("--dry-run", is_flag=True, help="Store nothing, and print the events as JSON Lines.")
 @click.option("--wait", is_flag=True, help="Wait until each event is stored or has failed.")
 @click.option(
     "--timeout",
@@ -49,44 +76,78 @@ def _check_encoding(_context: click.Context, _option: click.Option, name: str | 
     show_default=True,
     help="Stop waiting after so many seconds in which nothing moved.",
 )
-def send(files: Sequence[BinaryIO], encoding: str | None, wait: bool, timeout: float) -> None:
-    """Queue the events of FILES (- is standard input). Exits with 0 only if all were taken."""
-    settings = Settings.load()
-    outbox = Outbox(settings, min_timeout=5)
+def send(
+    files: Sequence[BinaryIO],
+    scenario: str,
+    fields: dict[str, str],
+    encoding: str | None,
+    dry_run: bool,
+    wait: bool,
+    timeout: float,
+) -> None:
+    """Queue the runs in FILES (- is standard input). Exits with 0 only if all were taken.
+
+    It reads JSON and CSV: events, flat records, chat messages, OTLP, Langfuse and LangSmith.
+    """
+    settings = Settings.load_for_client()
+    new_reader = partial(FileReader, settings, scenario=scenario, fields=fields, encoding=encoding)
     tally: Counter[str] = Counter()
-    with tempfile.TemporaryFile() as taken:  # places and redacted ids, for --wait
-        try:
-            for batch in in_batches(_read(files, encoding, settings, tally)):
-                _keep_pace(outbox, settings)
-                try:
-                    tally[outbox.send([job for _, job in batch])] += len(batch)
-                except AuditWriteError as error:
-                    raise AuditError(f"Stopped at {batch[0][0]}. {error}") from None
-                sent = [(place, job.sender.event_id) for place, job in batch]
-                taken.write(jsontext.dump_bytes(sent) + b"\n")
-            if wait:
-                _wait(outbox, taken, tally, timeout)
-        finally:
-            counts = ", ".join(f"{count} {state}" for state, count in tally.items())
-            click.echo(f"Events: {counts or 'none'}.")
+    events = _read(files, new_reader, tally)
+    try:
+        if dry_run:
+            for _, event in events:
+                click.echo(jsontext.dump_bytes(event))
+                tally["read"] += 1
+        else:
+            _queue(events, settings, tally, wait, timeout)
+    finally:
+        counts = ", ".join(f"{count} {state}" for state, count in tally.items())
+        click.echo(f"Events: {counts or 'none'}.", err=dry_run)
     raise SystemExit(1 if tally["refused"] or tally["failed"] else 0)
 
 
-def _read(
-    files: Sequence[BinaryIO], encoding: str | None, settings: Settings, tally: Counter[str]
-) -> Iterator[tuple[str, Job]]:
-    intake = Intake(settings, Redactor(settings))
-    for file in files:
-        prefix = f"{click.format_filename(file.name)}, " if len(files) > 1 else ""
-        values = read_events(file, settings.max_event_bytes, encoding)
-        for line, value in _with_progress(values, file):
+def _queue(
+    events: Iterable[tuple[str, Event]],
+    settings: Settings,
+    tally: Counter[str],
+    wait: bool,
+    timeout: float,
+) -> None:
+    outbox = Outbox(settings, min_timeout=5)
+    with tempfile.TemporaryFile() as taken:  # places and redacted ids, for --wait
+        for batch in in_batches((place, Job.for_event(event)) for place, event in events):
+            _keep_pace(outbox, settings)
             try:
-                if isinstance(value, InvalidEventError):
-                    raise value
-                yield f"{prefix}line {line}", Job.for_event(intake.from_outside(value))
-            except InvalidEventError as error:
+                tally[outbox.send([job for _, job in batch])] += len(batch)
+            except AuditWriteError as error:
+                raise AuditError(f"Stopped at {batch[0][0]}. {error}") from None
+            sent = [(place, job.sender.event_id) for place, job in batch]
+            taken.write(jsontext.dump_bytes(sent) + b"\n")
+        if wait:
+            _wait(outbox, taken, tally, timeout)
+
+
+def _read(
+    files: Sequence[BinaryIO], new_reader: Callable[..., FileReader], tally: Counter[str]
+) -> Iterator[tuple[str, Event]]:
+    """Yield each event with its place. Refusals are reported at once, and formats at the end."""
+    notes = []
+    for file in files:
+        name = getattr(file, "name", "<stdin>")
+        prefix = ""
+        if len(files) > 1:
+            prefix = f"{click.format_filename(name)}, "
+        reader = new_reader(is_stream=name == "<stdin>")
+        for line, event in _with_progress(reader.read(file), file):
+            if isinstance(event, InvalidEventError):
                 tally["refused"] += 1
-                click.echo(f"{prefix}line {line}: {error}", err=True)
+                click.echo(f"{prefix}line {line}: {event}", err=True)
+            else:
+                yield f"{prefix}line {line}", event
+        found = filter(None, [reader.description(), *reader.warnings()])
+        notes += [prefix.replace(", ", ": ") + note for note in found]
+    for note in notes:
+        click.echo(note, err=True)
 
 
 def _with_progress(items: Iterable[T], file: BinaryIO) -> Iterator[T]:

@@ -136,3 +136,24 @@ def test_the_command_names_what_is_wrong(arguments, cause):
     result = run("export", *arguments)
     assert (result.exit_code, result.stdout) == (1, "")
     assert cause in result.stderr
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv"])
+def test_an_export_reads_back_as_it_was_sent(store, web, tmp_path, form):
+    odd = ["=1+1", "'=1+1", "'tis", "007", " two\r\nlines ", '{"a": 1}', "退款", ""]
+    sent = [
+        event(f"00{number}", user_input=text, answer=text, user_id=text, raw_output=[text])
+        for number, text in enumerate(odd)
+    ]
+    sent.append(event("full", references=["a"], latency_ms=1234.567890123456, instructions=" Hi "))
+    sent.append(event("failed", error="No", steps=[{"kind": "tool"}], metadata={"a": "1"}))
+    sent = [one | {"created_at": "2025-03-01T10:00:00.123456Z"} for one in sent]
+    store(*sent)
+    (tmp_path / "sent").write_text(json.dumps(sent), encoding="utf-8")
+    (tmp_path / "export").write_bytes(web.get(f"/api/v1/export?format={form}").data)
+    first, again = (
+        CliRunner().invoke(main, ["send", "--dry-run", str(tmp_path / name)])
+        for name in ("sent", "export")
+    )
+    assert (again.exit_code, again.stdout.count("\n")) == (0, len(sent))
+    assert again.stdout.splitlines() == first.stdout.splitlines()

@@ -3,23 +3,20 @@
 Memory holds about one value. A bad one is reported and skipped, so that its neighbours go in.
 """
 
-import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
-from agentaudit.shared.event.decoding import detect_encoding
 from agentaudit.shared.event.parsing import DECODER, syntax_error, too_deep_error
 from agentaudit.shared.event.text import has_surrogate
+from agentaudit.shared.formats.files.text import encoding_error
 from agentaudit.shared.jsontext import Json
 
-_BLOCK = 64 * 1024
 _LOOK_AHEAD = 256
 _ESCAPE_GROWTH = 3  # as \u escapes, an event's text is up to this many times its size
-_PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"\x28\xb5\x2f\xfd": "zstd"}
 
 _CONTENT = re.compile(r"[^\s,\ufeff\u200b\x00\x1a]")
 _LINE_END = re.compile(r"\n")
@@ -28,64 +25,48 @@ _ARRAY_START = re.compile(r"\[\s*[{\]]")
 _AFTER_VALUE = re.compile(r'[^\S\n]*(?:[\n{\]\ufeff\u200b\x00\x1a]|\Z|,(?!\s*"[^"\n]*"\s*:))')
 _EVENT_START = r'\{\s*"(?:event_id|scenario_id|scenario_name|user_input|agent_result)"'
 
-# A byte that cannot be read becomes a lone surrogate, so that only its own event is refused.
-codecs.register_error("agentaudit.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+
+class Item(NamedTuple):
+    """A value or why it cannot be read, the line on which it starts, and which array it is in."""
+
+    line: int
+    value: Json | InvalidEventError
+    array: int = 0
 
 
-def read_events(
-    stream: BinaryIO, max_bytes: int, encoding: str | None = None
-) -> Iterator[tuple[int, Json | InvalidEventError]]:
-    """Yield the line on which each value starts, with the value or why it cannot be read."""
-    text = _Window(_decode(stream, encoding))
+def read_values(pieces: Iterable[str], max_bytes: int) -> Iterator[Item]:
+    text = _Window(pieces)
+    arrays = 0
     array_line = 0  # where the open array began
     try:
         while text.skip_to(_CONTENT):
             if text.starts_with(_COMMENT):
                 text.skip_to(_LINE_END)
             elif text.starts_with(_ARRAY_START):
-                array_line = text.line
+                arrays, array_line = arrays + 1, text.line
                 text.advance(text.position + 1)
             elif array_line and text.buffer[text.position] == "]":
                 array_line = 0
                 text.advance(text.position + 1)
             else:
-                yield text.line, _read_value(text, max_bytes, in_array=bool(array_line))
+                yield Item(text.line, _read_value(text, max_bytes, bool(array_line)), arrays)
     except InvalidEventError as error:
-        yield text.line, error
+        yield Item(text.line, error)
     if array_line:
         cause = f"the file ends inside the array begun on line {array_line}; it may be cut short"
-        yield text.line, InvalidEventError(cause)
-
-
-def _decode(stream: BinaryIO, encoding: str | None) -> Iterator[str]:
-    """Yield the text in pieces. The first block that is not ASCII settles the encoding."""
-    block = stream.read(_BLOCK)
-    for signature, kind in _PACKED.items():
-        if block.startswith(signature):
-            raise InvalidEventError(f"this is a {kind} file; unpack it, or save it as JSON")
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    while not encoding or encoding == "ascii":
-        # UTF-16 and UTF-32 with no BOM: JSON's own rule gives the byte order.
-        encoding = detect_encoding(block, expected=json.detect_encoding(block))
-        if encoding == "ascii":
-            yield newlines.decode(block.decode())
-            block = stream.read(_BLOCK)
-    decoder = codecs.getincrementaldecoder(encoding)("agentaudit.mark")
-    while block:
-        yield newlines.decode(decoder.decode(block))
-        block = stream.read(_BLOCK)
-    yield newlines.decode(decoder.decode(b"", final=True), final=True)
+        yield Item(text.line, InvalidEventError(cause))
 
 
 class _Window:
     """The part of a stream of text that is being read, and its place in the whole."""
 
-    def __init__(self, pieces: Iterator[str]) -> None:
+    def __init__(self, pieces: Iterable[str]) -> None:
         self.buffer = ""
         self.position = 0
         self.line = 1
         self.column = 0
-        self._pieces = pieces
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        self._pieces = map(newlines.decode, pieces)
 
     def read_more(self, wanted: int = 1) -> bool:
         """Add at least `wanted` characters, or all that are left. Return False if none were."""
@@ -139,7 +120,7 @@ def _read_value(text: _Window, max_bytes: int, in_array: bool) -> Json | Invalid
     is_readable = not has_surrogate(text.buffer[text.position : end])
     text.advance(end)
     if not is_readable:
-        return InvalidEventError("the text cannot be decoded; name its encoding with --encoding")
+        return encoding_error()
     return value
 
 

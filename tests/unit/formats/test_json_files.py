@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentaudit.client import files
-from agentaudit.client.files import read_events
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
+from agentaudit.shared.formats.files import text as file_text
+from agentaudit.shared.formats.files.json_values import read_values
 
 EVENTS = [
     {
@@ -45,10 +45,14 @@ LAYOUTS = {
 }
 
 
+def read_events(stream, limit, encoding=None):
+    return (item[:2] for item in read_values(file_text.FileText(stream, encoding), limit))
+
+
 def read(data, limit=1 << 20, block=1 << 16, encoding=None):
     if isinstance(data, str):
         data, encoding = data.encode(), "utf-8"
-    with mock.patch.object(files, "_BLOCK", block):
+    with mock.patch.object(file_text, "_BLOCK", block):
         return list(read_events(io.BytesIO(data), limit, encoding))
 
 
@@ -204,7 +208,7 @@ def test_gbk_bytes_that_look_like_json_syntax():
 
 def test_a_packed_file_is_named_once():
     assert list(bad(read(gzip.compress(LAYOUTS["lines"].encode()))).values()) == [
-        "this is a gzip file; unpack it, or save it as JSON"
+        "this is a gzip file; unpack it"
     ]
 
 

@@ -1,0 +1,162 @@
+"""Reads a flat record, whatever its fields are called, as the fields of an event."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+
+from agentaudit.shared.event.text import free_name
+from agentaudit.shared.formats.messages import read_messages
+from agentaudit.shared.formats.turns import read_turn
+from agentaudit.shared.formats.values import as_number, decoded
+from agentaudit.shared.jsontext import Json
+from agentaudit.shared.times import fold
+
+Record = dict[str, Json]
+
+_NAMES = tomllib.loads(Path(__file__).with_name("names.toml").read_text(encoding="utf-8"))
+_TOKEN_COUNTS = ("input_tokens", "output_tokens", "total_tokens")
+_CONTENT = {"user_input", "answer", "agent_result", "messages"}
+_TIME_OF_DAY = re.compile(r"[^\d]*\d{1,2}:\d\d")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", fold(name))
+
+
+_SPELLINGS = {
+    field: [_plain(name) for name in (field, *names)] for field, names in _NAMES["fields"].items()
+}
+
+
+def field_named(name: str) -> str | None:
+    """Return the field that a column's name stands for."""
+    return next(iter(_match_keys((name,))), None)
+
+
+def is_event(record: Record) -> bool:
+    """Say whether a record is one of our own events or exported logs."""
+    return "agent_result" in record or {"stored_at", "final_answer"} <= record.keys()
+
+
+def unwrap(record: Record) -> list[Json]:
+    """Return the records that this one wraps, or else this one."""
+    if any(_has_content(field, record[key]) for field, key in _match_keys(tuple(record)).items()):
+        return [record]
+    for name in _NAMES["envelopes"]:
+        inner = record.get(name)
+        if isinstance(inner, dict) and _CONTENT & _match_keys(tuple(inner)).keys():
+            # What stands outside describes the row: Django's `model` is no language model.
+            outer = {key: value for key, value in record.items() if key != name}
+            lifted = {key: outer.pop(key) for key in list(outer) if _is_lifted(key)}
+            return [lifted | inner | {free_name("envelope", inner): outer}]
+    for name in _NAMES["lists"]:
+        items = record.get(name)
+        if items and isinstance(items, list) and all(isinstance(item, dict) for item in items):
+            return items
+    return [record]
+
+
+def _is_lifted(key: str) -> bool:
+    return field_named(key) in ("created_at", "conversation_id", "user_id", "scenario_id")
+
+
+def _has_content(field: str, value: Json) -> bool:
+    return field in _CONTENT and (field != "messages" or bool(read_messages(value)))
+
+
+def rename(record: Record, chosen: Mapping[str, str]) -> tuple[Record, dict[str, str]]:
+    """Return the record under our names, and the name that each field had.
+
+    `chosen` gives names, or dotted paths, that override the common ones.
+    """
+    rest, fields, sources = dict(record), {}, {}
+    for field, path in chosen.items():
+        key = next((key for key in record if _plain(key) == _plain(path)), None)
+        if path in record:
+            key = path
+        value = _follow(record, path) if key is None else record[key]
+        if key is not None or value is not None:
+            fields[field], sources[field] = value, path
+            rest.pop(key or "", None)
+    for field, key in _match_keys(tuple(rest)).items():
+        if field in fields:
+            continue
+        if is_event(record) and field != "user_input":
+            continue  # an event's unknown fields are its metadata
+        if _fits(field, key, rest[key]):
+            fields[field], sources[field] = rest.pop(key), key
+    _fold_in(fields, rest, sources)
+    for key, value in rest.items():
+        fields[free_name(key, fields)] = value
+    return fields, sources
+
+
+@lru_cache(maxsize=256)
+def _match_keys(keys: tuple[str, ...]) -> dict[str, str]:
+    """Return the best key for each field. A key serves one field."""
+    unused = {_plain(key[:100]): key for key in reversed(keys)}
+    found = {}
+    for field, spellings in _SPELLINGS.items():
+        spelling = next((spelling for spelling in spellings if spelling in unused), None)
+        if spelling is not None:
+            found[field] = unused.pop(spelling)
+    return found
+
+
+def _fits(field: str, key: str, value: Json) -> bool:
+    if field == "messages":
+        return bool(read_messages(value))
+    if field in ("conversation_id", "user_id", "scenario_id", "model_name"):
+        return not isinstance(value, dict | list)
+    if field == "created_at" and key != field:  # `time` may be how long the run took
+        return not 0 <= (as_number(value) or -1) < 10_000
+    return True
+
+
+def _follow(value: Json, path: str) -> Json:
+    for key in path.split("."):
+        value = decoded(value)
+        if isinstance(value, dict):
+            value = value.get(key)
+        elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", key):
+            value = next(iter(value[int(key) :]), None)
+        else:
+            return None
+    return value
+
+
+def _fold_in(fields: Record, rest: Record, sources: dict[str, str]) -> None:
+    """Put what the record spreads over columns, or nests, where an event has it."""
+    if "date" in fields and _TIME_OF_DAY.match(str(fields["created_at"] or "0:00")):
+        fields["created_at"] = f"{fields.pop('date')} {fields['created_at'] or ''}".strip()
+    if "latency_seconds" in fields and "latency_ms" not in fields:
+        seconds = fields.pop("latency_seconds")
+        if seconds not in (None, ""):
+            fields["latency_ms"] = f"{str(seconds).removesuffix('s')}s"
+    if "usage" not in fields and not fields.keys().isdisjoint(_TOKEN_COUNTS):
+        fields["usage"] = {name: fields.pop(name) for name in _TOKEN_COUNTS if name in fields}
+    if sources.get("user_input", "user_input") != "user_input":
+        _open_input(fields, rest, sources["user_input"])
+    is_foreign = sources.get("answer", "answer") not in ("answer", "final_answer")
+    if is_foreign and isinstance(fields["answer"], dict | list) and "agent_result" not in fields:
+        fields["agent_result"] = fields.pop("answer")  # a framework's result
+
+
+def _open_input(fields: Record, rest: Record, name: str) -> None:
+    """Find the question within a request or a chain's inputs, and keep those whole beside it."""
+    given = fields["user_input"]
+    if not isinstance(given, dict | list):
+        return
+    turn = read_turn(read_messages(given))
+    question = turn.get("user_input")
+    if not question and isinstance(given, dict):
+        question = rename(given, {})[0].get("user_input")
+        if not question and len(given) == 1:
+            (question,) = given.values()
+    if question and isinstance(question, str):
+        fields["user_input"] = question
+        rest[name] = given
+    if "instructions" in turn:
+        fields.setdefault("instructions", turn["instructions"])

@@ -1,0 +1,167 @@
+"""Reads CSV as spreadsheets save it: with any delimiter, and with titles above the header."""
+
+import ast
+import csv
+import io
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
+from agentaudit.shared.event.text import free_name, has_surrogate
+from agentaudit.shared.formats.files.records import Record, field_named, is_event
+from agentaudit.shared.formats.files.text import encoding_error
+from agentaudit.shared.formats.spreadsheet import CUT_MARK, unescape_cell
+from agentaudit.shared.formats.values import decoded
+from agentaudit.shared.jsontext import Json
+
+DELIMITERS = ",;\t|"
+
+_MAX_TITLE_ROWS = 30
+_MAX_LITERAL_LENGTH = 1024 * 1024  # Python's own parser needs a hundred times its input
+_MESSAGE_COLUMNS = ("role", "content")
+_TEXT_COLUMNS = ("answer", "final_answer", "user_input")
+_STRUCTURED_FIELDS = (
+    *("references", "tool_calls", "steps", "usage", "metadata", "messages", "agent_result"),
+    *("structured_output", "raw_output"),
+)
+_ID_FIELDS = ("event_id", "scenario_id", "conversation_id", "user_id", "created_at")
+_ROUNDED = re.compile(r"\d(?:[.,]\d+)?E\+\d\d")
+_PAYLOAD_COLUMNS = ("input", "inputs", "output", "outputs", "request", "response")
+
+
+class Header(NamedTuple):
+    delimiter: str
+    row_number: int
+    known: int  # how many of its names stand for a field
+
+
+def find_header(sample: str, chosen: Mapping[str, str]) -> Header | None:
+    """Return the row, among the first, that names the most fields. None if none names two."""
+    candidates = []
+    for delimiter in DELIMITERS:
+        rows = csv.reader(
+            io.StringIO(sample, newline=""), delimiter=delimiter, skipinitialspace=True
+        )
+        with suppress(csv.Error):
+            for number, row in enumerate(islice(rows, _MAX_TITLE_ROWS)):
+                fields = {_field_of(_name(cell), chosen) for cell in row} - {None}
+                if len(fields) > 1 or "messages" in fields:
+                    candidates.append(Header(delimiter, number, len(fields)))
+    return max(candidates, key=lambda header: header.known, default=None)
+
+
+def read_rows(
+    pieces: Iterable[str], header: Header, chosen: Mapping[str, str], max_bytes: int
+) -> Iterator[tuple[int, Record | InvalidEventError]]:
+    """Yield the line on which each row starts, with its cells by name or why it cannot be read."""
+    csv.field_size_limit(max(csv.field_size_limit(), max_bytes))
+    lines = _Lines(pieces, 2 * max_bytes)
+    options = {"delimiter": header.delimiter, "skipinitialspace": True}
+    titles = next(islice(csv.reader(lines, **options), header.row_number, None))  # type: ignore[arg-type]
+    titles = [_name(cell) for cell in titles]
+    names: dict[str, str | None] = {}
+    for number, title in enumerate(titles, 1):
+        names[free_name(title or f"column {number}", names)] = _field_of(title, chosen)
+    rows = csv.reader(lines, strict=True, **options)  # type: ignore[arg-type]
+    while True:
+        line = lines.count + 1
+        try:
+            row = next(rows, None)
+            if row is None:
+                return
+            if any(map(str.strip, row)) and list(map(_name, row)) != titles:
+                yield line, _read_row(row, names)
+        except InvalidEventError as error:
+            yield line, error
+        except csv.Error as error:
+            cause = "a quotation mark is misplaced or never closed"
+            if "limit" in str(error):
+                cause = f"a cell is over the limit of {max_bytes} bytes (AUDIT_MAX_EVENT_BYTES)"
+            yield line, InvalidEventError(f"{cause} (lines {line} to {lines.count} are left out)")
+
+
+class _Lines:
+    """Splits text into lines with their ends, and counts them."""
+
+    def __init__(self, pieces: Iterable[str], max_length: int) -> None:
+        self.count = 0
+        self._lines = self._split(pieces, max_length)
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        line = next(self._lines)
+        self.count += 1
+        return line
+
+    @staticmethod
+    def _split(pieces: Iterable[str], max_length: int) -> Iterator[str]:
+        held: list[str] = []
+        for piece in pieces:
+            held.append(piece)
+            if "\n" in piece or "\r" in piece:
+                *lines, last = io.StringIO("".join(held), newline="")
+                yield from lines
+                held = [last]  # the next piece may go on with it, if only by the LF of a CRLF
+            elif sum(map(len, held)) > max_length:
+                cause = "a row is over the limit (AUDIT_MAX_EVENT_BYTES); the rest is left out"
+                raise EventTooLargeError(cause)
+        yield from io.StringIO("".join(held), newline="")
+
+
+def _name(cell: str) -> str:
+    return cell.strip('\ufeff"').strip()
+
+
+def _field_of(name: str, chosen: Mapping[str, str]) -> str | None:
+    if len(name) > 100:
+        return None
+    for field, path in chosen.items():
+        if name.lower() in (path.lower(), path.lower().partition(".")[0]):
+            return field
+    if name.lower() in _MESSAGE_COLUMNS:
+        return name.lower()
+    return field_named(name)
+
+
+def _read_row(row: list[str], names: dict[str, str | None]) -> Record:
+    if any(map(has_surrogate, [*row, *names])):
+        raise encoding_error()
+    if any(map(str.strip, row[len(names) :])):
+        cause = f"the row has {len(row)} cells and the header {len(names)}"
+        raise InvalidEventError(f"{cause}; put quotation marks around text that has the delimiter")
+    is_export = is_event(names)
+    record = {}
+    for (name, field), cell in zip(names.items(), row, strict=False):
+        if cell.endswith(CUT_MARK):
+            raise InvalidEventError("it was cut to fit a cell; send the JSON Lines export", name)
+        if field in _ID_FIELDS and _ROUNDED.fullmatch(cell):
+            raise InvalidEventError("a spreadsheet rounded it; format the column as text", name)
+        if is_export:
+            cell = unescape_cell(cell)
+        elif field not in _TEXT_COLUMNS:
+            cell = cell.strip()
+        if field in _STRUCTURED_FIELDS or name.lower() in _PAYLOAD_COLUMNS:
+            record[name] = _structure(cell)
+        elif cell or field:
+            record[name] = cell
+    return record
+
+
+def _structure(cell: str) -> Json:
+    """Return the list or object that a cell spells, in JSON or as pandas writes one."""
+    if not cell.startswith(("[", "{")):
+        return cell
+    value = decoded(cell)
+    if isinstance(value, str) and len(cell) <= _MAX_LITERAL_LENGTH:
+        failures = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+        with suppress(*failures), warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(cell)
+    if isinstance(value, list | dict):
+        return value
+    return cell

@@ -1,0 +1,298 @@
+"""What `send --dry-run` makes of the files that people have."""
+
+import csv
+import io
+import json
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+
+from agentaudit.cli import main
+from tests.events import fake_key
+from tests.unit.traces.otlp import agent_run, request
+
+Q, A, WHEN = "Can I return this?", "Within 30 days.", "2025-03-01T10:00:00+00:00"
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "Hi."},
+    {"role": "user", "content": Q},
+    {
+        "role": "assistant",
+        "tool_calls": [
+            {"id": "1", "type": "function", "function": {"name": "policy", "arguments": "{}"}}
+        ],
+    },
+    {"role": "tool", "tool_call_id": "1", "content": "30 days"},
+    {"role": "assistant", "content": A},
+]
+
+
+@pytest.fixture
+def send(tmp_path):
+    def send(content, *options):
+        if isinstance(content, list | dict):
+            content = json.dumps(content)
+        if isinstance(content, str):
+            content = content.encode()
+        (tmp_path / "file").write_bytes(content)
+        arguments = ["send", "--dry-run", str(tmp_path / "file"), *options]
+        done = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        events = [json.loads(line) for line in done.stdout_bytes.splitlines()]
+        runs = [SimpleNamespace(**event, **event["agent_result"]) for event in events]
+        return SimpleNamespace(runs=runs, code=done.exit_code, said=done.stderr)
+
+    return send
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def table(*rows, **options):
+    text = io.StringIO()
+    csv.writer(text, **options).writerows(rows)
+    return text.getvalue()
+
+
+def dialogue(sent):
+    return [(run.user_input, run.answer) for run in sent.runs]
+
+
+FLAT = {"query": Q, "answer": A, "timestamp": WHEN}
+REPLY = {"choices": [{"message": {"role": "assistant", "content": A}}]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        FLAT,
+        {"Question": Q, "Bot Response": A, "createdAt": WHEN},
+        {"问题": Q, "回答": A, "时间": "2025年3月1日 10:00"},
+        {
+            "user_input": Q,
+            "response": A,
+            "reference": "expected",
+            "date": "2025-03-01",
+            "time": "10:00",
+        },
+        {"question": Q, "answer": A, "time": 1.25, "created_at": WHEN},
+        {"request": {"messages": CHAT[:4]}, "response": REPLY, "ts": 1740823200},
+        {"inputs": {"question": Q, "lang": "en"}, "outputs": {"answer": A}, "timestamp": WHEN},
+        [{"model": "shop.run", "pk": 1, "fields": FLAT}],
+        {"timestamp": WHEN, "level": "info", "data": {"query": Q, "answer": A}},
+        {"data": [FLAT], "page": 1},
+        {
+            "trace": {"id": "t", "input": json.dumps(Q), "output": A, "timestamp": WHEN},
+            "observations": [],
+        },
+        {
+            "id": "r",
+            "run_type": "chain",
+            "inputs": {"q": Q},
+            "outputs": {"output": A},
+            "start_time": WHEN,
+        },
+        table(FLAT, FLAT.values()),
+    ],
+)
+def test_common_names_need_no_flag(send, content):
+    sent = send(content)
+    (run,) = sent.runs
+    assert (run.user_input, run.answer, run.created_at) == (Q, A, WHEN)
+    assert (sent.code, run.status, run.references, run.model_name) == (0, "success", [], "")
+    assert "Read as " in sent.said
+
+
+def test_a_record_keeps_all_its_fields(send):
+    record = {"id": 7, "sessionId": "c", "userId": "u", "contexts": ["x"], "model": "m"}
+    (run,) = send(FLAT | record | {"latency_s": 1.5, "prompt_tokens": 3, "shop": "b"}).runs
+    assert (run.conversation_id, run.user_id, run.references) == ("c", "u", ["x"])
+    assert (run.model_name, run.latency_ms, run.usage) == ("m", 1500, {"input_tokens": 3})
+    assert run.metadata == {"id": 7, "shop": "b"}
+
+
+def test_an_events_unknown_fields_stay_in_its_metadata(send):
+    sent = send({"user_input": Q, "agent_result": {"answer": A}, "session_id": "s", "time": "soon"})
+    assert (sent.runs[0].conversation_id, sent.said) == ("", "Events: 1 read.\n")
+    assert sent.runs[0].metadata == {"session_id": "s", "time": "soon"}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"ask": Q, "said": A},
+        {"question": Q, "said": A},
+        {"timestamp": WHEN, "status": "ok", "said": A},
+        {"input": Q, "output": {"score": 1}, "said": A},
+    ],
+)
+def test_what_has_no_answer_is_refused_with_its_keys(send, record):
+    for content in (record, table(record, record.values())):
+        sent = send(content)
+        assert (sent.code, sent.runs) == (1, [])
+        assert all(key in sent.said for key in record) and A not in sent.said
+
+
+def test_field_names_others_and_scenario_fills_in(send):
+    options = ["--field", "question=ask", "--field", "answer=out.0.said", "--scenario", "shop"]
+    record = {"ask": Q, "out": [{"said": A}], "query": "SELECT 1"}
+    sent = send([record, record | {"scenario_id": "own"}], *options)
+    assert dialogue(sent) == [(Q, A)] * 2
+    assert [run.scenario_id for run in sent.runs] == ["shop", "own"]
+    assert sent.runs[0].metadata["query"] == "SELECT 1"
+    assert dialogue(
+        send(table(["Ask", "Said"], [Q, A]), *options[:2], "--field", "answer=said")
+    ) == [(Q, A)]
+
+
+@pytest.mark.parametrize("option", ["--field=colour=x", "--field=answer", "--encoding=rot13"])
+def test_a_wrong_option_is_a_usage_error(send, option):
+    assert send(FLAT, option).code == 2
+
+
+def test_a_field_that_no_record_has_is_named(send):
+    assert "No record has usr" in send(FLAT, "--field", "user_id=usr").said
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"messages": CHAT},
+        CHAT,
+        lines(*CHAT),
+        table(["messages"], [json.dumps(CHAT)]),
+    ],
+)
+def test_a_chat_gives_a_log_for_each_answered_turn(send, content):
+    first, second = send(content).runs
+    assert [(run.user_input, run.answer) for run in (first, second)] == [("Hello", "Hi."), (Q, A)]
+    assert first.conversation_id == second.conversation_id != ""
+    assert (first.tool_calls, second.tool_calls[0]["result"]) == ([], "30 days")
+    assert second.instructions == "Be brief."
+
+
+def test_chats_stay_apart_and_keep_their_times(send):
+    rows = [("a", "user", "1?", WHEN), ("b", "user", "2?", "2025-04-01")]
+    rows += [("a", "assistant", "1", ""), ("b", "assistant", "2", ""), ("b", "user", "Bye", "")]
+    sent = send(table(["session_id", "role", "content", "timestamp"], *rows))
+    assert dialogue(sent) == [("1?", "1"), ("2?", "2")]
+    assert [run.created_at[:7] for run in sent.runs] == ["2025-03", "2025-04"]
+    assert "no answer, left out: 1" in sent.said
+    assert len({run.conversation_id for run in send(lines(CHAT, CHAT)).runs}) == 2
+
+
+def test_a_conversations_tokens_count_once(send):
+    runs = send({"messages": CHAT, "usage": {"total_tokens": 9}, "event_id": "e"}).runs
+    assert [(run.event_id, run.usage) for run in runs] == [("e", {}), ("e-2", {"total_tokens": 9})]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [[{"query": Q, "answer": A}] * 2, {"messages": CHAT}, [{"user_input": Q, "answer": A}, {}]],
+)
+def test_ids_are_the_same_each_time_and_differ_within_a_file(send, content):
+    first, again = ([run.event_id for run in send(content).runs] for _ in range(2))
+    assert first == again
+    assert len(set(first)) == 2
+
+
+def test_neither_an_id_nor_a_message_depends_on_a_secret(send):
+    runs = [send(FLAT | {"password": word}).runs[0] for word in ("hunter2!a", "hunter2!b")]
+    assert runs[0].event_id == runs[1].event_id
+    said = send({fake_key(): 1, "\x1b[2J": 2}).said
+    assert fake_key() not in said and "\x1b" not in said
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_table_as_excel_saves_it(send, delimiter, encoding):
+    question, answer = '可以退货吗, "现在"; 谢谢', "可以。\n30 天内。"
+    header = [" Question ", "Answer", "Contexts", ""]
+    rows = [
+        ["客服记录", "", ""],
+        [],
+        header,
+        [question, answer, "['a', 'b']", ""],
+        ["", "", ""],
+        header,
+    ]
+    sent = send(table(*rows, delimiter=delimiter).encode(encoding))
+    assert (sent.code, dialogue(sent)) == (0, [(question, answer)])
+    assert (sent.runs[0].references, sent.runs[0].metadata) == (["a", "b"], {})
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("q,a,u,2025-03-01,more", "5 cells"),
+        ("q,a,1.23457E+17,2025-03-01", "rounded"),
+        ("q,a,u,01/02/2025", "either way round"),
+        ('q,"a"b,u,2025-03-01', "quotation mark"),
+    ],
+)
+def test_a_bad_row_is_named_and_the_rest_go_in(send, row, cause):
+    good = "q,a,u,2025-03-01"
+    sent = send(f"question,answer,user_id,time\n{good}\n{row}\n{good}\n")
+    assert (sent.code, len(sent.runs)) == (1, 2)
+    assert sent.said.startswith("line 3: ") and cause in sent.said
+
+
+def test_a_langsmith_run_is_joined_from_its_parts(send):
+    def part(key, kind, second, **fields):
+        time = f"2025-03-01T10:00:0{second}"
+        return {
+            "id": key,
+            "name": key,
+            "run_type": kind,
+            "start_time": time,
+            "end_time": time,
+        } | fields
+
+    inside = {"parent_run_id": "shop"}
+    metadata = {"extra": {"metadata": {"thread_id": "c-1"}}, "session_id": "the project"}
+    sent = send(
+        lines(
+            part("docs", "retriever", 1, outputs={"documents": [{"page_content": "30"}]}, **inside),
+            part("shop", "chain", 0, inputs={"question": Q}, **metadata),
+            part("order", "tool", 2, inputs={"id": 7}, error="Timeout", **inside),
+            part("chat", "llm", 3, outputs=REPLY, prompt_tokens=5, completion_tokens=2, **inside),
+            {"id": "shop", "dotted_order": "x", "outputs": {"answer": A}},
+        )
+    )
+    (run,) = sent.runs
+    assert (run.user_input, run.answer, run.conversation_id, run.event_id) == (Q, A, "c-1", "shop")
+    assert (run.tool_calls[0]["name"], run.tool_calls[0]["error"]) == ("order", "Timeout")
+    assert (run.references[0]["content"], run.usage["total_tokens"]) == ("30", 7)
+    assert "LangSmith" in sent.said
+
+
+def test_a_langfuse_trace_has_its_observations(send):
+    trace = {"id": "t", "input": Q, "output": A, "timestamp": WHEN, "userId": "u", "sessionId": "c"}
+    tool = {"id": "1", "type": "TOOL", "name": "policy", "output": "30 days", "startTime": WHEN}
+    model = {"id": "2", "type": "GENERATION", "model": "m", "output": "PASS", "startTime": WHEN}
+    (run,) = send({"trace": trace, "observations": [tool, model]}, "--scenario", "s").runs
+    assert (run.answer, run.user_id, run.conversation_id, run.scenario_id) == (A, "u", "c", "s")
+    assert run.tool_calls[0]["result"] == "30 days"
+
+
+def test_a_trace_may_span_lines(send):
+    spans = agent_run()
+    whole = send(request(*spans))
+    sent = send(lines(request(*spans[1:]), request(spans[0])))
+    assert sent.runs == whole.runs != []
+    assert (sent.code, "OTLP" in sent.said) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"PK\x03\x04", "Excel"),
+        ("Dear all\nThanks", "neither JSON nor CSV"),
+        ({"spans": []}, "OTLP"),
+    ],
+)
+def test_other_files_are_refused_by_name(send, content, cause):
+    sent = send(content)
+    assert (sent.code, cause in sent.said) == (1, True)
