@@ -23,6 +23,7 @@ _LINE_END = re.compile(r"\n")
 _COMMENT = re.compile("#|//|```")
 _ARRAY_START = re.compile(r"\[\s*[{\]]")
 _AFTER_VALUE = re.compile(r'[^\S\n]*(?:[\n{\]\ufeff\u200b\x00\x1a]|\Z|,(?!\s*"[^"\n]*"\s*:))')
+_TRAILING_COMMA = re.compile(r",\s*[}\]]\Z")
 _EVENT_START = r'\{\s*"(?:event_id|scenario_id|scenario_name|user_input|agent_result)"'
 
 
@@ -147,6 +148,8 @@ def _parse(text: _Window, max_bytes: int) -> tuple[Json, int]:
         following = _next_value(text, in_array=False).search(text.buffer, text.position + 1)
         if problem and following and following.start() < end:
             problem, end = "the line ends before the event does", following.start()
+        if problem and _TRAILING_COMMA.search(text.buffer, max(0, end - _LOOK_AHEAD), end + 1):
+            problem = "remove the comma before the closing bracket"
         line, column = text.place(end)
         raise syntax_error(problem or "more text follows the value", line, column + 1)
 

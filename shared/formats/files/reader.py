@@ -30,7 +30,7 @@ Read = tuple[int, Event | InvalidEventError]
 
 OWN_FORMAT = "events"
 
-_JSON_START = re.compile(r"[\s\ufeff]*(?:\{|\[\s*[\[\]{]|\Z)")
+_JSON_START = re.compile(r"[\s\ufeff]*(?:(?:#|//|```)[^\r\n]*+\s*+)*(?:\{|\[\s*[\[\]{]|\Z)")
 _JSON_LINE = re.compile(r"(?:^|[\r\n])[ \t\ufeff]*[\[{]\s*[\"{}\]]")
 _MAX_KEYS_NAMED = 15
 _MAX_WRAPPERS = 3
@@ -112,7 +112,7 @@ class FileReader:
             header = tables.find_header(sample, self._chosen)
         if header:
             self._container = "CSV"
-            rows = tables.read_rows(whole, header, self._chosen, self._max_bytes)
+            rows = tables.read_rows(whole, header, self._max_bytes)
             yield from (Item(line, row) for line, row in rows)
         elif _JSON_START.match(sample) or _JSON_LINE.search(sample):
             yield from read_values(whole, self._max_bytes)
@@ -170,14 +170,16 @@ class FileReader:
         if isinstance(event, InvalidEventError):
             yield line, event
             return
-        lacks_outcome = is_unread(event) or not (has_result or _has_outcome(event))
-        if lacks_outcome and not is_own:
+        is_run = _has_outcome(event) or (has_result and event["user_input"])
+        if not is_own and (is_unread(event) or not is_run):
             yield line, self._not_a_run(record)
             return
         self._sources |= sources
         self._formats[OWN_FORMAT if is_own else "flat records"] = None
         if is_unread(event):
             self._counts["Runs in which no answer was found, kept with the status `unread`"] += 1
+        elif not (is_own or _has_outcome(event)):
+            self._counts["Runs with an empty answer"] += 1
         elif not (is_own or event["user_input"]):
             self._counts["Runs with no question (--field user_input=NAME names it)"] += 1
         if not (is_own and self._is_stream and not fields.get("created_at")):
@@ -193,23 +195,34 @@ class FileReader:
             return
         if len(answered) < len(turns):
             self._counts["Questions with no answer, left out"] += len(turns) - len(answered)
-        conversation_id = fields.get("conversation_id")
-        if conversation_id in (None, ""):
-            conversation_id = self._content_id(self._redactor.redact(clean(answered)))
-        for number, turn in enumerate(answered, 1):
-            turn["conversation_id"] = conversation_id
-            if turn.get("event_id") and number > 1:
+        for number, turn in enumerate(answered[1:], 2):
+            if turn.get("event_id"):
                 turn["event_id"] = f"{turn['event_id']}-{number}"
-            yield self._identified(line, turn)
+        events = []
+        for turn in answered:
+            _, event = self._checked(line, turn)
+            if isinstance(event, InvalidEventError):
+                yield line, event
+            else:
+                events.append((event, turn))
+        made_up = self._content_id([_sent_content(*pair) for pair in events])
+        for event, turn in events:
+            event["conversation_id"] = event["conversation_id"] or made_up
+            self._identify(event, turn)
+            yield line, event
 
     def _read_held(self) -> Iterator[Read]:
         for line, conversation in self._conversations.values():
             yield from self._read_chat(line, conversation)
         for line, run in self._trees.runs():
-            line, event = self._identified(line, self._with_scenario(run, override=True))
-            if not isinstance(event, InvalidEventError) and is_unread(event):
-                event = InvalidEventError("no answer, model call or tool call is in this run")
-            yield line, event
+            _, event = self._checked(line, self._with_scenario(run, override=True))
+            if isinstance(event, InvalidEventError):
+                yield line, event
+            elif is_unread(event) or not _has_outcome(event):
+                yield line, InvalidEventError("this run has no answer, tool call or error")
+            else:
+                self._identify(event, run)
+                yield line, event
         if self._traces:
             yield from self._read_traces()
 
@@ -236,19 +249,10 @@ class FileReader:
         except InvalidEventError as error:
             return line, error
 
-    def _identified(self, line: int, fields: Record) -> Read:
-        _, event = self._checked(line, fields)
-        if not isinstance(event, InvalidEventError):
-            self._identify(event, fields)
-        return line, event
-
     def _identify(self, event: Event, fields: Record) -> None:
         """Give an event that came with no id the same one each time that it is sent."""
         if fields.get("event_id") in (None, ""):
-            content = {**event, "event_id": ""}
-            if not str(fields.get("created_at") or "").strip():
-                content["created_at"] = ""
-            event["event_id"] = self._content_id(content)
+            event["event_id"] = self._content_id(_sent_content(event, fields))
 
     def _content_id(self, redacted: Json) -> str:
         """Make an id of content that is redacted, or the id would let a secret be guessed.
@@ -287,6 +291,14 @@ class FileReader:
     def _safe_name(self, name: str) -> str:
         """Make a name from the file fit to print: without secrets or control characters."""
         return jsontext.dump(self._redactor.text(clean(name))[:60])[1:-1]
+
+
+def _sent_content(event: Event, fields: Record) -> Record:
+    """Return an event without the id and the time that it was given for lack of its own."""
+    content = {**event, "event_id": ""}
+    if not str(fields.get("created_at") or "").strip():
+        content["created_at"] = ""
+    return content
 
 
 def _has_outcome(event: Event) -> bool:

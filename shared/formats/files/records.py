@@ -18,6 +18,7 @@ Record = dict[str, Json]
 _NAMES = tomllib.loads(Path(__file__).with_name("names.toml").read_text(encoding="utf-8"))
 _TOKEN_COUNTS = ("input_tokens", "output_tokens", "total_tokens")
 _CONTENT = {"user_input", "answer", "agent_result", "messages"}
+_WHOLE_NUMBER = re.compile(r"(\d{1,3}(?:[,.' ]\d{3}){1,4}|\d{1,15})(?:[.,]0{1,2})?")
 _TIME_OF_DAY = re.compile(r"[^\d]*\d{1,2}:\d\d")
 
 
@@ -136,12 +137,22 @@ def _fold_in(fields: Record, rest: Record, sources: dict[str, str]) -> None:
         if seconds not in (None, ""):
             fields["latency_ms"] = f"{str(seconds).removesuffix('s')}s"
     if "usage" not in fields and not fields.keys().isdisjoint(_TOKEN_COUNTS):
-        fields["usage"] = {name: fields.pop(name) for name in _TOKEN_COUNTS if name in fields}
+        fields["usage"] = {
+            name: _count(fields.pop(name)) for name in _TOKEN_COUNTS if name in fields
+        }
     if sources.get("user_input", "user_input") != "user_input":
         _open_input(fields, rest, sources["user_input"])
     is_foreign = sources.get("answer", "answer") not in ("answer", "final_answer")
     if is_foreign and isinstance(fields["answer"], dict | list) and "agent_result" not in fields:
         fields["agent_result"] = fields.pop("answer")  # a framework's result
+
+
+def _count(value: Json) -> Json:
+    """Return the whole number that a cell spells, such as `1,200` or `1200.0`."""
+    whole = _WHOLE_NUMBER.fullmatch(fold(str(value)))
+    if whole:
+        return int(re.sub(r"\D", "", whole[1]))
+    return value
 
 
 def _open_input(fields: Record, rest: Record, name: str) -> None:
@@ -155,7 +166,7 @@ def _open_input(fields: Record, rest: Record, name: str) -> None:
         question = rename(given, {})[0].get("user_input")
         if not question and len(given) == 1:
             (question,) = given.values()
-    if question and isinstance(question, str):
+    if isinstance(question, str):
         fields["user_input"] = question
         rest[name] = given
     if "instructions" in turn:

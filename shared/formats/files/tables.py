@@ -23,58 +23,68 @@ DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 30
 _MAX_LITERAL_LENGTH = 1024 * 1024  # Python's own parser needs a hundred times its input
 _MESSAGE_COLUMNS = ("role", "content")
-_TEXT_COLUMNS = ("answer", "final_answer", "user_input")
+_TEXT_FIELDS = ("answer", "user_input")
 _STRUCTURED_FIELDS = (
     *("references", "tool_calls", "steps", "usage", "metadata", "messages", "agent_result"),
     *("structured_output", "raw_output"),
 )
 _ID_FIELDS = ("event_id", "scenario_id", "conversation_id", "user_id", "created_at")
+_TIME_FIELDS = ("created_at", "date")
+_YEAR_LAST = re.compile(r"^(\d\d?)[/.-](\d\d?)[/.-](\d{4})")
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?E\+\d\d")
 _PAYLOAD_COLUMNS = ("input", "inputs", "output", "outputs", "request", "response")
 
 
 class Header(NamedTuple):
+    """A table's header, and the rows after it that the start of the file holds."""
+
     delimiter: str
     row_number: int
-    known: int  # how many of its names stand for a field
+    titles: list[str]
+    fields: list[str | None]  # what each title stands for
+    first_rows: list[list[str]]
 
 
 def find_header(sample: str, chosen: Mapping[str, str]) -> Header | None:
     """Return the row, among the first, that names the most fields. None if none names two."""
-    candidates = []
+    best, most = None, 0
     for delimiter in DELIMITERS:
-        rows = csv.reader(
-            io.StringIO(sample, newline=""), delimiter=delimiter, skipinitialspace=True
-        )
+        rows: list[list[str]] = []
         with suppress(csv.Error):
-            for number, row in enumerate(islice(rows, _MAX_TITLE_ROWS)):
-                fields = {_field_of(_name(cell), chosen) for cell in row} - {None}
-                if len(fields) > 1 or "messages" in fields:
-                    candidates.append(Header(delimiter, number, len(fields)))
-    return max(candidates, key=lambda header: header.known, default=None)
+            lines = io.StringIO(sample, newline="")
+            rows += csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        for number, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+            titles = list(map(_name, row))
+            fields = [_field_of(title, chosen) for title in titles]
+            known = len(set(fields) - {None})
+            if known > most and (known > 1 or "messages" in fields):
+                best, most = Header(delimiter, number, titles, fields, rows[number + 1 :]), known
+    return best
 
 
 def read_rows(
-    pieces: Iterable[str], header: Header, chosen: Mapping[str, str], max_bytes: int
+    pieces: Iterable[str], header: Header, max_bytes: int
 ) -> Iterator[tuple[int, Record | InvalidEventError]]:
     """Yield the line on which each row starts, with its cells by name or why it cannot be read."""
     csv.field_size_limit(max(csv.field_size_limit(), max_bytes))
+    columns: dict[str, str | None] = {}
+    for number, title in enumerate(header.titles):
+        columns[free_name(title or f"column {number + 1}", columns)] = header.fields[number]
+    date_order = _date_order(header)
     lines = _Lines(pieces, 2 * max_bytes)
-    options = {"delimiter": header.delimiter, "skipinitialspace": True}
-    titles = next(islice(csv.reader(lines, **options), header.row_number, None))  # type: ignore[arg-type]
-    titles = [_name(cell) for cell in titles]
-    names: dict[str, str | None] = {}
-    for number, title in enumerate(titles, 1):
-        names[free_name(title or f"column {number}", names)] = _field_of(title, chosen)
-    rows = csv.reader(lines, strict=True, **options)  # type: ignore[arg-type]
+    top = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    next(islice(top, header.row_number, None))
+    rows = csv.reader(
+        lines, delimiter=header.delimiter, skipinitialspace=not is_event(columns), strict=True
+    )
     while True:
         line = lines.count + 1
         try:
             row = next(rows, None)
             if row is None:
                 return
-            if any(map(str.strip, row)) and list(map(_name, row)) != titles:
-                yield line, _read_row(row, names)
+            if "".join(row).strip("` \t\x1a") and list(map(_name, row)) != header.titles:
+                yield line, _read_row(row, columns, date_order)
         except InvalidEventError as error:
             yield line, error
         except csv.Error as error:
@@ -82,6 +92,21 @@ def read_rows(
             if "limit" in str(error):
                 cause = f"a cell is over the limit of {max_bytes} bytes (AUDIT_MAX_EVENT_BYTES)"
             yield line, InvalidEventError(f"{cause} (lines {line} to {lines.count} are left out)")
+
+
+def _date_order(header: Header) -> str | None:
+    """Return how to rewrite `01/02/2024`, if other dates in the table can be read only one way."""
+    orders = set()
+    for row in header.first_rows:
+        for field, cell in zip(header.fields, row, strict=False):
+            date = _YEAR_LAST.match(cell) if field in _TIME_FIELDS else None
+            if date and int(date[1]) > 12:
+                orders.add(r"\3-\2-\1")
+            if date and int(date[2]) > 12:
+                orders.add(r"\3-\1-\2")
+    if len(orders) == 1:
+        return orders.pop()
+    return None
 
 
 class _Lines:
@@ -129,7 +154,7 @@ def _field_of(name: str, chosen: Mapping[str, str]) -> str | None:
     return field_named(name)
 
 
-def _read_row(row: list[str], names: dict[str, str | None]) -> Record:
+def _read_row(row: list[str], names: dict[str, str | None], date_order: str | None) -> Record:
     if any(map(has_surrogate, [*row, *names])):
         raise encoding_error()
     if any(map(str.strip, row[len(names) :])):
@@ -144,8 +169,10 @@ def _read_row(row: list[str], names: dict[str, str | None]) -> Record:
             raise InvalidEventError("a spreadsheet rounded it; format the column as text", name)
         if is_export:
             cell = unescape_cell(cell)
-        elif field not in _TEXT_COLUMNS:
+        elif field not in _TEXT_FIELDS:
             cell = cell.strip()
+        if date_order and field in _TIME_FIELDS:
+            cell = _YEAR_LAST.sub(date_order, cell)
         if field in _STRUCTURED_FIELDS or name.lower() in _PAYLOAD_COLUMNS:
             record[name] = _structure(cell)
         elif cell or field:

@@ -296,3 +296,24 @@ def test_a_trace_may_span_lines(send):
 def test_other_files_are_refused_by_name(send, content, cause):
     sent = send(content)
     assert (sent.code, cause in sent.said) == (1, True)
+
+
+@pytest.mark.parametrize(("other", "month"), [("3/14/2025", "01"), ("14.03.2025", "02")])
+def test_a_tables_other_dates_settle_the_order_of_day_and_month(send, other, month):
+    sent = send(table(["question", "answer", "time"], [Q, A, "1/2/2025 9:05"], [Q, A, other]))
+    assert [run.created_at[5:7] for run in sent.runs] == [month, "03"]
+
+
+@pytest.mark.parametrize("count", ["1200", "1,200", "1.200", "1\xa0200", "1200.0"])
+def test_a_count_may_be_spelled_as_a_spreadsheet_does(send, count):
+    (run,) = send(table(["question", "answer", "tokens"], [Q, A, count])).runs
+    assert run.usage == {"total_tokens": 1200}
+
+
+def test_a_row_of_units_is_no_run(send):
+    sent = send(table(["question", "answer", "latency_ms"], ["", "", "ms"], [Q, A, 5]))
+    assert (sent.code, dialogue(sent)) == (1, [(Q, A)])
+
+
+def test_json_under_a_comment_is_not_taken_for_a_table(send):
+    assert len(send(f"```json\n{json.dumps({'messages': CHAT}, indent=2)}\n```").runs) == 2

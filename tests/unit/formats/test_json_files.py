@@ -230,3 +230,7 @@ def test_an_array_on_one_line_is_streamed():
 def test_no_line_of_junk_takes_a_neighbour(junk, block):
     found = read("\n".join([LINES[0], junk, *LINES[1:]]), block=block)
     assert [value for value in good(found) if value in EVENTS] == EVENTS
+
+
+def test_a_trailing_comma_is_named():
+    assert "remove the comma" in bad(read('{"a": [1, ]}'))[1]
