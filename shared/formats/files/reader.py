@@ -20,10 +20,11 @@ from agentaudit.shared.formats.files.records import Record, is_event, rename, un
 from agentaudit.shared.formats.files.run_trees import RunTrees, tree_format
 from agentaudit.shared.formats.files.text import FileText
 from agentaudit.shared.formats.messages import read_messages
-from agentaudit.shared.formats.otlp import is_otlp, read_otlp
+from agentaudit.shared.formats.otlp.documents import events_of, is_otlp, read_spans
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
+from agentaudit.shared.spans import Span
 
 Read = tuple[int, Event | InvalidEventError]
 """The line on which a record starts, with an event made of it or the reason why none was."""
@@ -65,7 +66,7 @@ class FileReader:
         self._sources: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
         self._seen: Counter[bytes] = Counter()
-        self._traces: list[Record] = []
+        self._spans: list[Span] = []
         self._first_trace_line = 0
         self._trees = RunTrees()
         self._conversations: dict[str, tuple[int, Record]] = {}
@@ -126,7 +127,7 @@ class FileReader:
         elif is_event(record):
             yield from self._read_record(line, record)
         elif is_otlp(record):
-            self._hold_trace(line, record)
+            yield from self._hold_trace(line, record)
         elif (product := tree_format(record)) and not self._chosen:
             self._formats[f"a {product} download"] = None
             self._trees.add(line, record)
@@ -143,9 +144,13 @@ class FileReader:
     def _chosen_in(self, record: Record) -> bool:
         return any(path.partition(".")[0] in record for path in self._chosen.values())
 
-    def _hold_trace(self, line: int, document: Record) -> None:
+    def _hold_trace(self, line: int, document: Record) -> Iterator[Read]:
         self._formats["OTLP"] = None
-        self._traces.append(document)
+        try:
+            self._spans += read_spans(document)
+        except InvalidEventError as error:
+            yield line, error
+            return
         self._first_trace_line = self._first_trace_line or line
 
     def _hold_message(self, item: Item, message: Record) -> None:
@@ -223,12 +228,12 @@ class FileReader:
             else:
                 self._identify(event, run)
                 yield line, event
-        if self._traces:
+        if self._first_trace_line:
             yield from self._read_traces()
 
     def _read_traces(self) -> Iterator[Read]:
         try:
-            runs = read_otlp(self._traces)
+            runs = events_of(self._spans)
         except InvalidEventError as error:
             yield self._first_trace_line, error
             return

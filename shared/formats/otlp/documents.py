@@ -16,19 +16,28 @@ def is_otlp(document: Json) -> bool:
     return signal_of(document) is not None
 
 
+def read_spans(document: Json) -> list[Span]:
+    """Return the spans of one document. Raises InvalidEventError."""
+    signal = signal_of(document) or "traces"
+    export = read_document(document, signal, takes_base64=True)
+    if export.rejected and signal == "traces":  # most log records are rightly left out
+        raise InvalidEventError(export.cause)
+    return export.spans
+
+
 def read_otlp(documents: Iterable[Json]) -> list[dict[str, Any]]:
     """Return the events, not yet redacted, of the agent runs in these documents.
 
     A trace may be spread over several documents. Raises InvalidEventError.
     """
+    return events_of(span for document in documents for span in read_spans(document))
+
+
+def events_of(all_spans: Iterable[Span]) -> list[dict[str, Any]]:
+    """Return the events of the agent runs among these spans. Raises InvalidEventError if none."""
     traces: defaultdict[str, dict[str, Span]] = defaultdict(dict)
-    for document in documents:
-        signal = signal_of(document) or "traces"
-        export = read_document(document, signal, takes_base64=True)
-        if export.rejected and signal == "traces":  # most log records are rightly left out
-            raise InvalidEventError(export.cause)
-        for span in export.spans:
-            traces[span["trace_id"]].setdefault(span["span_id"], span)
+    for span in all_spans:
+        traces[span["trace_id"]].setdefault(span["span_id"], span)
     events = []
     for trace_id, spans in traces.items():
         trace = assemble_trace(list(spans.values()), trace_id)

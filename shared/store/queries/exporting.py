@@ -8,8 +8,8 @@ from dataclasses import fields
 from datetime import datetime
 from typing import NamedTuple
 
-from agentaudit.shared.formats.spreadsheet import escape_cell
 from agentaudit.shared import jsontext
+from agentaudit.shared.formats.spreadsheet import escape_cell
 from agentaudit.shared.store.tables import AgentAuditLog
 
 _NAMES = [field.name for field in fields(AgentAuditLog)]

@@ -277,12 +277,13 @@ def test_a_langfuse_trace_has_its_observations(send):
     assert run.tool_calls[0]["result"] == "30 days"
 
 
-def test_a_trace_may_span_lines(send):
+def test_a_trace_may_span_lines_and_a_bad_line_costs_only_itself(send):
     spans = agent_run()
     whole = send(request(*spans))
-    sent = send(lines(request(*spans[1:]), request(spans[0])))
+    bad = request(spans[0] | {"traceId": "?"})
+    sent = send(lines(request(*spans[1:]), bad, request(spans[0])))
     assert sent.runs == whole.runs != []
-    assert (sent.code, "OTLP" in sent.said) == (0, True)
+    assert (sent.code, sent.said[:7], "OTLP" in sent.said) == (1, "line 2:", True)
 
 
 @pytest.mark.parametrize(
