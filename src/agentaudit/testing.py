@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.event import Event, id_key
-from agentaudit.shared.outcomes import EventStatus, Failure
+from agentaudit.shared.outcomes import EventStatus, Failure, State
 from agentaudit.shared.queue.jobs import Job
 from agentaudit.shared.queue.outbox import Outbox
 
@@ -29,19 +29,23 @@ def capture() -> Iterator[list[Event]]:
 class _CaptureTransport:
     def __init__(self) -> None:
         self.events: list[Event] = []
+        self._log_ids: dict[str, int | None] = {}  # by the `id_key` of an event or a note
 
     def send(self, jobs: Sequence[Job], timeout: float) -> None:
         for job in jobs:
             payload = jsontext.load(job.call)[2][0]
             if "event" in payload:
                 self.events.append(payload["event"])
+                self._log_ids[id_key(job.sender.event_id)] = len(self.events)
+            else:
+                self._log_ids[id_key(job.sender.event_id)] = None
 
     def statuses(self, event_ids: Sequence[str], timeout: float) -> list[EventStatus]:
-        log_ids = {id_key(event["event_id"]): n for n, event in enumerate(self.events, start=1)}
         statuses = []
         for event_id in event_ids:
-            log_id = log_ids.get(id_key(event_id))
-            statuses.append(EventStatus(event_id, "stored" if log_id else "unknown", log_id))
+            key = id_key(event_id)
+            state: State = "stored" if key in self._log_ids else "unknown"
+            statuses.append(EventStatus(event_id, state, self._log_ids.get(key)))
         return statuses
 
     def failures(

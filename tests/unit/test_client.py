@@ -82,6 +82,7 @@ def test_capture_sees_what_an_existing_client_records():
     with capture() as events:
         receipt = audit.record("s", "S", f"use {fake_key()}", AgentResult(answer="好"))
         assert audit.wait(receipt.event_id).state == "stored"
+        assert audit.status(audit.feedback(receipt.event_id, "up").event_id).state == "stored"
         assert audit.poll_failures() == []
     [event] = events
     assert event["agent_result"]["answer"] == "好"

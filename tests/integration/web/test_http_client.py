@@ -17,6 +17,7 @@ from werkzeug.serving import make_server
 
 from agentaudit import AuditClient, AuditWriteError, SetupError
 from agentaudit.shared.queue import keys, outbox
+from agentaudit.shared.store.notes import read_notes
 from agentaudit.shared.store.tables import logs
 from tests.events import event, fake_key
 from tests.servers import eventually, free_port
@@ -107,6 +108,31 @@ def test_a_failure_is_polled_once(server, token, connect, work, conversation):
     [failure] = audit.poll_failures(conversation)
     assert (failure.event_id, failure.will_retry) == ("same", False)
     assert audit.poll_failures(conversation) == audit.poll_failures("other") == []
+
+
+@pytest.mark.parametrize("through_spool", [False, True])
+def test_feedback_is_redacted_and_stored_once(
+    server, token, connect, agent_dir, work, engine, through_spool
+):
+    app, audit = server.inner, connect(server.url, token)
+
+    def lose_the_answer(environ, start_response):
+        app(environ, lambda *_: None)
+        return Response(status=504)(environ, start_response)
+
+    if through_spool:
+        server.inner = lose_the_answer
+    receipt = audit.feedback("e", "down", f"不对 {fake_key()}")
+    assert receipt.state == ("spooled" if through_spool else "queued")
+    audit.record(**event("e"))
+    server.inner = app
+    eventually(lambda: not spooled(agent_dir))
+    work()
+    assert audit.wait(receipt.event_id).state == "stored"
+    with engine.connect() as connection:
+        [note] = read_notes(connection, [1])[1]
+    assert (note.note_id, note.value, note.text[:2]) == (receipt.event_id, "down", "不对")
+    assert not any(fake_key().encode() in request.data for request in server.requests)
 
 
 def test_the_environment_chooses_the_server_and_an_argument_overrides_it(
