@@ -43,6 +43,20 @@ DIGEST_LENGTH = 12
 
 _INSTRUCTIONS_KEYS = ("instructions", "system_prompt")  # where the first release kept them
 
+_later = logs.alias("later")
+_IS_LATER = sa.and_(
+    _later.c.conversation_id == logs.c.conversation_id,
+    _later.c.position > logs.c.position,
+    (logs.c.user_id == "") | _later.c.user_id.concat("").in_([sa.literal(""), logs.c.user_id]),
+)
+_LATER_TURNS = (
+    sa.select(_later.c.id)
+    .join_from(logs, _later, _IS_LATER)
+    .where(logs.c.id == sa.bindparam("log_id"))
+    .order_by(_later.c.position)
+    .limit(MAX_TURNS + 1)
+)
+
 load_prices = cache(Prices)
 """The price file is read once, so that all results of a process belong to one version."""
 
@@ -106,25 +120,22 @@ class LogAnalysis(DerivedKind[Input, Facts]):
     def remove(self, connection: sa.Connection, keys: Sequence[LogKey]) -> None:
         totals.remove_facts(connection, [key.id for key in keys])
 
+    def is_damaged(self, connection: sa.Connection) -> bool:
+        return totals.is_damaged(connection)
+
+    def clear(self, connection: sa.Connection) -> None:
+        totals.clear(connection)
+
     def dependents(self, connection: sa.Connection, log_ids: Sequence[int]) -> list[int]:
         """Return the other logs that have one of these among their earlier turns."""
-        query = sa.select(logs.c.conversation_id, logs.c.position, logs.c.user_id)
-        query = query.where(among(connection, logs.c.id, log_ids), logs.c.conversation_id != "")
-        later = logs.alias("later")
-        has_later_turn = sa.exists().where(
-            later.c.conversation_id == logs.c.conversation_id,
-            later.c.position > logs.c.position,
-            ~among(connection, later.c.id, log_ids),
+        query = sa.select(logs.c.id).where(
+            among(connection, logs.c.id, log_ids),
+            logs.c.conversation_id.concat("") != "",
+            sa.exists().where(_IS_LATER, ~among(connection, _later.c.id, log_ids)),
         )
         found: set[int] = set()
-        for conversation_id, position, user_id in connection.execute(
-            query.where(has_later_turn)
-        ).all():
-            turns = sa.select(logs.c.id).order_by(logs.c.position).limit(MAX_TURNS + 1)
-            turns = turns.where(logs.c.conversation_id == conversation_id)
-            if user_id:
-                turns = turns.where(logs.c.user_id.concat("").in_(["", user_id]))
-            found.update(connection.scalars(turns.where(logs.c.position > position)))
+        for log_id in connection.scalars(query).all():
+            found.update(connection.scalars(_LATER_TURNS, {"log_id": log_id}))
         return sorted(found.difference(log_ids))
 
 

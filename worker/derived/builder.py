@@ -14,6 +14,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import snapshot, write_transaction
+from agentaudit.shared.store.integrity.stored import any_text
 from agentaudit.worker.derived import KINDS
 from agentaudit.worker.derived.backlog import MAX_ID, Backlog, Task
 from agentaudit.worker.derived.kind import DerivedKind, read_keys
@@ -35,15 +36,22 @@ class Builder:
         self._settings = settings
         self._engine = engine
         self._events_wait = events_wait
+        # Now, so that a faulty price file is reported at the start.
+        self._versions = {kind.name: kind.version(settings) for kind in KINDS}
         self._versions_checked = False
         self.built = 0
         self.passed_over = 0
 
     def start_rebuilds(self, *, everything: bool = False) -> None:
-        """Start to rebuild each kind whose version has changed, or every kind."""
+        """Start to rebuild each kind whose version has changed, or check and rebuild them all."""
+        with snapshot(self._engine) as connection:
+            damaged = [kind for kind in KINDS if everything and kind.is_damaged(connection)]
         with write_transaction(self._engine) as connection:
+            for kind in damaged:
+                log.warning("The %s does not add up, so it is built from nothing.", kind.name)
+                kind.clear(connection)
             for kind in KINDS:
-                backlog, version = Backlog(connection, kind), kind.version(self._settings)
+                backlog, version = Backlog(connection, kind), self._versions[kind.name]
                 if everything or backlog.version() != version:
                     backlog.start_rebuild(version)
         self._versions_checked = True
@@ -96,7 +104,7 @@ class Builder:
         if task.attempts >= MAX_ATTEMPTS:
             return None
         try:
-            with snapshot(self._engine) as connection:
+            with snapshot(self._engine) as connection, any_text(connection):
                 if not read_keys(connection, [task.log_id]):
                     return None
                 given = kind.read(connection, self._settings, task.log_id)
@@ -110,7 +118,7 @@ class Builder:
     def _store(
         self, kind: Kind, begun: Sequence[Task], not_begun: Sequence[Task], results: dict[int, Any]
     ) -> None:
-        with write_transaction(self._engine) as connection:
+        with write_transaction(self._engine) as connection, any_text(connection):
             backlog = Backlog(connection, kind)
             backlog.release(not_begun)
             attempts = {task.log_id: task.attempts for task in backlog.still_valid(begun)}

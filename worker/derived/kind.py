@@ -53,6 +53,14 @@ class DerivedKind(ABC, Generic[Input, Result]):
         """Return what to store for a log that breaks `compute`, or None to change nothing."""
         return None
 
+    def is_damaged(self, connection: sa.Connection) -> bool:
+        """Return whether the data has faults that replacing it log by log would not fix."""
+        return False
+
+    def clear(self, connection: sa.Connection) -> None:
+        """Remove the data of all logs. Only a kind that can be damaged needs it."""
+        raise NotImplementedError
+
     def dependents(self, connection: sa.Connection, log_ids: Sequence[int]) -> list[int]:
         """Return the logs whose data changes when these logs arrive or are removed."""
         return []

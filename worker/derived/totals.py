@@ -7,10 +7,18 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from agentaudit.shared.store.facts import Facts, add_labels, log_facts, log_labels, read_facts
+from agentaudit.shared.store.facts import (
+    ANY_RUN,
+    UNREVIEWED,
+    Facts,
+    add_labels,
+    log_facts,
+    log_labels,
+    read_facts,
+)
 from agentaudit.shared.store.rollups import TOTALS_COLUMNS, WIDTHS, rollups, round_down
 from agentaudit.shared.store.rows import among
-from agentaudit.shared.store.tables import ID_BITS
+from agentaudit.shared.store.tables import ID_BITS, logs
 from agentaudit.shared.totals import SUMS, Totals, histogram_of, pack_histogram, unpack_histogram
 
 
@@ -31,6 +39,10 @@ class _Rollup(NamedTuple):
 
 
 _KEY_COLUMNS = [rollups.c[name] for name in _Key._fields]
+_IS_IMPLIED = rollups.c.dimension.in_([ANY_RUN.dimension, "model_name", "status", "failed"]) | (
+    (rollups.c.dimension == UNREVIEWED.dimension) & (rollups.c.value == UNREVIEWED.value)
+)
+"""The rollups of the labels that `Facts.all_labels` adds, which have no row of their own."""
 _DELETE = rollups.delete().where(*(column == sa.bindparam(column.name) for column in _KEY_COLUMNS))
 
 
@@ -59,6 +71,33 @@ def remove_facts(connection: sa.Connection, log_ids: Sequence[int]) -> None:
     for table in (log_facts, log_labels):
         connection.execute(table.delete().where(among(connection, table.c.position, list(found))))
     _update_rollups(connection, found.values(), subtract=True)
+
+
+def is_damaged(connection: sa.Connection) -> bool:
+    """Return whether facts have outlived their log, or the rollups are not their sum."""
+    has_log = sa.exists().where(logs.c.id == log_facts.c.log_id)
+    has_facts = sa.exists().where(log_facts.c.position == log_labels.c.position)
+    for table, is_owned in ((log_facts, has_log), (log_labels, has_facts)):
+        if connection.scalar(sa.select(table.c.position).where(~is_owned).limit(1)) is not None:
+            return True
+    of_runs = sa.select(*(sa.func.sum(log_facts.c[name]) for name in SUMS))
+    of_labels = of_runs.join_from(
+        log_facts, log_labels, log_facts.c.position == log_labels.c.position
+    )
+    for dimensions, expected in (
+        (rollups.c.dimension == ANY_RUN.dimension, connection.execute(of_runs).one()),
+        (~_IS_IMPLIED, connection.execute(of_labels).one()),
+    ):
+        query = sa.select(*(sa.func.sum(rollups.c[name]) for name in SUMS)).where(dimensions)
+        for width in WIDTHS:
+            if connection.execute(query.where(rollups.c.width == width)).one() != expected:
+                return True
+    return False
+
+
+def clear(connection: sa.Connection) -> None:
+    for table in (log_facts, log_labels, rollups):
+        connection.execute(table.delete())
 
 
 def _update_rollups(connection: sa.Connection, runs: Iterable[Facts], subtract: bool) -> None:

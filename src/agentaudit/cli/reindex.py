@@ -22,7 +22,7 @@ _SIZE = sa.select(sa.func.count(), sa.func.max(logs.c.id))
 
 @click.command()
 def reindex() -> None:
-    """Rebuild all derived data, such as the search index, while everything runs.
+    """Rebuild all derived data while everything runs: search, findings and totals.
 
     If it is interrupted, the worker finishes the job.
     """
