@@ -126,7 +126,7 @@ def read_message(fields: dict[str, Json], role: str) -> Message:
         content = decoded(content)
     blocks = as_list(content)
     if role == "tool" and not any(_kind(block) == "result" for block in blocks):
-        message.results.append(_result(fields | {"result": content}))
+        message.results.append(_result(fields | {"result": content or _CONTENT.first(fields)}))
         return message
     _add_blocks(message, blocks)
     message.text = message.text or _REFUSAL.label(fields)

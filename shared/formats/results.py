@@ -166,11 +166,12 @@ class ResultReader:
             if text:
                 fields[name] = self._to_json(text)
                 self._values_read.append(text)
-        chunks = self._get(result, shape, "references")
-        if isinstance(chunks, dict) and all(isinstance(item, dict) for item in chunks.values()):
-            chunks = list(chunks.values())  # RAGFlow's agents give them by id
-        if chunks:
-            fields["references"] = fields.get("references", []) + as_list(chunks)
+        for chunks in all_values(result, shape.get("references", "")):
+            items = _chunk_list(chunks)
+            if items:
+                fields["references"] = fields.get("references", []) + self._to_json(items)
+                self._values_read.append(chunks)
+                break
         self._add_tool_calls(fields, self._get(result, shape, "tool_calls"))
         for name in ("structured_output", "error"):
             fields[name] = self._get(result, shape, name) or fields.get(name)
@@ -240,3 +241,12 @@ class ResultReader:
         name = first_value(check, "guardrail.name guardrail.guardrail_function.__name__()")
         output = self._to_json(first_value(check, "output"))
         return without_empty({"kind": "guardrail", "name": self._to_json(name), "output": output})
+
+
+def _chunk_list(value: Any) -> list[Any]:
+    """Return chunks given as a list, or by id. Other values under such a name are not chunks."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, dict) and all(str(key).isdecimal() for key in value):
+        return list(value.values())
+    return []

@@ -14,6 +14,7 @@ Shape = dict[str, Any]
 
 @cache
 def shapes(table: str) -> list[Shape]:
+    """Return the shapes of a `result` or of a `piece`, in the order in which to try them."""
     text = Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")
     return list(tomllib.loads(text)[table])
 
@@ -34,13 +35,13 @@ def first_value(value: Any, paths: str) -> Any:
 
 
 def all_values(value: Any, paths: str) -> list[Any]:
+    """Return the value at each of the paths that has one."""
     found = (_follow(value, path) for path in paths.split())
     return [item for item in found if item is not None]
 
 
 def _follow(value: Any, path: str) -> Any:
-    path, _, expected = path.partition("=")
-    keys = [key for key in path.split(".") if key]
+    keys, expected = _parse(path)
     for position, key in enumerate(keys):
         if key == "*":
             rest = ".".join(keys[position + 1 :])
@@ -48,15 +49,21 @@ def _follow(value: Any, path: str) -> Any:
         value = get_member(value, key)
         if value is None:
             return None
-    if expected and not (isinstance(value, str | int) and expected in (value, str(value))):
+    if expected and not (isinstance(value, str | int) and str(value) == expected):
         return None
     return value
+
+
+@cache
+def _parse(path: str) -> tuple[list[str], str]:
+    path, _, expected = path.partition("=")
+    return [key for key in path.split(".") if key], expected
 
 
 def get_member(value: Any, key: str) -> Any:
     """Return a key, an item or an attribute. An object's own code runs only for `name()`."""
     name = key.removesuffix("()")
-    if isinstance(value, Mapping):
+    if type(value) is dict or isinstance(value, Mapping):
         return value.get(name)
     if isinstance(value, list | tuple) and key.lstrip("-").isdigit():
         return value[int(key)] if -len(value) <= int(key) < len(value) else None

@@ -8,6 +8,7 @@ from agentaudit.shared.formats.shapes import Shape, all_values, first_value, fit
 from agentaudit.shared.formats.values import Aliases, as_list, without_empty
 from agentaudit.shared.jsontext import Json
 
+_SAMPLE = 5
 _INDEX = Aliases("index")
 _CALL_PARTS = {
     "id": Aliases("id content_block.id"),
@@ -20,7 +21,8 @@ def is_stream(value: Any) -> bool:
     """Return whether a value is a list of a stream's pieces, with or without whole messages."""
     if not isinstance(value, list):
         return False
-    return any(_shape_of(_without_metadata(item)) for item in value)
+    sample = value[:_SAMPLE] + value[_SAMPLE:][-_SAMPLE:]  # earlier turns may come first
+    return any(_shape_of(_without_metadata(item)) for item in sample)
 
 
 def join_stream(pieces: list[Any], to_json: Callable[[Any], Json]) -> dict[str, Json]:
@@ -54,6 +56,8 @@ def _without_metadata(piece: Any) -> Any:
 
 
 def _shape_of(piece: Any) -> Shape | None:
+    if piece is None or isinstance(piece, str | int | float | list):
+        return None
     return next((shape for shape in shapes("piece") if fits(piece, shape)), None)
 
 
@@ -89,7 +93,11 @@ class _Reply:
             self._text.append("<think>")
         if "closes_reasoning" in fields:
             self._text.append("</think>")
-        self._text.append(fields.get("text", ""))
+        text = fields.get("text", "")
+        if "may_repeat" in fields and len(self._text) == 1 and text[:-1].startswith(self._text[0]):
+            self._text.clear()
+        if text:
+            self._text.append(text)
         self._reasoning.append(fields.get("reasoning", ""))
         self._blocks += as_list(fields.get("block"))
         self._model = fields.get("model", self._model)

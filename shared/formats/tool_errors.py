@@ -59,6 +59,8 @@ def result_error(result: Json) -> str:
     error = _error_field(result)
     if error:
         return error
+    if str(result.get("type")).endswith("_result_error"):  # Anthropic's built-in tools
+        return display(result.get("error_code")) or "error"
     failed = _is_flagged(result) or _STATUS.label(result).lower() in _ERROR_STATUSES
     if not failed and all(key in _REPORT_KEYS or not value for key, value in result.items()):
         failed = _has_failed_status(result) or bool(result.get("errors"))

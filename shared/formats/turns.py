@@ -1,5 +1,6 @@
 """Reads one turn of a conversation: its question, answer, tool calls and steps."""
 
+import re
 from collections import defaultdict, deque
 from dataclasses import replace
 
@@ -11,6 +12,8 @@ from agentaudit.shared.jsontext import Json
 
 # Tools through which a model hands in its answer. They are no source for it.
 ANSWER_TOOLS = ("final_answer", "final_result", "final_output")
+# Agents that write about the answer, after it.
+_REVIEWERS = re.compile(r"grader|judge|critic(?!al)|evaluator|title", re.IGNORECASE)
 
 
 def split_turns(messages: list[Message]) -> list[list[Message]]:
@@ -167,15 +170,17 @@ class _Turn:
             self._add_step("agent", name=message.agent, input=message.instructions if own else "")
         usage = message.usage or Usage()
         self._usage += usage
-        self._model = message.model or self._model
         self._paused = False
-        self._answer_step = self._add_step(
+        step = self._add_step(
             "model",
             model=message.model,
             reasoning=message.reasoning,
             output=message.text_or_media,
             usage=usage.to_json(),
         )
+        if not (_REVIEWERS.search(message.agent) and "output" in self._answer_step):
+            self._answer_step = step
+            self._model = message.model or self._model
 
     def _add_call(self, call: ToolCall) -> None:
         if call.name in ANSWER_TOOLS:

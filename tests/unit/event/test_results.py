@@ -97,6 +97,28 @@ def test_an_error_reply_is_a_failed_run(intake, reply):
     assert "down" in result["error"]
 
 
+def test_json_text_is_a_reply_only_if_a_provider_wrote_it(intake):
+    reply = {"choices": [{"message": {"content": "Yes."}}], "usage": TOKENS}
+    assert read(intake, json.dumps(reply))["answer"] == "Yes."
+    assert read(intake, '{"text": "Yes."}')["answer"] == '{"text": "Yes."}'
+
+
+def test_a_context_that_is_no_list_is_no_chunk(intake):
+    result = read(intake, {"output": "Yes.", "context": {"tenant": "t"}})
+    assert (result["references"], result["metadata"]) == ([], {"context": {"tenant": "t"}})
+
+
+def test_a_graders_verdict_is_not_the_answer(intake):
+    said = [("writer", "Yes."), ("grader", "PASS")]
+    result = read(intake, [{"type": "ai", "name": name, "content": text} for name, text in said])
+    assert (result["answer"], result["steps"][-1]["output"]) == ("Yes.", "PASS")
+
+
+def test_a_stream_that_repeats_its_text_so_far(intake):
+    pieces = [{"code": 0, "data": {"answer": "Yes."[:n], "final": False}} for n in (1, 2, 3)]
+    assert read(intake, pieces)["answer"] == "Yes"
+
+
 def test_a_filtered_reply_is_blocked(intake):
     choice = {"finish_reason": "content_filter", "message": {"content": None}}
     assert read(intake, {"choices": [choice]})["status"] == "blocked"
@@ -126,6 +148,12 @@ def test_our_own_fields_may_stand_beside_a_frameworks(intake):
         result = event["agent_result"]
         assert (event["user_input"], result["answer"], result["references"]) == ("q", "a", ["r"])
         assert (result["latency_ms"], event["metadata"]) == (5, {"tenant": "t"})
+
+
+def test_a_flat_reply_keeps_its_rest_but_not_the_events_own_fields(intake):
+    reply = {"id": "r", "choices": [{"message": {"content": "Yes."}}], "usage": TOKENS}
+    event = intake.from_outside({"user_id": "u", "latency_ms": 5, **reply})
+    assert event["agent_result"]["raw_output"] == reply
 
 
 def test_an_answer_of_blocks_is_their_text(intake):

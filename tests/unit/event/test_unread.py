@@ -19,6 +19,8 @@ class Reply:
         {"agent_result": {"words": "kept", "status": "OK", "usage": {"total_tokens": 3}}},
         {"agent_result": {"words": "kept", "references": ["a chunk"]}},
         {"agent_result": AgentResult(words="kept")},
+        {"agent_result": {"words": "kept", "error": False}},
+        {"agent_result": "<think>kept"},
         {"agent_result": Reply()},
         {"agent_result": ["kept"]},
         {"agent_result": {"steps": ["kept"]}},
