@@ -11,6 +11,7 @@ from typing import IO, BinaryIO, TypeVar
 
 import click
 
+from agentaudit.client.outboxes import open_outbox
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError, AuditWriteError, InvalidEventError
 from agentaudit.shared.event import Event
@@ -113,18 +114,37 @@ def _queue(
     wait: bool,
     timeout: float,
 ) -> None:
-    outbox = Outbox(settings, min_timeout=5)
+    outbox = open_outbox(settings, min_timeout=5)
     with tempfile.TemporaryFile() as taken:  # places and redacted ids, for --wait
         for batch in in_batches((place, Job.for_event(event)) for place, event in events):
             _keep_pace(outbox, settings)
             try:
-                tally[outbox.send([job for _, job in batch])] += len(batch)
+                if settings.server_url:
+                    batch = _send_over_http(outbox, batch, tally)
+                else:
+                    tally[outbox.send([job for _, job in batch])] += len(batch)
             except AuditWriteError as error:
                 raise AuditError(f"Stopped at {batch[0][0]}. {error}") from None
             sent = [(place, job.sender.event_id) for place, job in batch]
             taken.write(jsontext.dump_bytes(sent) + b"\n")
         if wait:
             _wait(outbox, taken, tally, timeout)
+
+
+def _send_over_http(
+    outbox: Outbox, batch: list[tuple[str, Job]], tally: Counter[str]
+) -> list[tuple[str, Job]]:
+    """Return the jobs that the server took. None is spooled: nothing would send it later."""
+    refused = outbox.send_without_spooling([job for _, job in batch])
+    taken = []
+    for place, job in batch:
+        if job.id in refused:
+            tally["refused"] += 1
+            click.echo(f"{place}: {refused[job.id]}", err=True)
+        else:
+            tally["queued"] += 1
+            taken.append((place, job))
+    return taken
 
 
 def _read(
@@ -181,7 +201,8 @@ def _wait(outbox: Outbox, taken: IO[bytes], tally: Counter[str], timeout: float)
         for batch in map(jsontext.load, taken):
             last_move, depth = time.monotonic(), sys.maxsize
             while batch := _still_waiting(outbox, batch, tally):
-                if (now_depth := _depth(outbox)) < depth:  # others' events may be ahead of ours
+                now_depth = _depth(outbox, len(batch))
+                if now_depth < depth:  # others' events may be ahead of ours
                     last_move = time.monotonic()
                 elif time.monotonic() - last_move > timeout:
                     raise AuditError(
@@ -210,7 +231,8 @@ def _still_waiting(
     return waiting
 
 
-def _depth(outbox: Outbox) -> int:
+def _depth(outbox: Outbox, ours: int) -> int:
+    """Return the queue's depth or, where that cannot be seen, how many of our events wait."""
     if health := outbox.health():
         return health.depth
-    return sys.maxsize
+    return ours

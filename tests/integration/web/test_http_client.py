@@ -3,12 +3,14 @@
 import datetime
 import io
 import ipaddress
+import json
 import logging
 import ssl
 import threading
 
 import pytest
 import sqlalchemy as sa
+from click.testing import CliRunner
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -16,6 +18,7 @@ from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
 from agentaudit import AuditClient, AuditWriteError, SetupError
+from agentaudit.cli import main
 from agentaudit.shared.queue import keys, outbox
 from agentaudit.shared.store.notes import read_notes
 from agentaudit.shared.store.tables import logs
@@ -226,6 +229,25 @@ def test_an_event_that_breaks_the_server_blocks_nothing(server, token, connect, 
     server.inner = fragile
     eventually(lambda: redis_server.client.llen(keys.QUEUE) == 2)
     assert audit.status("poison").state == "spooled"
+
+
+def test_send_names_each_refused_line_and_spools_nothing(
+    server, make_token, work, engine, data_dir, monkeypatch
+):
+    monkeypatch.setenv("AUDIT_SERVER_URL", server.url)
+    monkeypatch.setenv("AUDIT_TOKEN", make_token("narrow", "write", "refunds"))
+    events = [event("a"), event("b", scenario_id="other"), event("c")]
+    lines = "\n".join(map(json.dumps, events))
+    result = CliRunner().invoke(main, ["send", "-"], lines)
+    assert (result.exit_code, result.stdout) == (1, "Events: 2 queued, 1 refused.\n")
+    assert "line 2: The audit server refused it" in result.stderr
+    work()
+    assert stored_ids(engine) == ["a", "c"]
+
+    monkeypatch.setenv("AUDIT_TOKEN", fake_key())
+    result = CliRunner().invoke(main, ["send", "-"], lines)
+    assert result.exit_code == 1 and "Stopped at line 1" in result.stderr
+    assert "AUDIT_TOKEN" in result.stderr and spooled(data_dir) == []
 
 
 def test_with_no_spool_a_refusal_is_raised(server, make_token, connect):
