@@ -2,6 +2,7 @@
 
 import random
 import string
+from datetime import UTC, datetime, timedelta
 
 
 def event(event_id="e-1", **fields):
@@ -16,6 +17,10 @@ def event(event_id="e-1", **fields):
         "agent_result": {"answer": "Refunds are allowed within 30 days.", **fields},
         **top,
     }
+
+
+def days_ago(days):
+    return (datetime.now(UTC) - timedelta(days=days)).isoformat()
 
 
 def fake_key(seed=0):

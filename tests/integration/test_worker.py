@@ -129,6 +129,29 @@ def test_the_same_id_with_another_answer_fails(audit, work, logs, same_batch):
     assert (audit.status("same").state, audit.status("same").log_id) == ("failed", 1)
 
 
+@pytest.mark.parametrize(
+    ("other", "label"),
+    [
+        ({"user_id": "someone else"}, "user"),
+        ({"status": "failed"}, "status"),
+        ({"tool_calls": [{"name": "refund", "result": "no"}]}, "tool call"),
+        ({"references": ["another"]}, "reference"),
+        ({"instructions": "Be rude."}, "set of instructions"),
+        ({"latency_ms": 5, "created_at": "2026-01-01T00:00:00Z", "metadata": {"try": 2}}, None),
+        ({"tool_calls": [{"name": "refund", "result": "ok", "duration_ms": 9}]}, None),
+    ],
+)
+def test_a_repeat_may_differ_only_in_times_and_metadata(audit, work, logs, other, label):
+    first = {"tool_calls": [{"name": "refund", "result": "ok", "duration_ms": 7}]}
+    audit.record(**event("same", **first))
+    work()
+    audit.record(**event("same", **first | other))
+    work()
+    status = audit.status("same")
+    assert (len(logs()), status.log_id, status.state) == (1, 1, "failed" if label else "stored")
+    assert label is None or f"with another {label}." in status.error
+
+
 def test_a_repeat_is_compared_under_todays_rules(audit, work, logs):
     secret = "plain" + "looking" + "value77"
     audit.record(**event("same", answer=f"it is {secret}"))

@@ -30,6 +30,11 @@ def sql(engine):
 
 
 @pytest.fixture
+def kept(sql):
+    return lambda: [row[0] for row in sql("SELECT event_id FROM agent_audit_log ORDER BY id")]
+
+
+@pytest.fixture
 def trail(store):
     """Logs 1-8, 9-12, 13 and 14-20, in four transactions. Log N is leaf N-1."""
     for first, last in [(1, 8), (9, 12), (13, 13), (14, 20)]:

@@ -10,12 +10,18 @@ import sqlalchemy as sa
 from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
+from agentaudit.shared.access import Access
+from agentaudit.shared.notes import make_note
+from agentaudit.shared.queue.payloads import AccessPayload, NotePayload
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import open_database, write_transaction
 from agentaudit.shared.store.integrity.lookup import check_log
 from agentaudit.shared.store.integrity.stored import any_text, last_checkpoint
-from agentaudit.shared.store.tables import checkpoints, leaves, logs
+from agentaudit.shared.store.tables import checkpoints, leaves, logs, records
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.holds import place_hold, release_hold
+from agentaudit.worker.notes import write_notes
+from agentaudit.worker.records import write_accesses
 from agentaudit.worker.removal.rows import remove_some
 from agentaudit.worker.removal.selection import Selection
 from agentaudit.worker.writer import Draft, store_logs
@@ -24,7 +30,7 @@ from tests.trails import findings, findings_on
 
 pytestmark = pytest.mark.usefixtures("both_databases")
 
-TABLES = (logs, leaves, checkpoints)
+TABLES = (logs, leaves, checkpoints, records)
 ERASED = {2, 7, 12, 17}
 KEPT = set(range(1, 23)) - ERASED
 
@@ -41,10 +47,18 @@ def seeded(examples):
 
 @pytest.fixture
 def history(trail, store, context, engine):
-    """Four batches, an erasure, and a batch after it. Gives the last checkpoint."""
+    """Four batches, an erasure, a batch after it, and records. Gives the last checkpoint."""
     with write_transaction(engine) as connection:
         remove_some(connection, context, Selection.of_owner("user", "u-2", context.intake))
     store(event("e-21"), event("e-22", latency_ms=0))
+    notes = [("feedback", "e-10", "down", "不对"), ("review", "e-10", "wrong", "No.", "mei")]
+    with write_transaction(engine) as connection:  # leaves 23 to 25
+        write_notes(
+            connection, context, [NotePayload(make_note(context.redactor, *n)) for n in notes]
+        )
+        write_accesses(connection, context, [AccessPayload(Access.now("mei", "web", "view", [10]))])
+    place_hold(context, "user", "u-0", "A complaint", "ops")  # leaf 26
+    release_hold(context, place_hold(context, "user", "u-1", "Another", "ops"))  # 27 and 28
     assert findings(engine) == []
     with engine.connect() as connection:
         return last_checkpoint(connection)
@@ -122,8 +136,16 @@ def test_each_value_in_each_column_of_a_log_blames_that_log_alone(history, engin
 
 @pytest.mark.parametrize(
     ("table", "row"),
-    [(leaves, 9), (leaves, 11), (leaves, 20), (checkpoints, 12), (checkpoints, 23)],
-    ids=["leaf", "erased leaf", "entry", "checkpoint", "last checkpoint"],
+    [
+        (leaves, 9),
+        (leaves, 11),
+        (leaves, 20),
+        (checkpoints, 12),
+        (checkpoints, 29),
+        (leaves, 24),
+        (leaves, 27),
+    ],
+    ids=["leaf", "erased leaf", "entry", "checkpoint", "last checkpoint", "note", "released hold"],
 )
 def test_each_value_in_each_column_of_the_ledger_is_found(history, engine, table, row):
     for column in table.c:
@@ -139,12 +161,28 @@ def test_each_value_in_each_column_of_the_ledger_is_found(history, engine, table
         assert made, column.name
 
 
+def test_each_value_in_each_column_of_a_note_names_that_note(history, engine):
+    for column in records.c:
+        made = 0
+        for value in values_for(column, engine.name):
+            statement = f'UPDATE ledger_record SET "{column.name}" = {value} WHERE id = 24'
+            with edited(engine, [statement]) as connection:
+                if connection:
+                    made += 1
+                    named = "record 24 (a note: a review of log 10): "
+                    assert named in str(findings_on(connection)[0]), statement
+        assert made >= 3, column.name
+
+
 @st.composite
 def edits(draw, database):
     """A statement, and its table."""
     table = draw(st.sampled_from(TABLES))
     key = key_of(table)
-    rows = {logs: sorted(KEPT), leaves: range(23), checkpoints: [8, 12, 13, 20, 21, 23]}[table]
+    sizes = [8, 12, 13, 20, 21, 23, 25, 26, 27, 28, 29]
+    rows = {logs: sorted(KEPT), leaves: range(29), checkpoints: sizes, records: range(23, 27)}[
+        table
+    ]
     where = f"WHERE {key} = {draw(st.sampled_from(rows))}"
     column = draw(st.sampled_from(list(table.c)))
     kind = draw(st.sampled_from(["update", "update", "update", "delete", "insert"]))
@@ -153,7 +191,8 @@ def edits(draw, database):
     if kind == "update":
         value = draw(st.sampled_from(values_for(column, database)))
         return f'UPDATE {table.name} SET "{column.name}" = {value} {where}', table
-    fresh = {key: str(draw(st.integers(-2, 30))), "event_id": "'forged'", "log_id": "NULL"}
+    fresh = {key: str(draw(st.integers(-2, 36))), "event_id": "'forged'"}
+    fresh["key" if table is records else "log_id"] = "NULL"
     copied = ", ".join(fresh.get(c.name, f'"{c.name}"') for c in table.c)
     return f"INSERT INTO {table.name} SELECT {copied} FROM {table.name} {where}", table
 

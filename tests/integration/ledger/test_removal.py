@@ -18,23 +18,12 @@ from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.integrity.lookup import erasure_of
 from agentaudit.stack import purge
 from agentaudit.worker import traces
-from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal import rows
-from agentaudit.worker.removal.retention import Retention
-from tests.events import event, fake_key
+from tests.events import days_ago, event, fake_key
 from tests.servers import RedisServer
 from tests.trails import files_holding, findings, settle_traces, span
 
 both = pytest.mark.usefixtures("both_databases")
-
-
-def days_ago(days):
-    return (datetime.now(UTC) - timedelta(days=days)).isoformat()
-
-
-@pytest.fixture
-def kept(sql):
-    return lambda: [row[0] for row in sql("SELECT event_id FROM agent_audit_log ORDER BY id")]
 
 
 @pytest.fixture
@@ -294,23 +283,3 @@ def test_a_redis_snapshot_is_rewritten_too(engine, run, job, redis_server):
     assert "dump.rdb" in files_holding(redis_server.folder, "quokka")
     assert run("erase", "--user", "u", "--yes").exit_code == 0
     assert not files_holding(redis_server.folder, "quokka")
-
-
-@both
-def test_the_worker_applies_retention(
-    store, work, kept, engine, job, redis_server, data_dir, monkeypatch
-):
-    enqueue(
-        redis_server.client,
-        [job(f"old-{n}", created_at=days_ago(31), answer="quokka") for n in range(5)],
-    )
-    store(event("new", created_at=days_ago(29), answer="wombat"))
-    work()
-    assert len(kept()) == 6
-    monkeypatch.setenv("AUDIT_RETENTION_DAYS", "30")
-    monkeypatch.setattr(rows, "MAX_LOGS", 2)
-    assert Retention(WorkerContext(Settings.load(), engine), redis_server.client).apply()
-    assert len(kept()) == 4
-    work()
-    assert (kept(), findings(engine)) == (["new"], [])
-    assert not files_holding(data_dir, "quokka") | files_holding(redis_server.folder, "quokka")
