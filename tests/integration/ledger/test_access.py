@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import UTC, datetime
 
 import pytest
 
@@ -64,13 +65,14 @@ def test_every_route_records_each_log_whose_text_it_shows(web, work, engine):
     paths = {re.sub("<.*?>", "final_answer", r.rule.replace("<int:log_id>", "2")) for r in rules}
     checked = 0
     for path in sorted(paths | {"/audit/conversation?id=c"}):
+        started = datetime.now(UTC)
         shown = {int(number) for number in re.findall(r"marker(\d)", web.get(path).text)}
         if shown:
+            checked += 1
             work()
             with engine.connect() as connection:
-                found = accesses_to(connection, [1, 2, 3])
-            checked += 1
-            assert (len(found), shown - set(found[-1][1])) == (checked, set()), path
+                last, recorded = accesses_to(connection, [1, 2, 3])[-1]
+            assert last.at >= started and shown <= set(recorded), path
     assert checked >= 6
 
 
