@@ -1,5 +1,6 @@
 """POST /v1/traces through the real app, Redis, worker and database."""
 
+import base64
 import gzip
 import json
 import sys
@@ -11,7 +12,9 @@ import pytest
 import sqlalchemy as sa
 from click.testing import CliRunner
 from google.protobuf.empty_pb2 import Empty
+from google.protobuf.json_format import ParseDict
 from google.protobuf.unknown_fields import UnknownFieldSet
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 from agentaudit.api.app import create_app
 from agentaudit.cli import main
@@ -26,14 +29,16 @@ from agentaudit.shared.settings import MIB, Settings
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker.batch import MAX_CRASHES
 from agentaudit.worker.traces import TraceScheduler, tables
+from tests.events import fake_key
 from tests.servers import agentaudit, eventually
-from tests.trails import settle_traces
+from tests.trails import files_holding, settle_traces
 from tests.unit.traces.otlp import (
     ANSWER,
     QUESTION,
     TRACE,
     agent_run,
     as_protobuf,
+    log_request,
     request,
     span,
     tool,
@@ -322,3 +327,29 @@ def test_a_request_with_no_span_is_told_so(post):
     assert b"No span" in post(data=b"", content_type=PROTOBUF).data
     reply = post(data=json.dumps({"data": [{"spans": []}]}))
     assert reply.status_code == 400 and "no resourceSpans" in status_of(reply)[1]
+
+
+@pytest.mark.parametrize("content_type", [JSON, PROTOBUF])
+def test_genai_log_records_are_taken_redacted_and_others_are_declined(
+    engine, post, work, redis_server, content_type
+):
+    key = fake_key()
+    body = log_request(
+        1,
+        ("gen_ai.user.message", {"content": f"my key is {key}"}),
+        ("", "the cache is warm"),
+        ("gen_ai.choice", {"message": {"content": ANSWER}}),
+    )
+    data = json.dumps(body)
+    if content_type == PROTOBUF:
+        for record in body["resourceLogs"][0]["scopeLogs"][0]["logRecords"]:
+            for name in ("traceId", "spanId"):
+                record[name] = base64.b64encode(bytes.fromhex(record[name])).decode()
+        data = ParseDict(body, ExportLogsServiceRequest()).SerializeToString()
+    reply = create_app().test_client().post("/v1/logs", data=data, content_type=content_type)
+    assert reply.status_code == 200 and b"[1]: only GenAI events" in reply.data
+    assert not files_holding(redis_server.folder, key)
+    post(span(1, 0, {"gen_ai.operation.name": "chat"}))
+    work()
+    [log] = rows(engine)
+    assert log.user_input.startswith("my key is [REDACTED:") and log.final_answer == ANSWER

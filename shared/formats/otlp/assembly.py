@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from agentaudit.shared import jsontext
@@ -14,7 +15,7 @@ from agentaudit.shared.formats.otlp.side_calls import (
     gives_verdict,
     looks_like_side_call,
 )
-from agentaudit.shared.formats.otlp.steps import StepWriter, unknown_attributes
+from agentaudit.shared.formats.otlp.steps import StepWriter
 from agentaudit.shared.formats.otlp.tools import ToolUse, read_tool_uses
 from agentaudit.shared.formats.otlp.tree import Node, instant, milliseconds, read_tree
 from agentaudit.shared.formats.otlp.turns import Turn, split_turns
@@ -28,6 +29,7 @@ log = logging.getLogger("agentaudit")
 
 NO_SERVICE = "unknown_service"  # OpenTelemetry's own default
 _MAX_METADATA_LENGTH = 1000
+_MAX_METADATA_ITEMS = 128  # as many as OpenTelemetry lets a span have, by default
 
 
 @dataclass
@@ -213,7 +215,7 @@ def _is_unread(ending: Ending) -> bool:
     author = ending.author
     if ending.answer or ending.cause or author is None or author.outputs:
         return False
-    texts = (value for value in unknown_attributes(author).values() if isinstance(value, str))
+    texts = (value for value in author.unknown_attributes.values() if isinstance(value, str))
     return bool(decoded(author.first("output"))) or any(" " in t or not t.isascii() for t in texts)
 
 
@@ -234,7 +236,7 @@ def _raw_output(ending: Ending, otel: dict[str, Json]) -> Json:
 
 def _own_attributes(root: Node) -> dict[str, Json]:
     """Return what the application added to the root, such as a route or a tenant."""
-    attributes = unknown_attributes(root).items()
+    attributes = islice(root.unknown_attributes.items(), _MAX_METADATA_ITEMS)
     return {name: value for name, value in attributes if len(str(value)) <= _MAX_METADATA_LENGTH}
 
 

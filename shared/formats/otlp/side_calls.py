@@ -4,10 +4,12 @@ They serve the agent, and are not its reply to the user. No convention marks the
 """
 
 from agentaudit.shared.formats.otlp.conventions import PATTERNS
-from agentaudit.shared.formats.otlp.tree import Node
+from agentaudit.shared.formats.otlp.tree import WORK, Node
 from agentaudit.shared.formats.values import decoded
 
 _MAX_VERDICT_BYTES = 80
+_MAX_WORD_BYTES = 16
+_SENTENCE_ENDS = tuple(".!?。！？")
 _MIN_QUOTE_BYTES = 10
 _OPENING_LENGTH = 200
 _LOOK_AHEAD = 5  # nodes
@@ -16,8 +18,10 @@ _LOOK_AHEAD = 5  # nodes
 def find_side_calls(nodes: list[Node]) -> set[Node]:
     """Return the side calls, with the model spans that wrap them. Never all the model calls."""
     models = [node for node in nodes if node.kind == "model" and not node.aside]
+    if len(models) < 2:
+        return set()
     wrappers = {above for node in models for above in node.ancestors() if above.kind == "model"}
-    work = [n for n in nodes if n.kind in ("model", "tool", "retriever") and not n.aside]
+    work = [n for n in nodes if n.kind in WORK and not n.aside]
     work = [node for node in work if node not in wrappers]
     side: set[Node] = set()
     main_instructions: set[str] = set()
@@ -92,7 +96,10 @@ def _is_side(node: Node, answered: Node | None, following: list[Node]) -> bool:
         return gives_verdict(node) or reviews_reply or feeds_next
     if not answered or not gives_verdict(node) or _is_data(answered.reply):
         return False
-    if len(node.text) >= len(answered.reply) and not _is_data(node.text):
+    is_sentence = len(node.text.encode()) > _MAX_WORD_BYTES and node.text.endswith(_SENTENCE_ENDS)
+    if is_sentence or (len(node.text) >= len(answered.reply) and not _is_data(node.text)):
+        return False
+    if looks_like_side_call(answered):
         return False
     request = request_of(node)
     return reviews_reply or (request is not None and request is request_of(answered))

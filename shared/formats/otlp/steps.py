@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.formats.messages import Message, read_messages
-from agentaudit.shared.formats.otlp.conventions import WORDS
 from agentaudit.shared.formats.otlp.dialogue import Ending, awaited_by, plain_text, resumed_with
 from agentaudit.shared.formats.otlp.retrieval import Retrieval
 from agentaudit.shared.formats.otlp.tools import ToolUse
@@ -165,13 +164,13 @@ class StepWriter:
         self._seen.update(said)
         step["reasoning"] = "\n\n".join(m.reasoning for m in node.outputs if m.reasoning)
         if not node.outputs:
-            step["output"] = decoded(node.first("output")) or unknown_attributes(node)
+            step["output"] = decoded(node.first("output")) or node.unknown_attributes
         return step
 
     def _content(self, node: Node) -> Fields:
         content = {name: self._new(decoded(node.first(name))) for name in ("input", "output")}
         if node.first("input") is None and node.first("output") is None:
-            content["input"] = self._new(unknown_attributes(node))
+            content["input"] = self._new(node.unknown_attributes)
         return content
 
     def _framework_output(self, node: Node) -> Json:
@@ -201,12 +200,6 @@ class StepWriter:
         new = [text for text in dict.fromkeys(texts) if text and text not in self._seen]
         self._seen.update(new)
         return "\n\n".join(new)
-
-
-def unknown_attributes(node: Node) -> Fields:
-    """Return the attributes that belong to no convention that we read."""
-    known = WORDS["not_metadata"]
-    return {name: value for name, value in node.attributes.items() if not name.startswith(known)}
 
 
 def _texts(messages: list[Message]) -> list[str]:

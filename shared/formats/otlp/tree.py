@@ -10,7 +10,7 @@ from agentaudit.shared.formats.messages import Message, read_message, read_messa
 from agentaudit.shared.formats.otlp import conventions
 from agentaudit.shared.formats.otlp.conventions import EVENT_ROLES, PATTERNS, WORDS
 from agentaudit.shared.formats.usage import Usage, read_usage
-from agentaudit.shared.formats.values import as_list, decoded
+from agentaudit.shared.formats.values import as_list, decoded, without_empty
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.spans import LOG_RECORD, Span
 
@@ -42,6 +42,7 @@ class Node:
         self.end_ns = span["end_ns"] if self.start_ns <= span["end_ns"] < _LATEST_NS else 0
         # Some senders put in an event what others put in the span's attributes.
         self.attributes: dict[str, Json] = span["attributes"]
+        self._firsts: dict[str, Json] = {}
         self._message_events: list[dict[str, Json]] = []
         self._exception: dict[str, Json] = {}
         self.search_results: list[dict[str, Json]] = []
@@ -76,10 +77,14 @@ class Node:
         return conventions.values(self.attributes, field)
 
     def first(self, field: str) -> Json:
-        return next(self.values(field), None)
+        if field not in self._firsts:
+            self._firsts[field] = next(self.values(field), None)
+        return self._firsts[field]
 
     def label(self, field: str) -> str:
         """Return the field's first value that is a text or a whole number, as text."""
+        if self.first(field) is None:
+            return ""
         for value in map(decoded, self.values(field)):
             if type(value) in (str, int) and value != "":
                 return str(value)
@@ -102,11 +107,18 @@ class Node:
         return name
 
     @cached_property
+    def unknown_attributes(self) -> dict[str, Json]:
+        """Those that belong to no convention that we read."""
+        known = WORDS["convention_prefixes"]
+        return {k: value for k, value in self.attributes.items() if not k.startswith(known)}
+
+    @cached_property
     def usage(self) -> Usage | None:
         """The tokens that it reports. An embedding's are not the run's."""
         if self.kind == "embedding":
             return None
-        usage = read_usage({name: self.first(name) for name in _TOKENS})
+        counts = without_empty({name: self.first(name) for name in _TOKENS})
+        usage = read_usage(counts or None)
         if usage is None and self.kind == "model":
             return next(filter(None, map(read_usage, map(decoded, self.values("usage")))), None)
         return usage
@@ -179,7 +191,7 @@ class Node:
             return ""
         return texts[0] if self.kind == "model" else texts[-1]
 
-    @property
+    @cached_property
     def calls_tools(self) -> bool:
         """Whether it ends by asking for tools. A provider's own tools run before its reply."""
         closing = self._closing if self.kind == "model" else self._closing[-1:]
@@ -249,7 +261,7 @@ class Node:
         parts = (self._exception.get(f"exception.{name}") for name in ("type", "message"))
         return ": ".join(str(part) for part in parts if part)
 
-    @property
+    @cached_property
     def error(self) -> str:
         """The cause of its outcome in a line or so, without a stack trace."""
         status = self.span["status_message"] or self.label("status_message")

@@ -60,6 +60,13 @@ def request(*spans, library="test", resource=None):
     }
 
 
+def log_request(span_number, *records):
+    """Each record is an event's name and its body. They all have one time."""
+    ids = {"traceId": TRACE, "spanId": f"{span_number:016x}", "timeUnixNano": str(START_NS)}
+    items = [ids | {"eventName": name, "body": any_value(body)} for name, body in records]
+    return {"resourceLogs": [{"scopeLogs": [{"logRecords": items}]}]}
+
+
 def as_protobuf(body):
     body = json.loads(json.dumps(body))
     for one in body["resourceSpans"][0]["scopeSpans"][0]["spans"]:

@@ -103,6 +103,17 @@ ATTRIBUTES = {
         ),
         "ai.response.text": ANSWER,
     },
+    "langfuse": {
+        "langfuse.observation.type": "generation",
+        "langfuse.observation.input": json.dumps(OPENAI),
+        "langfuse.observation.output": json.dumps(REPLY),
+    },
+    "mlflow": {
+        "mlflow.spanType": '"CHAT_MODEL"',
+        "mlflow.spanInputs": json.dumps({"messages": OPENAI}),
+        "mlflow.spanOutputs": json.dumps({"choices": [{"message": REPLY}]}),
+    },
+    "names of another's own": CHAT | {"acme.input": json.dumps(OPENAI), "acme.output": ANSWER},
     "openai chat": raw({"messages": OPENAI}, {"choices": [{"message": REPLY}]}),
     "openai responses": raw(
         {

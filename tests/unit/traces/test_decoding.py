@@ -1,17 +1,21 @@
 import json
 
 import pytest
+from google.protobuf.json_format import MessageToDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 
 from agentaudit.api.otlp import replies
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
-from agentaudit.shared.formats.otlp import decoding, json_encoding, protobuf_encoding
+from agentaudit.shared.formats.otlp import decoding, json_encoding, protobuf_encoding, read_otlp
 from agentaudit.shared.redaction import Redactor, pseudonym
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import redact_spans
-from tests.unit.traces.otlp import agent_run, as_protobuf, decoded, request, span
+from tests.unit.traces.otlp import TRACE, agent_run, as_protobuf, decoded, request, span
 
 
 def from_json(body):
@@ -116,6 +120,26 @@ def test_ids_come_from_attributes_their_json_and_the_resource():
     attributes = {"metadata": '{"thread_id": 7}', "enduser.id": "u-7"}
     [got] = decoded(span(1, 0, attributes), resource={"agentaudit.scenario_id": "refunds"})
     assert (got["scenario_id"], got["conversation_id"], got["user_id"]) == ("refunds", "7", "u-7")
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"ai.settings.context.userId": "u-7", "ai.settings.context.sessionId": "c-1"},
+        {"user.id": '"u-7"', "session.id": '"c-1"'},
+    ],
+    ids=["vercel 7", "mlflow"],
+)
+def test_ids_as_frameworks_send_them(attributes):
+    [got] = decoded(span(1, 0, attributes))
+    assert (got["user_id"], got["conversation_id"]) == ("u-7", "c-1")
+
+
+def test_a_file_may_spread_a_trace_over_documents_and_have_ids_in_base64():
+    *children, root = agent_run()
+    stock = MessageToDict(ExportTraceServiceRequest.FromString(as_protobuf(request(root))))
+    [event] = read_otlp([request(*children), stock])
+    assert (event["event_id"], event["user_id"]) == (TRACE, "u-7")
 
 
 def test_redaction_keeps_ids_apart_and_counts_whole():

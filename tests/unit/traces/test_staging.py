@@ -1,5 +1,6 @@
 """Staging and settling against the real databases and write path, with a clock of our own."""
 
+import json
 from collections import namedtuple
 from datetime import UTC, datetime, timedelta
 
@@ -8,7 +9,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import id_key
-from agentaudit.shared.formats.otlp import assembly
+from agentaudit.shared.formats.otlp import assembly, json_encoding
 from agentaudit.shared.queue import dead_letters
 from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.payloads import TracePayload
@@ -17,10 +18,27 @@ from agentaudit.shared.store.tables import logs
 from agentaudit.worker import traces
 from agentaudit.worker.traces import scheduling, settling, staging, tables
 from tests.trails import settle_traces
-from tests.unit.traces.otlp import ANSWER, QUESTION, TRACE, agent_run, decoded, span, tool
+from tests.unit.traces.otlp import (
+    ANSWER,
+    QUESTION,
+    TRACE,
+    agent_run,
+    chat,
+    decoded,
+    log_request,
+    says,
+    span,
+    tool,
+)
 
 Settled = namedtuple("Settled", "events skipped", defaults=([], 0))
 QUIET, TIMEOUT = 2, 300
+CONTENT = [
+    ("gen_ai.user.message", {"content": "Hi"}),
+    ("gen_ai.assistant.message", {"content": "Hello"}),
+    ("gen_ai.user.message", {"content": QUESTION}),
+    ("gen_ai.choice", {"message": {"content": ANSWER}}),
+]
 REMOTE = {"parentSpanId": "f" * 16, "flags": 0x301}
 
 
@@ -33,6 +51,11 @@ class Stage:
     def send(self, *spans, scenarios=None):
         with write_transaction(self.context.engine) as connection:
             traces.stage(connection, decoded(*spans), scenarios, self.now)
+
+    def send_content(self):
+        body = json.dumps(log_request(1, *CONTENT)).encode()
+        with write_transaction(self.context.engine) as connection:
+            traces.stage(connection, json_encoding.decode(body, "logs").spans, None, self.now)
 
     def wait(self, seconds):
         """Return the events that were stored meanwhile, and how many traces were skipped."""
@@ -291,3 +314,67 @@ def test_late_spans_of_a_removed_log_are_dropped(stage):
 def test_a_strangers_job_is_checked(engine, spans, scenarios):
     with write_transaction(engine) as connection, pytest.raises(InvalidEventError):
         traces.stage(connection, spans, scenarios, datetime.now(UTC))
+
+
+def exchange(number, parent, question, answer, **fields):
+    return span(number, parent, chat([says("user", question)], says("assistant", answer)), **fields)
+
+
+def said_in(events):
+    return [(event["user_input"], event["agent_result"]["answer"]) for event in events]
+
+
+def test_a_later_turn_is_a_log_of_its_own_and_late_spans_add_to_it(stage):
+    stage.send(*agent_run())
+    stage.wait(QUIET)
+    stage.send(exchange(8, 7, "And shipping?", "4 EUR.", flags=0x301))
+    [turn] = stage.wait(QUIET).events
+    assert said_in([turn]) == [("And shipping?", "4 EUR.")]
+    assert (turn["user_id"], turn["metadata"]["otel"].get("addition_to")) == ("u-7", None)
+
+    stage.send(span(9, 8, tool("send_email")))
+    [addition] = stage.wait(QUIET).events
+    assert addition["metadata"]["otel"]["addition_to"] == turn["event_id"]
+    assert addition["user_input"] == "And shipping?"
+
+
+def test_a_late_title_is_an_addition_and_not_the_questions_answer(stage):
+    stage.send(*agent_run())
+    stage.wait(QUIET)
+    stage.send(exchange(8, 1, "Name this chat.", "Refunds"))
+    [addition] = stage.wait(QUIET).events
+    assert addition["metadata"]["otel"]["addition_to"] == TRACE
+    assert said_in([addition]) == [("Name this chat.", "Refunds")]
+
+
+def test_turns_under_a_socket_that_stays_open_are_logs_of_their_own(stage):
+    events = []
+    for number, question in ((2, "Can I return it?"), (3, "And shipping?")):
+        stage.send(exchange(number, 1, question, f"Answer {number}"))
+        events += stage.wait(TIMEOUT).events
+    assert said_in(events) == [("Can I return it?", "Answer 2"), ("And shipping?", "Answer 3")]
+    assert not any("addition_to" in event["metadata"]["otel"] for event in events)
+
+
+@pytest.mark.parametrize("order", ["content first", "content last", "no span"])
+def test_content_in_log_records_joins_its_span(stage, order):
+    if order == "content last":
+        stage.send(span(1, 0, {"gen_ai.operation.name": "chat"}))
+        assert not stage.wait(QUIET).events + stage.wait(QUIET).events
+    stage.send_content()
+    stage.send_content()
+    if order == "content first":
+        assert not stage.wait(60).events
+        stage.send(span(1, 0, {"gen_ai.operation.name": "chat"}))
+    [event] = stage.wait(TIMEOUT).events
+    assert said_in([event]) == [(QUESTION, ANSWER)]
+    assert event["metadata"]["otel"]["span_count"] == 1
+
+
+def test_content_that_comes_after_its_log_is_an_addition(stage):
+    stage.send(span(1, 0, {"gen_ai.operation.name": "chat"}))
+    stage.wait(QUIET)
+    [event] = stage.wait(scheduling.CONTENT_WAITS * QUIET).events
+    assert event["metadata"]["otel"]["content_missing"]
+    stage.send_content()
+    assert said_in(stage.wait(QUIET).events) == [(QUESTION, ANSWER)]
