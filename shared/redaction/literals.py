@@ -40,9 +40,6 @@ _TO_BRACKET = re.compile(
     r"""(?:"(?:[^"\n]++|"\\)*+"|'(?:[^'\n]++|'\\)*+'|[\w.+-]++(?!\s++\w)|[\s,:=<>]++)*+"""
 )
 _TABLE_START = re.compile(rf"""(?:[\[(]|(?:{"|".join(HEADER_KEYS)})["']?\s?[:=])\s*\Z""")
-_CUT_CONTEXT = 256
-_URL_LOGIN = re.compile(r"""://[\w.%-]*:(?!\d*(?:/|\Z))[^\s"'@]+\Z""")
-_LAST_RUN = re.compile(r"[\w+/-]{8,}\Z", re.ASCII)
 _LETTER_ESCAPE = re.compile(r"\\u(?!00)")
 
 
@@ -89,37 +86,6 @@ def detect(text: str, matches: list[Match], scanner: "Scanner") -> Iterator[Dete
         walker = _RecordingWalker(scanner, reads_secret_file)
         walker.value(value, field)
         yield from walker.detections
-
-
-def detect_cut(text: str, matches: list[Match], scanner: "Scanner") -> Iterator[Detection]:
-    """Yield what is left of a secret in a string that is cut short, if the whole would go."""
-    for match in matches:
-        end = match.start_of("ellipsis")
-        start = max(0, match.start - _CUT_CONTEXT)
-        start = text.rfind("\n", start, match.start) + 1 or start
-        piece = text[start:end]
-        if match.group("ellipsis"):
-            endings = [""]  # the dots would pass for those of a placeholder
-        elif end == len(text):  # and not just the end of one of the string's lines
-            endings = [ending + match.group("quote") for ending in _endings(piece)]
-        else:
-            continue
-        for ending in endings:
-            found = [d for d in scanner.detect(piece + ending) if d.start < len(piece) <= d.end]
-            if found:
-                yield from (Detection(start + d.start, end, d.kind) for d in found)
-                break
-
-
-def _endings(piece: str) -> list[str]:
-    """Return the ways in which a text could go on, if it stops within a secret."""
-    if _URL_LOGIN.search(piece[-_CUT_CONTEXT:]):
-        return ["@host"]
-    last = _LAST_RUN.search(piece[-12:])
-    if not last or not re.search(r"\d|[a-z][A-Z]", last[0]):
-        return []
-    # More of the same characters: many, or the few that a key of a fixed length lacks.
-    return [(last[0] * 12)[:length] for length in (96, *range(1, 17))]
 
 
 def _literal_start(text: str, at: int, limit: int, reads_secret_file: bool) -> int:

@@ -76,18 +76,16 @@ class _Engine:
         unseen = scanner.unseen(contents.texts)
         changed = scanner.redact_all(unseen)
         doubtful = {*changed, *self._name_filter.sensitive(contents.names)}
-        reads_secret_file = may_read_secret_file("\n".join(unseen))
-        redacted = value
-        if doubtful or reads_secret_file:
-            walker = StructureWalker(scanner, reads_secret_file)
-            walker.reuse(contents.texts, changed, contents.embedded)
-            if not reads_secret_file:
-                walker.skip(contents.clean_parts(doubtful))
-            redacted = _walk(walker, value)
-        # A password is a clean text in itself, so nothing is kept of a value that had a secret.
-        if redacted is value and not changed and not reads_secret_file:
-            scanner.remember(unseen)
-        return redacted
+        reads_secret_file = any(map(may_read_secret_file, unseen))
+        if not reads_secret_file:  # such a text matters to its neighbours each time
+            scanner.remember(unseen.difference(changed))
+        if not doubtful and not reads_secret_file:
+            return value
+        walker = StructureWalker(scanner, reads_secret_file)
+        walker.reuse(contents.texts, changed, contents.embedded)
+        if not reads_secret_file:
+            walker.skip(contents.clean_parts(doubtful))
+        return _walk(walker, value)
 
 
 def _walk(walker: StructureWalker, value: Json) -> Json:

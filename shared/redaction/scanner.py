@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from agentaudit.shared.redaction import known, literals
+from agentaudit.shared.redaction import cut_strings, known, literals
 from agentaudit.shared.redaction.extractors import EXTRACTORS
 from agentaudit.shared.redaction.markers import Detection, find_markers, insert_markers, marker
 from agentaudit.shared.redaction.matcher import Rule
@@ -52,8 +52,13 @@ class Scanner:
     def redact_all(self, texts: set[str]) -> dict[str, str]:
         """Return the redacted form of each text that has a secret."""
         short = [text for text in texts if len(text) < _MAX_JOINED_LENGTH]
+        try:
+            suspects = self._suspects(short)
+        except UnicodeEncodeError:
+            suspects = set(short)
+        suspects.update(texts.difference(short), filter(cut_strings.is_cut, short))
         changed = {}
-        for text in texts.difference(short) | self._suspects(short):
+        for text in suspects:
             redacted = self.redact(text)
             if redacted is not text:
                 changed[text] = redacted
@@ -71,9 +76,18 @@ class Scanner:
         return marker("text")
 
     def detect(self, text: str, found: Iterable[Detection] = ()) -> list[Detection]:
+        """Return the secrets in a text, with those already `found`, less the user's exceptions."""
+        if not text.isascii():
+            text = _without_surrogates(text)
+        return self._detect(text, [*found, *cut_strings.detect(text, self._scan_completed)])
+
+    def _scan_completed(self, text: str) -> list[Detection]:
+        return self._detect(text, [])
+
+    def _detect(self, text: str, found: list[Detection]) -> list[Detection]:
         detections: list[Detection] = []
         excepted: list[Detection] = []
-        for view in views(_encodable(text)):
+        for view in views(text):
             here = self.known.detect(view.text)
             for rule, matches in self._rules.find(view):
                 here += self._extract(rule, view.text, matches)
@@ -89,8 +103,6 @@ class Scanner:
     def _extract(self, rule: Rule, text: str, matches: list[Match]) -> Iterable[Detection]:
         if rule.read == "literal":
             return literals.detect(text, matches, self)
-        if rule.read == "cut":
-            return literals.detect_cut(text, matches, self)
         return EXTRACTORS[rule.read](rule, text, matches, self.names)
 
     def _exceptions(self, view: View) -> Iterator[Detection]:
@@ -113,7 +125,7 @@ class Scanner:
     def _suspects(self, texts: list[str]) -> set[str]:
         """Return the texts in which any pattern matches, from one scan of them all."""
         touched: list[Detection] = []
-        for view in views(_encodable("\n".join(texts))):
+        for view in views("\n".join(texts)):
             here = self.known.detect(view.text)
             for _, matches in self._rules.find(view):
                 here += (Detection(m.start, m.end, "") for m in matches if m.start < m.end)
@@ -127,13 +139,12 @@ class Scanner:
         return suspects
 
 
-def _encodable(text: str) -> str:
+def _without_surrogates(text: str) -> str:
     """Replace each half of an emoji, which has no UTF-8 form."""
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            return _SURROGATE.sub("\ufffd", text)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\ufffd", text)
     return text
 
 

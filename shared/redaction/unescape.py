@@ -111,6 +111,8 @@ def views(text: str) -> Iterator[View]:
     """Yield the text itself, then each decoding that changes it."""
     view = View(text)
     yield view
+    if not ("\\" in text or "%" in text or "&" in text or "\x1b" in text):
+        return
     idle: set[str] = set()  # the layers that have nothing to undo in this view
     for sign, escapes, decode in _LAYERS:
         if sign in idle:

@@ -1,4 +1,5 @@
 import json
+import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,3 +148,36 @@ def test_json_in_a_string_is_redacted_as_its_structure_is(redactor, shape):
     assert json.loads(redacted["result"]) == redactor.redact(json.loads(text))
     assert redactor.redact(redacted) is redacted
     assert secret not in redactor.redact(json.dumps({"body": text}))
+
+
+@pytest.mark.parametrize("ending", ["", "...", "… (1 kB more)\nDone."])
+@pytest.mark.parametrize("part", ["ghp_<a14>", "AKIA<U13>", "postgres://app:<a12>"])
+def test_a_key_that_is_cut_short_goes(redactor, part, ending):
+    case = fill(f'{{"id": 7, "note": "use {part}{ending}')
+    assert not case.leaks(redactor.redact(case.value))
+
+
+@pytest.mark.parametrize("part", ["call_<a14>", "<h20>", "http://localhost:8080", "version2025"])
+def test_an_id_that_is_cut_short_stays(redactor, part):
+    text = fill(f'{{"id": 7, "note": "see {part}').value
+    assert redactor.redact(text) == text
+
+
+def test_a_remembered_text_is_judged_again_under_a_secret_name(redactor):
+    text = fill("<a24>").value
+    assert redactor.redact({"note": text}) == {"note": text}
+    assert redactor.redact({"api_key": text}) == {"api_key": "[REDACTED:secret]"}
+
+
+def test_half_an_emoji_hides_nothing(redactor):
+    assert redactor.redact(["\ud83d", f"\ud83d {KEY}"])[1] == "\ud83d [REDACTED:github_token]"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("filler", ["x = f(1)\n", "Words, and more. ", "很长的一句话。\\n"])
+def test_a_secret_goes_wherever_it_stands_in_a_long_text(redactor, filler):
+    rng = random.Random(0)
+    for case in own_cases("secret", 1):
+        if isinstance(case.value, str) and not case.leaks(redactor.text(case.value)):
+            before, after = (filler * (rng.randrange(9000) // len(filler)) for _ in range(2))
+            assert not case.leaks(redactor.redact(f"{before}\n{case.value}\n{after}"))

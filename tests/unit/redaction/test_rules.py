@@ -19,10 +19,7 @@ RULES = [
 
 @pytest.mark.parametrize("entry", RULES)
 def test_a_rule_catches_its_case_with_no_help_from_others(entry):
-    entries = [entry]
-    if entry.get("read") == "cut":  # it only asks the other rules
-        entries += rule_file("keys")["rule"]
-    rules = RuleSet(entries, UserRules())
+    rules = RuleSet([entry], UserRules())
     scanner = Scanner(rules, KnownValues([]))
     for seed in range(5):
         case = fill(entry["catches"], seed)
