@@ -37,6 +37,7 @@ HOSTILE = [
         "/home/a",
     ),
     *('{"token": {', '["token", ', '{"a": "abc12345...\n', "'key', 'a'], [", "{'PATH': '"),
+    *("['a', '-b ", '{"password": "a...\n', "'/run/secrets/a', ", 'a,"token"\n', "{'key': ["),
     *("pin,", "(pin) values (", "password: |\n ", "kind: Secret\ndata:\n ", "/run/secrets/a "),
 ]
 SMALL, LARGE = 16_000, 64_000

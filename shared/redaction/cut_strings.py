@@ -4,9 +4,13 @@ A part of a key is too short for its rule. So the string is given a likely endin
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from agentaudit.shared.redaction.markers import Detection
+
+if TYPE_CHECKING:
+    from agentaudit.shared.redaction.scanner import Scanner
 
 _CONTEXT_LENGTH = 1024
 _ELLIPSIS = re.compile(
@@ -20,43 +24,51 @@ _KEY_PART = re.compile(r"(?=.*(?:\d|[a-z][A-Z]))[\w+/-]{8}", re.ASCII)
 
 
 def is_cut(text: str) -> bool:
-    return ('"' in text or "'" in text) and any(_completions(text))
+    if '"' not in text and "'" not in text:
+        return False
+    if text[-1] in "}].?。" and "..." not in text and "…" not in text:
+        return False
+    return any(_endings(text))
 
 
-def detect(text: str, scan: Callable[[str], list[Detection]]) -> Iterator[Detection]:
-    """Yield the secrets that reach to a cut. `scan` finds those in a whole text."""
-    for start, end, endings in _completions(text):
-        length = end - start
-        for ending in endings:
-            found = [d for d in scan(text[start:end] + ending) if d.start < length <= d.end]
-            if found:
-                yield from (Detection(start + d.start, end, d.kind) for d in found)
-                break
+def detect(text: str, scanner: "Scanner") -> Iterator[Detection]:
+    """Yield the secrets that reach to a cut."""
+    completions = [(start, end, text[start:end] + ending) for start, end, ending in _endings(text)]
+    if not completions:
+        return
+    suspects = scanner.suspects([completed for _, _, completed in completions])
+    done = 0
+    for start, end, completed in completions:
+        if end > done and completed in suspects:
+            for found in scanner.detect_whole(completed):
+                if start + found.start < end <= start + found.end:
+                    done = end
+                    yield Detection(start + found.start, end, found.kind)
 
 
-def _completions(text: str) -> Iterator[tuple[int, int, list[str]]]:
-    """Yield the range of each line that stops within a string, and the endings to try."""
-    cuts = [len(text)]
+def _endings(text: str) -> Iterator[tuple[int, int, str]]:
+    """Yield each range that stops within a string, with each way in which it could go on."""
+    cuts = []
     if "..." in text or "…" in text:
         cuts += (ellipsis.start() for ellipsis in _ELLIPSIS.finditer(text))
-    for end in cuts:
+    for end in [*cuts, len(text)]:
         start = max(0, end - _CONTEXT_LENGTH)
         start = text.rfind("\n", start, end) + 1 or start
         line = text[start:end]
-        endings = _endings(line)
+        is_login = "://" in line and _URL_LOGIN.search(line)
+        is_key = _KEY_PART.fullmatch(line[-8:])
+        string = (end < len(text) or is_login or is_key) and _OPEN_STRING.search(line)
+        if not string:
+            continue
+        quote = string["quote"]
         if end < len(text):
-            endings.insert(0, "")  # the dots alone would make it pass for a placeholder
-        string = endings and _OPEN_STRING.search(line)
-        if string:
-            yield start, end, [ending + string["quote"] for ending in endings]
-
-
-def _endings(line: str) -> list[str]:
-    """Return the ways in which a line could go on, if it stops within a secret."""
-    if "://" in line and _URL_LOGIN.search(line):
-        return ["@host"]
-    last = line[-8:]
-    if not _KEY_PART.fullmatch(last):
-        return []
-    # More of the same characters: many, or the few that a key of a fixed length lacks.
-    return [(last * 12)[:length] for length in (96, *range(1, 17))]
+            yield start, end, quote  # the dots would make it pass for a placeholder
+        if is_login:
+            yield start, end, "@host" + quote
+        elif is_key:
+            more = line[-8:] * 12
+            yield start, end, more + quote
+            # A key of a fixed length lacks only a few characters, and needs no context.
+            word = re.split(r"[^\w.-]", line[-64:])[-1]
+            for length in range(1, 17):
+                yield end - len(word), end, more[:length]

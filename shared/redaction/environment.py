@@ -66,7 +66,8 @@ def _dumps(
                 dumps.append(run)
             elif nested:  # the repr of a dump may be the value of another field
                 for match in run:
-                    dumps += within(*match.span("value"), nested=False)
+                    if word_pattern("core_variable").search(match["value"]):
+                        dumps += within(*match.span("value"), nested=False)
         return dumps
 
     core = []

@@ -204,5 +204,9 @@ class _RecordingWalker(StructureWalker):
                 self.detections.append(Detection(text.start + start, text.start + end, kind))
         return text
 
+    def _detect(self, text: str) -> list[Detection]:
+        # Literals within literals, each seen in several views, would take exponential time.
+        return self._scanner.detect_whole(text, parse_literals=False)
+
     def _embedded_json(self, text: str) -> str:
         return text

@@ -18,6 +18,7 @@ from agentaudit.shared.redaction.patterns import (
     Window,
 )
 from agentaudit.shared.redaction.ranges import Range, add_range, break_after
+from agentaudit.shared.redaction.unescape import View
 
 BLOCK_LENGTH = 1024
 DEFAULT_REACH = 512
@@ -51,11 +52,14 @@ class Matcher:
         self._others = [rule for rule in rules if rule.trigger]
         self._triggers = PatternSet([*(rule.trigger for rule in self._others), name_trigger])
 
-    def find(self, text: str, ranges: Iterable[Range]) -> list[tuple[Rule, list[Match]]]:
-        """Return each rule that matches in these ranges of a text, in order, with its matches."""
+    def find(self, view: View) -> list[tuple[Rule, list[Match]]]:
+        """Return each rule that matches where a view has changed, in order, with its matches."""
+        text = view.text
+        if len(text) <= 4 * BLOCK_LENGTH and not self._triggers.occurring(text.encode()):
+            return []  # as for most events
         found: dict[Rule, list[Match]] = defaultdict(list)
         triggered: dict[Rule, list[Range]] = defaultdict(list)
-        for start, end, overlap in _blocks(text, ranges):
+        for start, end, overlap in _blocks(text, view.changed()):
             for index in self._triggers.occurring(text[start : end + overlap].encode()):
                 if index < len(self._others):
                     rule = self._others[index]

@@ -205,6 +205,8 @@ class PatternSet(_PerProcess):
         found = self._compiled.Match(data)
         if not found:
             raise MemoryError("RE2 could not finish its search")
+        if len(found) == 1:
+            return []
         return sorted(found)[:-1]
 
 

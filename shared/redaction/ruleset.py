@@ -120,7 +120,7 @@ class RuleSet:
             for index in self._own_patterns.occurring(view.text.encode()):
                 rule = self._own[index]
                 found.append((rule, list(rule.pattern.matches(view.text))))
-        return found + self._built_in.find(view.text, view.changed())
+        return found + self._built_in.find(view)
 
 
 @lru_cache(maxsize=16)

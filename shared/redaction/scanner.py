@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from agentaudit.shared.redaction import cut_strings, known, literals
@@ -53,7 +53,7 @@ class Scanner:
         """Return the redacted form of each text that has a secret."""
         short = [text for text in texts if len(text) < _MAX_JOINED_LENGTH]
         try:
-            suspects = self._suspects(short)
+            suspects = self.suspects(short)
         except UnicodeEncodeError:
             suspects = set(short)
         suspects.update(texts.difference(short), filter(cut_strings.is_cut, short))
@@ -79,18 +79,19 @@ class Scanner:
         """Return the secrets in a text, with those already `found`, less the user's exceptions."""
         if not text.isascii():
             text = _without_surrogates(text)
-        return self._detect(text, [*found, *cut_strings.detect(text, self._scan_completed)])
+        return self.detect_whole(text, [*found, *cut_strings.detect(text, self)])
 
-    def _scan_completed(self, text: str) -> list[Detection]:
-        return self._detect(text, [])
-
-    def _detect(self, text: str, found: list[Detection]) -> list[Detection]:
+    def detect_whole(
+        self, text: str, found: Sequence[Detection] = (), parse_literals: bool = True
+    ) -> list[Detection]:
+        """Do as `detect` does, for a text that is not cut short and can be encoded."""
         detections: list[Detection] = []
         excepted: list[Detection] = []
         for view in views(text):
             here = self.known.detect(view.text)
             for rule, matches in self._rules.find(view):
-                here += self._extract(rule, view.text, matches)
+                if parse_literals or rule.read != "literal":
+                    here += self._extract(rule, view.text, matches)
             detections += (view.in_original(item) for item in here if item.start < item.end)
             if detections or found:
                 excepted += map(view.in_original, self._exceptions(view))
@@ -122,14 +123,15 @@ class Scanner:
                 return False
         return True
 
-    def _suspects(self, texts: list[str]) -> set[str]:
+    def suspects(self, texts: list[str]) -> set[str]:
         """Return the texts in which any pattern matches, from one scan of them all."""
         touched: list[Detection] = []
         for view in views("\n".join(texts)):
             here = self.known.detect(view.text)
             for _, matches in self._rules.find(view):
                 here += (Detection(m.start, m.end, "") for m in matches if m.start < m.end)
-            touched += map(view.in_original, here)
+            if here:
+                touched += map(view.in_original, here)
         if not touched:
             return set()
         starts = list(accumulate((len(text) + 1 for text in texts), initial=0))

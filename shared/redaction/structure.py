@@ -115,6 +115,9 @@ class StructureWalker:
             self._plain.add(text)
         return redacted
 
+    def _detect(self, text: str) -> list[Detection]:
+        return self._scanner.detect(text)
+
     def _embedded_json(self, text: str) -> str:
         """Redact a string that is JSON by its structure. It is written anew only if it changes."""
         held = self._parsed.get(text) or parse_embedded(text)
@@ -236,7 +239,7 @@ class StructureWalker:
         starts = list(accumulate((len(item) + 1 for item in items), initial=0))
         found: dict[int, list[Detection]] = {}
         index = 0
-        for start, end, kind in sorted(self._scanner.detect(" ".join(items))):
+        for start, end, kind in sorted(self._detect(" ".join(items))):
             while starts[index + 1] <= start:
                 index += 1
             detection = Detection(

@@ -117,9 +117,12 @@ def views(text: str) -> Iterator[View]:
     for sign, escapes, decode in _LAYERS:
         if sign in idle:
             continue
+        decoded = None
         # A search for one character is many times as quick as one for two.
-        if sign[0] in view.text and sign in view.text and (parts := escapes.split(view.text))[1:]:
-            view = _Decoded(view, parts, decode)
+        if sign[0] in view.text and sign in view.text:
+            decoded = _Decoded(view, escapes.split(view.text), decode)
+        if decoded and len(decoded.text) < len(view.text):
+            view = decoded
             idle.clear()
             yield view
         else:
