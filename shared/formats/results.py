@@ -209,6 +209,10 @@ class ResultReader:
         answer = get_member(fields.get("structured_output"), "answer")
         if isinstance(answer, str):
             fields["answer"] = answer
+        elif isinstance(output, dict) and len(output) == 1 and not fields.get("answer"):
+            (only,) = output.values()  # a workflow's author names its output
+            if isinstance(only, str):
+                fields["answer"] = only
 
     def _add_usage(self, fields: dict[str, Json], result: Any, shape: Shape) -> None:
         steps = [step for step in fields.get("steps", []) if step["kind"] == "model"]

@@ -20,6 +20,14 @@ _FAILED_STATUSES = (
 )
 # A result with other keys is a record, whose status may well be that of a failed payment.
 _REPORT_KEYS = _STATUS.keys | _HTTP_STATUS.keys | _CAUSE.keys | _ERROR.keys | {"body", "headers"}
+_SIGNS = _ERROR.keys.union(
+    _FAILED.keys,
+    _SUCCEEDED.keys,
+    _STATUS.keys,
+    _EXIT_CODE.keys,
+    _HTTP_STATUS.keys,
+    {"errors", "error_code"},
+)
 _ERROR_TEXT = re.compile(
     r"""\s*(?:
         [\[<*]{0,2}(?:tool[ _]|tool_use_|api[ ]|http[ ]|mcp[ ])?(?:error|exception|fatal)
@@ -39,6 +47,8 @@ _ERROR_TEXT = re.compile(
 
 def call_error(fields: dict[str, Json], result: Json) -> str:
     """Return why a call failed, by its own fields or else by its result. Empty if it did not."""
+    if _SIGNS.isdisjoint(fields):
+        return result_error(result)
     error = _error_field(fields)
     if not error and type(fields.get("error")) is int and fields["error"]:
         error = str(fields["error"])
@@ -54,7 +64,7 @@ def result_error(result: Json) -> str:
     """Return the failure that a tool's result reports, or nothing."""
     if isinstance(result, str):
         return result if _ERROR_TEXT.match(result) else ""
-    if not isinstance(result, dict):
+    if not isinstance(result, dict) or _SIGNS.isdisjoint(result):
         return ""
     error = _error_field(result)
     if error:

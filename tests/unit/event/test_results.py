@@ -119,6 +119,12 @@ def test_a_stream_that_repeats_its_text_so_far(intake):
     assert read(intake, pieces)["answer"] == "Yes"
 
 
+def test_a_workflows_only_output_is_its_answer(intake):
+    reply = {"workflow_run_id": "w", "data": WORKFLOW | {"outputs": {"回复": "Yes."}}}
+    result = read(intake, reply)
+    assert (result["answer"], result["latency_ms"]) == ("Yes.", 1500)
+
+
 def test_a_filtered_reply_is_blocked(intake):
     choice = {"finish_reason": "content_filter", "message": {"content": None}}
     assert read(intake, {"choices": [choice]})["status"] == "blocked"
