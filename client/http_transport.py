@@ -182,10 +182,8 @@ class HttpTransport:
                 connection.close()
                 if is_reused and not isinstance(error, TimeoutError):
                     continue  # the server closed it while it was idle; a repeat is harmless
-                cause = getattr(error, "strerror", None) or type(error).__name__
                 raise TransportError(
-                    f"The audit server cannot be reached ({cause}). Start it, or check"
-                    " AUDIT_SERVER_URL.",
+                    _describe_failure(error, timeout),
                     maybe_delivered=was_sent,
                     needs_fix=isinstance(error, ssl.SSLCertVerificationError),
                 ) from None
@@ -238,6 +236,16 @@ class HttpTransport:
         if status == 408 or status >= 500:
             return TransportError(f"The audit server failed ({cause}).", maybe_delivered=True)
         return RefusedError(f"The audit server refused it ({cause}).")
+
+
+def _describe_failure(error: Exception, timeout: float) -> str:
+    if isinstance(error, TimeoutError):
+        return (
+            f"The audit server did not answer within {timeout:g} s. Check it, or raise"
+            " AUDIT_REDIS_TIMEOUT_SECONDS."
+        )
+    cause = getattr(error, "strerror", None) or type(error).__name__
+    return f"The audit server cannot be reached ({cause}). Start it, or check AUDIT_SERVER_URL."
 
 
 def _not_our_server(cause: str) -> TransportError:

@@ -88,13 +88,18 @@ def _through_sentinel(url: str, options: dict[str, Any]) -> Redis:
 
 def describe_outage(settings: Settings, error: Exception) -> str:
     """Return one line with the cause and the cure."""
-    cause = Redactor(settings).text(" ".join(str(error).split()).rstrip("."))
+    cause = Redactor(settings).text(_cause_of(error))
     if settings.redis_url:
         return f"Redis cannot be used ({cause}). Start or fix it, or check AUDIT_REDIS_URL."
     return (
         f"The Redis of this data folder cannot be used ({cause})."
         " Run `agentaudit up`, or check AUDIT_DATA_DIR and AUDIT_REDIS_URL."
     )
+
+
+def _cause_of(error: Exception) -> str:
+    """Return Redis's own words, without the place in our script where it stopped."""
+    return " ".join(str(error).partition(" script: ")[0].split()).rstrip(".")
 
 
 @contextmanager
@@ -139,7 +144,7 @@ def check_server(redis: Redis) -> None:
     try:
         _READ_OUR_KEYS(redis)
     except ResponseError as error:
-        cause = str(error).partition(" script: ")[0].rstrip(". ")
+        cause = _cause_of(error)
         cure = "Use a server whose Lua scripts may reach keys that they have not declared."
         if isinstance(error, NoPermissionError) or "ACL" in cause or "can't access" in cause:
             cure = "Give its user `+@all -@dangerous ~rq:* ~agentaudit:*`."

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from redis import Redis, ResponseError
+from redis.exceptions import OutOfMemoryError
 
 from agentaudit.shared.outcomes import QueueHealth
 from agentaudit.shared.queue import keys
@@ -45,6 +46,15 @@ def read_health(redis: Redis) -> QueueHealth:
 def check_writable(redis: Redis) -> None:
     """Raise RedisError if this is a replica, or if it cannot write to its disk."""
     redis.delete(keys.UNUSED)
+
+
+def is_full(redis: Redis) -> bool:
+    """Return whether Redis refuses new events for lack of memory."""
+    try:
+        redis.set(keys.PROBE, 1, xx=True)
+    except ResponseError as error:
+        return isinstance(error, OutOfMemoryError)
+    return False
 
 
 def _age(time: bytes) -> float:

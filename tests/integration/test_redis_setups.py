@@ -61,12 +61,13 @@ def test_a_full_redis_drains_after_a_worker_died_with_a_lease(redis_server, work
     assert read_health(redis).depth == 1
 
 
-def test_a_worker_on_a_full_redis_is_alive_and_can_wait(redis_server):
+def test_a_worker_on_a_full_redis_is_alive_and_can_wait(redis_server, engine):
     redis = redis_server.client
     redis.config_set("maxmemory", 1)
     Heartbeat(redis, "name").beat(is_busy=False, jobs_done=0)
     Leases(Settings.load(), redis).wait_for_job(0.01)
-    assert read_health(redis).workers == 1
+    status = run("status").output
+    assert "Workers:      1" in status and "Redis is full" in status
 
 
 @pytest.mark.slow

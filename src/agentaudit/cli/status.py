@@ -8,7 +8,7 @@ from agentaudit.shared import jsontext
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.outcomes import QueueHealth
 from agentaudit.shared.queue.connection import check_server, open_redis, translate_redis_errors
-from agentaudit.shared.queue.health import durability_warnings, read_health
+from agentaudit.shared.queue.health import durability_warnings, is_full, read_health
 from agentaudit.shared.queue.spool import all_spools
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import check_exists, describe, open_database
@@ -33,6 +33,8 @@ def status(as_json: bool) -> None:
             check_server(redis)
             health = read_health(redis)
             warnings = durability_warnings(redis) + _advice(health, settings)
+            if is_full(redis):
+                warnings.append("Redis is full, so senders spool. Raise its `maxmemory`.")
     except SetupError as error:
         errors.append(str(error))
     for other in server_spools:
