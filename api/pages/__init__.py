@@ -5,11 +5,13 @@ from jinja2 import StrictUndefined
 
 from agentaudit.api.pages import (
     catalogs,
+    conversation_routes,
     detail_routes,
     humanize,
     list_routes,
     overview_routes,
     preferences,
+    review_routes,
 )
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.errors import error_causes
@@ -18,7 +20,14 @@ from agentaudit.api.pages.marking import plain, with_matches
 from agentaudit.api.pages.queue_banner import QueueMonitor
 
 # Importing a routes module registers it.
-__all__ = ["detail_routes", "init_app", "list_routes", "overview_routes"]
+__all__ = [
+    "conversation_routes",
+    "detail_routes",
+    "init_app",
+    "list_routes",
+    "overview_routes",
+    "review_routes",
+]
 
 
 def init_app(app: Flask) -> None:

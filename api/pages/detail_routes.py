@@ -1,18 +1,33 @@
 """The detail page, which shows one run."""
 
 from itertools import pairwise
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlencode
 
-from flask import Response, abort, render_template, request
+from flask import Response, abort, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
+from agentaudit.api.access.access_log import note_shown
 from agentaudit.api.context import database, log_reader, services
 from agentaudit.api.lookup import DeletedError, ErasedError, find_log
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.detail import PARTS, build_detail_view
+from agentaudit.api.pages.notes import notes_of, take_sent_reviews
 from agentaudit.api.pages.traces import trace_notices
 from agentaudit.shared.formats.values import display
+from agentaudit.shared.notes import MAX_NOTE_LENGTH
+from agentaudit.shared.store.holds import holds_on
 from agentaudit.shared.store.integrity.lookup import check_log
 from agentaudit.shared.store.queries import Summary
+from agentaudit.shared.store.queries.filters import cursor_at
+from agentaudit.shared.store.tables import AgentAuditLog, position_of
+
+
+class RejectedReview(NamedTuple):
+    """A review that could not be enqueued. Its form is shown again."""
+
+    text: str
+    error: str
 
 
 @blueprint.get("/audit/<int:log_id>/")
@@ -23,17 +38,7 @@ def detail(log_id: int) -> ResponseReturnValue:
         return render_template("erased.html", log_id=log_id, erased_at=error.erased_at), 410
     except DeletedError:
         return render_template("deleted.html", log_id=log_id, has_key=bool(services().keys())), 410
-    reader = log_reader()
-    view = build_detail_view(log, request.args.get("finding", ""))
-    turns = reader.conversation(view.log)
-    return render_template(
-        "detail.html",
-        view=view,
-        integrity=check_log(database(), services().settings, log_id),
-        neighbours=_turns_beside(log_id, turns) if turns[1:] else reader.neighbours(view.log),
-        turns=turns,
-        trace=trace_notices(view.log, reader, database()),
-    )
+    return render_detail(log)
 
 
 @blueprint.get("/audit/<int:log_id>/<name>.txt")
@@ -42,6 +47,38 @@ def log_part(log_id: int, name: str) -> Response:
     if name not in PARTS:
         abort(404)
     return Response(display(getattr(find_log(log_id), name)), mimetype="text/plain")
+
+
+def render_detail(log: AgentAuditLog, rejected: RejectedReview | None = None) -> str:
+    reader = log_reader()
+    view = build_detail_view(log, request.args.get("finding", ""))
+    turns = reader.conversation(log)
+    note_shown(turn.id for turn in turns)
+    note_shown(card.earlier_id for card in view.sources.earlier if card.earlier_id)
+    sent = take_sent_reviews(log.id)  # first, so that a review just stored is among the notes
+    return render_template(
+        "detail.html",
+        view=view,
+        integrity=check_log(database(), services().settings, log.id),
+        neighbours=_turns_beside(log.id, turns) if turns[1:] else reader.neighbours(log),
+        turns=turns,
+        trace=trace_notices(view.log, reader, database()),
+        holds=holds_on(database(), log.user_id, log.conversation_id),
+        log_notes=notes_of([log.id])[log.id],
+        sent=sent,
+        rejected=rejected,
+        next_url=next_to_review(log),
+        MAX_NOTE_LENGTH=MAX_NOTE_LENGTH,
+    )
+
+
+def next_to_review(log: AgentAuditLog) -> str | None:
+    """Return where a reviewer goes after this run. `queue` holds the filters of their list."""
+    if not request.args.get("queue"):
+        return None
+    cursor = cursor_at(position_of(log.created_at, log.id), newer=False)
+    query = [*parse_qsl(request.args["queue"]), ("cursor", cursor)]
+    return f"{url_for('.review_next')}?{urlencode(query)}"
 
 
 def _turns_beside(log_id: int, turns: list[Summary]) -> tuple[int | None, int | None]:

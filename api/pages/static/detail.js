@@ -131,3 +131,18 @@ hold(document.querySelector("[autofocus]") ?? document.getElementById(location.h
 const turns = document.querySelector(".turns");
 const current = turns?.querySelector("[aria-current]");
 if (current) turns.scrollTop = current.offsetTop - turns.offsetTop - turns.clientHeight / 2;
+
+// While going through a list, one key gives a verdict or moves on. Escape leaves the note.
+document.querySelector(".queue .keys")?.removeAttribute("hidden");
+document.addEventListener("keydown", (event) => {
+  if (event.repeat || event.isComposing || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.target.matches("textarea")) {
+    if (event.key === "Escape") event.target.blur();
+    return;
+  }
+  const control = all("[data-key]").find(({ dataset }) => dataset.key === event.key.toLowerCase());
+  if (!control) return;
+  event.preventDefault();
+  control.focus();
+  control.click();
+});

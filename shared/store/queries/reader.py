@@ -19,6 +19,7 @@ from agentaudit.shared.store.queries.choices import (
     scoped_choices,
     version_dimensions,
 )
+from agentaudit.shared.store.queries.conversations import Conversation
 from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters, cursor_at
 from agentaudit.shared.store.queries.finder import LogFinder, PositionRange, has_row
 from agentaudit.shared.store.queries.search_query import SearchQuery
@@ -87,12 +88,13 @@ class LogReader:
         return self._neighbour(log, newer=True), self._neighbour(log, newer=False)
 
     def conversation(self, log: AgentAuditLog) -> list[Summary]:
-        """Return this log and the turns around it, oldest first, if it names a conversation."""
+        """Return this log and its user's turns around it, oldest first, if it has any."""
         if not log.conversation_id:
             return []
-        same = Filters(conversation_id=log.conversation_id)
-        after, before = (self._beside(log, same, _TURNS_AROUND, newer) for newer in (True, False))
-        positions = [*reversed(before), _position(log), *after]
+        spellings = self._intake.lookup_ids(log.conversation_id)
+        turns = Conversation(self._connection, self._scope, spellings)
+        positions = turns.before(log.user_id, _position(log), _TURNS_AROUND)
+        positions += turns.starting_at(log.user_id, _position(log), _TURNS_AROUND + 1)
         return list(read_summaries(self._connection, positions).values())
 
     @contextmanager

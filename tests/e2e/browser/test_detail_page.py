@@ -29,6 +29,12 @@ RUN = event(
         },
         {"name": "check_stock", "arguments": {"sku": "H" * 200}, "error": "Timed out"},
     ],
+    instructions="Be brief, and never promise a date.",
+    steps=[
+        {"kind": "model", "agent": "Shop", "model": "m-1", "reasoning": "Look the order up."},
+        {"kind": "tool", "tool_call": 0},
+        {"kind": "tool", "tool_call": 1},
+    ],
     structured_output={"intent": "return"},
     conversation_id="c-1",
     created_at="2026-03-01T17:00:00Z",
@@ -93,13 +99,16 @@ def test_marks_work_without_javascript(site, new_page):
     page.locator("a.mark").nth(1).click()
     expect(page.locator(":target")).to_have_text(REFUNDS)
     expect(page.locator(":target")).to_be_in_viewport()
-    expect(page.get_by_role("button")).to_have_count(0)
+    expect(page.locator("button:not(form *):visible")).to_have_count(0)
 
 
 def test_copy_takes_the_answer_as_stored(site, new_page):
     page = new_page(permissions=["clipboard-read", "clipboard-write"])
+    page.clock.install()
     page.goto(f"{site}/audit/1/")
+    page.clock.pause_at("2100-01-01")  # so that the button's reply stays
     page.locator("#answer").get_by_role("button").click()
+    expect(page.locator("#answer").get_by_role("button")).to_have_text("Copied")
     assert page.evaluate("navigator.clipboard.readText()") == RUN["agent_result"]["answer"]
 
 
@@ -116,5 +125,48 @@ def test_axe_finds_no_fault(site, new_page, options):
     for path in ("/audit/9/", "/audit/2/", "/audit/1/"):
         page.goto(site + path)
         if path == "/audit/1/":
+            page.locator("details").evaluate_all("all => all.forEach(one => one.open = true)")
             page.locator("a.mark").first.focus()
         assert axe_violations(page) == [], path
+
+
+def test_a_held_pair_stays_while_the_pointer_crosses_other_sentences(site, page):
+    page.goto(f"{site}/audit/1/")
+    page.locator(".sentence", has_text=REFUNDS).click()
+    page.locator(".sentence").first.hover()
+    expect(page.locator(".passage.active")).to_have_text(REFUNDS)
+    expect(page.locator(".passage.active")).to_be_in_viewport()
+
+
+def test_on_a_phone_back_undoes_a_jump_to_a_source(site, new_page):
+    page = new_page(viewport=PHONE, has_touch=True)
+    page.goto(f"{site}/audit/1/")
+    mark = page.locator(".answer a.mark").nth(1)
+    mark.tap()
+    expect(mark).not_to_be_in_viewport()
+    page.evaluate("history.back()")
+    expect(mark).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("script", [True, False])
+def test_a_finding_opens_the_page_at_its_call_or_sentence(site, new_page, store, script):
+    answer = f"{RETURNS}\n\n" * 40 + RETURNS.replace("30", "45")
+    calls = RUN["agent_result"]["tool_calls"]
+    store(event("e-3", answer=answer, references=[RETURNS] * 12, tool_calls=calls))
+    page = new_page(java_script_enabled=script)
+    page.goto(f"{site}/audit/3/")
+    name = page.locator(".findings a").first.get_attribute("data-finding")
+    page.goto(f"{site}/audit/3/?finding={name}")
+    expect(page.locator(".sentence.flag").last).to_be_in_viewport()
+    page.goto(f"{site}/audit/3/?finding=tool_error")
+    expect(page.locator(".card.failed")).to_be_in_viewport()
+
+
+def test_print_keeps_every_column_of_a_wide_table(site, new_page, store):
+    rows = ["|Destination" * 16, "|-" * 16, "|Nonrefundable" * 15 + "|$999"]
+    store(event("e-3", answer="\n".join(rows)))
+    page = new_page(viewport={"width": 680, "height": 900})  # an A4 page, less its margins
+    page.goto(f"{site}/audit/3/")
+    page.emulate_media(media="print")
+    last = page.locator(".answer td").last.bounding_box()
+    assert last["x"] + last["width"] <= 680

@@ -1,0 +1,80 @@
+"""Taking a review from the detail page, and going through a list's unreviewed runs."""
+
+from urllib.parse import urlencode
+
+from flask import abort, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from agentaudit.api.access import reviews
+from agentaudit.api.context import database, log_reader
+from agentaudit.api.lookup import find_log
+from agentaudit.api.notes import enqueue_review
+from agentaudit.api.pages import preferences
+from agentaudit.api.pages.blueprint import blueprint
+from agentaudit.api.pages.detail_routes import RejectedReview, next_to_review, render_detail
+from agentaudit.api.pages.notes import remember_review, sent_reviews, take_sent_reviews
+from agentaudit.shared.errors import AuditWriteError, InvalidEventError
+from agentaudit.shared.store.notes import read_notes
+from agentaudit.shared.store.queries import FilterError, Filters
+
+_CANDIDATES = 40  # more than a browser remembers as sent
+
+
+@blueprint.post("/audit/<int:log_id>/reviews")
+@reviews
+def post_review(log_id: int) -> ResponseReturnValue:
+    """Take the form. The guard has refused it if another site's page sent it."""
+    log = find_log(log_id)
+    text = request.form.get("note", "").replace("\r\n", "\n").strip()
+    try:
+        note = enqueue_review(log, request.form.get("verdict"), text)
+    except InvalidEventError as error:
+        return render_detail(log, RejectedReview(text, str(error))), 400
+    except AuditWriteError as error:
+        return render_detail(log, RejectedReview(text, str(error))), 503
+    remember_review(log_id, note)
+    return redirect(next_to_review(log) or url_for(".detail", log_id=log_id, _anchor="notes"), 303)
+
+
+@blueprint.get("/audit/<int:log_id>/reviews")
+def review_not_sent(log_id: int) -> ResponseReturnValue:
+    """Lead back to the run. A reviewer whose sign-in had ended comes here after signing in."""
+    queue = request.args.get("queue")
+    return redirect(url_for(".detail", log_id=log_id, queue=queue, unsent=1, _anchor="notes"))
+
+
+@blueprint.get("/audit/review")
+def review_next() -> ResponseReturnValue:
+    """Open the first unreviewed run that meets the list's filters, past their cursor."""
+    try:
+        query = {"tz": (preferences.zone().key,)} | Filters.parameters_of(request.args)
+        # A list of runs with a verdict, such as those to follow up, is gone through as it is.
+        wanted = query.get("review", ("none",))
+        wanted = ("none",) if "none" in wanted else wanted
+        filters = Filters.from_query(query | {"review": wanted, "limit": _CANDIDATES})
+    except FilterError as error:
+        abort(400, str(error))
+    query.pop("cursor", None)
+    queue = urlencode(query, doseq=True)
+    page = log_reader().page(filters)
+    candidates = [item.id for item in page.items]
+    if wanted == ("none",):
+        candidates = _unreviewed(candidates)
+    if candidates:
+        return redirect(url_for(".detail", log_id=candidates[0], queue=queue))
+    return render_template(
+        "review_end.html",
+        queue=queue,
+        cursor=page.next_cursor,
+        from_start=not filters.cursor,
+        sent=take_sent_reviews(),
+    )
+
+
+def _unreviewed(log_ids: list[int]) -> list[int]:
+    """Leave out the runs whose review the filter does not know of yet."""
+    reviewed = {review.log_id for review in sent_reviews() if review.state == "waiting"}
+    for log_id, notes in read_notes(database(), log_ids).items():
+        if any(note.kind == "review" for note in notes):
+            reviewed.add(log_id)
+    return [log_id for log_id in log_ids if log_id not in reviewed]
