@@ -7,6 +7,7 @@ import base64
 import re
 from collections.abc import Callable
 from enum import Enum
+from functools import lru_cache
 
 from agentaudit.shared.redaction.markers import MARKER
 from agentaudit.shared.redaction.names import Sensitivity
@@ -31,7 +32,11 @@ class Syntax(Enum):
 
 def is_secret(value: str, sensitivity: Sensitivity, syntax: Syntax) -> bool:
     """Judge a value that stands under a sensitive name."""
-    value = value.strip()[:SAMPLE_LENGTH]
+    return _is_secret(value.strip()[:SAMPLE_LENGTH], sensitivity, syntax)
+
+
+@lru_cache(maxsize=1024)  # logs and code repeat themselves
+def _is_secret(value: str, sensitivity: Sensitivity, syntax: Syntax) -> bool:
     if not value or MARKER.search(value):
         return False
     if sensitivity is Sensitivity.ALWAYS:

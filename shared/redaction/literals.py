@@ -14,6 +14,7 @@ from agentaudit.shared.redaction.markers import Detection
 from agentaudit.shared.redaction.patterns import Match
 from agentaudit.shared.redaction.structure import (
     HEADER_KEYS,
+    NAME_KEYS,
     NUMERIC_LEVELS,
     SecretField,
     StructureWalker,
@@ -40,6 +41,7 @@ _TO_BRACKET = re.compile(
     r"""(?:"(?:[^"\n]++|"\\)*+"|'(?:[^'\n]++|'\\)*+'|[\w.+-]++(?!\s++\w)|[\s,:=<>]++)*+"""
 )
 _TABLE_START = re.compile(rf"""(?:[\[(]|(?:{"|".join(HEADER_KEYS)})["']?\s?[:=])\s*\Z""")
+_KEY_BEFORE = re.compile(r""" ?:["'](\w+)["']""")  # read backwards
 _LETTER_ESCAPE = re.compile(r"\\u(?!00)")
 
 
@@ -78,7 +80,7 @@ def detect(text: str, matches: list[Match], scanner: "Scanner") -> Iterator[Dete
         else:
             quote = match.start_of("quote")
             string = text.rfind(text[quote], max(done, quote - 200), quote)
-            if string < 0:
+            if string < 0 or ("name" in match.groups and _is_plain_value(text, string)):
                 continue
             parser = _Parser(text, _literal_start(text, string, done, reads_secret_file))
             value = parser.container()
@@ -86,6 +88,12 @@ def detect(text: str, matches: list[Match], scanner: "Scanner") -> Iterator[Dete
         walker = _RecordingWalker(scanner, reads_secret_file)
         walker.value(value, field)
         yield from walker.detections
+
+
+def _is_plain_value(text: str, string: int) -> bool:
+    """Tell whether a string is the value of a field that names nothing, as in `"app": "auth"`."""
+    key = _KEY_BEFORE.match(text[max(0, string - 40) : string][::-1])
+    return key is not None and key[1][::-1] not in NAME_KEYS
 
 
 def _literal_start(text: str, at: int, limit: int, reads_secret_file: bool) -> int:

@@ -27,6 +27,7 @@ _AFTER_QUOTED_KEY = re.compile(r"""["']: ?b?["']\Z""")
 _ELLIPSIS = re.compile(r"\.\.\.|…")
 _CONTAINER = re.compile(r"""[\[{(]{1,8}b?["']""")
 _LINE_NUMBER = re.compile(r"\d{1,6}(?:[\t→:|]| \| )")
+_EXPRESSION = re.compile(r"[(!]*[A-Za-z_.]+(?:$|[(\[])")
 _BARE = re.compile(
     r"""(?:[^\x00-\x20\x7f-\U0010ffff"'`\\&;,<|]
         | \\(?![nrt"'\\u]) | <(?!/|br) | '(?=\w{2})
@@ -117,12 +118,14 @@ def _single_value(
             value = text[at:end]
             if word_pattern("between_strings").match(value):
                 return None
+            quoted = syntax
             if syntax is Syntax.BARE or (trust_quotes and sensitivity is Sensitivity.PASSWORD):
-                syntax = Syntax.LITERAL
-            detections = field_detections(value, sensitivity, syntax)
-            if not detections:
+                quoted = Syntax.LITERAL
+            detections = field_detections(value, sensitivity, quoted)
+            if detections:
+                return Detection(at + detections[0].start, end, sensitivity.kind)
+            if text.startswith(_CLOSERS.get(opener[1], opener[1]), end):
                 return None
-            return Detection(at + detections[0].start, end, sensitivity.kind)
     if sensitivity is not Sensitivity.PASSWORD and (scheme := _SCHEME.match(text, at, at + 80)):
         at, syntax = scheme.end(), Syntax.PROSE
     return _unquoted_value(text, at, sensitivity, syntax)
@@ -190,12 +193,12 @@ def _unquoted_value(
 
 def _is_variable(text: str, before: str, value: str, after: int) -> bool:
     """Tell from the code around an unquoted value that it is a name or an expression."""
-    if before.endswith(" = ") and not value[0].isdigit():
-        is_token = value.isalnum() and is_random(value)
-        if word_pattern("code_assignment").search(before) and not is_token:
-            return True
-    ends_statement = before.endswith((": ", " = ")) and text.startswith((",\n", ";\n"), after)
-    return ends_statement and value.isalpha() and not is_random(value)
+    if not before.endswith((": ", " = ")) or not _EXPRESSION.match(value) or is_random(value):
+        return False
+    if word_pattern("code_assignment").search(before):
+        return True
+    is_indented = before.rpartition("\n")[2].startswith((" ", "\t"))
+    return is_indented and value.isalpha() and text.startswith((",\n", ";\n"), after)
 
 
 def _end(pattern: re.Pattern[str], text: str, at: int, limit: int) -> int:

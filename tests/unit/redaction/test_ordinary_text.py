@@ -56,6 +56,8 @@ def test_a_numbered_listing_stays(redactor, form, first):
     "template",
     [
         "user: bob pass: <pw>",
+        "user = bob, password = <pw>",
+        'token = "<h32>是',
         "the ssh pass is <pw>",
         "my pin is <d6>",
         "self.password = '<pw>'",
