@@ -3,11 +3,15 @@ import subprocess
 
 import pytest
 
+from agentaudit.shared.notes import make_note
 from agentaudit.shared.queue.connection import open_redis
+from agentaudit.shared.queue.payloads import NotePayload
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.store.database import open_database
+from agentaudit.shared.store.database import open_database, write_transaction
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.migrations import migrate
+from agentaudit.worker.notes import write_notes
 from agentaudit.worker.worker import BatchWorker
 from agentaudit.worker.writer import Draft, store_logs
 from tests.servers import (
@@ -82,6 +86,31 @@ def store(context):
         return [outcome.log_id for outcome in store_logs(context, drafts)]
 
     return store
+
+
+@pytest.fixture
+def add_note(context):
+    """Store feedback or a review through the write path, with no queue."""
+
+    def add_note(event_id, kind, value):
+        payload = NotePayload(make_note(context.redactor, kind, event_id, value))
+        with write_transaction(context.engine) as connection:
+            write_notes(connection, context, [payload])
+
+    return add_note
+
+
+@pytest.fixture
+def analyse(engine):
+    """Do all the work that follows the commit, with no queue."""
+
+    def analyse():
+        builder = Builder(Settings.load(), engine)
+        while builder.build_some():
+            pass
+        return builder
+
+    return analyse
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from agentaudit.shared.event import id_key
 from agentaudit.shared.outcomes import Outcome
 from agentaudit.shared.queue.payloads import NotePayload
 from agentaudit.shared.store.tables import logs, records, waiting_notes
-from agentaudit.worker import tombstones
+from agentaudit.worker import derived, tombstones
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.records import NewRecord, add_record
@@ -28,6 +28,7 @@ def write_notes(
     ledger = Ledger(connection, context.signer)
     outcomes = [_write_note(connection, context, ledger, payload) for payload in payloads]
     ledger.seal()
+    derived.refresh_notes(connection, [one.log_id for one in outcomes if one.log_id is not None])
     return outcomes
 
 

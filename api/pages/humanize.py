@@ -44,7 +44,7 @@ def compact(count: int) -> str:
     """Return a large count in few characters, in the units that the reader's language uses."""
     for size, unit in _UNITS[language()].items():
         if count >= max(size, 10_000):
-            return f"{count / size:,.1f}".removesuffix(".0") + unit
+            return f"{float(f'{count / size:.3g}'):,g}{unit}"
     return number(count)
 
 

@@ -10,7 +10,7 @@ from flask import url_for
 
 from agentaudit.shared.analysis import FINDING_NAMES
 from agentaudit.shared.event.text import clean_text
-from agentaudit.shared.store.facts import META, label_value
+from agentaudit.shared.store.facts import META, YES, label_value
 from agentaudit.shared.store.queries import (
     Bucket,
     FilterError,
@@ -29,6 +29,7 @@ ALL_ROWS = 200
 CHART_HEIGHT = 100
 MIN_BAR_HEIGHT = 2  # so that a small count does not look like none
 
+_PAGES = ("index", "overview", "review_next")
 _DAILY_FROM = 3 * DAY  # a period this long is drawn by whole days
 _LONGEST_DRAWN = 3660 * DAY  # of a longer period, only the part with runs is drawn
 _TICK = timedelta(microseconds=1)
@@ -67,7 +68,7 @@ class Links:
         self.query = query
         self._filters = filters
         self._options = options
-        self._paths = {name: url_for(f"pages.{name}") for name in ("index", "overview")}
+        self._paths = {name: url_for(f"pages.{name}") for name in _PAGES}
 
     def runs(self, *changes: Mapping[str, Any], **more: Any) -> str:
         """Return the list of the runs that meet the changed filters."""
@@ -75,6 +76,10 @@ class Links:
 
     def overview(self, *changes: Mapping[str, Any], **more: Any) -> str:
         return self._address("overview", self.query, self._options.to_query(), *changes, more)
+
+    def review(self, **changes: Any) -> str:
+        """Return the first unreviewed one of those runs."""
+        return self._address("review_next", self.query, changes)
 
     def within(self, bucket: Bucket) -> dict[str, str]:
         """Return the filters for the part of a bucket that lies in the page's period."""
@@ -118,6 +123,8 @@ class Overview:
     charts: dict[str, Chart]
     findings: list[Group]
     """The gravest first."""
+    unreviewed_flagged: int
+    unreviewed_down: int
     tables: dict[str, Groups]
     version: str
     versions_on_offer: list[str]
@@ -135,6 +142,8 @@ def build_overview(reader: LogReader, filters: Filters, options: Options) -> Ove
     with reader.tally(filters) as tally:
         stats = _stats(tally, filters)
         findings = tally.groups("finding", keys=filters.finding).items
+        unreviewed_flagged = _unreviewed(tally, "flagged", YES)
+        unreviewed_down = _unreviewed(tally, "feedback", "down")
         tables = _tables(tally, filters, options, version)
     first_seen = {}
     for group in tables["version"].items[:ROWS]:
@@ -145,11 +154,18 @@ def build_overview(reader: LogReader, filters: Filters, options: Options) -> Ove
         stats=stats,
         charts={name: _chart(stats.buckets, value) for name, value in _CHARTS.items()},
         findings=sorted(findings, key=lambda group: FINDING_NAMES.index(group.key)),
+        unreviewed_flagged=unreviewed_flagged,
+        unreviewed_down=unreviewed_down,
         tables=tables,
         version=version,
         versions_on_offer=list(dict.fromkeys(["instructions", *on_offer, version])),
         first_seen=first_seen,
     )
+
+
+def _unreviewed(tally: Tally, dimension: str, value: str) -> int:
+    groups = tally.groups(dimension, keys=[value]).items
+    return sum(group.totals.runs - group.totals.reviewed for group in groups)
 
 
 def _usual_version(on_offer: list[str]) -> str:

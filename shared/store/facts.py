@@ -7,13 +7,14 @@ their labels, and totals are kept for each label.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from agentaudit.shared.notes import NoteKind
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.search.index import log_tools
-from agentaudit.shared.store.tables import BigId, logs, schema
+from agentaudit.shared.store.tables import BigId, logs, records, schema
 from agentaudit.shared.totals import SUMS, Totals
 
 KIND = "analysis"
@@ -99,6 +100,13 @@ def label_value(text: str) -> str:
         return text
     digest = sha256(text.encode()).hexdigest()[:12]
     return f"{text[: MAX_VALUE_LENGTH - 13]}…{digest}"
+
+
+def latest_note(kind: NoteKind) -> sa.ScalarSelect[Any]:
+    """Select the rating or verdict of the latest such note on a row of `logs`, or null."""
+    query = sa.select(records.c.value).where(records.c.log_id == logs.c.id, records.c.kind == kind)
+    query = query.order_by(records.c.created_at.desc(), records.c.id.desc())
+    return query.limit(1).correlate(logs).scalar_subquery()
 
 
 def read_facts(connection: sa.Connection, chosen: sa.ColumnElement[bool]) -> dict[int, Facts]:

@@ -9,8 +9,9 @@ from agentaudit.worker.derived.analysis import LogAnalysis
 from agentaudit.worker.derived.backlog import Backlog
 from agentaudit.worker.derived.kind import DerivedKind, LogKey, LogRow, read_keys
 from agentaudit.worker.derived.search import SearchIndex
+from agentaudit.worker.derived.totals import refresh_notes
 
-__all__ = ["KINDS", "Computed", "LogKey", "compute", "remove", "store"]
+__all__ = ["KINDS", "Computed", "LogKey", "compute", "refresh_notes", "remove", "store"]
 
 KINDS: list[DerivedKind[Any, Any]] = [SearchIndex(), LogAnalysis()]
 

@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from agentaudit.shared.notes import VALUES as NOTE_VALUES
 from agentaudit.shared.store.facts import (
     ANY_RUN,
     UNREVIEWED,
+    Calls,
     Facts,
+    Label,
     add_labels,
+    latest_note,
     log_facts,
     log_labels,
     read_facts,
@@ -47,7 +51,8 @@ _DELETE = rollups.delete().where(*(column == sa.bindparam(column.name) for colum
 
 
 def add_facts(connection: sa.Connection, by_log_id: Mapping[int, Facts]) -> None:
-    """Store the facts of logs that have none, and add them to the rollups."""
+    """Store the facts of logs that have none, with their notes, and add them to the rollups."""
+    _apply_notes(connection, by_log_id)
     rows, labels = [], []
     for log_id, facts in by_log_id.items():
         sums = {name: getattr(facts.totals, name) for name in SUMS}
@@ -71,6 +76,17 @@ def remove_facts(connection: sa.Connection, log_ids: Sequence[int]) -> None:
     for table in (log_facts, log_labels):
         connection.execute(table.delete().where(among(connection, table.c.position, list(found))))
     _update_rollups(connection, found.values(), subtract=True)
+
+
+def refresh_notes(connection: sa.Connection, log_ids: Sequence[int]) -> None:
+    """Count these logs' latest notes. One that has no facts yet gets them with its analysis."""
+    chosen = among(connection, log_facts.c.log_id, log_ids)
+    found = read_facts(connection, chosen)
+    add_labels(connection, found)
+    keys = connection.execute(sa.select(log_facts.c.log_id, log_facts.c.position).where(chosen))
+    by_log_id = {log_id: found[position] for log_id, position in keys}
+    remove_facts(connection, log_ids)
+    add_facts(connection, by_log_id)
 
 
 def is_damaged(connection: sa.Connection) -> bool:
@@ -98,6 +114,20 @@ def is_damaged(connection: sa.Connection) -> bool:
 def clear(connection: sa.Connection) -> None:
     for table in (log_facts, log_labels, rollups):
         connection.execute(table.delete())
+
+
+def _apply_notes(connection: sa.Connection, by_log_id: Mapping[int, Facts]) -> None:
+    """Put each log's latest notes into its facts. Under the lock, no new note can be missed."""
+    query = sa.select(logs.c.id, latest_note("feedback"), latest_note("review"))
+    query = query.where(among(connection, logs.c.id, list(by_log_id)))
+    for log_id, rating, verdict in connection.execute(query).all():
+        facts = by_log_id[log_id]
+        for kind, latest in (("feedback", rating), ("review", verdict)):
+            for value in NOTE_VALUES[kind]:
+                facts.totals = facts.totals._replace(**{value: int(value == latest)})
+                facts.labels.pop(Label(kind, value), None)
+            if latest in NOTE_VALUES[kind]:
+                facts.labels[Label(kind, latest)] = Calls()
 
 
 def _update_rollups(connection: sa.Connection, runs: Iterable[Facts], subtract: bool) -> None:

@@ -79,6 +79,12 @@ class Filters(BaseModel):
     relied_on: Texts = Field((), description="A document that a sentence of the answer rests on.")
     instructions: Texts = Field((), description="The digest of the run's instructions.")
     meta: dict[str, Texts] = Field({}, description="A value in the run's metadata, under KEY.")
+    feedback: Annotated[tuple[Literal["up", "down"], ...], _AnyOf] = Field(
+        (), description="The latest feedback."
+    )
+    review: Annotated[tuple[Literal["none", "correct", "wrong", "follow_up"], ...], _AnyOf] = Field(
+        (), description="The latest review's verdict, or none."
+    )
     missing: Annotated[tuple[Literal["scenario_id", "model_name"], ...], _AnyOf] = Field(
         (), max_length=1, description="A field that the run left empty."
     )

@@ -14,8 +14,10 @@ from agentaudit.shared.store.facts import (
     IS_FAILED,
     META,
     NEVER_FAILED,
+    UNREVIEWED,
     YES,
     label_value,
+    latest_note,
     log_facts,
     log_labels,
 )
@@ -28,7 +30,7 @@ from agentaudit.shared.store.tables import ID_BITS, logs, position_of
 Condition = sa.ColumnElement[bool]
 
 _IDS = ("event_id", "conversation_id", "user_id", "scenario_id")
-_LABELS = ("finding", "document", "relied_on", "instructions")
+_LABELS = ("finding", "document", "relied_on", "instructions", "feedback", "review")
 _SAMPLE = 200  # index entries read to judge how common a value is
 _STATUSES = distinct_values(logs.c.status)
 
@@ -128,6 +130,9 @@ class LogFinder:
             self._lookups.append(Lookup(log_tools, log_tools.c.name, values))
         elif name == "failed":
             self._add_failed(values == (YES,))
+        elif name == UNREVIEWED.dimension and UNREVIEWED.value in values:  # no label says so
+            verdict = sa.func.coalesce(latest_note("review"), UNREVIEWED.value)
+            self._checks.append(verdict.in_(values))
         elif name in ("flagged", "unpriced") and values != (YES,):
             self._checks.append(has_row(log_facts, logs.c.position, log_facts.c[name] == 0))
         else:

@@ -43,6 +43,8 @@ OPTIONS = {
     "relied_on": ("--relied-on",),
     "instructions": ("--instructions",),
     "meta": ("--meta",),
+    "feedback": ("--feedback",),
+    "review": ("--review",),
     "missing": ("--missing",),
     "since": ("--since",),
     "until": ("--until",),

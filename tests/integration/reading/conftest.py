@@ -1,9 +1,7 @@
 import pytest
 
 from agentaudit.shared.scope import Scope
-from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.queries import Filters, LogReader, searching
-from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.removal.remover import Remover
 from agentaudit.worker.removal.selection import Selection
 
@@ -38,19 +36,6 @@ def find_both_ways(find, monkeypatch):
         return found
 
     return find_both_ways
-
-
-@pytest.fixture
-def analyse(context):
-    """Do all the work that follows the commit, as a worker would."""
-
-    def analyse():
-        builder = Builder(Settings.load(), context.engine)
-        while builder.build_some():
-            pass
-        return builder
-
-    return analyse
 
 
 @pytest.fixture

@@ -75,6 +75,22 @@ def test_the_filters_that_need_analysis(store, analyse, find):
         assert "".join(find(**query)) == expected, query
 
 
+def test_the_latest_note_counts_whether_it_came_before_the_analysis_or_after(
+    store, analyse, add_note, find, reader
+):
+    add_note("a", "feedback", "down")
+    store(event("a"), event("b"), event("c"))
+    add_note("b", "review", "wrong")
+    assert find(review="none") == ["c", "a"]
+    analyse()
+    assert (find(feedback="down"), find(review="wrong")) == (["a"], ["b"])
+    add_note("b", "review", "correct")
+    assert (find(review="wrong"), find(review=["none", "correct"])) == ([], ["c", "b", "a"])
+    totals = reader.stats(Filters()).totals
+    assert (totals.down, totals.wrong, totals.correct) == (1, 0, 1)
+    assert reader.stats(Filters(review="none")).runs == 2
+
+
 def test_a_status_of_ones_own_is_a_failure_if_it_has_an_error(store, analyse, reader, find):
     statuses = ("failed", "timeout", "paused", "blocked", "success")
     store(

@@ -9,7 +9,6 @@ from agentaudit.cli import main
 from agentaudit.shared.store import search
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.worker.derived import backlog
-from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.derived.search import SearchIndex
 from agentaudit.worker.removal.remover import Remover
 from agentaudit.worker.removal.selection import Selection
@@ -40,13 +39,6 @@ def empty(engine, *tables):
                 connection.exec_driver_sql(f"DELETE FROM {table}")
 
 
-def rebuild(context):
-    builder = Builder(context.settings, context.engine)
-    while builder.build_some():
-        pass
-    return builder
-
-
 @pytest.mark.parametrize("lost", [(), ("log_search",), ("log_search_index",)])
 def test_reindex_restores_the_index(stored, engine, find_both_ways, lost):
     empty(engine, *lost)
@@ -64,7 +56,7 @@ def test_the_worker_rebuilds_only_a_changed_version(stored, engine, work, find, 
     assert len(find(q="refund")) == 7
 
 
-def test_a_log_erased_during_a_rebuild_stays_erased(stored, context, engine, monkeypatch):
+def test_a_log_erased_during_a_rebuild_stays_erased(stored, context, engine, analyse, monkeypatch):
     compute = SearchIndex.compute
 
     def erase_meanwhile(self, log):
@@ -74,14 +66,14 @@ def test_a_log_erased_during_a_rebuild_stays_erased(stored, context, engine, mon
 
     monkeypatch.setattr(SearchIndex, "compute", erase_meanwhile)
     monkeypatch.setattr(search, "VERSION", "next")
-    rebuild(context)
+    analyse()
     with engine.connect() as connection:
         words = connection.exec_driver_sql("SELECT words FROM log_search").scalars().all()
     assert len(words) == 6
     assert "n5" not in " ".join(words)
 
 
-def test_a_log_that_kills_the_rebuild_is_passed_over(stored, context, engine, find, monkeypatch):
+def test_a_log_that_kills_the_rebuild_is_passed_over(stored, engine, analyse, find, monkeypatch):
     compute = SearchIndex.compute
 
     def die(self, log):
@@ -95,6 +87,6 @@ def test_a_log_that_kills_the_rebuild_is_passed_over(stored, context, engine, fi
     monkeypatch.setattr(backlog, "LEASE", timedelta(0))
     for _ in range(3):
         with pytest.raises(Killed):
-            rebuild(context)
-    assert not rebuild(context).is_pending()
+            analyse()
+    assert not analyse().is_pending()
     assert sorted(find(q="refund")) == ["e0", "e1", "e2", "e3", "e4", "e6"]

@@ -10,8 +10,10 @@ import sqlalchemy as sa
 
 from agentaudit.shared.analysis import analyze
 from agentaudit.shared.event import is_failure
+from agentaudit.shared.notes import VALUES
 from agentaudit.shared.store.facts import log_facts, log_labels
 from agentaudit.shared.store.history import load_history
+from agentaudit.shared.store.notes import read_notes
 from agentaudit.shared.store.queries import Filters, tally
 from agentaudit.shared.store.rollups import rollups
 from agentaudit.worker.derived import backlog
@@ -32,8 +34,18 @@ FILTERS = {  # each one's values, and the dimension of the plain count that it t
     "finding": (["tool_error", "unsourced_figure", "contradiction"], "finding"),
     "meta.v": (["1", "2"], "meta.v"),
     "user_id": (["u"], "user"),
+    "feedback": (["up", "down"], "feedback"),
+    "review": (["none", "wrong", "correct"], "review"),
     "failed": (["true", "false"], "failed"),
     "flagged": (["true", "false"], "flagged"),
+}
+NEED_ANALYSIS = FILTERS.keys() - {
+    "scenario_id",
+    "model_name",
+    "status",
+    "tool",
+    "user_id",
+    "failed",
 }
 GROUPS = ("day", "scenario", "model", "tool", "document", "instructions", "finding", "meta.v")
 
@@ -101,6 +113,8 @@ def plain_run(connection, log):
         cost_nano_usd=round(MICRO_USD.get(log.model_name, 0) * 1000) if tokens else 0,
         latency_us=round((log.latency_ms or 0) * 1000),
     )
+    latest = {note.kind: note.value for note in read_notes(connection, [log.id])[log.id]}
+    sums.update(latest.values())
     digest = sha256(log.instructions.encode()).hexdigest()[:12]
     keys = {
         "scenario": [log.scenario_id],
@@ -114,6 +128,8 @@ def plain_run(connection, log):
         "finding": found.finding_names,
         "instructions": [digest] if log.instructions else [],
         "meta.v": [str(value) for value in log.metadata.values()],
+        "feedback": [latest.get("feedback")],
+        "review": [latest.get("review", "none")],
         "failed": [str(bool(sums["failed"])).lower()],
         "flagged": [str(bool(sums["flagged"])).lower()],
     }
@@ -139,7 +155,7 @@ def check(reader, runs, query, scenarios, analysed):
     """Before the analysis is done, only what needs none is compared."""
     names = ["runs", "failed", "latency_us"]
     if analysed:
-        names += ["flagged", "tokens", "cost_nano_usd"]
+        names += ["flagged", "tokens", "cost_nano_usd", "up", "down", "wrong", "correct"]
     found = [
         (log, Counter({name: sums[name] for name in names}), keys)
         for log, sums, keys in matching(runs, query, scenarios)
@@ -172,7 +188,9 @@ def check(reader, runs, query, scenarios, analysed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
-def test_totals_equal_a_plain_count(context, store, erase, analyse, reader_for, monkeypatch, seed):
+def test_totals_equal_a_plain_count(
+    context, store, erase, add_note, analyse, reader_for, monkeypatch, seed
+):
     monkeypatch.setattr(backlog, "BATCH_SIZE", 7)
     monkeypatch.setattr(tally, "EXACT_PERCENTILES", 0)  # so that charts read the rollups
     monkeypatch.setattr("agentaudit.worker.removal.remover.PAUSE_SECONDS", 0)
@@ -181,11 +199,17 @@ def test_totals_equal_a_plain_count(context, store, erase, analyse, reader_for, 
     ids = store(*(some_event(chance, next(numbers)) for _ in range(25)))
 
     for _ in range(4):
-        for action in chance.choices(["store", "erase", "build", "rebuild"], [3, 2, 4, 1], k=8):
+        for action in chance.choices(
+            ["store", "erase", "note", "build", "rebuild"], [3, 2, 5, 4, 1], k=12
+        ):
             if action == "store":
                 ids += store(*(some_event(chance, next(numbers)) for _ in range(4)))
             elif action == "erase":
                 erase(ids.pop(chance.randrange(len(ids))))
+            elif action == "note":
+                kind = chance.choice(["feedback", "review"])
+                log = reader_for(None).get(chance.choice(ids[-6:]))
+                add_note(log.event_id, kind, chance.choice(VALUES[kind]))
             elif action == "build":
                 builder.build_some()
             else:
@@ -198,10 +222,7 @@ def test_totals_equal_a_plain_count(context, store, erase, analyse, reader_for, 
             for _ in range(10 if analysed else 4):
                 query, scenarios = some_query(chance), chance.choice([None, None, ("a",)])
                 if not analysed:
-                    needs_analysis = ("tool_error", "document", "relied_on", "finding", "meta.v")
-                    query = {
-                        k: v for k, v in query.items() if k not in (*needs_analysis, "flagged")
-                    }
+                    query = {k: v for k, v in query.items() if k not in NEED_ANALYSIS}
                 check(reader_for(scenarios), runs, query, scenarios, analysed)
 
     for log_id in ids:

@@ -9,7 +9,7 @@ TOKENS = {"input_tokens": 1000, "output_tokens": 100}
 
 
 @pytest.fixture
-def stats(store, work):
+def stats(store, analyse):
     calls = [{"name": "pay", "arguments": {}, "result": text} for text in ("Error: no", "Paid")]
     store(
         event("1", created_at="2026-03-01T15:59:59Z", model_name="gpt-4o", usage=TOKENS),
@@ -17,7 +17,7 @@ def stats(store, work):
         event("3", created_at="2026-03-05T00:00:00Z", references=[POLICY], tool_calls=calls),
         event("4", created_at="2026-03-05T00:00:00Z", references=[POLICY], answer="", error="No."),
     )
-    work()
+    analyse()
     app = create_app()
     yield lambda query: app.test_client().get(f"/api/v1/stats?{query}").json
     app.extensions["agentaudit"].engine.dispose()

@@ -1,0 +1,112 @@
+import re
+from urllib.parse import urlsplit
+
+import pytest
+
+from agentaudit.shared.store.queries import tally
+from tests.events import event
+from tests.shop_runs import shop_runs
+
+
+@pytest.fixture
+def shop(store, analyse, add_note):
+    store(*shop_runs(), event("bare", usage={"input_tokens": 9}))
+    for event_id, kind, value in [
+        ("refund-0", "feedback", "down"),
+        ("refund-1", "feedback", "down"),
+        ("parcel-1", "feedback", "up"),
+        ("refund-1", "review", "wrong"),
+        ("refund-2", "review", "correct"),
+        ("order-0", "review", "follow_up"),
+    ]:
+        add_note(event_id, kind, value)
+    analyse()
+
+
+@pytest.fixture
+def listed(web):
+    """The event ids of the runs that a link to the list shows."""
+
+    def listed(link):
+        address = urlsplit(link["href"])
+        assert address.path == "/audit/"
+        items = web.get(f"/api/v1/logs?{address.query}&limit=200").json["items"]
+        return [item["event_id"] for item in items]
+
+    return listed
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "tz=Asia/Kathmandu",
+        "period=all&version=meta.release",
+        "tool=pay&tool=find_order&tool_error=pay",
+        "finding=unsourced_figure&finding=tool_error&review=none&review=wrong",
+        "relied_on=returns.pdf&q=退款",
+    ],
+)
+def test_every_count_leads_to_exactly_its_runs(shop, visit, listed, query):
+    page = visit(f"/audit/overview?{query}")
+    links = {link["href"]: link for link in page.select("a[data-figure]") if "%" not in link.text}
+    links |= {link["href"]: link for link in page.select("a[data-figure]:has(.count)")}
+    assert len(links) > 5
+    for link in links.values():
+        count = (link.select_one(".count") or link).text
+        assert len(listed(link)) == int(re.search(r"\d+", count)[0]), link
+    bars = page.select(".tile.runs svg a")
+    assert [len(listed(bar)) for bar in bars] == [int(bar.title.text.split("·")[1]) for bar in bars]
+    assert sum(len(listed(bar)) for bar in bars) == int(page.select_one(".tile.runs .figure").text)
+
+
+def test_feedback_what_awaits_review_and_agreement(shop, visit, listed):
+    page = visit("/audit/overview")
+    assert listed(page.select_one("[data-figure=down_unreviewed]")) == ["refund-0"]
+    assert len(listed(page.select_one("[data-figure=flagged_unreviewed]"))) == 4
+    assert page.select_one("#agreement tbody tr").text.split()[-5:] == ["1", "50%", "1", "50%", "0"]
+
+
+def test_a_cost_that_is_partly_unknown_says_so(shop, visit, listed):
+    page = visit("/audit/overview")
+    assert page.select_one(".tile.cost .figure").text == "$0.72+"
+    assert listed(page.select_one("[data-figure=unpriced]")) == ["bare"]
+    assert page.select("#by-model tbody td")[-1].text == "Unknown"
+
+
+def test_a_document_is_found_by_a_part_of_its_name(shop, visit):
+    page = visit("/audit/overview?document_name=G+<20")
+    assert [cell.text for cell in page.select("#by-document tbody th")] == ["Shipping <2019>"]
+    assert not visit("/audit/overview?document_name=%25").select("#by-document tbody th")
+
+
+def test_it_says_what_waits_and_what_was_not_counted(store, visit, monkeypatch):
+    assert "No runs in this period" in visit("/audit/overview").text
+    store(*(event(str(n)) for n in range(3)))
+    assert "3 runs wait for analysis" in visit("/audit/overview").text
+    monkeypatch.setattr(tally, "MAX_COUNT", 2)
+    assert "only the newest 2 matching runs" in visit("/audit/overview?q=退款").text
+
+
+def test_it_opens_at_the_newest_runs_if_none_is_recent(store, visit):
+    store(event(created_at="2020-05-14T08:00:00Z"))
+    page = visit("/audit/overview")
+    assert [one["value"] for one in page.select("[type=date]")] == ["2020-05-01", "2020-05-14"]
+
+
+@pytest.mark.parametrize(
+    ("query", "status"),
+    [
+        ("since=0001-01-01&until=9999-12-31&tz=Asia/Tokyo", 200),
+        ("since=9999-12-30&until=9999-12-31&tz=America/Lima", 200),
+        ("since=2020-01-02&until=2020-01-01", 200),
+        ("until=1969-01-01", 200),
+        ("meta.a%00=%00&expand=x&document_name=%00&model_name=a&model_name=b", 200),
+        ("since=soon", 400),
+        ("version=day", 400),
+        ("tz=Mars/Base", 400),
+    ],
+)
+def test_odd_addresses(store, analyse, visit, query, status):
+    store(event())
+    analyse()
+    visit(f"/audit/overview?{query}", status)
