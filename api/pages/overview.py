@@ -29,9 +29,10 @@ ALL_ROWS = 200
 CHART_HEIGHT = 100
 MIN_BAR_HEIGHT = 2  # so that a small count does not look like none
 
-_PAGES = ("index", "overview", "review_next")
 _DAILY_FROM = 3 * DAY  # a period this long is drawn by whole days
-_LONGEST_DRAWN = 3660 * DAY  # of a longer period, only the part with runs is drawn
+# Of a period beyond these, only the part that has runs is drawn.
+_LONGEST_DRAWN = 3660 * DAY
+_LATEST_DRAWN = 2**33
 _TICK = timedelta(microseconds=1)
 
 
@@ -68,7 +69,7 @@ class Links:
         self.query = query
         self._filters = filters
         self._options = options
-        self._paths = {name: url_for(f"pages.{name}") for name in _PAGES}
+        self._paths = {name: url_for(f"pages.{name}") for name in ("index", "overview")}
 
     def runs(self, *changes: Mapping[str, Any], **more: Any) -> str:
         """Return the list of the runs that meet the changed filters."""
@@ -76,10 +77,6 @@ class Links:
 
     def overview(self, *changes: Mapping[str, Any], **more: Any) -> str:
         return self._address("overview", self.query, self._options.to_query(), *changes, more)
-
-    def review(self, **changes: Any) -> str:
-        """Return the first unreviewed one of those runs."""
-        return self._address("review_next", self.query, changes)
 
     def within(self, bucket: Bucket) -> dict[str, str]:
         """Return the filters for the part of a bucket that lies in the page's period."""
@@ -178,7 +175,7 @@ def _stats(tally: Tally, filters: Filters) -> Stats:
     if not (filters.since and filters.until and filters.since <= filters.until):
         return tally.stats()
     start, end = int(filters.since.timestamp()), int(filters.until.timestamp()) + 1
-    if start < 0 or end - start > _LONGEST_DRAWN:
+    if start < 0 or end > _LATEST_DRAWN or end - start > _LONGEST_DRAWN:
         return tally.stats()
     min_width = 1
     if end - start > _DAILY_FROM:

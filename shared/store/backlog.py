@@ -1,5 +1,7 @@
 """The tables that say which logs still wait for their derived data."""
 
+from typing import NamedTuple
+
 import sqlalchemy as sa
 
 from agentaudit.shared.store.tables import UtcDateTime, logs, schema
@@ -27,15 +29,32 @@ backlog = sa.Table(
     sqlite_with_rowid=False,
 )
 
+FEW = 20_000  # logs that are quick to read by their ids
 
-def waiting_logs(connection: sa.Connection, kind: str) -> list[sa.ColumnElement[bool]]:
-    """Return tests of `logs` for those that wait, newest first. No log meets two of them."""
-    query = sa.select(progress.c.rebuild_id, progress.c.newest_id).where(progress.c.kind == kind)
-    rebuild_id, newest_id = connection.execute(query).first() or (0, 0)
-    queued = sa.select(backlog.c.log_id).where(
-        backlog.c.kind == kind, backlog.c.log_id.between(rebuild_id + 1, newest_id)
-    )
-    tests = [logs.c.id > newest_id, logs.c.id.in_(queued)]
-    if rebuild_id:
-        tests.append(logs.c.id <= rebuild_id)
-    return tests
+
+class Waiting(NamedTuple):
+    """Some of the logs that wait."""
+
+    condition: sa.ColumnElement[bool]
+    many: bool = False
+    """Whether they are too many to read by id. The condition then leaves the index to others."""
+    is_rebuild: bool = False
+
+
+def waiting_logs(connection: sa.Connection, kind: str) -> list[Waiting]:
+    """Return the logs that wait: new, queued and not yet rebuilt. None is in two of these."""
+    last_id = sa.select(sa.func.coalesce(sa.func.max(logs.c.id), 0)).scalar_subquery()
+    query = sa.select(progress.c.rebuild_id, progress.c.newest_id, last_id)
+    state = connection.execute(query.where(progress.c.kind == kind)).first()
+    if state is None:
+        return []
+    rebuild_id, newest_id, last = state
+    queued = sa.select(backlog.c.log_id).where(backlog.c.kind == kind)
+    waiting = [Waiting(logs.c.id.in_(queued))]
+    for low, high, is_rebuild in ((newest_id + 1, last, False), (1, rebuild_id, True)):
+        if low <= high:
+            many = high - low >= FEW
+            log_id = logs.c.id + 0 if many else logs.c.id
+            condition = log_id.between(low, high) & (logs.c.id + 0).not_in(queued)
+            waiting.append(Waiting(condition, many, is_rebuild))
+    return waiting

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from agentaudit.shared.store.backlog import waiting_logs
+from agentaudit.shared.store.backlog import FEW, Waiting, waiting_logs
 from agentaudit.shared.store.facts import (
     ANY_RUN,
     KIND,
@@ -72,6 +72,10 @@ _COLUMN_OF = {"scenario": "scenario_id", "model": "model_name", "status": "statu
 _IDS = ("scenario_id", "conversation_id", "user_id", "event_id")
 _ONE_PER_RUN = ("status", "model_name", "instructions", "feedback", "review")
 _FLAGS = ("failed", "flagged", "unpriced")
+
+_OLDEST_HAS_FACTS = sa.select(
+    sa.exists().where(log_facts.c.log_id == sa.select(sa.func.min(logs.c.id)).scalar_subquery())
+)
 
 Period = tuple[int, int]
 """Seconds since 1970: the first, and the one after the last."""
@@ -159,12 +163,12 @@ class Tally:
     @cached_property
     def pending(self) -> int:
         """How many logs of the period and scope wait for analysis, whether or not they match."""
-        conditions = [self._finder.bounds().holds(logs.c.position + 0)]
-        for name in _IDS:
-            if name in self._finder.values:
-                conditions.append(logs.c[name].concat("").in_(self._finder.values[name]))
-        counting = sa.select(sa.func.count()).select_from(logs).where(*conditions)
-        return sum(self._connection.scalar(counting.where(part)) or 0 for part in self._waiting)
+        counting = sa.select(sa.func.count()).select_from(logs)
+        count = 0
+        for waiting in self._waiting:
+            chosen = self._within_scope(waiting, self._finder.bounds())
+            count += self._connection.scalar(counting.where(*chosen)) or 0
+        return count
 
     def groups(
         self, by: str, limit: int = MAX_GROUPS, keys: Sequence[str] = (), containing: str = ""
@@ -281,27 +285,34 @@ class Tally:
             bounds = bounds.beyond(found[-1])
 
     @cached_property
-    def _waiting(self) -> list[Condition]:
+    def _waiting(self) -> list[Waiting]:
         return waiting_logs(self._connection, KIND)
+
+    def _within_scope(self, waiting: Waiting, bounds: PositionRange) -> list[Condition]:
+        """Return the tests for these logs, written so that the right index drives."""
+        position = logs.c.position if waiting.many else logs.c.position + 0
+        conditions = [waiting.condition, bounds.holds(position)]
+        for name in _IDS:
+            if name in self._finder.values:
+                column = logs.c[name] if waiting.many else logs.c[name].concat("")
+                conditions.append(column.in_(self._finder.values[name]))
+        return conditions
 
     def _unanalysed(self, bounds: PositionRange) -> tuple[list[int], bool]:
         """Return the matches that are in no rollup yet, and whether those are all."""
-        if not self.pending:
-            return [], True
-        query = sa.select(logs.c.position).where(
-            bounds.holds(logs.c.position + 0),  # the index on ids is to drive
-            ~has_row(log_facts, logs.c.position),
-            *self._finder.conditions(),
-        )
         positions: list[int] = []
-        for part in self._waiting:
-            newest = sa.select(logs.c.id).where(part).order_by(logs.c.id.desc())
-            oldest_id = self._connection.scalar(newest.offset(CHEAP_COUNT).limit(1))
-            found = self._connection.scalars(query.where(part, logs.c.id > (oldest_id or 0)))
-            positions += found.all()
-            if oldest_id is not None:
-                return positions, False
-        return positions, True
+        complete = True
+        for waiting in self._waiting if self.pending else []:
+            if waiting.many and waiting.is_rebuild and self._connection.scalar(_OLDEST_HAS_FACTS):
+                continue  # the oldest comes last, so all of these still have their earlier facts
+            query = sa.select(logs.c.position).where(*self._within_scope(waiting, bounds))
+            if waiting.many:
+                newest = query.order_by(logs.c.position.desc()).offset(FEW).limit(1)
+                if (cut_at := self._connection.scalar(newest)) is not None:
+                    query, complete = query.where(logs.c.position > cut_at), False
+            query = query.where(~has_row(log_facts, logs.c.position), *self._finder.conditions())
+            positions += self._connection.scalars(query).all()
+        return positions, complete
 
     def _read_source(self, period: Period, positions: list[int], complete: bool) -> _Source:
         analysed = {}

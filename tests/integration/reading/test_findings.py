@@ -174,6 +174,19 @@ def test_text_that_an_edit_broke_does_not_stop_the_analysis(store, analyse, engi
         assert 3 in connection.scalars(sa.select(log_facts.c.log_id)).all()
 
 
+def test_totals_say_when_too_many_wait_to_be_counted(store, analyse, reader, monkeypatch):
+    def figures():
+        stats = reader.stats(Filters())
+        return stats.runs, stats.complete, stats.pending
+
+    for module in ("backlog", "queries.tally"):
+        monkeypatch.setattr(f"agentaudit.shared.store.{module}.FEW", 3)
+    store(*(event(str(n)) for n in range(5)))
+    assert figures() == (3, False, 5)
+    analyse().start_rebuilds(everything=True)
+    assert figures() == (5, True, 5)
+
+
 def test_analysis_gives_way_while_events_wait(store, engine):
     store(event())
     builder = Builder(Settings.load(), engine, events_wait=lambda: True)
