@@ -37,7 +37,7 @@ class Caller:
     """Who is asking, and what they may do."""
 
     name: str | None
-    """The token's name, or None on this machine before any token is made."""
+    """The token's or the person's name, or None on this machine before any token is made."""
     role: str | None
     """None for someone who has not signed in."""
     scope: Scope

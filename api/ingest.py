@@ -10,7 +10,7 @@ from werkzeug.routing import PathConverter
 from agentaudit.api.access import any_role, writes
 from agentaudit.api.access.guard import bearer_token
 from agentaudit.api.bodies import read_json
-from agentaudit.api.context import caller, database, services
+from agentaudit.api.context import caller, database, log_reader, services
 from agentaudit.api.problems import Problem
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import Event, is_unread, unread_warning
@@ -151,7 +151,8 @@ def _find(event_id: str) -> EventStatus:
     if spooled:
         return EventStatus(event_id, "spooled")
     stored = find_stored(database(), event_id, services().intake.lookup_ids(event_id))
-    if stored and scope.allows(stored.scenario_id):
+    # A status does not name its conversation, so a scope that has one must see the log itself.
+    if stored and (scope.allows(stored.scenario_id) or log_reader().get(stored.log_id or 0)):
         return stored
     _require_redis()
     return EventStatus(event_id, "unknown")

@@ -45,6 +45,13 @@ class Settings(BaseModel):
     url_prefix: str = Field("", pattern=r"^/?([A-Za-z0-9_~-][A-Za-z0-9_.~-]*(/|$))*$")
     proxy_count: int = Field(0, ge=0)
 
+    oidc_issuer: str = ""
+    oidc_client_id: str = ""
+    oidc_client_secret: str = Field("", repr=False)
+    oidc_groups: str = ""
+    oidc_groups_claim: str = "groups"
+    oidc_scopes: str = "email profile"
+
     redact_pii: bool = False
     redact_rules: Path | None = None
 

@@ -1,5 +1,6 @@
 """Making and revoking access tokens, which the web app can only read."""
 
+import difflib
 import secrets
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -10,8 +11,9 @@ from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event.normalize import read_id
 from agentaudit.shared.redaction import Redactor
-from agentaudit.shared.store.tables import tokens
-from agentaudit.shared.store.tokens import PREFIX, Role, digest_of, read_tokens
+from agentaudit.shared.scope import Scope
+from agentaudit.shared.store.tables import logs, tokens
+from agentaudit.shared.store.tokens import PREFIX, Role, digest_of, read_tokens, stored_scenarios
 
 MAX_NAME_LENGTH = 64
 
@@ -22,6 +24,9 @@ def create_token(
     name: str,
     role: Role,
     scenarios: Sequence[str] = (),
+    *,
+    conversation_id: str | None = None,
+    expires_at: datetime | None = None,
 ) -> str:
     """Return a new token, which cannot be seen again. Call it under the write lock."""
     if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
@@ -32,7 +37,11 @@ def create_token(
         raise AuditError("Names go into the log, and redaction would hide this one. Pick another.")
     if not all(scenarios):  # most likely a shell variable that is not set
         raise AuditError("A scenario's id cannot be empty. Leave out --scenario to allow all.")
-    if any(token.name == name and not token.revoked_at for token in read_tokens(connection)):
+    if conversation_id == "":
+        raise AuditError("A conversation's id cannot be empty.")
+    if conversation_id is not None and role == "write":
+        raise AuditError("Only a `read` or `review` token can be restricted to a conversation.")
+    if any(token.name == name and token.is_active for token in read_tokens(connection)):
         raise AuditError(f"A token named {name} is in use. Revoke it, or pick another name.")
     scope = sorted({redactor.identifier(read_id(scenario)) for scenario in scenarios})
     secret = PREFIX + secrets.token_hex(32)
@@ -43,9 +52,40 @@ def create_token(
             role=role,
             scenarios=jsontext.dump(scope or None),
             created_at=datetime.now(UTC),
+            expires_at=expires_at,
+            conversation_id=conversation_id and _as_stored(connection, redactor, conversation_id),
         )
     )
     return secret
+
+
+def scope_warnings(connection: sa.Connection, scope: Scope) -> list[str]:
+    """Name each part of a scope that no stored run has, since it may be mistyped."""
+    warnings = []
+    stored = stored_scenarios(connection)
+    for scenario in scope.scenarios or ():
+        if not any(map(Scope((scenario,)).allows, stored)):
+            warning = f"No stored run has the scenario {jsontext.dump(scenario)} yet."
+            for similar in difflib.get_close_matches(scenario, stored, n=1):
+                warning += f" Did you mean {jsontext.dump(similar)}?"
+            warnings.append(warning)
+    if scope.conversation_id and not _has_conversation(connection, scope.conversation_id):
+        warnings.append("No stored run has this conversation id yet.")
+    return warnings
+
+
+def _as_stored(connection: sa.Connection, redactor: Redactor, conversation_id: str) -> str:
+    """Return an id as its logs spell it. The worker may redact less than this process does."""
+    given = read_id(conversation_id)
+    if connection.scalar(sa.select(logs.c.id).where(logs.c.conversation_id == given).limit(1)):
+        return given
+    return redactor.identifier(given)
+
+
+def _has_conversation(connection: sa.Connection, conversation_id: str) -> bool:
+    spellings = Scope(conversation_id=conversation_id).column_values()["conversation_id"]
+    query = sa.select(logs.c.id).where(logs.c.conversation_id.in_(spellings)).limit(1)
+    return connection.scalar(query) is not None
 
 
 def revoke_token(connection: sa.Connection, name: str) -> None:

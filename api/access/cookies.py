@@ -1,17 +1,19 @@
-"""A sign-in is a signed cookie that names a token by its hash. The server keeps nothing."""
+"""A sign-in is a signed cookie. The server keeps nothing."""
 
 import hashlib
 import logging
 import os
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from flask import request
-from itsdangerous import BadData, TimestampSigner
+from itsdangerous import BadData, TimestampSigner, base64_decode, base64_encode
 from werkzeug import Response
 
+from agentaudit.shared import jsontext
 from agentaudit.shared.disk import create_once
+from agentaudit.shared.jsontext import Json
 from agentaudit.shared.settings import Settings
 
 log = logging.getLogger("agentaudit.api")
@@ -20,40 +22,59 @@ NAME = "agentaudit_sign_in"
 LIFETIME_SECONDS = 12 * 3600
 
 
+class Cookie(NamedTuple):
+    name: str
+    seconds: int
+
+
+TOKEN = Cookie(NAME, LIFETIME_SECONDS)  # a token's hash
+PERSON = Cookie("agentaudit_person", LIFETIME_SECONDS)  # whom the identity provider named
+ATTEMPT = Cookie("agentaudit_attempt", 600)  # a sign-in that has gone to the provider
+
+
 class Cookies:
     def __init__(self, settings: Settings) -> None:
         self._key_path = settings.key_dir / "cookie.key"
         self._new_key = os.urandom(32)
 
-    def digest(self) -> str | None:
-        """The hash of the token that this request's sender signed in with."""
-        for value in request.cookies.getlist(NAME):  # another app on this host may have set one
+    def get(self, cookie: Cookie) -> str | None:
+        for value in request.cookies.getlist(cookie.name):  # another app on this host may set one
             try:
-                return self._signer.unsign(value, max_age=LIFETIME_SECONDS).decode()
+                return self._signer(cookie).unsign(value, max_age=cookie.seconds).decode()
             except BadData:
                 continue
         return None
 
-    def set(self, response: Response, digest: str) -> None:
-        value = self._signer.sign(digest).decode()
-        response.set_cookie(NAME, value, max_age=LIFETIME_SECONDS, **_attributes())
+    def get_json(self, cookie: Cookie) -> Json:
+        value = self.get(cookie)
+        return value and jsontext.load(base64_decode(value))
 
-    def clear(self, response: Response) -> None:
-        response.delete_cookie(NAME, **_attributes())
+    def set(self, response: Response, cookie: Cookie, value: str) -> None:
+        signed = self._signer(cookie).sign(value).decode()
+        response.set_cookie(cookie.name, signed, max_age=cookie.seconds, **_attributes())
+
+    def set_json(self, response: Response, cookie: Cookie, value: Json) -> None:
+        self.set(response, cookie, base64_encode(jsontext.dump_bytes(value)).decode())
+
+    def clear(self, response: Response, *cookies: Cookie) -> None:
+        for cookie in cookies:
+            if cookie.name in request.cookies:
+                response.delete_cookie(cookie.name, **_attributes())
+
+    def _signer(self, cookie: Cookie) -> TimestampSigner:
+        return TimestampSigner(self._key, salt=cookie.name, digest_method=hashlib.sha256)
 
     @cached_property
-    def _signer(self) -> TimestampSigner:
+    def _key(self) -> bytes:
         try:
             key = create_once(self._key_path, self._new_key)
-            cause = None if len(key) >= len(self._new_key) else "it is too short"
+            if len(key) >= len(self._new_key):
+                return key
+            cause = "it is too short"
         except OSError as error:
-            cause = error.strerror
-        if cause:
-            log.warning(
-                "%s cannot be used (%s), so a restart ends sign-ins.", self._key_path, cause
-            )
-            key = self._new_key
-        return TimestampSigner(key, salt=NAME, digest_method=hashlib.sha256)
+            cause = str(error.strerror)
+        log.warning("%s cannot be used (%s), so a restart ends sign-ins.", self._key_path, cause)
+        return self._new_key
 
 
 def _attributes() -> dict[str, Any]:

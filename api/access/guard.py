@@ -1,12 +1,15 @@
 """The check that runs before every route. What it does not allow, it refuses."""
 
+from dataclasses import replace
 from urllib.parse import quote
 
 from flask import Flask, current_app, g, redirect, request, url_for
 from werkzeug import Response
 
-from agentaudit.api.access.cookies import Cookies
+from agentaudit.api.access.cookies import PERSON, TOKEN, Cookies
 from agentaudit.api.access.decorators import Access, access_to
+from agentaudit.api.access.groups import caller_in
+from agentaudit.api.access.oidc import Provider
 from agentaudit.api.access.origins import FIRST_TOKEN, is_cross_site, why_not_local
 from agentaudit.api.access.rate_limit import SignInLimiter
 from agentaudit.api.access.token_cache import TokenCache
@@ -26,6 +29,9 @@ class Guard:
         self.token_cache = TokenCache(services.engine)
         self.cookies = Cookies(services.settings)
         self.limiter = SignInLimiter()
+        self.provider = None
+        if services.settings.oidc_issuer:
+            self.provider = Provider(services.settings)
         app.extensions["agentaudit.guard"] = self
         app.before_request(self._check)
 
@@ -39,30 +45,47 @@ class Guard:
         return None if access is None else self._admit(access)
 
     def _admit(self, access: Access) -> Response | None:
-        bearer = bearer_token()
-        digest = digest_of(bearer) if bearer else self.cookies.digest()
-        tokens = (
-            self.token_cache.current() if access.shows_logs else self.token_cache.last_known(digest)
-        )
-        if not tokens:
-            require_local_request()
-            g.caller = THIS_MACHINE
-            return None
-        token = tokens.get(digest or "")
-        if token is None or token.revoked_at:
-            if bearer or is_for_programs():
-                raise _unauthorized(bool(bearer))
+        found = self._identify(access)
+        if found is None:
+            if bearer_token() or is_for_programs():
+                raise _unauthorized(bool(bearer_token()))
             return redirect(url_for("access.sign_in", next=_page_to_return_to()), 303)
-        if token.role not in access.roles:
-            g.caller = Caller(token.name, token.role, NOTHING)
+        if found is not THIS_MACHINE and found.role not in access.roles:
+            g.caller = replace(found, scope=NOTHING)
             role = access.roles[0]
             detail = f"This needs a `{role}` token: `agentaudit token create NAME --role {role}`."
             raise Problem(403, "forbidden", detail)
-        scope = token.scope
-        if "write" not in access.roles and scope.has_pseudonym:
-            scope = with_stored_scenarios(database(), scope)
-        g.caller = Caller(token.name, token.role, scope)
+        if "write" not in access.roles and found.scope.has_pseudonym:
+            found = replace(found, scope=with_stored_scenarios(database(), found.scope))
+        g.caller = found
         return None
+
+    def _identify(self, access: Access) -> Caller | None:
+        bearer = bearer_token()
+        if bearer:
+            digest: str | None = digest_of(bearer)
+        elif person := self._person(access):
+            return person
+        else:
+            digest = self.cookies.get(TOKEN)
+        if access.shows_logs:
+            tokens = self.token_cache.current()
+        else:
+            tokens = self.token_cache.last_known(digest)
+        if not tokens and not self.provider:
+            require_local_request()
+            return THIS_MACHINE
+        token = tokens.get(digest or "")
+        if token is None or not token.is_active:
+            return None
+        return Caller(token.name, token.role, token.scope)
+
+    def _person(self, access: Access) -> Caller | None:
+        """Return whom the identity provider named, with what their groups may do as of now."""
+        person = self.provider and self.cookies.get_json(PERSON)
+        if not (self.provider and person and person["provider"] == self.provider.name):
+            return None
+        return caller_in(person["groups"], person["name"], self.provider.grants, access.roles)
 
 
 def guard_of(app: Flask) -> Guard:
@@ -91,7 +114,10 @@ def require_local_request() -> None:
 
 def _unauthorized(sent_one: bool) -> Problem:
     if sent_one:
-        detail, challenge = "The token is wrong or revoked.", 'Bearer error="invalid_token"'
+        detail, challenge = (
+            "The token is wrong, expired or revoked.",
+            'Bearer error="invalid_token"',
+        )
     else:
         detail, challenge = "Send a token, as `Authorization: Bearer TOKEN`.", "Bearer"
     return Problem(401, "unauthorized", detail, headers={"WWW-Authenticate": challenge})

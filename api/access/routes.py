@@ -3,17 +3,32 @@
 import re
 from urllib.parse import quote
 
-from flask import Blueprint, Response, current_app, redirect, render_template, request
+from flask import (
+    Blueprint,
+    Response,
+    abort,
+    current_app,
+    redirect,
+    render_template,
+    request,
+    url_for,
+)
 from flask.typing import ResponseReturnValue
+from werkzeug import Response as BaseResponse
 
 from agentaudit.api.access.access_log import log_access
+from agentaudit.api.access.cookies import ATTEMPT, PERSON, TOKEN
 from agentaudit.api.access.decorators import public
 from agentaudit.api.access.guard import guard_of, require_local_request
+from agentaudit.api.access.oidc import Provider, SignInError
 from agentaudit.shared.store.tokens import READING_ROLES, digest_of
 
 blueprint = Blueprint("access", __name__)
 
 MAX_FORM_BYTES = 64 * 1024
+MAX_NEXT_LENGTH = 2000  # it goes into a cookie
+
+_STATUSES = {"provider_refused": 401, "provider_unavailable": 503}
 
 # Browsers read `//host` as another site, and take a backslash for a slash.
 _OWN_PATH = re.compile(r"/(?!/)[!-\[\]-~]*")
@@ -25,7 +40,7 @@ def sign_in() -> ResponseReturnValue:
     request.max_content_length = MAX_FORM_BYTES
     guard = guard_of(current_app)
     tokens = guard.token_cache.current()
-    if not tokens:
+    if not tokens and not guard.provider:
         require_local_request()
         return redirect(_destination(), 303)
     if request.method != "POST":
@@ -35,7 +50,7 @@ def sign_in() -> ResponseReturnValue:
     if seconds := guard.limiter.seconds_to_wait(address):
         return _form("rate_limited", 429), {"Retry-After": str(seconds)}
     token = tokens.get(digest_of(request.form.get("token", "")))
-    if token is None or token.revoked_at:
+    if token is None or not token.is_active:
         guard.limiter.record_failure(address)
         log_access("sign-in refused", token.name if token else None)
         return _form("invalid", 401), {"WWW-Authenticate": "Bearer"}
@@ -44,7 +59,49 @@ def sign_in() -> ResponseReturnValue:
         return _form("write_only", 403)
     log_access("signed in", token.name)
     response = redirect(_destination(), 303)
-    guard.cookies.set(response, token.digest)
+    guard.cookies.set(response, TOKEN, token.digest)
+    guard.cookies.clear(response, PERSON)
+    return response
+
+
+@blueprint.get("/sign-in/oidc")
+@public
+def begin_oidc() -> ResponseReturnValue:
+    """Send the browser to the identity provider."""
+    try:
+        url, attempt = _provider().begin(url_for("access.finish_oidc", _external=True))
+    except SignInError as error:
+        return _form(error.problem, 503)
+    response = redirect(url, 303)
+    kept = attempt | {"next": _destination()}
+    if len(kept["next"]) > MAX_NEXT_LENGTH:  # a shortened address could lose a filter
+        kept["next"] = url_for("pages.index")
+    guard_of(current_app).cookies.set_json(response, ATTEMPT, kept)
+    return response
+
+
+@blueprint.get("/sign-in/oidc/callback")
+@public
+def finish_oidc() -> ResponseReturnValue:
+    """Take the provider's answer, and sign the person in if one of their groups is mapped."""
+    provider, cookies = _provider(), guard_of(current_app).cookies
+    attempt = cookies.get_json(ATTEMPT)
+    destination = attempt and attempt["next"]
+    try:
+        person = provider.finish(attempt, request.args)
+    except SignInError as error:
+        log_access("sign-in refused", None)
+        return _form(error.problem, _STATUSES[error.problem], destination)
+    response: BaseResponse
+    if person["groups"]:
+        log_access("signed in", person["name"])
+        response = redirect(destination, 303)
+        cookies.set_json(response, PERSON, person | {"provider": provider.name})
+    else:
+        log_access("sign-in refused, in no mapped group", person["name"])
+        response = _form("no_group", 403, destination)
+        cookies.clear(response, PERSON)
+    cookies.clear(response, ATTEMPT, TOKEN)
     return response
 
 
@@ -52,17 +109,28 @@ def sign_in() -> ResponseReturnValue:
 @public
 def sign_out() -> ResponseReturnValue:
     response = redirect(f"{quote(request.script_root)}/sign-in", 303)
-    guard_of(current_app).cookies.clear(response)
+    guard_of(current_app).cookies.clear(response, TOKEN, PERSON)
     return response
 
 
-def _form(problem: str | None, status: int) -> Response:
-    return Response(render_template("sign_in.html", problem=problem, next=_destination()), status)
+def _provider() -> Provider:
+    return guard_of(current_app).provider or abort(404)
+
+
+def _form(problem: str | None, status: int, destination: str | None = None) -> Response:
+    page = render_template(
+        "sign_in.html",
+        problem=problem,
+        next=destination or _destination(),
+        has_provider=guard_of(current_app).provider is not None,
+    )
+    return Response(page, status)
 
 
 def _destination() -> str:
-    """Where to go after signing in: the page that was asked for, if it is one of ours."""
+    """Return where to go after signing in: the page that was asked for, if it is one of ours."""
     root = quote(request.script_root)
     wanted = request.values.get("next", "")
-    is_ours = _OWN_PATH.fullmatch(wanted) and wanted.startswith(f"{root}/")
-    return wanted if is_ours else f"{root}/audit/"
+    if _OWN_PATH.fullmatch(wanted) and wanted.startswith(f"{root}/"):
+        return wanted
+    return f"{root}/audit/"

@@ -230,4 +230,6 @@ tokens = sa.Table(
     sa.Column("scenarios", JsonText, nullable=False),  # a list, or null for all
     sa.Column("created_at", UtcDateTime, nullable=False),
     sa.Column("revoked_at", UtcDateTime),
+    sa.Column("expires_at", UtcDateTime),
+    sa.Column("conversation_id", sa.Text),  # null for all
 )

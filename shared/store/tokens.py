@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal
 
 import sqlalchemy as sa
@@ -29,10 +29,17 @@ class Token:
     """The scenario ids, as stored, that it is restricted to, or None for all."""
     created_at: datetime
     revoked_at: datetime | None
+    expires_at: datetime | None
+    conversation_id: str | None
+
+    @property
+    def is_active(self) -> bool:
+        has_expired = self.expires_at is not None and self.expires_at <= datetime.now(UTC)
+        return not (self.revoked_at or has_expired)
 
     @property
     def scope(self) -> Scope:
-        return Scope(self.scenarios)
+        return Scope(self.scenarios, self.conversation_id)
 
 
 def digest_of(secret: str) -> str:
@@ -65,4 +72,6 @@ def with_stored_scenarios(connection: sa.Connection, scope: Scope) -> Scope:
 def _scope(stored: object) -> tuple[str, ...] | None:
     if stored is None:
         return None
-    return tuple(map(str, stored)) if isinstance(stored, list) else ()  # damaged: it opens nothing
+    if not isinstance(stored, list):
+        return ()  # damaged: it opens nothing
+    return tuple(map(str, stored))

@@ -19,7 +19,6 @@ from agentaudit.shared.store.database import (
     translate_db_errors,
 )
 from agentaudit.shared.store.tables import tokens
-from agentaudit.shared.store.tokens import read_tokens
 from agentaudit.stack.ports import listen, url_of
 
 log = logging.getLogger("agentaudit.api")
@@ -30,7 +29,7 @@ def serve() -> None:
     """Serve the pages and the JSON routes."""
     settings = Settings.load()
     made = _count_tokens(settings)
-    if not made and not is_loopback(settings.host):
+    if not (made or settings.oidc_issuer or is_loopback(settings.host)):
         raise SetupError(
             f"Until a token is made, only this machine is served, so AUDIT_HOST cannot be"
             f" {settings.host}. Make one with `{FIRST_TOKEN}`."
@@ -52,8 +51,10 @@ def _count_tokens(settings: Settings) -> int | None:
     try:
         with translate_db_errors(engine), engine.connect() as connection:
             check_server(engine)
-            is_set_up = sa.inspect(connection).has_table(tokens.name)
-            return len(read_tokens(connection)) if is_set_up else None
+            if not sa.inspect(connection).has_table(tokens.name):
+                return None
+            # By a count, since a worker may be about to add columns to the table.
+            return connection.scalar(sa.select(sa.func.count()).select_from(tokens))
     finally:
         engine.dispose()
 

@@ -1,7 +1,9 @@
 """`token create`, `token list` and `token revoke`."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from typing import get_args
 from unicodedata import east_asian_width
 
@@ -17,10 +19,11 @@ from agentaudit.shared.store.database import (
     translate_db_errors,
     write_transaction,
 )
-from agentaudit.shared.store.tokens import Role, Token, read_tokens
+from agentaudit.shared.store.tokens import Role, Token, digest_of, read_tokens
 from agentaudit.worker.migrations import migrate
-from agentaudit.worker.tokens import create_token, revoke_token
+from agentaudit.worker.tokens import create_token, revoke_token, scope_warnings
 
+MAX_DAYS = 36_500
 LOCK_WAIT_SECONDS = 30  # a revocation should outwait a busy worker
 
 
@@ -35,20 +38,53 @@ def token() -> None:
 @click.option(
     "--scenario", "scenarios", multiple=True, metavar="ID", help="Restrict it to this. Repeatable."
 )
+@click.option("--conversation", metavar="ID", help="Restrict it to this one conversation.")
+@click.option(
+    "--expires",
+    type=click.FloatRange(0, MAX_DAYS, min_open=True),
+    metavar="DAYS",
+    help="End it after so many days.",
+)
 @click.option("--if-none", is_flag=True, help="Do nothing if any token was ever made.")
-def create(name: str, role: Role, scenarios: tuple[str, ...], if_none: bool) -> None:
+def create(
+    name: str,
+    role: Role,
+    scenarios: tuple[str, ...],
+    conversation: str | None,
+    expires: float | None,
+    if_none: bool,
+) -> None:
     """Make a token and print it, this once."""
+    expires_at = None
+    if expires is not None:
+        if math.isnan(expires):
+            raise click.BadParameter("nan is not a number of days.", param_hint="--expires")
+        expires_at = datetime.now(UTC) + timedelta(days=expires)
     with _database(set_up=True) as engine, write_transaction(engine) as connection:
         is_first = not read_tokens(connection)
         if if_none and not is_first:
             _say("A token was made before. For another: agentaudit token create NAME --role read")
             return
-        secret = create_token(connection, Redactor(Settings.load()), name, role, scenarios)
+        secret = create_token(
+            connection,
+            Redactor(Settings.load()),
+            name,
+            role,
+            scenarios,
+            conversation_id=conversation,
+            expires_at=expires_at,
+        )
+        (made,) = (one for one in read_tokens(connection) if one.digest == digest_of(secret))
+        warnings = scope_warnings(connection, made.scope)
     click.echo(secret)
     if role == "write":
         _say("Send it as a Bearer token. It cannot be shown again.")
     else:
         _say("Paste it into the sign-in page. It cannot be shown again.")
+    if expires_at:
+        _say(f"It expires at {expires_at:%Y-%m-%dT%H:%MZ}.")
+    for warning in warnings:
+        _say(f"Warning: {warning}")
     if is_first:
         _say("From now on the web app asks everyone for a token, on this machine too.")
 
@@ -89,8 +125,18 @@ def _database(set_up: bool = False) -> Iterator[sa.Engine]:
 
 
 def _row(found: Token) -> tuple[str, ...]:
-    state = f"revoked {found.revoked_at:%Y-%m-%dT%H:%MZ}" if found.revoked_at else "in use"
-    scope = "all" if found.scenarios is None else jsontext.dump(found.scenarios)
+    state = "in use"
+    if found.revoked_at:
+        state = f"revoked {found.revoked_at:%Y-%m-%dT%H:%MZ}"
+    elif not found.is_active:
+        state = f"expired {found.expires_at:%Y-%m-%dT%H:%MZ}"
+    elif found.expires_at:
+        state = f"in use until {found.expires_at:%Y-%m-%dT%H:%MZ}"
+    scope = "all"
+    if found.scenarios is not None:
+        scope = jsontext.dump(found.scenarios)
+    if found.conversation_id is not None:
+        scope += f", only in conversation {jsontext.dump(found.conversation_id)}"
     return found.name, found.role, f"{found.created_at:%Y-%m-%dT%H:%MZ}", state, scope
 
 

@@ -30,9 +30,11 @@ def web(request, open_app):
 
 @pytest.fixture
 def make_token(engine):
-    def make_token(name="li", role="read", *scenarios):
+    def make_token(name="li", role="read", *scenarios, **limits):
         with write_transaction(engine) as connection:
-            return create_token(connection, Redactor(Settings.load()), name, role, scenarios)
+            return create_token(
+                connection, Redactor(Settings.load()), name, role, scenarios, **limits
+            )
 
     return make_token
 
@@ -40,7 +42,7 @@ def make_token(engine):
 @pytest.fixture
 def bearer(make_token):
     """Make a token, and give the header that carries it."""
-    return lambda *arguments: {"Authorization": f"Bearer {make_token(*arguments)}"}
+    return lambda *given, **limits: {"Authorization": f"Bearer {make_token(*given, **limits)}"}
 
 
 @pytest.fixture

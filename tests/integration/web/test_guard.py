@@ -7,12 +7,16 @@ import pytest
 
 from agentaudit.api.access import public, reviews
 from agentaudit.shared.redaction import pseudonym
+from agentaudit.shared.settings import Settings
+from agentaudit.worker.derived.builder import Builder
 from tests.events import event, fake_key
 
 PUBLIC = {
     "/healthz",
     "/readyz",
     "/sign-in",
+    "/sign-in/oidc",
+    "/sign-in/oidc/callback",
     "/sign-out",
     "/api/v1/openapi.json",
     "/audit/static/<path:filename>",
@@ -259,3 +263,48 @@ def test_a_scope_reads_what_it_sends_whoever_makes_a_pseudonym(
     for path in ("/api/v1/logs/{}", "/api/v1/logs/{}/proof", "/audit/{}/"):
         assert web.get(path.format(own), headers=reader).status_code == 200
         assert web.get(path.format(other), headers=reader).status_code == 404
+
+
+def test_a_conversations_token_sees_no_other_conversation(
+    both_databases, redis_server, web, store, bearer, context
+):
+    def run(name, conversation):
+        return event(
+            f"{name}-event",
+            scenario_name=f"{name} scenario",
+            user_input=f"{name} question",
+            model_name=f"{name}-model",
+            conversation_id=conversation,
+            references=[{"source": f"{name}.md", "content": "text"}],
+            tool_calls=[{"name": f"{name}_tool", "arguments": {}}],
+            metadata={"shop": f"{name}-shop"},
+        )
+
+    before, own, after = store(run("payroll", "c-2"), run("own", "c-1"), run("payroll2", ""))
+    builder = Builder(Settings.load(), context.engine)
+    while builder.build_some():
+        pass
+    groups = ["scenario", "model", "tool", "document", "meta.shop"]
+    queries = ["", "?q=question", "?conversation_id=c-2", "?id=c-2", "?id=c-1", "?format=csv"]
+    paths = {
+        path + query
+        for number in (before, own, after)
+        for _, method, path in walk(web, number, "own-event")
+        for query in [*queries, *(f"?group_by={name}" for name in groups)]
+        if method == "GET"
+    }
+    secret = re.compile(rf"payroll|/(audit|logs)/({before}|{after})\b")
+    auditor = bearer("auditor", "review", conversation_id="c-1")
+    for path in paths:
+        reply = web.get(path, headers=auditor, buffered=True)
+        assert reply.status_code < 500, path
+        assert not secret.search(f"{reply.location} {reply.data.decode(errors='ignore')}"), path
+    assert "payroll" in web.get("/api/v1/stats?group_by=tool", headers=bearer("all")).text
+    assert web.get("/api/v1/stats?group_by=day", headers=auditor).json["total"]["runs"] == 1
+    assert web.get("/metrics", headers=auditor).status_code == 403
+    for number, name, state in [(own, "own", "stored"), (before, "payroll", "unknown")]:
+        assert web.get(f"/api/v1/events/{name}-event", headers=auditor).json["state"] == state
+        review = web.post(
+            f"/api/v1/logs/{number}/reviews", json={"verdict": "wrong"}, headers=auditor
+        )
+        assert review.status_code == {own: 202, before: 404}[number]

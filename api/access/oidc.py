@@ -1,0 +1,143 @@
+"""Signing in through an OpenID Connect provider: the authorization code flow, with PKCE."""
+
+import hmac
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, TypedDict
+from urllib.parse import urlsplit
+
+from agentaudit.api.access.groups import read_grants
+from agentaudit.api.access.origins import is_loopback
+from agentaudit.shared.errors import SetupError
+from agentaudit.shared.event import clean
+from agentaudit.shared.formats.values import Aliases, as_list
+from agentaudit.shared.settings import Settings
+
+log = logging.getLogger("agentaudit.api")
+
+TIMEOUT_SECONDS = 10
+CLOCK_SKEW_SECONDS = 30
+MAX_NAME_LENGTH = 200
+
+
+class Person(TypedDict):
+    name: str
+    groups: list[str]  # only those that are mapped, since a cookie is small
+
+
+class SignInError(Exception):
+    def __init__(self, problem: Literal["provider_unavailable", "provider_refused"]) -> None:
+        self.problem = problem
+
+
+class Provider:
+    """It is first contacted when someone signs in, so the app starts while it is unavailable."""
+
+    def __init__(self, settings: Settings) -> None:
+        _check(settings)
+        try:
+            from authlib.integrations.flask_client import FlaskIntegration, FlaskOAuth2App
+        except ImportError:
+            advice = "Install agentaudit with the `oidc` extra."
+            raise SetupError(f"AUDIT_OIDC_ISSUER is set, and needs Authlib. {advice}") from None
+        self.grants = read_grants(settings.oidc_groups)
+        if not self.grants:
+            log.warning("AUDIT_OIDC_GROUPS maps no group, so nobody can sign in by the provider.")
+        self.name = f"{settings.oidc_issuer} {settings.oidc_client_id}"
+        self._groups_claim = Aliases(settings.oidc_groups_claim)
+        issuer = settings.oidc_issuer.rstrip("/")
+        self._expected = {
+            "iss": {"essential": True, "values": [issuer, f"{issuer}/"]},
+            "aud": {"essential": True, "values": [settings.oidc_client_id]},
+        }
+        self._client: Any = FlaskOAuth2App(
+            FlaskIntegration("agentaudit"),
+            client_id=settings.oidc_client_id,
+            client_secret=settings.oidc_client_secret or None,
+            server_metadata_url=f"{issuer}/.well-known/openid-configuration",
+            client_kwargs={
+                "scope": " ".join(dict.fromkeys(["openid", *settings.oidc_scopes.split()])),
+                "code_challenge_method": "S256",
+                "default_timeout": TIMEOUT_SECONDS,
+            },
+        )
+
+    def begin(self, redirect_uri: str) -> tuple[str, dict[str, str]]:
+        """Return where to send the browser, and what it must bring back in a cookie."""
+        with _translate_errors():
+            attempt = self._client.create_authorization_url(redirect_uri)
+        return attempt.pop("url"), attempt | {"redirect_uri": redirect_uri}
+
+    def finish(self, attempt: Mapping[str, str] | None, answer: Mapping[str, str]) -> Person:
+        """Exchange the provider's code for an ID token, check it, and return whom it names."""
+        state = answer.get("state", "").encode(errors="replace")
+        if not (attempt and hmac.compare_digest(attempt["state"].encode(), state)):
+            raise _refused("its state is not that of this browser's attempt, or that has expired")
+        if "code" not in answer:
+            raise _refused(f"the provider answered {_code_in(answer.get('error'))}")
+        with _translate_errors():
+            token = self._client.fetch_access_token(
+                attempt["redirect_uri"], code=answer["code"], code_verifier=attempt["code_verifier"]
+            )
+            claims = self._client.parse_id_token(
+                token, attempt["nonce"], claims_options=self._expected, leeway=CLOCK_SKEW_SECONDS
+            )
+            if claims and self._groups_claim.first(claims) is None:
+                claims = self._with_user_info(claims, token)
+        if not claims:
+            raise _refused("the provider gave no ID token")
+        groups = as_list(self._groups_claim.first(claims))
+        return Person(name=_name_in(claims), groups=[one for one in self.grants if one in groups])
+
+    def _with_user_info(self, claims: dict[str, Any], token: Any) -> dict[str, Any]:
+        """Add the claims that some providers leave out of the ID token."""
+        if "userinfo_endpoint" not in self._client.server_metadata:
+            return claims
+        more = dict(self._client.userinfo(token=token))
+        if more.get("sub") != claims["sub"]:
+            return claims
+        return more | claims
+
+
+def _check(settings: Settings) -> None:
+    issuer = urlsplit(settings.oidc_issuer)
+    is_local = issuer.scheme == "http" and is_loopback(issuer.hostname or "")
+    if not (issuer.scheme == "https" or is_local):
+        raise SetupError("Wrong setting. AUDIT_OIDC_ISSUER: should begin with https://")
+    if not settings.oidc_client_id:
+        raise SetupError("Wrong setting. AUDIT_OIDC_ISSUER needs AUDIT_OIDC_CLIENT_ID.")
+
+
+def _name_in(claims: Mapping[str, Any]) -> str:
+    """Return the name for reviews and access records. An unverified address may be anyone's."""
+    names = ["email", "preferred_username", "sub"]
+    if claims.get("email_verified") in (False, "false"):
+        names.remove("email")
+    return str(clean(Aliases(" ".join(names)).label(dict(claims))))[:MAX_NAME_LENGTH]
+
+
+@contextmanager
+def _translate_errors() -> Iterator[None]:
+    """Log a failure by its kind. Its message may quote a token, or the provider's whole reply."""
+    try:
+        yield
+    except OSError as error:  # those of Requests too
+        log.error("The identity provider cannot be used (%s).", type(error).__name__)
+        raise SignInError("provider_unavailable") from None
+    except Exception as error:  # Authlib's versions raise from several unrelated families
+        code = _code_in(getattr(error, "error", None))
+        claim = re.search(r"['\"](aud|iss|azp|nonce|exp|iat|nbf)['\"]|$", str(error))
+        raise _refused(f"{type(error).__name__}, {code} {claim and claim[0]}".strip()) from None
+
+
+def _code_in(error: object) -> str:
+    if isinstance(error, str) and re.fullmatch("[a-z_]{1,40}", error):
+        return error
+    return "an error"
+
+
+def _refused(cause: str) -> SignInError:
+    log.warning("A sign-in through the identity provider failed: %s.", cause)
+    return SignInError("provider_refused")
