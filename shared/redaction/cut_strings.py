@@ -48,7 +48,7 @@ def detect(text: str, scanner: "Scanner") -> Iterator[Detection]:
 
 def _endings(text: str) -> Iterator[tuple[int, int, str]]:
     """Yield each range that stops within a string, with each way in which it could go on."""
-    cuts = []
+    cuts: list[int] = []
     if "..." in text or "…" in text:
         cuts += (ellipsis.start() for ellipsis in _ELLIPSIS.finditer(text))
     for end in [*cuts, len(text)]:

@@ -193,6 +193,8 @@ def _unquoted_value(
 
 def _is_variable(text: str, before: str, value: str, after: int) -> bool:
     """Tell from the code around an unquoted value that it is a name or an expression."""
+    if before.endswith((f"{value}=", f"{value} = ")):  # `authkey=authkey`
+        return True
     if not before.endswith((": ", " = ")) or not _EXPRESSION.match(value) or is_random(value):
         return False
     if word_pattern("code_assignment").search(before):
