@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any, Final
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -12,6 +12,7 @@ from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal.rows import remove_all
 from agentaudit.worker.removal.selection import Selection
 from agentaudit.worker.traces.staging import (
+    EarlierLog,
     Phase,
     StagedTrace,
     earlier_log,
@@ -22,7 +23,10 @@ from agentaudit.worker.traces.staging import (
 from agentaudit.worker.traces.tables import traces
 from agentaudit.worker.writer import Draft
 
-_OWNERS: Final = (("user", "user_id"), ("conversation", "conversation_id"))
+_OWNERS: dict[Literal["user", "conversation"], str] = {
+    "user": "user_id",
+    "conversation": "conversation_id",
+}
 
 
 def forget(connection: sa.Connection, matches: Callable[[dict[str, Any]], bool]) -> int:
@@ -54,7 +58,7 @@ def follows_erased_log(
     if earlier is None:
         return True
     nobody = {"event_id": "", "user_id": "", "conversation_id": ""}
-    for kind, field in _OWNERS:
+    for kind, field in _OWNERS.items():
         if getattr(earlier, field):
             continue
         for owner in filter(None, {draft.row[field] for draft in drafts}):
@@ -66,7 +70,7 @@ def follows_erased_log(
 
 
 def _runs(
-    connection: sa.Connection, trace: StagedTrace, first: sa.Row[Any] | None
+    connection: sa.Connection, trace: StagedTrace, first: EarlierLog | None
 ) -> list[dict[str, Any]]:
     """Return a run, as tombstones know them, for each user and conversation that it names."""
     owners = {(first.user_id, first.conversation_id)} if first else set()

@@ -21,6 +21,7 @@ from agentaudit.shared.store.database import snapshot
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.traces.erasure import follows_erased_log
 from agentaudit.worker.traces.staging import (
+    EarlierLog,
     Phase,
     StagedTrace,
     digest,
@@ -169,7 +170,7 @@ def _next_phase(trace: StagedTrace, spans: list[Span], assembled: AssembledTrace
     return Phase.DONE
 
 
-def _is_new_turn(trace: StagedTrace, assembled: AssembledTrace, earlier: sa.Row[Any]) -> bool:
+def _is_new_turn(trace: StagedTrace, assembled: AssembledTrace, earlier: EarlierLog) -> bool:
     """Return whether late spans begin a turn of their own, rather than add to the latest log."""
     question = assembled.events[0]["user_input"]
     if not (question and earlier.user_input) or assembled.is_side_call:
@@ -185,7 +186,7 @@ def _is_new_turn(trace: StagedTrace, assembled: AssembledTrace, earlier: sa.Row[
 
 
 def _addition(
-    trace: StagedTrace, spans: list[Span], assembled: AssembledTrace, earlier: sa.Row[Any]
+    trace: StagedTrace, spans: list[Span], assembled: AssembledTrace, earlier: EarlierLog
 ) -> dict[str, Any]:
     """Return the event of late spans, linked to the log that they add to."""
     event, original = assembled.events[0], trace.last_turn or trace.key

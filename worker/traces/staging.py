@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import sqlalchemy as sa
 
@@ -30,15 +30,20 @@ _READ = sa.select(tables.traces).where(tables.traces.c.key.in_(_KEYS))
 _DELETE = sa.delete(tables.traces).where(tables.traces.c.key.in_(_KEYS))
 _DELETE_SPANS = sa.delete(tables.spans).where(tables.spans.c.key.in_(_KEYS))
 _READ_SPANS = sa.select(tables.spans).where(tables.spans.c.key == sa.bindparam("key"))
-_READ_LOG = sa.select(
-    logs.c.event_id,
-    logs.c.scenario_name,
-    logs.c.user_input,
-    logs.c.final_answer,
-    logs.c.conversation_id,
-    logs.c.user_id,
-    logs.c.created_at,
-).where(
+
+
+class EarlierLog(NamedTuple):
+    """What a trace's later parts need of the log that they follow."""
+
+    scenario_name: str
+    user_input: str
+    final_answer: str
+    conversation_id: str
+    user_id: str
+    created_at: datetime
+
+
+_READ_LOG = sa.select(*(logs.c[name] for name in EarlierLog._fields)).where(
     logs.c.event_id.in_(sa.bindparam("ids", expanding=True)),
     logs.c.scenario_id == sa.bindparam("scenario"),
 )
@@ -181,13 +186,14 @@ def waiting_spans(connection: sa.Connection, key: str) -> Iterator[tuple[int, li
             yield row.id, jsontext.load(row.spans)
 
 
-def earlier_log(connection: sa.Connection, trace: StagedTrace) -> sa.Row[Any] | None:
+def earlier_log(connection: sa.Connection, trace: StagedTrace) -> EarlierLog | None:
     """Return the log of the trace's latest stored turn, unless it was removed."""
     if trace.logged_in is None:
         return None
     event_id = trace.last_turn or trace.key
     values = {"ids": [event_id, id_key(event_id)], "scenario": trace.logged_in}
-    return connection.execute(_READ_LOG, values).first()
+    row = connection.execute(_READ_LOG, values).first()
+    return EarlierLog(*row) if row else None
 
 
 def remove_spans(connection: sa.Connection, keys: Sequence[str]) -> None:

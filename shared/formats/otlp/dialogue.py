@@ -236,7 +236,7 @@ def _quotes_any(prompt: str, chunks: list[dict[str, Json]]) -> bool:
 def _unwrapped(prompt: str) -> str:
     for pattern in _PROMPTS:
         if found := pattern.match(prompt):
-            return found[1]
+            return str(found[1])
     return prompt
 
 

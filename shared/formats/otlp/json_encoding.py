@@ -10,6 +10,7 @@ from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.event import clean, parse_json
 from agentaudit.shared.event.text import clean_text
 from agentaudit.shared.formats.otlp.decoding import (
+    MAX_SPANS,
     MAX_VALUES,
     STATUS_ERROR,
     Export,
@@ -84,7 +85,10 @@ class _Message:
 
     def children(self, *names: str) -> Iterator["_Message"]:
         for name in names:
-            for index, item in enumerate(self.typed(name, list)):
+            items = self.typed(name, list)
+            if name != "values" and len(items) > MAX_SPANS:
+                raise EventTooLargeError(f"has over {MAX_SPANS} items", self._inside(name))
+            for index, item in enumerate(items):
                 yield _Message(item, f"{self._inside(name)}[{index}]", self.takes_base64)
 
     def error(self, name: str, cause: str) -> InvalidEventError:

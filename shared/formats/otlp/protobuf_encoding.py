@@ -28,6 +28,8 @@ from agentaudit.shared.formats.otlp.decoding import (
 from agentaudit.shared.jsontext import Json
 
 _SPANS = (ProtobufSpan.DESCRIPTOR, LogRecord.DESCRIPTOR)
+_EVENT = ProtobufSpan.Event.DESCRIPTOR
+_COSTLY = 10  # values, for an event or an empty message: both take far more memory than bytes
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 _LENGTH_DELIMITED = 2
 _MAX_LEVELS = 100  # where protobuf's parser stops
@@ -61,12 +63,13 @@ def _parse(body: bytes, kind: type[Request]) -> Request:
     try:
         if len(body) > 2 * MAX_SPANS:  # an empty message takes two bytes
             _Tally(body).count(kind.DESCRIPTOR, 0, len(body))
-        return kind.FromString(body)
+        request: Request = kind.FromString(body)
     except (DecodeError, UnicodeError, IndexError):
         raise InvalidEventError(
             f"the body is not an {kind.__name__} in protobuf:"
             " it is cut short, damaged, nested too deeply or in another encoding"
         ) from None
+    return request
 
 
 class _Tally:
@@ -91,7 +94,8 @@ class _Tally:
                     continue
                 size, position = self._varint(position)
             child = children.get(tag)
-            self._values += 1
+            is_costly = child is not None and (not size or child is _EVENT)
+            self._values += _COSTLY if is_costly else 1
             self._spans += child in _SPANS
             if self._spans > MAX_SPANS or self._values > MAX_VALUES:
                 check_counts(self._spans, self._values)

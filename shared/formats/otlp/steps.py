@@ -157,7 +157,7 @@ class StepWriter:
             start -= 1
         # Earlier turns have logs of their own.
         prompt = [node.instructions, *_texts(node.inputs[start:])]
-        step = {"kind": "model", "model": node.model, "input": self._new_text(prompt)}
+        step: Fields = {"kind": "model", "model": node.model, "input": self._new_text(prompt)}
         said = _texts(node.outputs)
         is_answer = node is self._ending.author and said == [self._ending.answer]
         step["output"] = "" if is_answer else "\n\n".join(said)

@@ -56,10 +56,11 @@ def read_tool_uses(nodes: list[Node], side_calls: set[Node]) -> list[ToolUse]:
     unasked = []
     for node in filter(_is_one_call, nodes):
         call = _read_span(node)
-        use = _request_for(call, unrun[call.name])
-        if use:
-            unrun[call.name].remove(use)
-            use.call, use.runner, use.when_ns = _joined(call, use.call), node, node.start_ns
+        request = _request_for(call, unrun[call.name])
+        if request:
+            unrun[call.name].remove(request)
+            request.call = _joined(call, request.call)
+            request.runner, request.when_ns = node, node.start_ns
         else:
             unasked.append(ToolUse(call, node.start_ns, runner=node))
     uses += _join_renamed(unasked, uses)

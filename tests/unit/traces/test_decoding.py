@@ -170,19 +170,25 @@ def field(number, content):
     ("scope_spans", "cause"),
     [
         (field(2, b"") * 3000, "1000 spans"),
-        (field(2, field(9, b"") * 9000), "5000 values"),
-        (field(2, field(9, field(2, field(5, field(1, b"") * 9000)))), "5000 values"),
+        (field(2, field(9, b"") * 9000), "50000 values"),
+        (field(2, field(9, field(2, field(5, field(1, b"") * 9000)))), "50000 values"),
     ],
     ids=["spans", "attributes", "items"],
 )
 def test_too_much_protobuf_is_refused_before_it_is_parsed(monkeypatch, scope_spans, cause):
     for module in (decoding, protobuf_encoding):
         monkeypatch.setattr(module, "MAX_SPANS", 1000)
-        monkeypatch.setattr(module, "MAX_VALUES", 5000)
+        monkeypatch.setattr(module, "MAX_VALUES", 50_000)
     assert len(protobuf_encoding.decode(as_protobuf(request(*agent_run()))).spans) == 4
     damaged_at_the_end = field(1, field(2, scope_spans)) + b"\x0a\x7f"
     with pytest.raises(EventTooLargeError, match=cause):
         protobuf_encoding.decode(damaged_at_the_end)
+
+
+def test_too_long_a_json_list_is_refused_before_its_items_are_read(monkeypatch):
+    monkeypatch.setattr(json_encoding, "MAX_SPANS", 3)
+    with pytest.raises(EventTooLargeError, match=r"spans\[0\].events: has over 3 items"):
+        from_json(request(span(1) | {"events": ["no event"] * 4}))
 
 
 def test_otlps_older_names_as_tempo_exports_them():
