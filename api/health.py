@@ -1,16 +1,20 @@
 """Liveness, readiness and Prometheus metrics."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Literal
 
 from flask import Blueprint, Response, current_app
 from pydantic import BaseModel, Field
+from sqlalchemy.exc import SQLAlchemyError
 
 from agentaudit.api.access import monitors, public
 from agentaudit.api.access.guard import guard_of
-from agentaudit.api.context import caller, services
+from agentaudit.api.context import caller, log_reader, services
 from agentaudit.api.otlp import refusal_counts
 from agentaudit.api.problems import RETRY_SECONDS, Problem
+from agentaudit.shared.analysis import FINDING_NAMES
+from agentaudit.shared.store.queries import Filters
 
 blueprint = Blueprint("health", __name__)
 
@@ -32,7 +36,11 @@ METRICS = {
     "skipped_traces_total": "Traces with no model, tool or retriever in them.",
     "otlp_refused_requests_total": "OTLP requests that this web app has refused.",
     "otlp_refused_spans_total": "Spans that it has refused in requests that it took.",
+    "pending_analysis": "Logs that wait for analysis.",
 }
+MAX_STATUSES = 50  # senders choose them, and each is a series
+
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
 class Readiness(BaseModel):
@@ -70,11 +78,15 @@ def readyz() -> Response:
 @blueprint.get("/metrics")
 @monitors
 def metrics() -> Response:
-    """Give the queue's figures in Prometheus's text format."""
+    """Give the queue's figures and the counts of runs, in Prometheus's text format."""
     if not caller().scope.is_everything:
         detail = "The metrics span all scenarios, so they need a token with no restriction."
         raise Problem(403, "out_of_scope", detail)
-    text = "".join(_exposition(_figures()))
+    figures = _figures()
+    text = "".join(_exposition(figures))
+    if figures["database_up"]:
+        with suppress(SQLAlchemyError):  # the queue's figures matter most when this fails
+            text += "".join(_run_counts())
     return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")
 
 
@@ -106,6 +118,22 @@ def _exposition(figures: dict[str, float]) -> Iterator[str]:
             yield f"# HELP agentaudit_{name} {meaning}\n"
             yield f"# TYPE agentaudit_{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
             yield f"agentaudit_{name} {figures[name]}\n"
+
+
+def _run_counts() -> Iterator[str]:
+    with log_reader().tally(Filters()) as tally:
+        by_status = {g.key: g.totals.runs for g in tally.groups("status", MAX_STATUSES).items}
+        by_finding = {g.key: g.totals.runs for g in tally.groups("finding").items}
+        pending = tally.pending
+    # A series that is always there lets a rule see its first run.
+    by_status = dict.fromkeys(("success", "failed"), 0) | by_status
+    by_finding = dict.fromkeys(FINDING_NAMES, 0) | by_finding
+    for name, label, counts in (("runs", "status", by_status), ("findings", "finding", by_finding)):
+        yield f"# HELP agentaudit_{name} Stored runs, by {label}. Erasure lowers it.\n"
+        yield f"# TYPE agentaudit_{name} gauge\n"
+        for key, count in counts.items():
+            yield f'agentaudit_{name}{{{label}="{key.translate(_ESCAPES)}"}} {count}\n'
+    yield from _exposition({"pending_analysis": pending})
 
 
 def _database_is_up() -> bool:

@@ -69,6 +69,7 @@ class Settings(BaseModel):
     trace_timeout_seconds: float = Field(300, gt=0)
 
     prices: Path | None = None
+    alerts: Path | None = None
 
     private_key_dir: Path | None = None
     public_key_dir: Path | None = None
@@ -107,7 +108,9 @@ class Settings(BaseModel):
             return cls.model_fields[str(info.field_name)].default
         return port
 
-    @field_validator("data_dir", "redact_rules", "prices", "private_key_dir", "public_key_dir")
+    @field_validator(
+        "data_dir", "redact_rules", "prices", "alerts", "private_key_dir", "public_key_dir"
+    )
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         try:

@@ -233,3 +233,23 @@ tokens = sa.Table(
     sa.Column("expires_at", UtcDateTime),
     sa.Column("conversation_id", sa.Text),  # null for all
 )
+
+alert_states = sa.Table(
+    "alert_state",
+    schema,
+    sa.Column("alert", sa.Text, primary_key=True),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("changed_at", UtcDateTime, nullable=False),
+)
+
+alert_messages = sa.Table(
+    "alert_message",
+    schema,
+    sa.Column("receiver", sa.Text, primary_key=True),  # a keyed hash of its address
+    sa.Column("created_at", UtcDateTime, primary_key=True),
+    sa.Column("alert", sa.Text, primary_key=True),
+    sa.Column("due_at", UtcDateTime, nullable=False),
+    sa.Column("level", sa.Text, nullable=False),
+    sa.Column("title", sa.Text, nullable=False),
+    sa.Column("body", sa.Text, nullable=False),
+)

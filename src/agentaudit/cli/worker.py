@@ -9,7 +9,10 @@ from agentaudit.shared.queue.connection import check_server, open_redis, transla
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import describe, open_database, translate_db_errors
+from agentaudit.stack.ports import url_of
 from agentaudit.worker import migrations
+from agentaudit.worker.alerts.config import load_config
+from agentaudit.worker.alerts.watcher import Watcher
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.signing import Signer
 from agentaudit.worker.worker import BatchWorker
@@ -25,6 +28,13 @@ def worker(burst: bool) -> None:
         check_server(redis)
         context = WorkerContext(settings, open_database(settings, create=True))
         batch_worker = BatchWorker(context, redis)
+    alerts = None
+    if settings.alerts:
+        config, pages_url = (
+            load_config(settings.alerts),
+            f"{url_of(settings.host, settings.port)}/{settings.url_prefix.strip('/')}",
+        )
+        alerts = Watcher(context, redis, config, pages_url)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, batch_worker.request_stop)
     outbox = Outbox(settings)  # its thread drains the spool for as long as it lives
@@ -32,7 +42,13 @@ def worker(burst: bool) -> None:
         outbox.drain()
     gc.freeze()  # a batch sets off collections, which need not walk what the imports made
     gc.set_threshold(50_000)
+    if alerts and not burst:
+        alerts.start()
     batch_worker.work(burst=burst)
+    if alerts and burst:
+        alerts.run_once()
+    elif alerts:
+        alerts.stop()
     context.engine.dispose()
 
 

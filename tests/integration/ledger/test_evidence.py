@@ -129,7 +129,7 @@ def test_no_file_is_made_of_edited_rows(conversation, run, sql, tmp_path, edit, 
     assert not list(tmp_path.glob("e.zip*"))
 
 
-def test_the_download_is_sealed_by_a_worker(conversation, redis_server, context, check):
+def test_the_download_is_sealed_by_a_worker(redis_server, conversation, context, check):
     web = create_app().test_client()
     assert web.get("/api/v1/evidence?conversation_id=c-1").json["reason"] == "not_sealed"
     worker = BatchWorker(context, open_redis(context.settings))

@@ -20,7 +20,8 @@ def figures(web, **options):
 def test_the_metrics_follow_the_queue(web, work):
     web.post("/api/v1/events", json=[event("a"), event("b"), event("a", answer="another")])
     before = figures(web)
-    assert set(before) == set(METRICS) >= {f"{name}_total" for name in COUNTERS}
+    assert {name for name in before if "{" not in name} == set(METRICS)
+    assert set(METRICS) >= {f"{name}_total" for name in COUNTERS}
     assert (before["queue_depth"], before["live_workers"], before["stored_total"]) == (3, 0, 0)
     assert before["oldest_event_age_seconds"] > 0
     work()
@@ -28,6 +29,21 @@ def test_the_metrics_follow_the_queue(web, work):
     wanted = {"queue_depth": 0, "stored_total": 2, "failed_total": 1, "dead_letters": 1}
     assert {name: after[name] for name in wanted} == wanted
     assert "# TYPE agentaudit_stored_total counter\n" in web.get("/metrics").text
+
+
+def test_the_metrics_count_runs_by_status_and_finding(web, work):
+    failing = [{"name": "refund", "error": "no"}]
+    runs = [event("a"), event("b", tool_calls=failing), event("c", status='say"\\hi')]
+    web.post("/api/v1/events", json=runs)
+    work()
+    lines = web.get("/metrics").text.splitlines()
+    assert {
+        'agentaudit_runs{status="success"} 2',
+        'agentaudit_runs{status="failed"} 0',
+        'agentaudit_runs{status="say\\"\\\\hi"} 1',
+        'agentaudit_findings{finding="tool_error"} 1',
+        'agentaudit_findings{finding="unread"} 0',
+    } <= set(lines)
 
 
 def test_the_metrics_need_a_token_for_all_scenarios(web, bearer):

@@ -1,0 +1,165 @@
+"""Alerts, sent by the real Apprise to a receiver on loopback."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+from agentaudit import AuditClient, SetupError
+from agentaudit.api.app import create_app
+from agentaudit.shared.queue.dead_letters import dead_letters, discard
+from agentaudit.worker.alerts.config import load_config
+from agentaudit.worker.alerts.watcher import Watcher
+from tests.events import days_ago, event, fake_key
+from tests.servers import agentaudit, eventually, free_port
+from tests.trails import files_holding
+
+RULE = """
+checkpoint = false
+[[alert]]
+name = "Refunds fail"
+filter = "failed=true"
+among = "scenario_id=refunds"
+window = "1h"
+"""
+
+
+@pytest.fixture
+def receiver():
+    """Keeps what it is sent. It answers with `status`, and hangs under /hang."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if self.path == "/hang":
+                server.hanging.set()
+                server.ended.wait()
+            elif server.status == 200:
+                server.received.append(body)
+            self.send_response(server.status)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.received, server.status = [], 200
+    server.hanging, server.ended = threading.Event(), threading.Event()
+    server.url = f"json://127.0.0.1:{server.server_port}"
+    server.titles = lambda: [message["title"] for message in server.received]
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.ended.set()
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def check(redis_server, context, receiver, tmp_path):
+    """Run the alerts once, as a worker that has just started."""
+
+    def check(text):
+        path = tmp_path / f"alerts-{threading.get_ident()}.toml"
+        path.write_text(f'notify = "{receiver.url}"\nevery = "1s"\n{text}', encoding="utf-8")
+        Watcher(context, redis_server.client, load_config(path), "http://pages").run_once()
+        return receiver.titles()
+
+    return check
+
+
+def runs(prefix, count, **fields):
+    return [event(f"{prefix}-{number}", **fields) for number in range(count)]
+
+
+def test_a_rate_fires_once_and_says_when_it_is_over(both_databases, store, check, receiver):
+    text = RULE + "rate = 0.5\nmin_runs = 4"
+    store(*runs("old", 9, error="boom", created_at=days_ago(1)))
+    store(*runs("other", 9, error="boom", scenario_id="sales"), *runs("bad", 3, error="quokka"))
+    assert check(text) == []
+    store(event("good"))
+    with ThreadPoolExecutor(3) as workers:
+        list(workers.map(check, [text] * 3))
+    assert check(text) == ["Alert: Refunds fail"]
+    counts, link = receiver.received[0]["message"].splitlines()
+    assert counts.startswith("3 of 4 runs (75.0%)") and "quokka" not in str(receiver.received)
+    listed = create_app().test_client().get(f"/api/v1/logs?{urlsplit(link).query}").json["items"]
+    assert link.startswith("http://pages/audit/?") and len(listed) == 3
+    store(*runs("better", 3))
+    check(text)
+    assert check(text) == ["Alert: Refunds fail", "Resolved: Refunds fail"]
+
+
+def test_a_count_of_findings_in_chinese(check, work):
+    text = 'language = "zh"' + RULE.replace("failed=true", "finding=tool_error") + "count = 2"
+    for number in range(2):
+        assert check(text) == []
+        AuditClient().record(**event(number, tool_calls=[{"name": "refund", "error": "no"}]))
+        work()
+    assert check(text) == ["告警：Refunds fail"]
+
+
+def test_what_a_receiver_missed_reaches_it_later_and_in_order(store, check, receiver, caplog):
+    text = RULE + "rate = 0.5\nmin_runs = 1"
+    receiver.status = 500
+    store(event("bad", error="boom"))
+    check(text)
+    store(*runs("good", 2))
+    assert check(text) == [] and "Receiver 1 did not take an alert" in caplog.text
+    receiver.status = 200
+    assert eventually(lambda: check(text)) == ["Alert: Refunds fail", "Resolved: Refunds fail"]
+
+
+def test_dead_letters_and_the_days_checkpoint_are_built_in(
+    check, work, receiver, redis_server, tmp_path
+):
+    assert check("") == []
+    for answer in ("yes", "no"):
+        AuditClient().record(**event(answer=answer))
+    work()
+    check("")
+    discard(redis_server.client, next(dead_letters(redis_server.client)))
+    checkpoint, *others = check("")
+    assert others == ["Alert: Dead letters", "Resolved: Dead letters"]
+    assert checkpoint.startswith("Audit checkpoint of ")
+    (tmp_path / "saved.json").write_text(receiver.received[0]["message"])
+    assert agentaudit("verify", "--checkpoint", tmp_path / "saved.json").returncode == 0
+
+
+@pytest.mark.slow
+def test_a_hanging_receiver_delays_neither_storing_nor_another_receiver(
+    redis_server, engine, receiver, spawn, tmp_path, data_dir, monkeypatch
+):
+    dead = f"json://user:{fake_key()}@127.0.0.1:{free_port()}"
+    addresses = [f"{receiver.url}/hang?rto=600", "${DEAD_RECEIVER}", receiver.url]
+    (tmp_path / "alerts.toml").write_text(f'notify = {addresses}\nevery = "1s"\n{RULE}count = 1')
+    monkeypatch.setenv("AUDIT_ALERTS", str(tmp_path / "alerts.toml"))
+    monkeypatch.setenv("DEAD_RECEIVER", dead)
+    workers, audit = [spawn("worker") for _ in range(2)], AuditClient()
+    audit.record(**event(error="boom"))
+    eventually(receiver.hanging.is_set)
+    assert audit.wait(audit.record(**event("later")).event_id, timeout=60).state == "stored"
+    assert eventually(receiver.titles) == ["Alert: Refunds fail"]
+    eventually(lambda: any("Receiver 2 did not" in worker.output() for worker in workers))
+    assert not files_holding(tmp_path, fake_key()) | files_holding(data_dir, fake_key())
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (RULE, "alert 1: should have either a count or a rate"),
+        (RULE + "rate = 20", "alert 1 rate: "),
+        (RULE.replace("failed=", "fails=") + "count = 1", "'fails' is not a filter"),
+        (RULE.replace("failed=true", "finding=typo") + "count = 1", "finding: "),
+        (RULE.replace('"1h"', "60") + "count = 1", "alert 1 window: should be a length of time"),
+        ("[[alerts]]", "alerts: "),
+        ("name = ", "not TOML"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_cause(tmp_path, text, cause):
+    (tmp_path / "alerts.toml").write_text(f'notify = "json://{fake_key()}"\n{text}')
+    with pytest.raises(SetupError) as raised:
+        load_config(tmp_path / "alerts.toml")
+    assert cause in str(raised.value) and fake_key() not in str(raised.value)

@@ -1,0 +1,1 @@
+"""Alerts: rules over the totals, dead letters and a daily checkpoint. See docs/alerts.md."""

@@ -1,0 +1,115 @@
+"""What each alert's state is now, and the message that tells of a change to it.
+
+A message holds the rule's name, counts and a link, and never a run's text.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+from urllib.parse import urlencode
+
+import sqlalchemy as sa
+
+from agentaudit.shared import jsontext
+from agentaudit.shared.ledger.trust import TrustedKeys
+from agentaudit.shared.scope import EVERYTHING
+from agentaudit.shared.store.integrity.stored import last_checkpoint
+from agentaudit.shared.store.queries import Filters, LogReader
+from agentaudit.worker.alerts.config import AlertConfig, Query, Rule
+from agentaudit.worker.context import WorkerContext
+
+QUIET = ""
+FIRING = "firing"
+
+_WORDING = {
+    "en": {
+        "firing": "Alert: {name}",
+        "over": "Resolved: {name}",
+        "runs": "{matching} of {runs} runs ({rate:.1%}) since {since} UTC.",
+        "partial": "Only the newest runs were counted.",
+        "dead_letters": "Dead letters",
+        "waiting": "Jobs that could not be stored: {count}. See `agentaudit failures list`.",
+        "checkpoint": "Audit checkpoint of {day}",
+        "unsigned": "The newest checkpoint has no valid signature. Run `agentaudit verify`.",
+    },
+    "zh": {
+        "firing": "告警：{name}",
+        "over": "已恢复：{name}",
+        "runs": "自 {since} UTC 起，{runs} 次运行中有 {matching} 次（{rate:.1%}）。",
+        "partial": "只统计了最新的运行。",
+        "dead_letters": "死信",
+        "waiting": "未能保存的任务：{count} 个。请运行 `agentaudit failures list` 查看。",
+        "checkpoint": "{day} 的审计检查点",
+        "unsigned": "最新的检查点没有有效签名。请运行 `agentaudit verify`。",
+    },
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """An alert's state, with the message to send if that differs from the last one."""
+
+    alert: str
+    state: str
+    title: str
+    body: str
+    level: Literal["info", "success", "failure"]
+
+
+class Checks:
+    def __init__(self, context: WorkerContext, config: AlertConfig, pages_url: str) -> None:
+        self._context = context
+        self._words = _WORDING[config.language]
+        self._list_url = f"{pages_url.rstrip('/')}/audit/"
+
+    def rule(self, connection: sa.Connection, rule: Rule, now: datetime) -> Reading | None:
+        """Count the window's runs. Returns None if too few could be counted to tell."""
+        since = now - rule.window
+        period = {"since": [since.isoformat()], "until": [now.isoformat()]}
+        query = rule.among | rule.filter | period
+        matching, is_exact = self._count(connection, query)
+        runs, has_all_runs = self._count(connection, rule.among | period)
+        runs = max(runs, matching)  # one may have arrived between the two counts
+        rate = matching / (runs or 1)
+        if rule.rate is None:
+            is_firing = matching >= (rule.count or 0)
+        elif has_all_runs:
+            is_firing = runs >= rule.min_runs and rate >= rule.rate
+        else:
+            return None
+        if not (is_firing or is_exact):
+            return None
+        counts = {"matching": matching, "runs": runs, "rate": rate}
+        lines = [self._words["runs"].format(**counts, since=f"{since:%Y-%m-%d %H:%M}")]
+        if not (is_exact and has_all_runs):
+            lines.append(self._words["partial"])
+        lines.append(f"{self._list_url}?{urlencode(query, doseq=True)}")
+        return self._reading(f"rule:{rule.name}", rule.name, is_firing, "\n".join(lines))
+
+    def dead_letters(self, count: int) -> Reading:
+        body = f"{self._words['waiting'].format(count=count)}\n{self._list_url}"
+        return self._reading("dead_letters", self._words["dead_letters"], count > 0, body)
+
+    def checkpoint(self, connection: sa.Connection, now: datetime) -> Reading | None:
+        """Return the ledger's head. Its state is the day, so it is sent once on each."""
+        latest = last_checkpoint(connection)
+        if latest is None:
+            return None
+        day = now.date().isoformat()
+        title = self._words["checkpoint"].format(day=day)
+        keys = TrustedKeys.read_or_empty(self._context.settings.public_key_path)
+        if not keys.have_signed(latest):
+            return Reading(
+                "checkpoint", f"{day} unsigned", title, self._words["unsigned"], "failure"
+            )
+        return Reading("checkpoint", day, title, jsontext.dump(vars(latest)), "info")
+
+    def _count(self, connection: sa.Connection, query: Query) -> tuple[int, bool]:
+        reader = LogReader(connection, self._context.intake, EVERYTHING)
+        with reader.tally(Filters.from_query(query)) as tally:
+            return tally.total.runs, tally.complete
+
+    def _reading(self, alert: str, name: str, is_firing: bool, body: str) -> Reading:
+        if is_firing:
+            return Reading(alert, FIRING, self._words["firing"].format(name=name), body, "failure")
+        return Reading(alert, QUIET, self._words["over"].format(name=name), body, "success")

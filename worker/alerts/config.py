@@ -1,0 +1,113 @@
+"""The TOML file that AUDIT_ALERTS names."""
+
+import re
+import tomllib
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import parse_qs
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from agentaudit.shared.errors import SetupError
+from agentaudit.shared.store.queries import FilterError, Filters
+
+Query = dict[str, list[str]]
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+_SET_BY_THE_WINDOW = ("since", "until", "cursor", "limit")
+
+
+def _read_duration(given: object) -> timedelta:
+    found = re.fullmatch(r"([1-9][0-9]{0,4}) ?([smhd])", str(given))
+    if not found:
+        raise ValueError('should be a length of time such as "15m", "1h" or "7d"')
+    return timedelta(**{_UNITS[found[2]]: int(found[1])})
+
+
+def _read_query(given: object) -> Query:
+    """Read filters as the list's address has them. An unknown one must not match every run."""
+    if not isinstance(given, str):
+        raise ValueError('should be text such as "scenario_id=refunds&failed=true"')
+    query = parse_qs(given.removeprefix("?"), keep_blank_values=True)
+    for name, values in query.items():
+        if not Filters.accepts(name) or name in _SET_BY_THE_WINDOW:
+            raise ValueError(f"{name[:40]!r} is not a filter that an alert can have")
+        if not all(values):
+            raise ValueError(f"{name[:40]!r} has no value")
+    try:
+        Filters.from_query(query)
+    except FilterError as error:
+        raise ValueError(str(error)) from None
+    return query
+
+
+Duration = Annotated[timedelta, BeforeValidator(_read_duration)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+
+class Rule(_Table):
+    """Fires while enough of the window's runs meet the filter."""
+
+    name: str = Field(min_length=1, max_length=100)
+    filter: Annotated[Query, BeforeValidator(_read_query)]
+    among: Annotated[Query, BeforeValidator(_read_query)] = {}
+    window: Duration
+    count: int | None = Field(None, ge=1)
+    rate: float | None = Field(None, gt=0, le=1)
+    min_runs: int = Field(10, ge=1)
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if (self.count is None) == (self.rate is None):
+            raise ValueError("should have either a count or a rate")
+        if both := self.filter.keys() & self.among.keys():
+            raise ValueError(f"{min(both)!r} should be in only one of filter and among")
+        return self
+
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+class AlertConfig(_Table):
+    notify: Annotated[list[str], BeforeValidator(_as_list)] = Field(min_length=1, repr=False)
+    pages_url: str = Field("", pattern="^(https?://[^ ]+)?$")
+    language: Literal["en", "zh"] = "en"
+    every: Duration = timedelta(seconds=30)
+    dead_letters: bool = True
+    checkpoint: bool = True
+    alert: list[Rule] = []
+
+    @model_validator(mode="after")
+    def _has_distinct_names(self) -> Self:
+        if len({rule.name for rule in self.alert}) < len(self.alert):
+            raise ValueError("two alerts have the same name")
+        return self
+
+
+def load_config(path: Path) -> AlertConfig:
+    """Read the file. Raises SetupError, which quotes no address, since those hold secrets."""
+    try:
+        return AlertConfig.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        cause = str(error.strerror)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = " ".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"])
+        cause = f"{place or 'it'}: {first['msg'].removeprefix('Value error, ')}"
+    except ValueError as error:
+        cause = f"not TOML: {error}"
+    raise SetupError(
+        f"The alerts in {path} cannot be used ({cause}). Fix it, or check AUDIT_ALERTS."
+    )

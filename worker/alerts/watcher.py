@@ -1,0 +1,126 @@
+"""Checks the alerts and sends their messages, in threads of their own, so storing never waits."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from redis import Redis, RedisError
+
+from agentaudit.shared.errors import SetupError
+from agentaudit.shared.queue.health import read_health
+from agentaudit.worker.alerts import messages
+from agentaudit.worker.alerts.checks import Checks
+from agentaudit.worker.alerts.config import AlertConfig
+from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.writer import is_outage
+
+log = logging.getLogger("agentaudit.worker")
+
+POLL_SECONDS = 2
+STOP_SECONDS = 2
+
+
+class Watcher:
+    def __init__(
+        self, context: WorkerContext, redis: Redis, config: AlertConfig, pages_url: str
+    ) -> None:
+        self._context = context
+        self._redis = redis
+        self._config = config
+        self._checks = Checks(context, config, config.pages_url or pages_url)
+        self._receivers = {}
+        for number, address in enumerate(config.notify, start=1):
+            receiver = _Receiver(number, os.path.expandvars(address))
+            self._receivers[context.signer.keyed_hash(receiver.address)] = receiver
+        self._stopping = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        """Each receiver has a thread, so a dead one delays no other."""
+        every = self._config.every.total_seconds()
+        tasks = [(self._check, every)]
+        tasks += [(partial(self._send, key), min(every, POLL_SECONDS)) for key in self._receivers]
+        for task in tasks:
+            thread = threading.Thread(target=self._repeat, args=task, name="alerts", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join(STOP_SECONDS / len(self._threads))
+
+    def run_once(self) -> None:
+        _attempt(self._check)
+        for key in self._receivers:
+            _attempt(partial(self._send, key))
+
+    def _repeat(self, task: Callable[[], None], seconds: float) -> None:
+        while not self._stopping.wait(seconds):
+            _attempt(task)
+
+    def _check(self) -> None:
+        config, engine, now = self._config, self._context.engine, datetime.now(UTC)
+        with engine.connect() as connection:
+            readings = [self._checks.rule(connection, rule, now) for rule in config.alert]
+            if config.checkpoint:
+                readings.append(self._checks.checkpoint(connection, now))
+        if config.dead_letters:
+            with suppress(RedisError):
+                readings.append(self._checks.dead_letters(read_health(self._redis).dead_letters))
+        for reading in filter(None, readings):
+            messages.record(engine, reading, now, list(self._receivers))
+
+    def _send(self, key: str) -> None:
+        engine = self._context.engine
+        while message := messages.claim(engine, key):
+            if not self._receivers[key].send(message):
+                messages.finish(engine, message, retry_in=self._config.every)
+                return
+            messages.finish(engine, message, retry_in=None)
+
+
+class _Receiver:
+    """One of Apprise's addresses. It holds a secret, so the log calls it by its number."""
+
+    def __init__(self, number: int, address: str) -> None:
+        try:
+            import apprise
+        except ImportError:
+            raise SetupError(
+                "Alerts need Apprise. Install agentaudit with the `alerts` extra."
+            ) from None
+        logging.getLogger("apprise").disabled = True  # its lines may quote the address
+        self.address = address
+        self._number = number
+        self._is_failing = False
+        self._apprise: Any = apprise.Apprise()
+        if "${" in address or not self._apprise.add(address):
+            raise SetupError(
+                f"Address {number} of `notify` in AUDIT_ALERTS is not one that Apprise knows,"
+                " or names a variable that is not set."
+            )
+
+    def send(self, message: Any) -> bool:
+        is_sent = bool(
+            self._apprise.notify(
+                message.body, message.title, notify_type=message.level, body_format="text"
+            )
+        )
+        if not (is_sent or self._is_failing):
+            log.warning("Receiver %d did not take an alert. It is kept and retried.", self._number)
+        self._is_failing = not is_sent
+        return is_sent
+
+
+def _attempt(task: Callable[[], None]) -> None:
+    try:
+        task()
+    except Exception as error:
+        if not is_outage(error):  # the worker reports that
+            log.error("The alerts failed: %s", type(error).__name__)
