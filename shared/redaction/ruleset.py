@@ -108,8 +108,12 @@ class RuleSet:
         secret_names = user.secret_names
         self.names = NameClassifier(secret_names, user.harmless_names)
         self.exceptions = [Pattern(entry.pattern) for entry in user.exception]
-        stems = "|".join(literal(snake_case(name).rpartition("_")[2]) for name in secret_names)
-        self._built_in = _matcher(entries, {"stem": stems})
+        stems = [snake_case(name).rpartition("_")[2] for name in secret_names]
+        extra = {
+            "stem": "|".join(map(literal, stems)),
+            "non_ascii_stem": "|".join(literal(stem) for stem in stems if not stem[-1:].isascii()),
+        }
+        self._built_in = _matcher(entries, extra)
         self._own = [Rule(entry.kind, Pattern(entry.pattern)) for entry in user.rule]
         self._own_patterns = PatternSet([entry.pattern for entry in user.rule])
 

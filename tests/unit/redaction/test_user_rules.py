@@ -29,6 +29,8 @@ def test_a_rule_removes_its_group_in_any_encoding(with_rules):
         "door_word=sesame",
         '{"door-word": "sesame"}',
         {"暗号": "sesame"},
+        "暗号=sesame",
+        "got {'暗号': {'a': 'sesame'",
     ],
 )
 def test_secret_names_hold_in_fields_and_in_text(with_rules, value):
