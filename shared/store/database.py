@@ -153,6 +153,11 @@ def translate_db_errors(engine: sa.Engine) -> Iterator[None]:
 
 
 def _open_sqlite(url: sa.URL, readonly: bool, create: bool, lock_wait: int) -> sa.Engine:
+    if sqlite3.sqlite_version_info < (3, 30):
+        raise SetupError(
+            f"This Python has SQLite {sqlite3.sqlite_version}, and 3.30 or later is needed."
+            " Use a newer Python build, or set AUDIT_DATABASE_URL to a PostgreSQL database."
+        )
     path = Path(str(url.database)).expanduser().absolute()
     if create and not path.exists():
         make_private_folder(path.parent)
@@ -173,6 +178,7 @@ def _open_sqlite(url: sa.URL, readonly: bool, create: bool, lock_wait: int) -> s
                 """
                 PRAGMA journal_mode = WAL;
                 PRAGMA synchronous = FULL;  -- a commit is on the disk before it is acknowledged
+                PRAGMA fullfsync = ON;  -- on macOS, a plain sync stops at the drive's cache
                 PRAGMA secure_delete = ON;  -- erased text must not stay in free pages
                 PRAGMA cache_size = -8000;  -- KiB: a whole batch and the indexes' upper pages
                 PRAGMA wal_autocheckpoint = 8000;  -- pages: an index page is copied back less often

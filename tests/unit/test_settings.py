@@ -5,7 +5,7 @@ import pytest
 from agentaudit import AuditClient, SetupError
 from agentaudit.shared.queue.connection import check_server, open_redis
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.store.database import database_url
+from agentaudit.shared.store.database import database_url, open_database
 from tests.events import fake_key
 
 
@@ -97,3 +97,9 @@ def test_a_sentinel_url_gives_each_side_its_own_password():
 def test_a_wrong_sentinel_url_is_refused_at_once(rest):
     with pytest.raises(SetupError, match="redis\\+sentinel://"):
         AuditClient(redis_url=f"redis+sentinel://{rest}")
+
+
+def test_a_sqlite_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 26, 0))
+    with pytest.raises(SetupError, match=r"3\.30 or later"):
+        open_database(Settings.load())
