@@ -221,7 +221,7 @@ def _without_envelope(item: dict[str, Json]) -> dict[str, Json]:
 
 
 def _role(fields: dict[str, Json]) -> str:
-    role = _ROLE.label(fields).lower()
+    role = _ROLE.label(fields).strip().lower()
     if role in _ROLES:
         return _ROLES[role]
     if fields.get("kind") == "response" and "parts" in fields:

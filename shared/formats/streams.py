@@ -112,7 +112,7 @@ class _Reply:
                     parts[name].append(aliases.label(call))
 
     def to_json(self) -> dict[str, Json]:
-        calls = [
+        calls: list[Json] = [
             {
                 "id": next(filter(None, parts["id"]), ""),
                 "name": next(filter(None, parts["name"]), ""),
