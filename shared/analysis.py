@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any, Literal, get_args
 
 from agentaudit.shared.attachments import without_attachments
+from agentaudit.shared.event import instructions_of, is_unread
 from agentaudit.shared.explain import Argument, Sentence, explain_run
 from agentaudit.shared.formats import Chunk, ToolCall, read_chunks, read_tool_calls
 from agentaudit.shared.jsontext import Json
 
-VERSION = 1  # raise it when findings would change, so that stored ones are rebuilt
+VERSION = 2  # raise it when findings would change, so that stored ones are rebuilt
 MAX_ANSWER_LENGTH = 50_000  # characters
 
 FindingName = Literal[
@@ -26,6 +27,7 @@ FindingName = Literal[
 ]
 FINDING_NAMES: tuple[FindingName, ...] = get_args(FindingName)  # the gravest first
 
+_RUN_FIELDS = ("status", "instructions", "metadata", "redactions")
 _BY_REASON: dict[str, FindingName] = {
     "figure": "unsourced_figure",
     "conflict": "contradiction",
@@ -103,10 +105,11 @@ class Analysis:
 def analyze(log: Any, earlier: History | Iterable[Any] = ()) -> Analysis:
     """Trace a log's answer and tool calls. A log is anything with `AgentAuditLog`'s attributes."""
     history = earlier if isinstance(earlier, History) else History(list(earlier))
+    fields = {name: getattr(log, name, None) for name in _RUN_FIELDS}
     run = replace(
         _read_turn(log),
         final_answer=_text(log.final_answer),
-        instructions=_text(_instructions(log)),
+        instructions=_text(instructions_of(fields)),
     )
     turns = [_read_turn(turn) for turn in history.turns]
     explanation = explain_run(run.final_answer[:MAX_ANSWER_LENGTH], run, turns)
@@ -115,7 +118,7 @@ def analyze(log: Any, earlier: History | Iterable[Any] = ()) -> Analysis:
         sentences = [replace(s, complete=False) if s.reason else s for s in sentences]
     comparable = any(map(_has_evidence, [run, *turns]))
 
-    findings = [*_run_findings(log, run), *_sentence_findings(sentences, comparable)]
+    findings = [*_run_findings(fields, run), *_sentence_findings(sentences, comparable)]
     # An id may have come from the text that is missing, so no call is accused then.
     if explanation.complete and not (history.unread or history.erased):
         findings += _argument_findings(explanation.arguments)
@@ -145,14 +148,6 @@ def _read_turn(log: Any) -> Run:
     )
 
 
-def _instructions(log: Any) -> Any:
-    """Return the log's instructions. The first release kept them in `metadata`."""
-    metadata = _dict(log.metadata)
-    kept = (metadata.get("instructions"), metadata.get("system_prompt"))
-    older = next((value for value in kept if value and isinstance(value, str)), "")
-    return getattr(log, "instructions", "") or older
-
-
 def _text(value: Any) -> str:
     return str(without_attachments(value))
 
@@ -162,23 +157,19 @@ def _list(value: Any) -> list[Json]:
     return items if isinstance(items, list) else []
 
 
-def _dict(value: Any) -> dict[str, Json]:
-    return value if isinstance(value, dict) else {}
-
-
 def _has_evidence(run: Run) -> bool:
     if any(chunk.text for chunk in run.chunks):
         return True
-    return any(call.result is not None or call.error for call in run.calls)
+    return any(call.error or (call.result is not None and not call.sub_agent) for call in run.calls)
 
 
-def _run_findings(log: Any, run: Run) -> Iterator[Finding]:
+def _run_findings(fields: dict[str, Any], run: Run) -> Iterator[Finding]:
     for step, call in enumerate(run.calls):
         if call.error:
             yield Finding("tool_error", step=step)
-    if _dict(log.redactions):
+    if fields["redactions"] and isinstance(fields["redactions"], dict):
         yield Finding("secret_removed")
-    if _dict(log.metadata).get("unread"):
+    if is_unread(fields):
         yield Finding("unread")
 
 

@@ -1,59 +1,52 @@
-"""Checks whether a cited reference supports the words that lead up to its mark."""
+"""Finds the agent's own citation marks, and the references that they mean."""
 
-from collections import defaultdict
-from itertools import islice
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from agentaudit.shared.explain.claims import Claim
-from agentaudit.shared.explain.evidence import Evidence
-from agentaudit.shared.explain.marks import Mark, counts_from_zero, find_marks
-from agentaudit.shared.explain.matching import Context
-from agentaudit.shared.explain.passages import Passage
-from agentaudit.shared.explain.verdicts import Judgment, judge
-
+_NUMBERS = r"\d{1,3}(?: ?[-–,，、] ?\d{1,3}){0,9}"
+_NAME = (
+    "(?:passage|document|doc|reference|ref|source|citation|chunk)s?|来源|文档|资料|段落|参考资料"
+)
+_LABEL = rf"(?i:(?:ID|{_NAME})[ :：_]{{0,2}}|\^)"
+_WORDED = (
+    rf"(?i:(?:{_NAME}) ?#?{_NUMBERS}(?:(?:,? and |, | & |[和、])(?:(?:{_NAME}) ?)?\d\d?){{0,9}})"
+)
+MARK = (
+    rf"\[\[{_NUMBERS}\]\]|\[{_LABEL}?{_NUMBERS}\](?:\([^()\s]{{1,500}}\))?"
+    rf"|【{_LABEL}?{_NUMBERS}】|##\d{{1,3}}\$\$|[(（]{_WORDED}[)）]"
+)
+# `items[1]` is code. Without brackets, only "passage 2" and "资料2" are sure to be citations.
+_MARK = re.compile(
+    rf"`[^`\n]{{1,200}}`|({MARK}|(?=[Pp]assage|[Dd]ocument|资料|文档){_WORDED}(?![\d%]|\.\d))"
+)
+_MAY_CITE = re.compile(r"[\[【(（#]|assage|ocument|资料|文档")
+_RANGE = re.compile(r"(\d+)(?: ?[-–] ?(\d+))?")
+_FROM_ZERO = re.compile(r"(?i:.ID)|##")  # RAGFlow's marks
 _MAX_MARKS = 30  # of one sentence
-_MAX_TERMS = 8_000  # that are judged again, against one reference alone
-_MIN_SHARE = 1 / 3  # that one of several sources must bring
 
 
-class CitationChecker:
-    def __init__(self, answer: str, evidence: Evidence, references: int) -> None:
-        self._from_zero = counts_from_zero(answer)
-        self._references = references
-        self._passages: defaultdict[int | None, list[Passage]] = defaultdict(list)
-        for passage in evidence.passages:
-            self._passages[passage.reference].append(passage)
-        self._alone: dict[int, Evidence] = {}
-        self._room = _MAX_TERMS
+class Mark(NamedTuple):
+    start: int
+    end: int
+    number: int
+    from_zero: bool
 
-    def marks(self, sentence: str) -> list[Mark]:
-        return list(islice(find_marks(sentence, self._references, self._from_zero), _MAX_MARKS))
-
-    def supports(self, mark: Mark, marks: list[Mark], judgment: Judgment | None) -> bool:
-        """Where nothing is claimed, any mark that leads to a reference is right."""
-        if mark.index is None or judgment is None:
-            return mark.index is not None
-        match, claim = judgment.match, judgment.match.claim
-        places = _cited_terms(claim, mark, marks)
-        if not places and claim.stance == "labels":
-            return True
-        places = places or list(range(len(claim.terms)))
-        rows = [row for passage, row in match.chosen.items() if passage.reference == mark.index]
-        share = max((match.weigh(places, row) for row in rows), default=0) / match.weigh(places)
-        if not judgment.reason and share >= _MIN_SHARE:
-            return True
-        terms = [claim.terms[place] for place in places]
-        self._room -= len(terms)
-        if self._room < 0:
-            return False
-        if mark.index not in self._alone:
-            self._alone[mark.index] = Evidence(self._passages[mark.index])
-        part = Claim(claim.text[terms[0].start : terms[-1].end], terms, "asserts")
-        return judge(part, self._alone[mark.index], Context()).reason is None
+    def reference(self, references: int, from_zero: bool) -> int | None:
+        """Return the index of the reference meant, if there is one."""
+        index = self.number if from_zero or self.from_zero else self.number - 1
+        return index if 0 <= index < references else None
 
 
-def _cited_terms(claim: Claim, mark: Mark, marks: list[Mark]) -> list[int]:
-    """The terms since the last mark. Marks that stand together share them."""
-    before = [place for place, term in enumerate(claim.terms) if term.start < mark.start]
-    last = claim.terms[before[-1]].start if before else 0
-    since = max((other.start for other in marks if other.start < last), default=0)
-    return [place for place in before if claim.terms[place].start >= since]
+def find_marks(text: str) -> list[Mark]:
+    """Return each mark, once for each reference that it names."""
+    return list(_marks(text))[:_MAX_MARKS] if _MAY_CITE.search(text) else []
+
+
+def _marks(text: str) -> Iterator[Mark]:
+    for mark in _MARK.finditer(text):
+        from_zero = bool(_FROM_ZERO.match(mark[0]))
+        for first, last in _RANGE.findall((mark[1] or "").partition("](")[0]):
+            low, high = int(first), int(last or first)
+            for number in range(low, high + 1) if 0 <= high - low < 10 else (low, high):
+                yield Mark(*mark.span(), number, from_zero)

@@ -1,90 +1,145 @@
-"""Tells what a sentence claims from its greetings, offers, apologies and questions."""
+"""Tells what a sentence claims from its greetings, offers, questions and talk about the answer."""
 
 import re
-from dataclasses import dataclass
 from functools import cached_property
+from string import ascii_lowercase, ascii_uppercase
 from typing import Literal
 
-from agentaudit.shared.explain.lexicon import COURTESY, REQUEST
-from agentaudit.shared.explain.marks import MARK
+from agentaudit.shared.explain import lexicon
+from agentaudit.shared.explain.citations import Mark, find_marks
 from agentaudit.shared.explain.sentences import PieceKind
-from agentaudit.shared.explain.terms import Term, read_terms
+from agentaudit.shared.explain.terms import HAN, WEIGHTS, WORD, Term, read_terms
 
-REDACTION = r"\[REDACTED[^\]\n]{0,120}\]"
-# Marks, markers, the targets of links, tags, and the numbers of options and steps.
+# What we put in a log ourselves, in the place of a secret, an attachment or what was cut.
+PLACEHOLDER = (
+    r"\[(?:(?:REDACTED|data:|cut: |unreadable: )[^\]\n]{0,120}|cycle"
+    r"|\w{1,60}: (?:unreadable|not read))\]"
+)
+# Placeholders, the targets of links, tags, and the numbers of options and steps.
 _NOT_WORDING = re.compile(
-    rf"{MARK}|{REDACTION}|(?<=\])\([^()\s]{{1,2000}}\)|</?[a-z]{{1,10}} ?/?>"
+    rf"{PLACEHOLDER}|(?<=\])\([^()\s]{{1,2000}}\)|</?[a-z]{{1,10}} ?/?>"
     r"|data:[\w/+.-]{1,60};base64,[\w+/=]*"
     r"|(?i:\b(?:option|step|passenger|flight|leg|segment|reservation) #?\d\b(?![.,]\d))"
     r"|(?:^|(?<=[:;：；]))[(（]?\d[)）]|(?<=[A-Za-z] )\d(?=\**:\D)"
     r"|(?:方案|步骤|选项) ?\d(?!\d)"
 )
-_BIBLIOGRAPHY = re.compile(rf"(?:{MARK})[^.。]*$|(?i:sources?|references?|来源|参考资料)[:：]")
-_QUESTION = re.compile(r"[?？][\s*_)）]*$")
-_LEAD_IN = re.compile(r"[:：][\s*_]*$")
+_MAY_HOLD_MARKUP = re.compile(r"[\[<\d]")
+_BIBLIOGRAPHY = re.compile(r"(?i:sources?|references?|来源|参考资料)[:：]")
 _LIST_WANTED = re.compile(
     r"(?:provide|need|know|tell|share|提供|告诉|告知)[^:：]{0,150}[:：?？][\s*_]*$"
 )
 _NARRATION = re.compile(
     r"(?:I|We)(?:'ve| have)? (?:\w+ly )?(?:found|located|retrieved|checked) (?:your|the details)"
 )
-_CLAUSE = re.compile(r"(?:[^,，;；—:：]|(?<=\d)[,:](?=\d))+")
+_CLAUSE = re.compile(r"(?:[^,，;；—:：]+|(?<=\d)[,:](?=\d))+")
 _TURN = re.compile(r"\b(?:but|that|however)\b|但|不过")
-_OPENING = re.compile(r"[\W_]*(?:(?:and|but|so|then|also|now|or|otherwise|however) )?", re.I)
-_PREAMBLE = re.compile(
-    r"(?:if|to|once|before|in order|for|when|should)\b|如|若|为了", re.IGNORECASE
+_OPENING = re.compile(r"[\W_]*(?:(?:and|but|so|then|also|now|or|otherwise|however) )?")
+_PREAMBLE = re.compile(r"(?:if|to|once|before|in order|for|when|should)\b|如|若|为了")
+_ADDRESSEE = re.compile(r"(?:[a-z]+\.?\b ?){1,2}\W*$")
+_LOWER_CASE = str.maketrans(ascii_uppercase, ascii_lowercase)  # it keeps every offset
+_GLOSS = re.compile(  # Houston (IAH), or IAH (Houston): the code is what a source has
+    r"(?:[A-Z][\w.']{0,20}[ -]){1,6}(?=\([A-Z]{3}\))"
+    r"|(?<=\b[A-Z]{3} \()(?:[A-Z][\w.']{0,20}[ )]){1,4}"
 )
-_ADDRESSEE = re.compile(r"(?:[A-Z][a-z]+\.? ?){1,3}\W*$")
+_BUT = re.compile(r"\bbut\b|[:：但]")
+_CLOSERS = " \t*_)）"
+_SHORT = 10 * WORD
+_REQUEST = lexicon.pattern("requests")
+_COURTESY = lexicon.pattern("courtesies")
+_FRAMING = lexicon.pattern("framing")
+_ABOUT_ANSWER = lexicon.pattern("about_answer")
+_FAILING = lexicon.pattern("failing")
+_TENTATIVE = lexicon.pattern("tentative")
 
 
-@dataclass(frozen=True)
+Stance = Literal["asserts", "labels", "chats"]
+
+
 class Claim:
-    """`stance` is "labels" for a heading or a lead-in, which needs no source but may have one."""
+    """What a sentence says. `text` is the sentence, with blanks for all that is not its wording.
 
-    text: str
-    terms: list[Term]
-    stance: Literal["asserts", "labels", "chats"]
+    `stance` is "labels" for a heading or a lead-in, which needs no source.
+    """
+
+    def __init__(
+        self, start: int, text: str, terms: list[Term], stance: Stance, marks: list[Mark]
+    ) -> None:
+        self.start, self.text, self.terms, self.marks = start, text, terms, marks
+        self.stance = stance
+        self.bits_of: dict[str, int] = {}  # the terms that need each key
+        self.clauses: dict[int, int] = {}  # the terms of each clause
+        self.names = weight = 0
+        for term in terms:
+            term.bits = bits = (1 << WEIGHTS[term.kind]) - 1 << weight
+            weight = bits.bit_length()
+            self.clauses[term.clause] = self.clauses.get(term.clause, 0) | bits
+            for key in term.needs:
+                self.bits_of[key] = self.bits_of.get(key, 0) | bits
+            if term.kind == "name":
+                self.names |= bits
+        self.bits = (1 << weight) - 1
+        self.keys = frozenset(self.bits_of)
+        self.figures = [term for term in terms if term.sort]
+        self.ids = frozenset([term.needs[0] for term in self.figures if term.sort == "id"])
+        self.denies = any(term.negated for term in terms)
+        self.is_short = weight <= _SHORT
+        self.is_chinese = not text.isascii() and 3 * len(HAN.findall(text)) > len(terms)
+
+    def among(self, bits: int) -> list[Term]:
+        return [term for term in self.terms if term.bits & bits]
+
+    @property
+    def is_question(self) -> bool:
+        return self.text.rstrip(_CLOSERS).endswith(("?", "？"))
 
     @property
     def asks_for_list(self) -> bool:
         return self.stance == "chats" and bool(_LIST_WANTED.search(self.text))
 
     @cached_property
-    def denies(self) -> bool:
-        return any(term.negated for term in self.terms)
+    def reports_failure(self) -> bool:
+        return self.denies or bool(_FAILING.search(self.text.lower()))
 
     @cached_property
-    def ids(self) -> frozenset[str]:
-        return frozenset(term.needs[0] for term in self.terms if term.sort == "id")
-
-    @cached_property
-    def figures(self) -> list[Term]:
-        return [term for term in self.terms if term.kind == "figure"]
-
-    @cached_property
-    def is_chinese(self) -> bool:
-        return 2 * sum(term.kind == "character" for term in self.terms) > sum(
-            term.kind in ("word", "name") for term in self.terms
-        )
+    def is_tentative(self) -> bool:
+        return bool(_TENTATIVE.search(f" {self.text.lower()}"))
 
 
-def read_claim(sentence: str, kind: PieceKind, requested: bool = False) -> Claim:
-    """`requested` says that the sentence is an item in a list of things asked of the user."""
-    text = _NOT_WORDING.sub(lambda match: " " * len(match[0]), sentence).replace("’", "'")
-    terms = [term for term in read_terms(text) if term.needs]
-    if kind == "code" or _BIBLIOGRAPHY.match(sentence):
-        return Claim(text, terms, "labels")
-    if _QUESTION.search(text) or (requested and all(term.kind != "figure" for term in terms)):
-        return Claim(text, terms, "chats")
-    polite = _polite_spans(text, [term.start for term in terms if term.kind == "figure"])
-    claimed = [t for t in terms if not any(start <= t.start < end for start, end in polite)]
+def read_claim(start: int, sentence: str, kind: PieceKind, requested: bool) -> Claim:
+    """Read a sentence. `requested` says that it is in a list of things asked of the user."""
+    if kind == "code":
+        return Claim(start, sentence, [], "labels", [])
+    marks = find_marks(sentence)
+    text = sentence.replace("’", "'")
+    lower = text.lower() if text.isascii() else text.translate(_LOWER_CASE)
+    blanks = [mark[:2] for mark in marks] + [one.span() for one in _FRAMING.finditer(lower)]
+    if _MAY_HOLD_MARKUP.search(text):
+        blanks += [one.span() for one in _NOT_WORDING.finditer(text)]
+    for first, last in blanks:
+        text = text[:first] + " " * (last - first) + text[last:]
+    terms = read_terms(text)
+    for gloss in _GLOSS.finditer(text) if "(" in text else ():
+        for term in terms:
+            if gloss.start() <= term.start < gloss.end() and term.kind in ("name", "word"):
+                term.kind = "light"
+
+    ending = text.rstrip(_CLOSERS)[-1:]
+    figures = [term.start for term in terms if term.sort]
+    is_listed = marks and sentence[0] in "[【" and not marks[0].start and ending not in ".。"
+    if is_listed or _BIBLIOGRAPHY.match(sentence):
+        return Claim(start, text, terms, "labels", marks)
+    if ending in "?？" or (requested and not figures):
+        return Claim(start, text, terms, "chats", marks)
+    if any(term.negated for term in terms) and (about := _ABOUT_ANSWER.search(lower)):
+        turn = _BUT.search(text, about.end())  # what follows is a claim again
+        terms = [term for term in terms if turn and term.start > turn.start()]
+    claimed = terms
+    for first, last in _polite_spans(lower, figures):
+        claimed = [term for term in claimed if not first <= term.start < last]
     if all(term.kind == "light" for term in claimed):
-        return Claim(text, terms, "chats")
-    has_figure = any(term.kind == "figure" for term in claimed)
-    labels = not has_figure and (
-        kind == "heading" or _LEAD_IN.search(text) or _NARRATION.match(text)
-    )
-    return Claim(text, claimed, "labels" if labels else "asserts")
+        return Claim(start, text, terms, "chats", marks)
+    is_label = kind == "heading" or ending in ":：" or _NARRATION.match(text)
+    return Claim(start, text, claimed, "labels" if is_label and not figures else "asserts", marks)
 
 
 def _polite_spans(text: str, figures: list[int]) -> list[tuple[int, int]]:
@@ -93,11 +148,11 @@ def _polite_spans(text: str, figures: list[int]) -> list[tuple[int, int]]:
     for clause in _CLAUSE.finditer(text):
         opening = _OPENING.match(text, *clause.span())
         start, end = opening.end() if opening else clause.start(), clause.end()
-        if REQUEST.match(text, start):
+        if _REQUEST.match(text, start):
             if text[:start].rstrip(" *").endswith((":", "：")):  # "Name: please give it"
                 preamble = 0
             return [*spans, (start if preamble is None else preamble, len(text))]
-        if courtesy := COURTESY.match(text, start, end):
+        if courtesy := _COURTESY.match(text, start, end):
             turn = _TURN.search(text, courtesy.end(), end)
             end = turn.start() if turn else end
             if not any(start <= figure < end for figure in figures):

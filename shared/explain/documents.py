@@ -24,24 +24,26 @@ class Gathered:
     complete: bool = True
 
 
-def gather(references: Any, tool_calls: Any, user_input: Any, earlier: Iterable[Any]) -> Gathered:
-    this = {"references": references, "tool_calls": tool_calls, "user_input": user_input}
-    turns: list[tuple[int | None, Any]] = [*enumerate(earlier or ()), (None, this)]
+def gather(run: Any, earlier: Iterable[Any]) -> Gathered:
+    """Return the documents of a run and its earlier turns, each a mapping or an object."""
+    turns: list[tuple[int | None, Any]] = [*enumerate(earlier or ()), (None, run)]
     found, size = Gathered(), 0
-    for turn, run in reversed(turns):
+    if instructions := as_text(_get(run, "instructions")):
+        found.documents.append(Document(Source("instructions", 0, 0, 0), instructions, (-1, 0)))
+    for number, (turn, one) in reversed(list(enumerate(turns))):
         if size > _ENOUGH_CHARACTERS or len(found.documents) > _ENOUGH_DOCUMENTS:
             found.complete = False
             break
-        chunks = _items(_get(run, "references", "retrieved_chunks"))
-        calls = _items(_get(run, "tool_calls"))
+        chunks = _items(_get(one, "references", "retrieved_chunks"))
+        calls = _items(_get(one, "tool_calls"))
         if max(len(chunks), len(calls)) > _MAX_ITEMS:
             found.complete = False
         if turn is None:
             found.references = len(chunks)
-        for document in _documents(chunks, calls, as_text(_get(run, "user_input")), turn):
-            if document.text:
-                found.documents.append(document)
-                size += len(document.text)
+        question = as_text(_get(one, "user_input"))
+        for document in _documents(chunks, calls, question, turn, number):
+            found.documents.append(document)
+            size += len(document.text)
     return found
 
 
@@ -55,7 +57,7 @@ def _get(run: Any, *names: str) -> Any:
 
 
 def _items(value: Any) -> list[Json]:
-    if value is None:
+    if not value and isinstance(value, list | tuple | None):
         return []
     alone = isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
     items = [value] if alone else list(islice(value, _MAX_ITEMS + 1))
@@ -66,18 +68,23 @@ def _items(value: Any) -> list[Json]:
 
 
 def _documents(
-    references: list[Json], tool_calls: list[Json], user_input: str, turn: int | None
+    references: list[Json], tool_calls: list[Json], question: str, turn: int | None, number: int
 ) -> Iterator[Document]:
-    yield Document(Source("user_input", 0, 0, 0, "text", turn), user_input)
+    yield Document(Source("user_input", 0, 0, 0, "text", turn), question, (number, -2))
     for chunk in read_chunks(references):
-        yield Document(
-            Source("reference", chunk.index, 0, 0, "text", turn), chunk.text, chunk.title
-        )
+        place = Source("reference", chunk.index, 0, 0, "text", turn)
+        yield Document(place, chunk.text, (number, -1), chunk.title)
     for step, call in enumerate(read_tool_calls(tool_calls)):
-        texts: dict[Part, str] = {
-            "result": call.result_text,
-            "error": call.error,
-            "arguments": call.arguments_text,
-        }
+        texts: dict[Part, str] = {"arguments": call.arguments_text}
+        if call.error:
+            texts["error"] = call.error
+        # A sub-agent's reply, and a thought that a tool hands back, are a model's own words.
+        is_echo = len(call.result_text) > 20 and call.result_text in call.arguments_text
+        if call.result_text and not is_echo and not call.sub_agent:
+            texts["result"] = call.result_text
+        arguments = None
         for part, text in texts.items():
-            yield Document(Source("tool_call", call.index, 0, 0, part, turn, step), text, call.name)
+            place = Source("tool_call", call.index, 0, 0, part, turn, step)
+            document = Document(place, text, (number, step), call.name, bool(call.error), arguments)
+            arguments = arguments or document
+            yield document

@@ -1,28 +1,31 @@
-"""Follows each sentence of an answer to its sources."""
+"""Follows each sentence of an answer, and each argument of a tool call, to its sources."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import reduce
 from itertools import islice
+from operator import or_
 from typing import Any
 
-from agentaudit.shared.attachments import STAND_IN
-from agentaudit.shared.explain import prefilter
-from agentaudit.shared.explain.citations import CitationChecker
+from agentaudit.shared.explain import prefilter, scoring
+from agentaudit.shared.explain.arguments import find_arguments, trace_arguments
+from agentaudit.shared.explain.citations import Mark
 from agentaudit.shared.explain.claims import Claim, read_claim
 from agentaudit.shared.explain.documents import as_text, gather
-from agentaudit.shared.explain.evidence import Evidence, is_evidence
-from agentaudit.shared.explain.matching import Context
+from agentaudit.shared.explain.failures import Failures
+from agentaudit.shared.explain.matching import Evidence, Match, find_match
 from agentaudit.shared.explain.passages import read_passages
-from agentaudit.shared.explain.results import Citation, Explanation, Sentence, TextRange, Verdict
+from agentaudit.shared.explain.results import Citation, Explanation, Sentence
 from agentaudit.shared.explain.sentences import Piece, shortened, split_answer
-from agentaudit.shared.explain.terms import Term
-from agentaudit.shared.explain.verdicts import judge, sources_of
+from agentaudit.shared.explain.terms import WORD
+from agentaudit.shared.explain.verdicts import assess, decide
 
 _MAX_CHARACTERS = 50_000
 _MAX_PASSAGES = 8_000
 _MAX_TERMS = 4_000
 _SENTENCE_COST = 4  # in terms
 _MAX_SENTENCE_LENGTH = 800
+_CITED_SHARE = 0.5  # of the words before a mark, that its reference must have
 
 
 def explain(
@@ -34,39 +37,51 @@ def explain(
     earlier: Iterable[Any] = (),
     instructions: str = "",
 ) -> list[Sentence]:
-    """One item for each sentence of the answer, with the passages that its wording matches.
+    """Return one item for each sentence of the answer, with the passages that it rests on.
 
-    It matches wording, and does not prove truth. `earlier` holds the conversation's earlier
-    turns, oldest first: mappings or objects with `user_input`, `references` (or
+    It compares values and wording, and does not prove truth. `earlier` holds the conversation's
+    earlier turns, oldest first: mappings or objects with `user_input`, `references` (or
     `retrieved_chunks`) and `tool_calls`.
     """
-    answer = STAND_IN.sub(lambda found: " " * len(found[0]), as_text(answer))
-    claims, unread = _read_claims(answer)
-    sentences = []
-    if claims:
-        found = gather(references, tool_calls, user_input, earlier)
-        excerpts = prefilter.excerpts(found.documents, list(claims.values()))
-        passages = (passage for excerpt in excerpts for passage in read_passages(*excerpt))
-        evidence = Evidence(filter(is_evidence, islice(passages, _MAX_PASSAGES)))
-        checker = CitationChecker(answer[:unread], evidence, found.references)
-        for piece, context in _contexts(claims):
-            sentences.append(_trace(answer, piece, claims[piece], context, evidence, checker))
-        if next(passages, None) or not (found.complete and prefilter.fits(found.documents)):
-            sentences = list(map(_in_doubt, sentences))
-    if answer[unread:].strip():
-        sentences.append(Sentence(unread, len(answer), "no_claim", complete=False))
-    return sentences
+    run = {
+        "references": references,
+        "tool_calls": tool_calls,
+        "user_input": user_input,
+        "instructions": instructions,
+    }
+    return explain_run(answer, run, earlier).sentences
 
 
 def explain_run(answer: str, run: Any, earlier: Iterable[Any] = ()) -> Explanation:
-    sentences = explain(
-        answer, run.retrieved_chunks, run.tool_calls, run.user_input, earlier=earlier
-    )
-    return Explanation(sentences, [], True)
+    """Trace an answer and its run's tool calls. `run` is like a turn, with its `instructions`."""
+    answer = as_text(answer)
+    claims, unread = _read_claims(answer)
+    found = gather(run, earlier)
+    excerpts = prefilter.excerpts(found.documents, list(claims.values()))
+    reader = (passage for excerpt in excerpts for passage in read_passages(*excerpt))
+    passages = list(islice(reader, _MAX_PASSAGES))
+    arguments = find_arguments(passages)
+    terms = [term for claim in claims.values() for term in claim.terms]
+    evidence = Evidence(passages, terms + [term for _, term in arguments])
+
+    from_zero = any(mark.number == 0 for claim in claims.values() for mark in claim.marks)
+    sentences = []
+    for assessment in assess(list(_matches(claims, evidence)), evidence, Failures(found.documents)):
+        sentence = decide(assessment, scoring.MODEL)
+        if assessment.match.claim.marks:
+            citations = _citations(assessment.match, sentence, found.references, from_zero)
+            sentence = replace(sentence, citations=tuple(citations))
+        sentences.append(sentence)
+    if next(reader, None) or not (found.complete and prefilter.fits(found.documents)):
+        sentences = list(map(_in_doubt, sentences))
+    if answer[unread:].strip():
+        sentences.append(Sentence(unread, len(answer), "no_claim", complete=False))
+    traced = list(trace_arguments(arguments, found.documents, evidence))
+    return Explanation(sentences, traced, found.complete)
 
 
 def _read_claims(answer: str) -> tuple[dict[Piece, Claim], int]:
-    """As many claims as the limits allow, and where the text left unread begins."""
+    """Return as many claims as the limits allow, and where the text left unread begins."""
     claims: dict[Piece, Claim] = {}
     head, room = answer[:_MAX_CHARACTERS], _MAX_TERMS
     asking: int | None = None  # the depth of a request whose list may follow
@@ -75,66 +90,67 @@ def _read_claims(answer: str) -> tuple[dict[Piece, Claim], int]:
             if room <= 0 or end == len(head) < len(answer):
                 return claims, start
             requested = asking is not None and piece.depth > asking
-            claim = read_claim(head[start:end], piece.kind, requested)
+            claim = read_claim(start, head[start:end], piece.kind, requested)
             if not requested:
                 asking = piece.depth if claim.asks_for_list else None
-            claims[piece._replace(start=start, end=end)] = claim
+            claims[Piece(start, end, piece.kind, piece.depth)] = claim
             room -= len(claim.terms) + _SENTENCE_COST
     return claims, len(head)
 
 
-def _contexts(claims: dict[Piece, Claim]) -> Iterator[tuple[Piece, Context]]:
-    above: dict[int, frozenset[str]] = {}  # by depth
+def _matches(claims: dict[Piece, Claim], evidence: Evidence) -> Iterator[Match]:
+    """Match each claim, with the subject that the lines above it give: see `Match.subject`."""
+    parents: dict[int, frozenset[str]] = {}  # by depth: the ids and names of the last line
+    siblings: dict[int, frozenset[str]] = {}  # by depth: the ids of the list so far
     recent: frozenset[str] = frozenset()
     for piece, claim in claims.items():
-        above = {depth: ids for depth, ids in above.items() if depth < piece.depth}
-        yield piece, Context(above[max(above)] if above else frozenset(), recent)
-        if claim.ids:
-            above[piece.depth] = recent = claim.ids
+        depth = piece.depth
+        parents = {level: keys for level, keys in parents.items() if level < depth}
+        siblings = {level: keys for level, keys in siblings.items() if level <= depth}
+        subject = frozenset[str]().union(*parents.values())
+        if not claim.ids and depth > 0:
+            subject |= siblings.get(depth, frozenset())
+        if claim.stance == "asserts":
+            yield find_match(claim, evidence, subject, recent)
+        else:
+            yield Match(claim, subject)
+        is_title = len(claim.terms) <= 4 and not claim.figures
+        parents[depth] = claim.keys if is_title else claim.ids
+        siblings[depth] = siblings.get(depth, frozenset()) | claim.ids
+        recent = claim.ids or recent
+
+
+def _citations(
+    match: Match, sentence: Sentence, references: int, from_zero: bool
+) -> Iterator[Citation]:
+    """Check that each cited reference has the words that lead up to its mark."""
+    claim = match.claim
+    cited = [_cited_terms(claim, mark) for mark in claim.marks]
+    for mark, bits in zip(claim.marks, cited, strict=True):
+        index = mark.reference(references, from_zero)
+        supports = index is not None
+        if supports and sentence.verdict != "no_claim":
+            rows = (row for one, row in match.hits.items() if one.document.reference == index)
+            held = reduce(or_, rows, 0) & bits
+            needed = _CITED_SHARE * bits.bit_count()
+            is_shared = cited.count(bits) > 1
+            if not sentence.reason:  # a paraphrase, and each of several references, needs less
+                needed = min(needed, 0.7 * (match.covered & bits).bit_count()) / (1 + is_shared / 2)
+            lacks = any(term.bits & bits & ~held for term in match.holders) and not is_shared
+            is_against = sentence.reason in ("conflict", "figure")
+            supports = held.bit_count() >= max(needed, 1) and not lacks and not is_against
+        yield Citation(claim.start + mark.start, claim.start + mark.end, index, supports)
+
+
+def _cited_terms(claim: Claim, mark: Mark) -> int:
+    """Return the terms since the last mark, else all. Marks that stand together share them."""
+    before = [term for term in claim.terms if term.start < mark.start]
+    last = before[-1].start if before else 0
+    since = max((other.start for other in claim.marks if other.start < last), default=0)
+    bits = sum(term.bits for term in before if term.start >= since)
+    return bits if bits.bit_count() >= 2 * WORD else claim.bits
 
 
 def _in_doubt(sentence: Sentence) -> Sentence:
     sure = sentence.verdict != "unsupported" and not sentence.unsourced
     return replace(sentence, complete=sure and all(mark.supports for mark in sentence.citations))
-
-
-def _trace(
-    answer: str,
-    piece: Piece,
-    claim: Claim,
-    context: Context,
-    evidence: Evidence,
-    checker: CitationChecker,
-) -> Sentence:
-    start, end = piece.start, piece.end
-    marks = [] if piece.kind == "code" else checker.marks(answer[start:end])
-    judgment = None
-    if claim.terms and claim.stance != "chats":
-        judgment = judge(claim, evidence, replace(context, cited=frozenset(m.index for m in marks)))
-    citations = tuple(
-        Citation(start + m.start, start + m.end, m.index, checker.supports(m, marks, judgment))
-        for m in marks
-    )
-    if judgment is None or (claim.stance == "labels" and (judgment.reason or not marks)):
-        # A price in a question back is still worth showing; the 2 of "1 or 2?" is not.
-        figures = [t for t in claim.figures if t.end - t.start > 1 and piece.kind != "code"]
-        unsourced = [term for term in figures if not evidence.holding(term)]
-        return Sentence(start, end, "no_claim", (), _spans(unsourced, start), citations)
-    verdict: Verdict = "unsupported" if judgment.reason else "supported"
-    sources, spans = sources_of(judgment.passages), _spans(judgment.unsourced, start)
-    sentence = Sentence(start, end, verdict, sources, spans, citations, judgment.reason)
-    if judgment.reason:
-        why: Any = {"wording": "not_found", "figure": "figure_not_found", "conflict": "other_value"}
-        return replace(sentence, risk=0.6, why=why[judgment.reason])
-    return replace(sentence, match="close", why="same_wording")
-
-
-def _spans(terms: list[Term], offset: int) -> tuple[TextRange, ...]:
-    """The parts of one date become one span."""
-    spans: list[TextRange] = []
-    for term in terms:
-        joins = spans and spans[-1].end == offset + term.start
-        spans.append(
-            TextRange(spans.pop().start if joins else offset + term.start, offset + term.end)
-        )
-    return tuple(spans)

@@ -1,161 +1,223 @@
-"""Chooses the few passages that together cover most of a claim."""
+"""Finds the passages that a claim rests on: one for each value, and a few for its wording."""
 
+import re
+from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 
+from agentaudit.shared.explain import lexicon
 from agentaudit.shared.explain.claims import Claim
-from agentaudit.shared.explain.evidence import Evidence
-from agentaudit.shared.explain.passages import Passage, keys_of
-from agentaudit.shared.explain.terms import Term
+from agentaudit.shared.explain.figures import Figure
+from agentaudit.shared.explain.passages import Name, Passage, read_name
+from agentaudit.shared.explain.terms import WORD, Term
 
+MAX_HOLDERS = 200  # the passages that are looked at for one key
+IDENTIFYING = lexicon.keys("identifying")
+FREE_TEXT = lexicon.keys("free_text")
+_LABEL = re.compile(r"[^:：\d]{1,30}[:：](?=.*\w)")  # Trip type: one-way
+_MAX_CANDIDATES = 30
 _MAX_SOURCES = 12
-_HINT = 0.2  # for a word's beginning, or a character without its neighbours
-_ASKED = 0.5  # for a word that the user only asked about
-_ECHOED = 0.65  # of a claim, for the user's words to be its source
-_MIN_GAIN = 1.0
-
-Credits = list[float]  # how well each term is matched, from 0 to 1
+_ECHOED = 0.8  # of a claim, for the user's words to be its source
 
 
-@dataclass(frozen=True)
-class Context:
-    """What the answer says around a sentence."""
+class Evidence:
+    """An index of the passages, by the keys that some terms look for."""
 
-    subject: frozenset[str] = frozenset()  # the ids in the lines that it stands under
-    recent: frozenset[str] = frozenset()  # the ids last mentioned
-    cited: frozenset[int | None] = frozenset()
-
-
-@dataclass(frozen=True)
-class Match:
-    claim: Claim
-    candidates: dict[Passage, Credits]
-    chosen: dict[Passage, Credits]  # best first
-
-    @cached_property
-    def covered(self) -> Credits:
-        rows = [[0.0] * len(self.claim.terms), *self.chosen.values()]
-        return [max(column) for column in zip(*rows, strict=True)]
-
-    @property
-    def share(self) -> float:
-        everything = list(range(len(self.claim.terms)))
-        return self.weigh(everything, self.covered) / self.weigh(everything)
+    def __init__(self, passages: list[Passage], terms: list[Term]) -> None:
+        self.passages = [p for p in passages if not p.document.is_arguments or _is_topic(p)]
+        self.documents = list({passage.document: None for passage in self.passages})
+        self.keys = set[str]().union(*[passage.values for passage in self.passages])
+        for term in terms:
+            if term.figure and term.figure.step and self.keys.isdisjoint(term.needs):
+                term.needs += self._rounding_to(term.figure)
+        wanted = {key for term in terms for key in term.needs}
+        self.postings: defaultdict[str, list[Passage]] = defaultdict(list)
+        self.fields: defaultdict[Name, list[Passage]] = defaultdict(list)
+        for passage in self.passages:
+            keys = wanted & passage.values
+            if passage.flag:  # "has parking" names only the field
+                keys |= wanted & (passage.name.head or passage.label)
+            for key in keys:
+                if len(self.postings[key]) < MAX_HOLDERS:
+                    self.postings[key].append(passage)
+            if passage.record and not passage.document.is_arguments:
+                self.fields[passage.name].append(passage)
+        self.keys.update(*{passage.label for passage in self.passages})
+        self.keys.update(*(read_name(one.topic).keys for one in self.documents if not one.failed))
 
     @cached_property
-    def clauses(self) -> list[list[int]]:
-        """The positions of each clause's terms."""
-        clauses = defaultdict(list)
-        for place, term in enumerate(self.claim.terms):
-            clauses[term.clause].append(place)
-        return list(clauses.values())
+    def is_mostly_prose(self) -> bool:
+        """Whether the text within fields, such as reviews, is a fair part of what they hold."""
+        fields = [passage for passage in self.passages if passage.label]
+        return 4 * sum(p.end - p.start for p in fields if not p.record) > sum(
+            p.end - p.start for p in fields
+        )
 
-    def share_of_words(self, credits: Credits) -> float:
-        """Figures are left out: they are checked one by one."""
-        words = [i for i, term in enumerate(self.claim.terms) if term.kind != "figure"]
-        if all(self.claim.terms[i].kind == "light" for i in words):
-            return max(credits)
-        return self.weigh(words, credits) / self.weigh(words)
+    @cached_property
+    def figures(self) -> list[Figure]:
+        return [figure for passage in self.passages for figure in passage.figures]
 
-    def weigh(self, places: list[int], credits: Credits | None = None) -> float:
-        terms = self.claim.terms
-        return sum(terms[i].weight * (1 if credits is None else credits[i]) for i in places)
+    @cached_property
+    def _numbers(self) -> list[tuple[float, str]]:
+        return sorted({(abs(f.value), f.needs[0]) for f in self.figures if f.sort == "number"})
 
+    def holding(self, term: Term) -> list[Passage]:
+        """Return the first passages that match a term."""
+        return [passage for key in term.needs for passage in self.postings.get(key, ())]
 
-def find_match(claim: Claim, evidence: Evidence, context: Context) -> Match:
-    terms = claim.terms
-    named = (term.needs for term in terms if term.kind in ("figure", "name"))
-    anchors = frozenset(() if claim.ids else context.subject or context.recent).union(*named)
-    rows = {passage: _credits(terms, passage) for passage in evidence.candidates(terms, anchors)}
-    worth = [term.weight * evidence.rarity(term) for term in terms]
-    whole = sum(worth)
-    hits, leaning = {}, {}
-    for passage, row in rows.items():
-        if _is_relevant(claim, passage, row, anchors):
-            hits[passage] = [(i, credit) for i, credit in enumerate(row) if credit]
-            shared = sum(worth[i] * credit for i, credit in hits[passage]) / whole
-            leaning[passage] = (1 + 0.3 * shared) * _leaning(passage, anchors, context)
-            if claim.denies and passage.flag is False:
-                leaning[passage] *= 1.5
-
-    covered = [0.0] * len(terms)
-    chosen: dict[Passage, Credits] = {}
-
-    def merit(passage: Passage) -> float:
-        new = sum(worth[i] * (c - covered[i]) for i, c in hits[passage] if c > covered[i])
-        beside = passage.record and any(other.record is passage.record for other in chosen)
-        return new * leaning[passage] * (1.2 if beside else 1)
-
-    while hits and len(chosen) < _MAX_SOURCES and merit(best := max(hits, key=merit)):
-        gain = sum(terms[i].weight for i, c in hits.pop(best) if c == 1 > covered[i])
-        if gain >= _MIN_GAIN / (2 if best.record else 1) or not chosen:
-            chosen[best] = rows[best]
-            covered = list(map(max, covered, rows[best]))
-        elif not best.record:
-            break
-    return Match(claim, rows, chosen)
+    def _rounding_to(self, figure: Figure) -> tuple[str, ...]:
+        """Return the keys of the numbers that give this one when they are rounded or cut."""
+        first = bisect_left(self._numbers, (abs(figure.value) - figure.step * 0.4999, ""))
+        last = bisect_left(self._numbers, (abs(figure.value) + figure.step * 0.999, ""))
+        return tuple(key for _, key in self._numbers[first:last][:10])
 
 
-def _credits(terms: list[Term], passage: Passage) -> Credits:
-    keys = passage.keys
-    row = [_HINT * (term.hint in keys) if keys.isdisjoint(term.needs) else 1.0 for term in terms]
-    if passage.is_users and passage.asks:
-        for place, term in enumerate(terms):
-            names_an_id = any(after.sort == "id" for after in terms[place + 1 : place + 3])
-            if term.kind not in ("figure", "name") and not names_an_id:
-                row[place] = min(row[place], _ASKED)
-    return row
+def _is_topic(argument: Passage) -> bool:
+    """Say whether an argument tells what its result is about: an id, a date or a short name.
 
-
-def _is_relevant(claim: Claim, passage: Passage, row: Credits, anchors: frozenset[str]) -> bool:
-    """Rules out coincidences: a field's name without its value, a small number or a year by
-    itself, and the stray words that any reply shares with what the user said.
+    Any other is the model's own words, and no evidence.
     """
-    matched = [term for term, credit in zip(claim.terms, row, strict=True) if credit > _HINT]
-    if passage.record:
-        values = keys_of(passage.terms)
-        # A count of 0 answers "none left", and is no source for other talk of its name.
-        if (
-            passage.flag is not None
-            and (claim.denies or "#0" not in values)
-            and any(
-                term.kind != "light" and passage.label.intersection(term.needs) for term in matched
-            )
-        ):
-            return True
-        held = [term for term in matched if values.intersection(term.needs)]
-        if all(term.kind == "word" and _is_small_number(term) for term in held):
-            # "One" and "three" must count the thing that the field counts.
-            counted = (b for a, b in pairwise(claim.terms) if a in held)
-            return any(passage.label.intersection(term.needs) for term in counted)
-        sorts = {term.sort for term in held}
-        if sorts == {"year"} and any(term.sort == "date" for term in claim.terms):
-            return False
-        if claim.is_chinese or passage.is_bare:
-            return True  # its name is in another language, or it has none
-    if passage.is_users and not any(term.kind in ("figure", "name") for term in matched):
-        share = sum(term.weight * credit for term, credit in zip(claim.terms, row, strict=True))
-        return share >= _ECHOED * sum(term.weight for term in claim.terms)
-    if len(matched) == 1 and len(claim.terms) > 1 and _is_small_number(matched[0]):
-        alone = len(passage.terms) == 1 and not passage.record  # the user's reply "3"
-        return matched[0].kind == "figure" and (alone or passage.nearness(anchors) > 0)
+    if not argument.record or argument.flag or argument.label & FREE_TEXT:
+        return False
+    if any(figure.sort == "number" for figure in argument.figures):
+        return bool(argument.name.head & IDENTIFYING)
+    return argument.text.count(" ") <= 3
+
+
+@dataclass(slots=True)
+class Match:
+    """A claim laid against the evidence. Each integer is a set of terms: see `Term.bits`."""
+
+    claim: Claim
+    subject: frozenset[str]  # the ids and names in the lines that it stands under
+    anchors: frozenset[str] = frozenset()  # the keys that may say which record it is about
+    hits: dict[Passage, int] = field(default_factory=dict)
+    holders: dict[Term, list[Passage]] = field(default_factory=dict)  # of a figure, best first
+    chosen: list[Passage] = field(default_factory=list)  # best first
+    covered: int = 0  # by the chosen passages
+    missing: list[Term] = field(default_factory=list)  # in no source
+
+
+def find_match(
+    claim: Claim, evidence: Evidence, subject: frozenset[str], recent: frozenset[str]
+) -> Match:
+    """Match a claim. `recent` holds the ids last mentioned, which decide only among equals."""
+    match = Match(claim, subject)
+    match.missing = [term for term in claim.terms if evidence.keys.isdisjoint(term.needs)]
+    if evidence.fields:
+        match.anchors = subject.union(*[term.needs for term in claim.terms if term.may_identify])
+    found: defaultdict[Passage, int] = defaultdict(int)
+    for term in claim.terms:
+        for key in term.needs:
+            for passage in evidence.postings.get(key, ()):
+                found[passage] |= term.bits
+
+    hits, ranks, ids = match.hits, {}, claim.ids | subject or recent
+    most = max(map(int.bit_count, found.values()), default=0)
+    least = WORD if most > WORD and not claim.is_short else 0  # one shared word is a poor source
+    for passage, bits in found.items():
+        if passage.label:
+            for key in passage.label & claim.keys:
+                bits |= claim.bits_of[key]
+        if passage.document.is_users and passage.text.endswith(("?", "？")):
+            bits &= claim.names | sum(term.bits for term in claim.figures)  # it states no more
+        if (passage.record or bits.bit_count() > least) and _is_relevant(claim, passage, bits):
+            hits[passage] = bits
+            ranks[passage] = bits.bit_count() * _leaning(match, passage, ids)
+
+    for term in claim.figures:
+        holders = [p for p in evidence.holding(term) if p in hits and _counts(match, p, term)]
+        holders.sort(key=ranks.__getitem__, reverse=True)
+        match.holders[term] = holders
+        if holders and holders[0] not in match.chosen:
+            match.chosen.append(holders[0])
+            match.covered |= hits[holders[0]]
+    _cover(match, ranks)
+    match.chosen.sort(key=ranks.__getitem__, reverse=True)
+    if not match.chosen:
+        match.missing = claim.terms
+    elif evidence.fields and (excused := _names_of_values(match)):
+        match.covered |= excused
+        match.missing = [term for term in match.missing if not term.bits & excused]
+        hits[match.chosen[0]] |= excused
+    return match
+
+
+def _names_of_values(match: Match) -> int:
+    """Return the words that only name a matched value, which no source could be expected to have.
+
+    They are a label before a colon, and a short clause around a value that has no name, or has
+    one in another language.
+    """
+    claim, names = match.claim, 0
+    for passage in match.chosen:
+        if passage.is_bare or (claim.is_chinese and passage.record and passage.text.isascii()):
+            terms = (term for term in claim.terms if not passage.values.isdisjoint(term.needs))
+            values = sum(term.bits for term in terms if term.sort != "id")
+            clauses = (clause for clause in claim.clauses.values() if clause & values)
+            names |= sum(clause for clause in clauses if clause.bit_count() <= 10 * WORD)
+    if label := _LABEL.match(claim.text):
+        bits = sum(term.bits for term in claim.terms if term.start < label.end())
+        names |= 0 if claim.bits & ~bits & ~match.covered else bits
+    return sum(t.bits for t in claim.among(names) if not t.figure and not t.negated)
+
+
+def _cover(match: Match, ranks: dict[Passage, float]) -> None:
+    """Choose passages in turn, each for the most terms that are not covered yet."""
+    candidates = sorted(ranks, key=ranks.__getitem__, reverse=True)[:_MAX_CANDIDATES]
+    while len(match.chosen) < _MAX_SOURCES:
+        best, most, left = None, 0.0, ~match.covered
+        records = [passage.record for passage in match.chosen if passage.record]
+        for passage in candidates:
+            gain = (match.hits[passage] & left).bit_count()
+            if gain >= WORD or not match.chosen:
+                merit = gain * ranks[passage] / match.hits[passage].bit_count()
+                merit *= 1.3 if passage.record in records else 1
+                if merit > most:
+                    best, most = passage, merit
+        if best is None:
+            return
+        match.chosen.append(best)
+        match.covered |= match.hits[best]
+
+
+def _is_relevant(claim: Claim, passage: Passage, bits: int) -> bool:
+    """Rule out a failed call, unless it is the news, and the words that any reply shares."""
+    document = passage.document
+    if document.failed and not claim.reports_failure:
+        has_number = any(term.sort == "number" for term in claim.among(bits))
+        is_action = not read_name(document.topic).keys.isdisjoint(claim.keys)
+        return has_number and not document.is_arguments and not is_action
+    if document.is_users and all(t.kind not in ("figure", "name") for t in claim.among(bits)):
+        return bits.bit_count() >= _ECHOED * claim.bits.bit_count()
+    if passage.record and bits.bit_count() <= WORD:  # "one" must count what the field counts
+        return all(term.kind != "light" and not term.figure for term in claim.among(bits))
     return True
 
 
-def _is_small_number(term: Term) -> bool:
-    return term.needs[0].startswith("#") and len(term.needs[0]) <= 3
+def _counts(match: Match, passage: Passage, term: Term) -> bool:
+    """Say whether a passage's figure has to do with the claim, or is the same by coincidence."""
+    if term.sort != "number" or match.claim.bits == term.bits or match.hits[passage] != term.bits:
+        return True
+    if term.is_money and (lexicon.MONEY in passage.label or lexicon.MONEY in passage.values):
+        return True
+    if passage.is_count:
+        return False
+    record = passage.record
+    if record and (match.claim.is_chinese or not record.identity.isdisjoint(match.anchors)):
+        return True
+    return len(term.needs[0]) > 3 or passage.is_bare or passage.document.is_users
 
 
-def _leaning(passage: Passage, anchors: frozenset[str], context: Context) -> float:
-    """Among equals: what was cited, this run, tools before the user, and the right record."""
-    place = passage.document.place
-    leaning = 1.0 if place.turn is None else 0.8
-    if place.kind == "user_input":
-        leaning *= 0.7
-    elif place.part == "arguments":
-        leaning *= 0.2
-    elif passage.reference is not None and passage.reference in context.cited:
-        leaning *= 1.2
-    return leaning * (1 + 0.2 * min(passage.nearness(anchors), 5))
+def _leaning(match: Match, passage: Passage, ids: frozenset[str]) -> float:
+    """Prefer the record that the claim is about, and what it cites."""
+    leaning = passage.document.rank
+    for mark in match.claim.marks:
+        if mark.number - 1 == passage.document.reference:
+            return leaning * 1.2
+    if passage.record:
+        identity = passage.record.identity
+        named = len((match.anchors & identity) - passage.values)
+        leaning *= 1 + 0.15 * min(named, 6) + (not ids.isdisjoint(identity))
+    return leaning

@@ -21,6 +21,8 @@ _ABBREVIATED = {"k": 10**3, "bn": 10**9}
 _CHINESE_DIGITS = _counted("零 一 二 三 四 五 六 七 八 九", 0) | {"〇": 0, "两": 2}
 _CHINESE_LARGE = {"十": 10, "百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
 
+WORDS = (*_SMALL, *_TENS)
+
 _END = "(?![a-z])"
 _BELOW_100 = rf"(?:(?:{any_of(_TENS)})(?:[- ](?:{any_of(_SMALL)}){_END})?|{any_of(_SMALL)}){_END}"
 ENGLISH = rf"{_BELOW_100}(?: (?:{any_of(_LARGE)}){_END}(?: (?:and )?{_BELOW_100})?){{0,4}}"

@@ -1,34 +1,78 @@
 """Cuts a source into passages: the sentences of prose, and the fields of JSON."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import Literal, NamedTuple
 
-from agentaudit.shared.explain.claims import REDACTION
+from agentaudit.shared.explain import lexicon
+from agentaudit.shared.explain.claims import PLACEHOLDER
+from agentaudit.shared.explain.figures import Figure
 from agentaudit.shared.explain.results import Source
 from agentaudit.shared.explain.sentences import shortened, split_prose
-from agentaudit.shared.explain.terms import Term, read_terms
+from agentaudit.shared.explain.terms import NEGATION, read_keys, read_terms
 
-_MAX_LEVELS = 6
-_MAX_FIELDS = 100  # of one record, that are compared with each other
-_LONGEST = 400
+_MAX_DEPTH = 8  # of the records around a field that say what it is about
+_MAX_LENGTH = 400
 _MAX_VALUE_LENGTH = 60
+_MAX_CACHED_LENGTH = 10_000
 _OPENS_JSON = re.compile(r"""\s*(?:\[\s*)*(?:\{\s*["']|\[\s*["'\d-]|[\[{]\s*[\]}]\s*$)""")
 # Python's repr is read too, and a string may be cut off by the end of what is read.
 _STRING = "|".join(rf"{q}[^{q}\\]*+(?:\\.[^{q}\\]*+)*+(?:{q}|\\?\Z)" for q in "\"'")
 _JSON = re.compile(
-    rf"(?:(?P<key>{_STRING})\s*:\s*)?"
-    rf"(?:(?P<scalar>\[\]|\{{\}}|[\w.+-]+)|(?P<open>[\[{{])|(?P<string>{_STRING}))"
-    r"|(?P<close>[\]}])",
+    rf"[\s,]*+(?P<item>(?:(?P<key>{_STRING})\s*:\s*)?"
+    rf"(?:(?P<value>\[\]|\{{\}}|[\w.+-]+|{_STRING})|(?P<open>[\[{{]))|[\]}}])|\s+",
     re.DOTALL,
 )
 _BARE_VALUE = re.compile(r"-?[\w.:]{1,40}|\[\]|\{\}", re.ASCII)
 _ESCAPE = re.compile(r"\\[nrt\\]")
-_UNREAD = re.compile(rf"{REDACTION}|[A-Za-z0-9+/]{{120,}}")  # markers, and base64
-_FLAGS = dict.fromkeys(("true", "yes", "是", "有"), True) | dict.fromkeys(
-    ("false", "null", "none", "no", "0", "[]", "{}", "否", "无"), False
-)
+_PLACEHOLDER = re.compile(PLACEHOLDER)
+_BASE64 = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{120,}")
+_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])|_")
+_NAMING = lexicon.keys("naming")
+
+_RANKS = {"instructions": 0.7, "user_input": 0.6, "arguments": 0.2}
+
+Flag = Literal["yes", "no", "null"]
+_FLAGS: dict[str, Flag] = {
+    **dict.fromkeys(("true", "yes", "是", "有"), "yes"),
+    **dict.fromkeys(("false", "no", "0", "[]", "{}", "否", "无"), "no"),
+    **dict.fromkeys(("null", "none", "n/a", ""), "null"),
+}
+
+
+class Name(NamedTuple):
+    """The keys of a field's name. `head` holds those of its last word, which says what it is."""
+
+    keys: frozenset[str] = frozenset()
+    head: frozenset[str] = frozenset()
+
+
+_NO_NAME = Name()
+
+
+@dataclass(eq=False)
+class Record:
+    """A JSON object or list, with the keys of the values that stand directly in it."""
+
+    parent: "Record | None" = None
+    name: Name = _NO_NAME
+    start: int = 0
+    items: int = 0
+    values: set[str] = field(default_factory=set)
+    fields: "list[Passage]" = field(default_factory=list)
+
+    @cached_property
+    def identity(self) -> set[str]:
+        """The values that say what it is about: its own, and those of the records around it."""
+        keys, record = set[str](), self
+        for _ in range(_MAX_DEPTH):
+            keys.update(record.values, record.name.keys)
+            if record.parent is None:
+                break
+            record = record.parent
+        return keys
 
 
 @dataclass(eq=False)
@@ -37,25 +81,34 @@ class Document:
 
     place: Source
     text: str
+    order: tuple[int, int]  # its turn, then its place within the turn
     topic: str = ""
+    failed: bool = False
+    arguments: "Document | None" = None  # those of the call that gave it
 
+    def __post_init__(self) -> None:
+        self.is_users = self.place.kind == "user_input"
+        self.is_arguments = self.place.part == "arguments"
+        # The record around all its fields. A result is about what its arguments name.
+        self.root: Record = Record(self.arguments and self.arguments.root)
+        # Among equals: this turn before earlier ones, and tools and documents before the rest.
+        self.rank = _RANKS.get(self.place.part, 1) * _RANKS.get(self.place.kind, 1)
+        if self.place.turn is not None:
+            self.rank *= 0.75 + self.order[0] / 10_000
 
-@dataclass(eq=False)
-class Record:
-    """A JSON object or list, with the keys of the values that stand directly in it."""
+    @property
+    def call(self) -> tuple[str, str]:
+        return self.topic, self.arguments.text if self.arguments else ""
 
-    parent: "Record | None" = None
-    label: frozenset[str] = frozenset()
-    values: set[str] = field(default_factory=set)
-    fields: "list[Passage]" = field(default_factory=list)
+    def source(self, start: int, end: int) -> Source:
+        place = self.place
+        return Source(place.kind, place.index, start, end, place.part, place.turn, place.step)
 
-    def lineage(self) -> "Iterator[Record]":
-        record: Record | None = self
-        for _ in range(_MAX_LEVELS):
-            if record is None:
-                return
-            yield record
-            record = record.parent
+    @property
+    def reference(self) -> int | None:
+        """The index that a citation would give it."""
+        place = self.place
+        return place.index if place.kind == "reference" and place.turn is None else None
 
 
 @dataclass(eq=False, slots=True)
@@ -63,113 +116,145 @@ class Passage:
     document: Document
     start: int
     end: int
-    terms: list[Term]
-    keys: frozenset[str]  # of its terms, its label and its document's topic
+    values: Set[str]  # the keys of its own text
+    figures: list[Figure]
+    label: frozenset[str]  # the keys of a field's name, and of its record's
     record: Record | None = None  # set for a field
-    label: frozenset[str] = frozenset()  # the keys of a field's name, and of its parent's
-    flag: bool | None = None  # what a field says that is only a yes or a no: true, null, 0, []
+    name: Name = _NO_NAME
+    flag: Flag | None = None  # set for a field that is only a yes, a no or empty
 
     @property
-    def asks(self) -> bool:
-        return self.document.text[self.end - 1] in "?？"
+    def text(self) -> str:
+        return self.document.text[self.start : self.end]
 
     @property
-    def is_users(self) -> bool:
-        return self.document.place.kind == "user_input"
+    def source(self) -> Source:
+        return self.document.source(self.start, self.end)
 
     @property
-    def reference(self) -> int | None:
-        """The index that a citation would give it."""
-        place = self.document.place
-        return place.index if place.kind == "reference" and place.turn is None else None
+    def denies(self) -> bool:
+        return NEGATION in self.values or self.flag == "no"
 
     @property
     def is_bare(self) -> bool:
         """Whether it is a tool's whole result, and only a value: 255.0."""
         return self.record is not None and self.end - self.start == len(self.document.text)
 
-    def nearness(self, keys: frozenset[str]) -> float:
-        """How many of the keys are values of this field's record. Those around it count less."""
-        if not self.record or not keys:
-            return 0
-        keys, count = keys - self.keys, 0.0
-        for level, record in enumerate(self.record.lineage()):
-            count += len(keys & record.values) * (0.4 if level else 1)
-            keys -= record.values
-        return count
+    @property
+    def is_count(self) -> bool:
+        return (
+            self.record is not None and self.document.text[self.end - 1] in "]}" and not self.flag
+        )
+
+    @property
+    def shape(self) -> tuple[int, set[str]]:
+        """What two fields share if they give the same kind of figure: "12 kg" and "7 kg"."""
+        words = {key for key in self.values if key.isalpha()}
+        return len(self.figures), words.difference(lexicon.WEEKDAYS)
 
 
-def keys_of(terms: list[Term]) -> frozenset[str]:
-    return frozenset(key for term in terms for key in term.offers)
+@lru_cache(maxsize=4000)
+def read_name(text: str) -> Name:
+    """Read a field's or a tool's name. "TakeOut" is two words, and is also "takeout"."""
+    words = _CAMEL_CASE.sub(" ", text[:_MAX_LENGTH]).strip("\"' ")
+    terms = read_terms(words)
+    joined = {lexicon.key_of("".join(words.lower().split()[-2:]))} if " " in words else set()
+    heads = [term for term in terms if term.kind != "light"][-1:]
+    if re.search(r"(?i:\b(?:take|check|sign|opt) \w{2,3})$", words):
+        heads = []
+    keys = frozenset(joined.union(*(term.needs for term in terms)))
+    return Name(keys, frozenset(joined.union(*(term.needs for term in heads))))
 
 
 def read_passages(document: Document, start: int, end: int) -> Iterator[Passage]:
     whole = document.text
-    text = _UNREAD.sub(lambda match: " " * len(match[0]), whole[start:end])
-    topic = _label(document.topic[:_LONGEST])
+    text = _PLACEHOLDER.sub(_blank, whole[start:end])
+    if "base64" in text or len(text) > 120 * (text.count(" ") + 1):
+        text = _BASE64.sub(_blank, text)
     is_json = _OPENS_JSON.match(whole[:200]) and whole[-20:].rstrip().endswith(("]", "}"))
+    if is_json:  # stand-ins of the same length, so that offsets hold and "\n" joins no word
+        text = _ESCAPE.sub(lambda escape: " \n" if escape[0] == r"\n" else "  ", text)
     if document.place.kind == "tool_call" and _BARE_VALUE.fullmatch(whole):
-        yield _field(document, (start, end), text, Record(), topic, topic)
+        name = read_name(document.topic)
+        yield _field(document, (start, end), text, Record(document.root), name)
     elif is_json and (start == 0 or whole[start - 1] == "\n"):
-        yield from _fields(document, _unescaped(text), start, topic)
+        yield from _fields(document, text, start)
     else:
-        yield from _sentences(document, _unescaped(text) if is_json else text, start, topic)
+        yield from _sentences(document, text, start, frozenset())
 
 
-def _unescaped(text: str) -> str:
-    """Stand-ins of the same length, so that offsets hold and "\\n" joins no word."""
-    return _ESCAPE.sub(lambda escape: " \n" if escape[0] == r"\n" else "  ", text)
+def _blank(match: re.Match[str]) -> str:
+    return " " * len(match[0])
+
+
+def _sentences(doc: Document, text: str, offset: int, label: frozenset[str]) -> list[Passage]:
+    read = _read_prose if len(text) <= _MAX_CACHED_LENGTH else _read_prose.__wrapped__
+    return [
+        Passage(doc, offset + start, offset + end, keys, figures, label)
+        for start, end, keys, figures in read(text)
+    ]
+
+
+@lru_cache(maxsize=32)  # instructions, and a conversation's earlier turns, come again and again
+def _read_prose(text: str) -> list[tuple[int, int, set[str], list[Figure]]]:
+    spans = (span for one in split_prose(text) for span in shortened(text, *one, _MAX_LENGTH))
+    return [(start, end, *read_keys(text[start:end])) for start, end in spans]
+
+
+def _fields(document: Document, text: str, offset: int) -> Iterator[Passage]:
+    record, named = Record(document.root), Name()
+    for token in _JSON.finditer(text):
+        item, key, value, opening = token.groups()
+        start, end = offset + token.start("item"), offset + token.end()
+        name = read_name(key[:_MAX_VALUE_LENGTH]) if key else _NO_NAME
+        if opening or value:
+            record.items += 1
+        if opening:
+            record, named = Record(record, name if key else record.name, start), Name()
+            if any(one[0] in "#=@" for one in name.keys):  # {"A1001": {...}}
+                yield _field(document, (start, start + len(key)), key, record, Name())
+        elif value is None and item:
+            if record.name.keys and (item == "]" or _is_week(record)):
+                yield _count(document, (record.start, end), record)
+            is_outermost = record.parent is document.root
+            record = Record(document.root) if is_outermost else record.parent or record
+        elif value and (len(value) > _MAX_VALUE_LENGTH or "。" in value):
+            prose = value.strip("\"'").rjust(len(value) - 1)
+            yield from _sentences(document, prose, end - len(value), name.keys | named.keys)
+        elif value:
+            if key and key[1:-1] == "value" and named.keys:  # {"name": "NFC", "value": "No"}
+                name = named
+            elif not _NAMING.isdisjoint(name.head):
+                named = read_name(value)
+            yield _field(document, (start, end), value.strip("\"'"), record, name)
+            if document.is_arguments:
+                document.root.values |= record.fields[-1].values
+
+
+def _field(doc: Document, span: tuple[int, int], value: str, record: Record, name: Name) -> Passage:
+    keys, figures = _read_value(value)
+    record.values |= keys
+    label, flag = name.keys | record.name.keys, _FLAGS.get(value.lower())
+    record.fields.append(Passage(doc, *span, keys, figures, label, record, name, flag))
+    return record.fields[-1]
 
 
 @lru_cache(maxsize=2000)
-def _label(name: str) -> frozenset[str]:
-    return keys_of(read_terms(name))
+def _read_value(value: str) -> tuple[Set[str], list[Figure]]:
+    keys, figures = read_keys(value)
+    if value.isalpha() and not value.islower() and not value.istitle():  # inProgress
+        keys |= read_name(value).keys
+    return keys, figures
 
 
-def _sentences(
-    document: Document, text: str, offset: int, topic: frozenset[str]
-) -> Iterator[Passage]:
-    for piece in split_prose(text):
-        for start, end in shortened(text, piece.start, piece.end, _LONGEST):
-            if terms := read_terms(text[start:end]):
-                yield Passage(document, offset + start, offset + end, terms, keys_of(terms) | topic)
+def _is_week(record: Record) -> bool:
+    return bool(record.fields) and not record.fields[0].name.keys.isdisjoint(lexicon.WEEKDAYS)
 
 
-def _fields(document: Document, text: str, offset: int, topic: frozenset[str]) -> Iterator[Passage]:
-    record = Record()
-    for token in _JSON.finditer(text):
-        name = _label(token["key"][:_MAX_VALUE_LENGTH]) if token["key"] else frozenset()
-        if token["close"]:
-            record = record.parent or Record()
-        elif token["open"]:
-            words = frozenset(key for key in name if key[0] not in "#=@~")
-            record = Record(record, words or record.label)
-            if name != words:  # {"A1001": {...}}: the name is a value of the record
-                span = offset + token.start("key"), offset + token.end("key")
-                yield _field(document, span, token["key"], record, frozenset(), topic)
-        elif len(value := token["string"] or token["scalar"]) > _MAX_VALUE_LENGTH or "。" in value:
-            start = offset + token.start("string" if token["string"] else "scalar")
-            yield from _sentences(
-                document, value.strip("\"'").rjust(len(value) - 1), start, topic | name
-            )
-        else:
-            span = offset + token.start(), offset + token.end()
-            yield _field(document, span, value.strip("\"'"), record, name | record.label, topic)
-
-
-def _field(
-    document: Document,
-    span: tuple[int, int],
-    value: str,
-    record: Record,
-    label: frozenset[str],
-    topic: frozenset[str],
-) -> Passage:
-    terms = read_terms(value)
-    values = keys_of(terms)
-    record.values |= values
-    flag = _FLAGS.get(value.lower())
-    passage = Passage(document, *span, terms, values | label | topic, record, label, flag)
-    if len(record.fields) < _MAX_FIELDS:
-        record.fields.append(passage)
-    return passage
+def _count(document: Document, span: tuple[int, int], record: Record) -> Passage:
+    """Return a list as a passage that says how many items it has: "3 orders", "seven days"."""
+    keys, label = (f"#{record.items}",), record.name.keys
+    if _is_week(record):
+        label |= {"day"}
+    figure = Figure(0, 0, "number", keys, keys, record.items, strict=False)
+    return Passage(document, *span, set(keys), [figure], label, record.parent)

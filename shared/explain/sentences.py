@@ -1,10 +1,10 @@
 """Splits prose and Markdown into sentences, by their offsets."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from agentaudit.shared.explain.marks import MARK
+from agentaudit.shared.explain.citations import MARK
 
 PieceKind = Literal["text", "heading", "code"]
 
@@ -17,16 +17,25 @@ _MARKER = re.compile(
 _TABLE_RULE = re.compile(r"\r?\n[ \t|:]*-[-: \t]*\|[-|: \t]*(?:\r?\n|$)")
 _BOLD_LINE = re.compile(r"\*\*[^*.。]+\*\*[:：]?")
 _CLOSERS = "[\"'”’)）」』*_]*"
+_ABBREVIATIONS = (
+    "Mr Mrs Ms Dr Prof St Mt Jr Sr Gen Lt Col Capt Sgt Rev Sen Gov Rep Inc Ltd Co Corp Bros vs v"
+    " e.g i.e approx Ph.D"
+)
+_BEFORE_NUMBER = "No no Vol Fig p pp c ca Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec"
+
+
+def _after(words: str) -> str:
+    return "|".join(rf"(?<=\b{re.escape(word)}\.)" for word in words.split())
+
+
+# A sentence ends with its closing quotes and citation marks. It goes on after an abbreviation or
+# an initial, before a small letter, within a title, and where the stop only ended a quotation.
 _END = re.compile(
-    rf"(?:[。！？]+[”’)）」』]*(?:\*\*(?=\s|$))?|[.!?]{{1,6}}{_CLOSERS}(?=\s|$|{MARK})"
-    rf"|[!?](?=[\u3400-\u9fff]))(?: ?(?:{MARK}))*"
+    rf"[.!?。！？](?:(?<=[。！？])[。！？]*+(?![^《》\n]{{0,30}}》)[”’)）」』]*+(?:\*\*(?=\s|$))?+"
+    rf"|(?<=[!?])(?=[\u3400-\u9fff])|(?<=[.!?])[.!?]{{0,5}}+{_CLOSERS}(?=\s|$|{MARK})(?!\s+[a-z])"
+    rf"(?:(?<=[a-z]{{7}}\.)|(?!(?<=\b(?<![\d-])[A-Z]\.)|{_after(_ABBREVIATIONS)}"
+    rf"|(?= \d)(?:{_after(_BEFORE_NUMBER)}))))(?: ?(?:{MARK}))*+(?![，、；])"
 )
-_ABBREVIATION = re.compile(
-    r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Lt|Col|Capt|Sgt|Rev|Sen|Gov|Rep|Inc|Ltd|Co|Corp"
-    r"|Bros|vs|v|e\.g|i\.e|approx|Ph\.D|(?<![\d-])[A-Z]))\.$"
-)
-_BEFORE_NUMBER = re.compile(r"\b(?:No|no|Vol|Fig|p|pp|c|ca|Jan|Feb|Aug|Sept?|Oct|Nov|Dec)\. \d")
-_LOWER_CASE = re.compile(r"\s+[a-z]")
 _WORD = re.compile(r"[^\W_]")
 
 
@@ -44,25 +53,25 @@ def split_answer(text: str) -> Iterator[Piece]:
         start, end = line.span()
         if start < done:
             continue
+        kind: PieceKind = "text"
+        depth, spans = 0, _trimmed(text, [(start, end)])
         if fence := _FENCE.match(line[0]):
             closing = re.compile(rf"\n[ \t]*{fence[1]}").search(text, end)
             done = closing.end() if closing else len(text)
-            yield from _trimmed(text, end, closing.start() if closing else done, "code")
+            kind, spans = "code", _trimmed(text, [(end, closing.start() if closing else done)])
         elif _TABLE_RULE.match(text, end):
-            yield from _trimmed(text, start, end, "heading")
-        elif line[0].lstrip().startswith("|"):
-            yield from _trimmed(text, start, end)
-        elif marker := _MARKER.match(text, start, end):
+            kind = "heading"
+        elif not line[0].lstrip().startswith("|") and (marker := _MARKER.match(text, start, end)):
             depth = len(marker[0]) - len(marker[0].lstrip()) + bool(marker[0].strip())
             if marker["heading"] or _BOLD_LINE.fullmatch(text[marker.end() : end].rstrip()):
-                pieces = _trimmed(text, marker.end(), end, "heading")
+                kind, spans = "heading", _trimmed(text, [(marker.end(), end)])
+                depth = -1 if marker["heading"] or not depth else depth
             else:
-                pieces = _split_line(text, marker.end(), end)
-            for piece in pieces:
-                yield piece._replace(depth=0 if marker["heading"] else depth)
+                spans = _split_line(text, marker.end(), end)
+        yield from (Piece(*span, kind, depth) for span in spans)
 
 
-def split_prose(text: str) -> Iterator[Piece]:
+def split_prose(text: str) -> Iterator[tuple[int, int]]:
     for line in _LINE.finditer(text):
         marker = _MARKER.match(text, *line.span())
         yield from _split_line(text, marker.end() if marker else line.start(), line.end())
@@ -78,31 +87,15 @@ def shortened(text: str, start: int, end: int, longest: int) -> Iterator[tuple[i
     yield start, end
 
 
-def _split_line(text: str, start: int, end: int) -> Iterator[Piece]:
-    for stop in _END.finditer(text, start, end):
-        if not _goes_on(text, stop):
-            yield from _trimmed(text, start, stop.end())
-            start = stop.end()
-    yield from _trimmed(text, start, end)
+def _split_line(text: str, start: int, end: int) -> list[tuple[int, int]]:
+    stops = [stop.end() for stop in _END.finditer(text, start, end)]
+    return _trimmed(text, zip([start, *stops], [*stops, end], strict=True))
 
 
-def _goes_on(text: str, stop: re.Match[str]) -> bool:
-    dot = stop.start()
-    near = max(dot - 8, 0)
-    if text[dot] in "！？" and text.rfind("《", max(dot - 30, 0), dot) > text.rfind(
-        "》", max(dot - 30, 0), dot
-    ):
-        return True
-    if text.startswith(("，", "、", "；"), stop.end()):  # the stop ended a quotation
-        return True
-    if _LOWER_CASE.match(text, stop.end()) and text[dot].isascii():
-        return True
-    return stop[0] == "." and bool(
-        _ABBREVIATION.search(text, near, dot + 1) or _BEFORE_NUMBER.search(text, near, dot + 3)
-    )
-
-
-def _trimmed(text: str, start: int, end: int, kind: PieceKind = "text") -> Iterator[Piece]:
-    piece = text[start:end]
-    if _WORD.search(piece):
-        yield Piece(end - len(piece.lstrip()), start + len(piece.rstrip()), kind)
+def _trimmed(text: str, spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    pieces = ((start, end, text[start:end]) for start, end in spans)
+    return [
+        (end - len(piece.lstrip()), start + len(piece.rstrip()))
+        for start, end, piece in pieces
+        if _WORD.search(piece)
+    ]

@@ -1,102 +1,168 @@
 """Cuts text into terms: English words, Chinese characters and figures."""
 
 import re
-from bisect import bisect
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, pairwise
+from operator import add
 from typing import Literal
 
-from agentaudit.shared.explain import lexicon
-from agentaudit.shared.explain.figures import find_figures
+from agentaudit.shared.explain import figures, lexicon
+from agentaudit.shared.explain.figures import Figure, find_figures
+
+NEGATION = "¬"  # the key of a text that denies something
 
 _HAN = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff"  # with kana and hangul
+_LETTERS = rf"[^\W\d_{_HAN}]{{1,40}}"
+_WORD = re.compile(rf"{_LETTERS}(?:-{_LETTERS}|(?<=n)['’]t\b)?")
+_ASCII_WORD = re.compile(r"[a-z]{1,40}(?:-[a-z]{1,40}|'t\b)?")  # the same, and quicker
+HAN = re.compile(f"[{_HAN}]")
+_HAN_RUN = re.compile(f"[{_HAN}]+")
+_DIGIT = re.compile(r"[\d@]")
 _TOKEN = re.compile(
-    rf"(?P<han>[{_HAN}]+)|(?P<word>[A-Z]?[a-z]{{2,40}}(?=[A-Z][a-z])"
-    rf"|[^\W\d_{_HAN}]{{1,40}}(?:(?<=n)['’]t\b)?)|(?P<sign>[$€£¥￥℃]|°[CF]?)"
+    rf" ?(?:(?P<word>[A-Za-z]{{1,40}}+(?=[ .,])|{_WORD.pattern})|(?P<figure>\x00\x01*)"
+    rf"|(?P<han>[{_HAN}]+)|(?P<degrees>℃|°[CF]?)|(?P<break>[，；。！？;|,]))"
 )
-_CLAUSE_BREAK = re.compile(r"[，；。！？;|]|,(?!\d)|(?<!\d),| (?:but|and|while|whereas|although) ")
-_NOT_ONLY = re.compile(r" (?:only|just|(?:more|less|later|fewer) than)\b|\. ?\d")
-_YEAR = re.compile(r"#(?:19|20)\d\d")
+# A clause ends at each of these. The reach of a negation runs on through a list.
+_BREAKS = frozenset({"and", "but", "however", "while", "whereas", "although", "though", "which"})
+_SKIPPED = {word for word in lexicon.IGNORED if word.isascii()} - _BREAKS
+_IN_LIST = re.compile(r",|and\b(?! (?:it|they|there|is|are|has|does|do|no|not|offers?)\b)")
+_NOT_ONLY = re.compile(r" (?:only|just|(?:more|less|later|fewer) than)\b|\. ?\d|(?<=[Nn]o),")
 _OPENING = re.compile(r"[*_| ]*(?:[A-Za-z -]{1,30}\**:|\w)")
+_UNTIL = re.compile(r" ?(?:to|through|thru|[-–]) ?")
+_SPACES = str.maketrans(dict.fromkeys("-.,;:!?()*\"'/", " "))
 _PREFIX = 5
 
-_WEIGHTS = {"light": 0.3, "word": 1.0, "character": 0.6, "name": 1.5, "figure": 2.0}
+WORD = 3
+WEIGHTS = {"light": 1, "character": 2, "word": WORD, "name": 5, "figure": 6}
 TermKind = Literal["light", "word", "character", "name", "figure"]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Term:
     start: int
     end: int
     kind: TermKind
     needs: tuple[str, ...]  # a passage that has one of these keys matches it
-    offers: tuple[str, ...]  # the keys that it gives a passage
-    hint: str = ""  # a key that matches it in part: a word's beginning, or a lone character
     clause: int = 0
+    hint: str = ""  # a key that matches it in part: a word's beginning, or a lone character
+    figure: Figure | None = None
+    sort: str = ""  # its figure's, unless that is as much a word
     negated: bool = False  # it is the first term after a negation
+    denied: bool = False  # it stands within the reach of a negation
+    bits: int = 0
+    """Its own bits within its claim, as many as its weight.
+
+    A set of terms is thus an integer, and the set's weight is that integer's `bit_count`.
+    """
 
     @property
-    def weight(self) -> float:
-        return _WEIGHTS[self.kind]
+    def is_money(self) -> bool:
+        return self.figure is not None and self.figure.unit not in ("", "%")
 
     @property
-    def sort(self) -> str:
-        """For a figure: number, year, date, time or id. Only like can stand in for like."""
-        key = self.needs[0] if self.kind == "figure" else ""
-        if key.startswith("#"):
-            return "year" if _YEAR.fullmatch(key) and self.end - self.start == 4 else "number"
-        return key and ("id" if key[0] == "=" else "time" if ":" in key else "date")
+    def may_identify(self) -> bool:
+        return self.kind != "light" and self.sort not in ("number", "year")
+
+
+def read_keys(text: str) -> tuple[set[str], list[Figure]]:
+    """Return the keys that a source's text offers, and its figures. It is quicker than terms."""
+    is_ascii = text.isascii()
+    words = (_ASCII_WORD if is_ascii else _WORD).findall(text.lower())
+    keys = set(chain.from_iterable(map(_offers, words)))
+    runs = [] if is_ascii else _HAN_RUN.findall(text)
+    for run in runs:
+        keys.update(run, map(add, run, run[1:]))
+    if runs:
+        keys.update(map(lexicon.key_of, lexicon.CHINESE_MEANING.findall(text)))
+        if any(lexicon.CHINESE_NEGATOR.findall(text)):
+            keys.add(NEGATION)
+    spelled = keys & figures.WORDS
+    found = find_figures(text, spelled) if spelled or runs or _DIGIT.search(text) else []
+    for figure in found:
+        keys.update(figure.offers)
+    return keys, found
+
+
+@lru_cache(maxsize=50_000)
+def _offers(word: str) -> tuple[str, ...]:
+    negates, parts = _read_word(word)
+    keys = [key for _, _, _, needs, hint in parts for key in (*needs, hint)]
+    return (*keys, *figures.WORDS.intersection(word.split("-")), *[NEGATION] * negates)
+
+
+@lru_cache(maxsize=50_000)
+def _read_word(word: str) -> tuple[bool, list[tuple[int, int, TermKind, tuple[str, ...], str]]]:
+    """Say whether a word negates, and give its terms. "Wi-Fi" has two, and both match "wifi"."""
+    negates, parts, start = word.endswith(("n't", "n’t")), [], 0
+    joined = (lexicon.key_of(word.lower().replace("-", "")),) if "-" in word else ()
+    for part in [] if negates else word.split("-"):
+        end, is_name, part = start + len(part), part[0].isupper(), part.lower()
+        negates |= part in lexicon.NEGATORS
+        if part in ("ineligible", "unavailable"):
+            part = part[2:]
+        if part not in lexicon.IGNORED and part not in lexicon.NEGATORS:
+            key = lexicon.key_of(part)
+            kind: TermKind = "light" if key in lexicon.LIGHT and not joined else "word"
+            if is_name and kind == "word":
+                kind = "name"
+            parts.append((start, end, kind, (key, *joined), part[:_PREFIX] + "…"))
+        start = end + 1
+    return negates, parts
 
 
 def read_terms(text: str) -> list[Term]:
-    """The terms of a sentence, in order."""
+    """Return the terms of a sentence, in order."""
+    spelled = figures.WORDS.intersection(text.lower().translate(_SPACES).split())
+    # 一 and 十 are also parts of words, so their characters stay.
+    found = {f.start: f for f in find_figures(text, spelled) if f.strict or text[f.start].isascii()}
+    rest = text
+    for start, figure in found.items():
+        rest = rest[:start] + "\0".ljust(figure.end - start, "\1") + rest[figure.end :]
+    # A capital says nothing at the start of a sentence, or in a label such as "**Cabin:**".
+    opening = _OPENING.match(text)
+    names_from = opening.end() if opening else 0
+
     terms: list[Term] = []
-    negations: list[int] = []
-    pieces, done = [], 0
-    for start, end, needs, offers, strict in find_figures(text):
-        if strict or text[start].isascii():
-            terms.append(Term(start, end, "figure" if strict else "word", needs, offers))
-            pieces += [text[done:start], " " * (end - start)]
-            done = end
-        else:  # 一 and 十 are also parts of words, so their characters stay
-            terms.append(Term(start, end, "light", (), offers))
-    rest = "".join(pieces) + text[done:]
-
-    for match in _TOKEN.finditer(rest):
-        if match.lastgroup == "han":
-            terms += _characters(match[0], match.start(), negations)
-        elif match.lastgroup == "sign":
-            keys = (lexicon.DEGREES if match[0][0] in "°℃" else lexicon.MONEY,)
-            terms.append(Term(*match.span(), "light", keys, keys))
-        elif (word := match[0].lower()) in lexicon.NEGATORS or word.endswith(("n't", "n’t")):
-            if not _NOT_ONLY.match(text, match.end()):
-                negations.append(match.start())
-            if word in ("ineligible", "unavailable"):
-                terms.append(_word(match, word[2:]))
-        elif word not in lexicon.IGNORED:
-            terms.append(_word(match, word))
-
-    terms.sort(key=lambda term: term.start)
-    breaks = [match.end() for match in _CLAUSE_BREAK.finditer(text)]
-    for term in terms:
-        term.clause = bisect(breaks, term.start)
+    negations: list[int] = []  # each is the position of the term that follows it
+    stops, clause = [0], 0
+    for token in _TOKEN.finditer(rest):
+        group = token.lastgroup or ""
+        word = token[group]
+        if word in _SKIPPED:
+            continue
+        start = token.start(group)
+        if group == "break" or word in _BREAKS:
+            clause += 1
+            if not _IN_LIST.match(text, start):
+                stops.append(len(terms))
+        elif group == "word":
+            negates, parts = _read_word(word)
+            if negates and not _NOT_ONLY.match(text, token.end()):
+                negations.append(len(terms))
+            for first, last, kind, needs, hint in parts:
+                if kind == "name" and start < names_from and not word.isupper():
+                    kind = "word"
+                terms.append(Term(start + first, start + last, kind, needs, clause, hint))
+        elif group == "figure" and start in found:
+            figure = found[start]
+            kind = "figure" if figure.strict else "word"
+            sort = figure.sort if figure.strict else ""
+            terms.append(Term(start, figure.end, kind, figure.needs, clause, "", figure, sort))
+        elif group == "han":
+            _add_characters(word, start, clause, terms, negations)
+        elif group == "degrees":
+            terms.append(
+                Term(start, token.end(), "light", (lexicon.key_of("temperature"),), clause)
+            )
     for position in negations:
-        _negate(terms, position, bisect(breaks, position))
-    return terms
+        _negate(terms, position, stops)
+    return _with_days_between(text, terms) if "day" in text else terms
 
 
-def _word(match: re.Match[str], word: str) -> Term:
-    key = lexicon.key_of(word)
-    kind: TermKind = "light" if key in lexicon.LIGHT else "word"
-    # A capital says nothing at the start of a sentence, or in a label such as "**Cabin Class:**".
-    if kind == "word" and match[0][0].isupper():
-        opening = _OPENING.match(match.string)
-        if match[0].isupper() or not opening or match.start() >= opening.end():
-            kind = "name"
-    hint = word[:_PREFIX] + "*"
-    return Term(match.start(), match.end(), kind, (key,), (key, hint), hint)
-
-
-def _characters(run: str, offset: int, negations: list[int]) -> list[Term]:
+def _add_characters(
+    run: str, offset: int, clause: int, terms: list[Term], negations: list[int]
+) -> None:
     """Chinese has no spaces, so a character is matched with the one before or after it."""
     light = {i for match in lexicon.LIGHT_CHINESE.finditer(run) for i in range(*match.span())}
     meanings = {
@@ -104,26 +170,37 @@ def _characters(run: str, offset: int, negations: list[int]) -> list[Term]:
         for match in lexicon.CHINESE_MEANING.finditer(run)
         for i in range(*match.span())
     }
-    negators: set[int] = set()
-    for match in lexicon.CHINESE_NEGATOR.finditer(run):
-        if match[1]:
-            negations.append(offset + match.start())
-            negators.update(range(*match.span()))
-    pairs = [run[i : i + 2] for i in range(len(run) - 1)] or [run]
-    terms = []
+    negators = {i for m in lexicon.CHINESE_NEGATOR.finditer(run) if m[1] for i in range(*m.span())}
+    pairs = list(map(add, run, run[1:])) or [run]
     for i, character in enumerate(run):
-        if i in negators or (character in lexicon.IGNORED and i not in meanings):
-            continue
-        keys = (*pairs[max(i - 1, 0) : i + 1], *meanings.get(i, ()))
-        kind: TermKind = "light" if i in light and i not in meanings else "character"
-        terms.append(Term(offset + i, offset + i + 1, kind, keys, (*keys, character), character))
-    return terms
+        if i in negators:
+            negations.append(len(terms))
+        elif character not in lexicon.IGNORED or i in meanings:
+            keys = (*meanings.get(i, ()), *pairs[max(i - 1, 0) : i + 1])
+            kind: TermKind = "light" if i in light and i not in meanings else "character"
+            terms.append(Term(offset + i, offset + i + 1, kind, keys, clause, character))
 
 
-def _negate(terms: list[Term], position: int, clause: int) -> None:
-    """Marks the next term of substance, or the last one for "Insurance: no"."""
-    place = bisect(terms, position - 1, key=lambda term: term.start)
-    following = [term for term in terms[place : place + 4] if term.clause == clause]
-    chosen = [term for term in following if term.kind != "light"] or following
-    for term in chosen[:1] or terms[max(place - 1, 0) : place]:
+def _negate(terms: list[Term], position: int, stops: list[int]) -> None:
+    """Mark the next term of substance, or the last one for "Insurance: no"."""
+    first = max(stop for stop in stops if stop <= position)
+    last = min((stop for stop in stops if stop > position), default=len(terms))
+    for term in terms[first:last]:
+        term.denied = True
+    following = terms[position : min(position + 4, last)]
+    solid = [term for term in following if term.kind != "light"]
+    for term in (solid or following)[:1] or terms[max(position - 1, 0) : position]:
         term.negated = True
+
+
+def _with_days_between(text: str, terms: list[Term]) -> list[Term]:
+    """Spell out "Monday to Friday", which says as much of Tuesday."""
+    days = [term for term in terms if term.needs[0] in lexicon.WEEKDAYS]
+    for first, last in pairwise(days):
+        if _UNTIL.fullmatch(text, first.end, last.start):
+            start, stop = (lexicon.WEEKDAYS.index(term.needs[0]) for term in (first, last))
+            between = (lexicon.WEEKDAYS * 2)[start + 1 : start + (stop - start) % 7]
+            at = terms.index(last)
+            span = first.end, last.start
+            terms[at:at] = [Term(*span, "word", (day,), last.clause) for day in between]
+    return terms

@@ -1,68 +1,195 @@
-"""Gives one claim its verdict."""
+"""Checks each claim of an answer, and turns what was found into a verdict."""
 
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
 
-from agentaudit.shared.explain import values, wording
-from agentaudit.shared.explain.claims import Claim
-from agentaudit.shared.explain.evidence import Evidence
-from agentaudit.shared.explain.matching import Context, Match, find_match
-from agentaudit.shared.explain.negation import find_denials
+from agentaudit.shared.explain import scoring
+from agentaudit.shared.explain.arithmetic import Calculator
+from agentaudit.shared.explain.conflicts import find_conflicts
+from agentaudit.shared.explain.failures import Failures
+from agentaudit.shared.explain.matching import Evidence, Match
 from agentaudit.shared.explain.passages import Passage
-from agentaudit.shared.explain.results import Reason, Source
-from agentaudit.shared.explain.terms import Term
-from agentaudit.shared.explain.value_conflicts import find_rivals
+from agentaudit.shared.explain.results import (
+    Calculation,
+    MatchDegree,
+    Reason,
+    Sentence,
+    Source,
+    TextRange,
+    Why,
+)
+from agentaudit.shared.explain.terms import WORD, Term
 
-# Shares of a claim's wording.
-_NEAR = 0.12  # for an unsupported claim to list its nearest sources
-_COMPARABLE = 0.5  # for a document to be in conflict with it
+_MAX_CONFLICTS = 20
+_BRIEF_ANSWER = 3  # claims
+_BRIEF_CLAIM = 15 * WORD
+_NEAR = 0.15  # of a claim's wording, for an unsupported claim to list its nearest sources
+_REASONS: dict[Why, Reason] = {
+    "not_found": "wording",
+    "empty_field": "wording",
+    "figure_not_found": "figure",
+}
 
 
-@dataclass(frozen=True)
-class Judgment:
+@dataclass
+class Assessment:
+    """All that is known of a claim before the weights are applied."""
+
     match: Match
-    reason: Reason | None  # None if the claim is supported
-    unsourced: list[Term]
-    passages: list[Passage]
+    kind: str = ""  # the set of weights; empty if the sentence claims nothing
+    features: scoring.Features = field(default_factory=dict)
+    words: list[str] = field(default_factory=list)  # the keys of the words in no source
+    unsourced: list[Term] = field(default_factory=list)
+    calculations: list[Calculation] = field(default_factory=list)
+    fault: Why | None = None  # what flags it, whatever its wording
+    against: Source | None = None  # the passage in conflict with it
 
 
-def judge(claim: Claim, evidence: Evidence, context: Context) -> Judgment:
-    match = find_match(claim, evidence, context)
-    unsourced = [term for term in claim.figures if not evidence.holding(term)]
-    passages = sorted(match.chosen, key=_is_arguments)
-    # A year is often understood, so it decides only where the sources name other years.
-    if any(term.sort != "year" or evidence.has_years for term in unsourced):
-        return Judgment(match, "figure", unsourced, _nearest(match, passages))
-    on_values = values.rests_on_values(match)
-    if on_values or match.share >= _COMPARABLE:
-        for conflict in chain(find_denials(match), find_rivals(match, evidence, context)):
-            # What the user wished for, or the model asked for, is no fact to contradict.
-            if not conflict.is_users and not _is_arguments(conflict):
-                return Judgment(match, "conflict", unsourced, [conflict])
-    is_enough = values.is_enough if on_values else wording.is_enough
-    if all(map(_is_arguments, passages)) or not is_enough(match):
-        return Judgment(match, "wording", unsourced, _nearest(match, passages))
-    return Judgment(match, None, unsourced, passages)
+def assess(matches: list[Match], evidence: Evidence, failures: Failures) -> list[Assessment]:
+    """Check each claim's values, and measure its wording."""
+    calculator = Calculator(matches, evidence)
+    assessments = [Assessment(match) for match in matches]
+    is_brief = sum(match.claim.stance == "asserts" for match in matches) <= _BRIEF_ANSWER
+    for found in assessments:
+        match, claim = found.match, found.match.claim
+        _check_values(found, evidence, calculator)
+        if is_brief and not found.fault and _has_new_clause(match):
+            found.fault = "not_found"
+        if error := failures.denying(claim):
+            found.fault, found.against = "failed_call", error.source(0, len(error.text))
+        if claim.stance == "asserts" or error:
+            found.kind = scoring.kind_of(match, evidence)
+            found.features = scoring.measure(match, evidence)
+            found.words = [t.needs[0] for t in match.missing if t.hint.endswith("…")]
+            if found.fault:
+                found.features[found.fault] = 1
+    scoring.add_context([found.features for found in assessments if found.kind])
+    return assessments
 
 
-def sources_of(passages: list[Passage]) -> tuple[Source, ...]:
-    """Fields that follow one another become one source."""
+def _has_new_clause(match: Match) -> bool:
+    """Say whether a short statement has a clause, or says something of an id, that is all new.
+
+    The weights know only long answers, in which a few new words seldom matter.
+    """
+    claim = match.claim
+    if not match.missing or claim.bits.bit_count() > _BRIEF_CLAIM:
+        return False
+    for clause in claim.clauses.values():
+        terms = [term for term in claim.among(clause) if term.kind != "light"]
+        subject = [term for term in terms if term.sort == "id"]
+        if len(claim.terms) == 2:  # "Refunds are instant"
+            subject = claim.terms
+        said = [term for term in terms if not subject or term.start > subject[0].start]
+        is_foreign = claim.is_chinese and all(passage.text.isascii() for passage in match.chosen)
+        is_enough = sum(term.bits for term in said).bit_count() >= (WORD if subject else 3 * WORD)
+        if is_enough and not is_foreign and all(term in match.missing for term in said):
+            return not any(term.figure for term in said)
+    return False
+
+
+def _check_values(found: Assessment, evidence: Evidence, calculator: Calculator) -> None:
+    match, claim = found.match, found.match.claim
+    asserts = claim.stance == "asserts"
+    conflicts = list(islice(find_conflicts(match, evidence), _MAX_CONFLICTS)) if asserts else []
+    for term in claim.figures:
+        is_absent = evidence.keys.isdisjoint(term.needs)
+        is_stray = match.holders.get(term) == []
+        if not (is_absent or is_stray or any(one.figure is term for one in conflicts)):
+            continue
+        if calculation := calculator.calculate(match, term):
+            found.calculations.append(calculation)
+            conflicts = [one for one in conflicts if one.figure is not term]
+        elif is_absent and (asserts or term.end - term.start > 1):  # not the 2 of "1 or 2?"
+            found.unsourced.append(term)
+        elif is_stray and term.is_money:
+            found.fault = "not_found"  # the amount is there, but as something else
+    if conflicts:
+        found.fault, found.against = conflicts[0].why, conflicts[0].passage.source
+    for term in found.unsourced:
+        # A year is often understood, so it decides only where the sources name other years.
+        if term.sort != "year" or any(figure.sort == "year" for figure in evidence.figures):
+            found.fault, found.against = "figure_not_found", None
+
+
+def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
+    """Give a sentence its verdict, by the weights and thresholds of a model."""
+    match, claim = found.match, found.match.claim
+    start, end = claim.start, claim.start + len(claim.text)
+    unsourced = _ranges(found.unsourced, start, gap=0)
+    risk = scoring.risk(found.kind, found.features, found.words, model) if found.kind else 0
+    if found.kind and found.fault:
+        risk = max(risk, model["flag"])
+    facts = [passage for passage in match.chosen if not passage.document.is_arguments]
+    if not found.kind or (risk < model["flag"] and not facts and not found.calculations):
+        return Sentence(start, end, "no_claim", unsourced=unsourced, risk=round(risk, 3))
+
+    sources = _sources(facts + [passage for passage in match.chosen if passage not in facts])
+    for calculation in found.calculations:
+        sources += [one.source for one in calculation.operands if one.source not in sources]
+    is_loose = risk >= model["loose"].get(found.kind, 1)
+    doubted = [term for term in match.missing if is_loose and term.kind not in ("light", "figure")]
+    degree: MatchDegree | None = "loose" if is_loose else "close"
+    why: Why
+    if risk >= model["flag"]:
+        degree, (why, sources) = None, _flag(found, sources)
+    elif found.calculations:
+        degree, why = "calculated", "arithmetic"
+    elif all(passage.document.is_users for passage in facts):
+        why = "user_said"
+    elif is_loose:
+        why = "partly_found" if doubted else "reworded"
+    else:
+        why = "same_values" if facts[0].record else "same_wording"
+    return Sentence(
+        start,
+        end,
+        verdict="supported" if degree else "unsupported",
+        sources=tuple(sources),
+        unsourced=unsourced,
+        reason=None if degree else _REASONS.get(why, "conflict"),
+        match=degree,
+        risk=round(risk, 3),
+        why=why,
+        missing=_ranges(doubted, start, gap=1),
+        calculations=tuple(found.calculations),
+    )
+
+
+def _flag(found: Assessment, sources: list[Source]) -> tuple[Why, list[Source]]:
+    """Return why a claim is flagged, and the passages that show it."""
+    match = found.match
+    if found.fault and found.against:
+        return found.fault, [found.against]
+    if not found.fault and found.features.get("null_alone"):
+        return "empty_field", [passage.source for passage in match.hits if passage.flag == "null"][
+            :3
+        ]
+    is_near = match.covered.bit_count() >= _NEAR * match.claim.bits.bit_count()
+    return found.fault or "not_found", sources[:3] if is_near else []
+
+
+def _ranges(terms: list[Term], offset: int, gap: int) -> tuple[TextRange, ...]:
+    """Return the terms' ranges in the answer. Those at most `gap` apart become one."""
+    ranges: list[TextRange] = []
+    for term in terms:
+        start = offset + term.start
+        if ranges and start - ranges[-1].end <= gap:
+            start = ranges.pop().start
+        ranges.append(TextRange(start, offset + term.end))
+    return tuple(ranges)
+
+
+def _sources(passages: list[Passage]) -> list[Source]:
+    """Return the passages as sources. Fields that follow one another become one."""
     merged: list[tuple[Passage, int, int]] = []
     for passage in passages:
-        for place, (first, start, end) in enumerate(merged):
-            if passage.record and first.record is passage.record:
-                between = first.document.text[min(end, passage.end) : max(start, passage.start)]
-                if not between.strip(", \n"):
-                    merged[place] = first, min(start, passage.start), max(end, passage.end)
-                    break
+        for place, (first, start, end) in enumerate(merged if passage.record else ()):
+            between = slice(min(end, passage.end), max(start, passage.start))
+            if first.record is passage.record and not first.document.text[between].strip(", \n"):
+                merged[place] = first, min(start, passage.start), max(end, passage.end)
+                break
         else:
             merged.append((passage, passage.start, passage.end))
-    return tuple(replace(p.document.place, start=start, end=end) for p, start, end in merged)
-
-
-def _is_arguments(passage: Passage) -> bool:
-    return passage.document.place.part == "arguments"
-
-
-def _nearest(match: Match, passages: list[Passage]) -> list[Passage]:
-    return passages[:3] if match.share >= _NEAR else []
+    return [passage.document.source(start, end) for passage, start, end in merged]

@@ -1,0 +1,107 @@
+"""Traces each id and figure among a tool call's arguments to what gave it, before the call."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Literal
+
+from agentaudit.shared.explain.matching import FREE_TEXT, IDENTIFYING, Evidence
+from agentaudit.shared.explain.passages import Document, Passage
+from agentaudit.shared.explain.results import Argument, Source
+from agentaudit.shared.explain.terms import Term
+
+_MAX_ARGUMENTS = 500
+_SEARCHED_CHARACTERS = 500_000_000  # the sources' length times the number of ids
+_VALUE = re.compile(r"""(?:["'][^"']*["']\s*:\s*)?["']?(.*?)["']?""", re.DOTALL)
+_TOKEN = re.compile(r"[\w@.+#-]{3,100}", re.ASCII)
+_SURE_ID = re.compile(r"(?=.*[A-Za-z])(?:\D*\d){3}|.+@.+\.")
+
+
+def find_arguments(passages: list[Passage]) -> list[tuple[Passage, Term]]:
+    """Return the ids and figures in this run's arguments, with offsets in the arguments' text."""
+    found = [
+        (passage, term)
+        for passage in passages
+        if passage.document.is_arguments and passage.document.place.turn is None
+        for term in _terms(passage)
+    ]
+    return found[:_MAX_ARGUMENTS]
+
+
+def _terms(passage: Passage) -> Iterator[Term]:
+    value = _VALUE.fullmatch(passage.text)
+    if not value or not passage.record or not all(figure.strict for figure in passage.figures):
+        return
+    start, sorts = passage.start + value.start(1), {figure.sort for figure in passage.figures}
+    # "utf8" and "gpt-4o" look like ids. The field's name, or more digits, must say so too.
+    is_code = not value[1].islower() and not value[1].istitle() and len(value[1]) > 4
+    head = passage.name.head or passage.record.name.head
+    is_named = head & IDENTIFYING and (sorts or is_code or "id" in head)
+    is_token = _TOKEN.fullmatch(value[1]) and "date" not in sorts and not passage.flag
+    if is_token and (is_named or ("id" in sorts and _SURE_ID.match(value[1]))):
+        yield Term(start, start + len(value[1]), "name", (value[1].lower(),))
+        return
+    for place, figure in enumerate(passage.figures):
+        if figure.sort == "year" and "date" in sorts:
+            continue
+        year = passage.figures[place - 1]
+        first = year.start if year.sort == "year" and year.end == figure.start else figure.start
+        if not (passage.label & FREE_TEXT and figure.sort == "number"):
+            yield Term(start + first, start + figure.end, "figure", figure.needs, figure=figure)
+
+
+def trace_arguments(
+    terms: list[tuple[Passage, Term]], documents: list[Document], evidence: Evidence
+) -> Iterator[Argument]:
+    """Give an id the first text that had it, and a figure the latest that fits its field."""
+    sources = [one for one in documents if not one.is_arguments]
+    sources.sort(key=lambda one: (one.order[0] < 0, one.order))  # the instructions last
+    lowered = cache(lambda document: document.text.lower())
+    searches = _SEARCHED_CHARACTERS // (sum(len(one.text) for one in sources) + 1)
+    for passage, term in terms[: max(searches, 1)]:
+        call = passage.document
+        assert call.place.step is not None
+        if term.figure:
+            source = _origin_of_figure(passage, term, evidence)
+        else:
+            # An error that repeats a made-up id does not make it real.
+            earlier = (one for one in sources if one.order < call.order and not _echoes(one, term))
+            found = (_find_id(term.needs[0], one, lowered(one)) for one in earlier)
+            source = next(filter(None, found), None)
+        kind: Literal["id", "figure"] = "figure" if term.figure else "id"
+        yield Argument(call.place.step, term.start, term.end, kind, source)
+
+
+def _echoes(document: Document, term: Term) -> bool:
+    arguments = document.arguments
+    return document.failed and arguments is not None and term.needs[0] in arguments.text.lower()
+
+
+def _find_id(wanted: str, document: Document, lowered: str) -> Source | None:
+    pattern = re.escape(wanted)
+    if document.is_users:  # people write "#W123" as "w 123", and group a phone number's digits
+        pattern = "[-_ .]?".join(map(re.escape, wanted.lstrip("#+").replace("-", "")))
+    elif wanted not in lowered:
+        return None
+    found = re.search(rf"(?<![a-z0-9]){pattern}(?![a-z0-9])", document.text, re.IGNORECASE)
+    return found and document.source(*found.span())
+
+
+def _origin_of_figure(argument: Passage, term: Term, evidence: Evidence) -> Source | None:
+    assert argument.record is not None
+    ids = {key for key in argument.record.values if key[0] == "="}
+    is_small = len(term.needs[0]) <= 3
+
+    def fit(passage: Passage) -> tuple[int, bool, tuple[int, int]]:
+        named = len(argument.name.keys & (passage.label | passage.values))
+        same_record = bool(passage.record and ids & passage.record.values)
+        return 2 * same_record + min(named, 2), passage.document.is_users, passage.document.order
+
+    holders = [
+        passage
+        for passage in evidence.holding(term)
+        if passage.document.order < argument.document.order and not passage.document.is_arguments
+    ]
+    # A small number is everywhere, so it must stand beside the field's name or be the user's.
+    best = max((one for one in holders if not is_small or any(fit(one)[:2])), key=fit, default=None)
+    return best and best.source
