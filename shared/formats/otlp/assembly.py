@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from agentaudit.shared import jsontext
+from agentaudit.shared.formats.messages import read_messages
 from agentaudit.shared.formats.otlp.conventions import WORDS, capture_setting
 from agentaudit.shared.formats.otlp.dialogue import Ending, read_ending, read_question, work_in
 from agentaudit.shared.formats.otlp.retrieval import read_retrieval
@@ -215,6 +216,9 @@ def _is_unread(ending: Ending) -> bool:
     author = ending.author
     if ending.answer or ending.cause or author is None or author.outputs:
         return False
+    messages = read_messages(author.first("output"))
+    if messages and not any(message.unknown for message in messages):
+        return False  # they were understood, and the sender left their text out
     texts = (value for value in author.unknown_attributes.values() if isinstance(value, str))
     return bool(decoded(author.first("output"))) or any(" " in t or not t.isascii() for t in texts)
 

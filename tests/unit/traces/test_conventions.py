@@ -294,6 +294,11 @@ def test_chunks(wording):
             "HIDE_INPUTS",
         ),
         ("pydantic-ai", chat([{"role": "user", "parts": [{"type": "text"}]}]), "include_content"),
+        (
+            "pydantic-ai",
+            CHAT | {"gen_ai.output.messages": '[{"role":"assistant","parts":[{"type":"text"}]}]'},
+            "include_content",
+        ),
         ("ai", CHAT, "recordInputs"),
         ("aiohttp", CHAT, "GENAI_CAPTURE_MESSAGE_CONTENT"),
     ],
