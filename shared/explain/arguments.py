@@ -34,9 +34,9 @@ def _terms(passage: Passage) -> Iterator[Term]:
         return
     start, sorts = passage.start + value.start(1), {figure.sort for figure in passage.figures}
     # "utf8" and "gpt-4o" look like ids. The field's name, or more digits, must say so too.
-    is_code = not value[1].islower() and not value[1].istitle() and len(value[1]) > 4
-    head = passage.name.head or passage.record.name.head
-    is_named = head & IDENTIFYING and (sorts or is_code or "id" in head)
+    is_code = len(value[1]) > 4 and (sorts or value[1].isupper())
+    last = passage.name.last or passage.record.name.last
+    is_named = last in ("id", "ids") or (last in IDENTIFYING and is_code)
     is_token = _TOKEN.fullmatch(value[1]) and "date" not in sorts and not passage.flag
     if is_token and (is_named or ("id" in sorts and _SURE_ID.match(value[1]))):
         yield Term(start, start + len(value[1]), "name", (value[1].lower(),))

@@ -81,7 +81,7 @@ def _is_topic(argument: Passage) -> bool:
     if not argument.record or argument.flag or argument.label & FREE_TEXT:
         return False
     if any(figure.sort == "number" for figure in argument.figures):
-        return bool(argument.name.head & IDENTIFYING)
+        return argument.name.last in IDENTIFYING
     return argument.text.count(" ") <= 3
 
 

@@ -43,10 +43,11 @@ _FLAGS: dict[str, Flag] = {
 
 
 class Name(NamedTuple):
-    """The keys of a field's name. `head` holds those of its last word, which says what it is."""
+    """The keys of a field's name. `head` holds those of its last word of substance."""
 
     keys: frozenset[str] = frozenset()
     head: frozenset[str] = frozenset()
+    last: str = ""  # the key of its very last word, such as "name" or "number"
 
 
 _NO_NAME = Name()
@@ -163,7 +164,8 @@ def read_name(text: str) -> Name:
     if re.search(r"(?i:\b(?:take|check|sign|opt) \w{2,3})$", words):
         heads = []
     keys = frozenset(joined.union(*(term.needs for term in terms)))
-    return Name(keys, frozenset(joined.union(*(term.needs for term in heads))))
+    head = frozenset(joined.union(*(term.needs for term in heads)))
+    return Name(keys, head, terms[-1].needs[0] if terms else "")
 
 
 def read_passages(document: Document, start: int, end: int) -> Iterator[Passage]:
@@ -224,7 +226,7 @@ def _fields(document: Document, text: str, offset: int) -> Iterator[Passage]:
         elif value:
             if key and key[1:-1] == "value" and named.keys:  # {"name": "NFC", "value": "No"}
                 name = named
-            elif not _NAMING.isdisjoint(name.head):
+            elif name.last in _NAMING:
                 named = read_name(value)
             yield _field(document, (start, end), value.strip("\"'"), record, name)
             if document.is_arguments:

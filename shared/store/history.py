@@ -10,7 +10,7 @@ from agentaudit.shared.scope import EVERYTHING, Scope
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.integrity.stored import any_text, logs_with_leaves
 from agentaudit.shared.store.rows import among, read_rows, read_sizes
-from agentaudit.shared.store.tables import logs, position_of
+from agentaudit.shared.store.tables import history_gaps, logs, position_of
 
 MAX_TURNS = 200
 MAX_BYTES = 2 * 1024 * 1024
@@ -32,11 +32,13 @@ def load_history(
     if not log.conversation_id:
         return History()
     before = logs.c.position < position_of(log.created_at, log.id)
-    query = sa.select(logs.c.position).where(before, *_same_conversation(log, scope))
+    query = sa.select(logs.c.id, logs.c.position).where(before, *same_conversation(log, scope))
     query = query.order_by(logs.c.position.desc()).limit(MAX_TURNS + 1)
-    positions = connection.scalars(query).all()
+    earlier = connection.execute(query).all()
+    positions = [row.position for row in earlier]
+    erased = _has_gap(connection, log.id, [row.id for row in earlier])
     if not positions:
-        return History()
+        return History(erased=erased)
 
     kept, room = [], MAX_BYTES
     for size, position in read_sizes(connection, _COLUMNS, positions[:MAX_TURNS]):
@@ -46,11 +48,12 @@ def load_history(
     return History(
         turns=read_rows(connection, _COLUMNS, kept[::-1]),
         unread=len(kept) < len(positions),
+        erased=erased,
         changed=_changed(connection, kept, keys) if keys is not None else frozenset(),
     )
 
 
-def _same_conversation(log: Any, scope: Scope) -> list[sa.ColumnElement[bool]]:
+def same_conversation(log: Any, scope: Scope = EVERYTHING) -> list[sa.ColumnElement[bool]]:
     """Return the conditions for a log's other turns. Another user's are never among them."""
     # `concat` keeps the planner on the conversation's index.
     conditions = [logs.c.conversation_id == log.conversation_id]
@@ -59,6 +62,13 @@ def _same_conversation(log: Any, scope: Scope) -> list[sa.ColumnElement[bool]]:
     for name, allowed in scope.column_values().items():
         conditions.append(logs.c[name].concat("").in_(allowed))
     return conditions
+
+
+def _has_gap(connection: sa.Connection, log_id: int, earlier_ids: list[int]) -> bool:
+    query = sa.select(history_gaps).where(
+        among(connection, history_gaps.c.log_id, [log_id, *earlier_ids])
+    )
+    return any(tuple(gap) != (log_id, "after") for gap in connection.execute(query).all())
 
 
 def _changed(connection: sa.Connection, positions: list[int], keys: TrustedKeys) -> frozenset[int]:

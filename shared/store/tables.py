@@ -214,6 +214,14 @@ retention_clock = sa.Table(
     "retention_clock", schema, sa.Column("seen_at", UtcDateTime, primary_key=True)
 )
 
+# The logs next to a removed turn of their conversation, which lay "before" or "after" them.
+history_gaps = sa.Table(
+    "history_gap",
+    schema,
+    sa.Column("log_id", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("side", sa.Text, primary_key=True),
+)
+
 tombstones = sa.Table(
     "tombstone",
     schema,

@@ -19,6 +19,7 @@ from agentaudit.shared.store.tables import leaves, logs, records, waiting_notes
 from agentaudit.worker import derived, tombstones
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
+from agentaudit.worker.removal.gaps import Turn, mark_gaps
 from agentaudit.worker.removal.selection import Selection, held_logs
 
 log = logging.getLogger("agentaudit.worker")
@@ -40,7 +41,7 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
     if not log_ids:
         return 0
     entry = Removal(removed_at=datetime.now(UTC), kind=selection.kind, logs={})
-    keys, event_ids, size = [], [], 0
+    keys, event_ids, turns, size = [], [], [], 0
     for row, is_altered in _checked_logs(connection, context, logs.c.id.in_(log_ids)):
         keys.append(derived.LogKey(row["id"], row["position"]))
         event_ids.append(row["event_id"])
@@ -48,6 +49,8 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
             entry.logs[row["id"]] = row["leaf_index"]
         if is_altered:  # or whoever can edit a date could have retention sign a log's removal
             entry.altered.append(row["id"])
+        elif row["conversation_id"]:
+            turns.append(Turn(row["conversation_id"], row["user_id"], row["position"]))
         size += sum(len(value) for value in row.values() if isinstance(value, str))
         if size > MAX_CHARACTERS:
             break
@@ -61,6 +64,7 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
     index = _seal_removal(connection, context, entry, notes)
     connection.execute(leaves.update().where(leaves.c.log_id.in_(taken)).values(erased_by=index))
     connection.execute(logs.delete().where(logs.c.id.in_(taken)))
+    mark_gaps(connection, taken, turns)
     tombstones.add(connection, context.signer, "event_id", event_ids)
     return len(taken)
 
