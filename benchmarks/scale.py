@@ -4,37 +4,53 @@
 
 The large databases are filled once and kept in FOLDER; the small ones are made anew. Each request
 goes through the whole app, without a socket, and to the two sizes in turn, so that both meet the
-same noise. Then all is measured again while a process stores logs in each database.
+same noise. Then all is measured again while a process stores and analyses logs in each database.
+Last, `reindex` runs on each for a while, and its memory is watched.
 """
 
 import argparse
 import logging
 import multiprocessing
+import os
 import random
 import statistics
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL
+from tempfile import TemporaryDirectory
 from urllib.parse import urlencode
 
+import psutil
+import sqlalchemy as sa
+
 from agentaudit.api.app import create_app
+from agentaudit.shared.store.backlog import backlog, progress
+from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.queries.filters import cursor_at
 from agentaudit.shared.store.tables import position_of
+from agentaudit.worker.derived.analysis import digest_of
 from benchmarks.scale_data import (
     CHINESE,
     DAY,
+    DOCUMENTS,
     ENGLISH,
+    MODELS,
+    PROMPTS,
     TOOLS,
     Filler,
     KeptPostgres,
+    fill,
     keep_ingesting,
     label_of,
     settings_for,
     time_of,
 )
+from tests.servers import AGENTAUDIT, RedisServer
 
 SMALL = 10_000
 TARGET = 3
+ZONES = ("Asia/Shanghai", "Asia/Kolkata", "America/New_York")
 
 # Each case gives its filters, from the number of a log picked anywhere in the database.
 CASES = {
@@ -43,14 +59,28 @@ CASES = {
     "status": lambda n: {"status": "failed"},
     "scenario": lambda n: {"scenario_id": f"scenario-{n % 8}"},
     "scenario, long unused": lambda n: {"scenario_id": "legacy"},
-    "model": lambda n: {"model_name": f"model-{n % 4}"},
+    "model": lambda n: {"model_name": MODELS[n % 4]},
     "tool": lambda n: {"tool": TOOLS[n % len(TOOLS)]},
     "conversation": lambda n: {"conversation_id": f"conversation-{label_of(n, 5)}"},
     "user": lambda n: {"user_id": f"user-{label_of(n, 50)}"},
     "event": lambda n: {"event_id": f"event-{label_of(n)}"},
     "since and until": lambda n: {"since": time_of(n), "until": time_of(n + 500)},
     "status and user": lambda n: {"status": "success", "user_id": f"user-{label_of(n, 50)}"},
-    "tool and model": lambda n: {"tool": TOOLS[n % len(TOOLS)], "model_name": "model-1"},
+    "tool and model": lambda n: {"tool": TOOLS[n % len(TOOLS)], "model_name": MODELS[1]},
+    "failed": lambda n: {"failed": "true"},
+    "flagged": lambda n: {"flagged": "true"},
+    "unpriced": lambda n: {"unpriced": "true"},
+    "finding": lambda n: {"finding": ("unsourced_figure", "tool_error")[n % 2]},
+    "tool error": lambda n: {"tool_error": TOOLS[n % len(TOOLS)]},
+    "document": lambda n: {"document": DOCUMENTS[n % 20]},
+    "relied on": lambda n: {"relied_on": DOCUMENTS[n % 20]},
+    "instructions": lambda n: {"instructions": digest_of(PROMPTS[n % 2])},
+    "metadata, common": lambda n: {"meta.release": f"r{n % 3}"},
+    "metadata, in one log": lambda n: {"meta.request_id": label_of(n)},
+    "feedback": lambda n: {"feedback": "down"},
+    "review": lambda n: {"review": ("none", "wrong")[n % 2]},
+    "two models": lambda n: {"model_name": MODELS[:2]},
+    "two findings": lambda n: {"finding": ("unsourced_figure", "tool_error")},
     "search: in no log": lambda n: {"q": f"absent{n}"},
     "search: in one log": lambda n: {"q": label_of(n)},
     "search: 0.1%": lambda n: {"q": "chargeback"},
@@ -71,16 +101,25 @@ def urls(route):
     """For each case, the URL to ask for, given the size and a source of chance."""
 
     def listing(path, case):
-        return lambda size, chance: f"{path}?{urlencode(case(chance.randrange(size - 500)))}"
+        return lambda size, chance: (
+            f"{path}?{urlencode(case(chance.randrange(size - 500)), doseq=True)}"
+        )
 
     def detail(path):  # of the first or the last day, whose logs are in the ledger
         return lambda size, chance: path.format(chance.randrange(-DAY, DAY) % size + 1)
 
     if route == "json":
         cases = {name: listing("/api/v1/logs", case) for name, case in CASES.items()}
-        return cases | {"detail": detail("/api/v1/logs/{}")}
+        return cases | {
+            "detail": detail("/api/v1/logs/{}"),
+            "totals": listing("/api/v1/stats", lambda n: {"group_by": "model"}),
+        }
     cases = {name: listing("/audit/", case) for name, case in CASES.items()}
-    return cases | {"detail": detail("/audit/{}/")}
+    return cases | {
+        "detail": detail("/audit/{}/"),
+        "overview": listing("/audit/overview", lambda n: {}),
+        "overview, other zones": listing("/audit/overview", lambda n: {"tz": ZONES[n % 3]}),
+    }
 
 
 def p95s(clients, url_of, repeats):
@@ -96,13 +135,15 @@ def p95s(clients, url_of, repeats):
 
 
 @contextmanager
-def ingesting(all_settings, rate):
+def ingesting(all_settings, rate, analyses=True):
     context = multiprocessing.get_context("spawn")
     stop, processes = context.Event(), []
     try:
         for settings in all_settings:
             ready = context.Event()
-            process = context.Process(target=keep_ingesting, args=(settings, rate, ready, stop))
+            process = context.Process(
+                target=keep_ingesting, args=(settings, rate, analyses, ready, stop)
+            )
             process.start()
             processes.append(process)
             assert ready.wait(120), "ingesting did not start"
@@ -127,18 +168,61 @@ def report(title, clients, options):
     return missed
 
 
+def report_reindex(database, sized, options):
+    """Run `reindex` on each database while logs are stored, until it has rebuilt enough of them."""
+    print(f"\n| {database}: reindex | Rebuilt | Stored meanwhile | Peak MB, half way | At end |")
+    print("|---|---|---|---|---|")
+    for size, settings in sized.items():
+        before = Filler(settings).count
+        with ingesting([settings], options.rate or 50, analyses=False):
+            rebuilt, peaks = watch_reindex(settings, options.reindex)
+        stored = Filler(settings).count - before
+        print(f"| {size:,} | {rebuilt:,} | {stored:,} | {peaks[len(peaks) // 2]} | {peaks[-1]} |")
+
+
+def watch_reindex(settings, enough):
+    """Return how many logs were rebuilt, and the peak resident MB so far at each look."""
+    filler = Filler(settings)
+    remaining = sa.select(sa.func.max(progress.c.rebuild_id))
+    variables = {
+        "AUDIT_DATA_DIR": str(settings.data_dir),
+        "AUDIT_DATABASE_URL": settings.database_url,
+    }
+    process = psutil.Popen([*AGENTAUDIT, "reindex"], env=os.environ | variables, stdout=DEVNULL)
+    first = last = peak = 0
+    peaks = []
+    while process.poll() is None and first - last < enough:
+        with suppress(psutil.NoSuchProcess), filler.engine.connect() as connection:
+            peak = max(peak, round(process.memory_info().rss / 1e6))
+            last = connection.scalar(remaining)
+        first = max(first, last)
+        if first:
+            peaks.append(peak)
+        time.sleep(0.1)
+    assert not process.poll(), "reindex failed"
+    with write_transaction(filler.engine) as connection:  # so that the next run finds none waiting
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+        connection.execute(progress.update().values(rebuild_id=0))
+        connection.execute(backlog.delete().where(backlog.c.log_id <= filler.count))
+    process.wait()
+    return first - last, peaks
+
+
 def measure(database, options):
     with ExitStack() as stack:
         postgres = None
         if database == "postgresql":
             postgres = KeptPostgres(options.folder / "cluster").start()
             stack.callback(postgres.stop, "fast")
+        redis = RedisServer(Path(stack.enter_context(TemporaryDirectory())) / "redis").start()
+        stack.callback(redis.kill)
         sized = {
-            size: settings_for(options.folder, size, postgres, afresh=size == SMALL)
+            size: settings_for(options.folder, size, postgres, redis.url, afresh=size == SMALL)
             for size in (SMALL, options.large)
         }
-        for size, settings in sized.items():
-            Filler(settings).fill(size, copying=not options.no_copies)
+        with multiprocessing.get_context("spawn").Pool(2) as pool:
+            pool.starmap(fill, [(one, size, not options.no_copies) for size, one in sized.items()])
         clients = {size: create_app(settings).test_client() for size, settings in sized.items()}
         missed = report(f"{database}, idle", clients, options)
         if options.rate:
@@ -146,6 +230,8 @@ def measure(database, options):
                 missed += report(f"{database}, {options.rate} logs a second", clients, options)
             counts = (f"{Filler(settings).count:,}" for settings in sized.values())
             print(f"\nBy the end they held {' and '.join(counts)} logs.")
+        if options.reindex:
+            report_reindex(database, sized, options)
         return missed
 
 
@@ -157,6 +243,7 @@ def main():
     parser.add_argument("--large", type=int, default=1_000_000)
     parser.add_argument("--repeats", type=int, default=40)
     parser.add_argument("--rate", type=int, default=50, help="logs a second; 0 skips that round")
+    parser.add_argument("--reindex", type=int, default=4000, help="logs to rebuild; 0 skips that")
     parser.add_argument("--only", default="", help="the cases whose name holds this")
     parser.add_argument("--no-copies", action="store_true", help="fill by the write path alone")
     options = parser.parse_args()

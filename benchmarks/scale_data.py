@@ -12,12 +12,19 @@ from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 
+from agentaudit.shared.notes import VALUES, make_note
+from agentaudit.shared.queue.payloads import NotePayload
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store import search
+from agentaudit.shared.store.backlog import progress
 from agentaudit.shared.store.database import open_database, write_transaction
-from agentaudit.shared.store.tables import logs, position_of
+from agentaudit.shared.store.facts import log_facts, log_labels
+from agentaudit.shared.store.rollups import WIDTHS, rollups
+from agentaudit.shared.store.tables import ID_BITS, logs, position_of
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.migrations import migrate
+from agentaudit.worker.notes import write_notes
 from agentaudit.worker.writer import Draft, store_logs
 from tests.servers import PostgresServer, free_port
 
@@ -32,6 +39,9 @@ _ZIPF = list(itertools.accumulate(1 / rank for rank in range(1, 20_001)))
 # Words planted in every so many logs, so that a search's share of matches is known.
 PLANTED = {3: "refunded 退款", 101: "voucher 优惠券", 1009: "chargeback 拒付申诉"}
 TOOLS = ("get_order", "search_policy", "get_user", "book_flight", "cancel_order")
+DOCUMENTS = [f"handbook/page-{number}.md" for number in range(200)]
+PROMPTS = ("Answer from the handbook.", "Answer briefly, from the handbook.")
+MODELS = ("gpt-4o", "gpt-4o-mini", "deepseek-chat", "in-house")  # the last has no known price
 
 
 DAY = 10_000  # logs
@@ -60,6 +70,13 @@ def made_up_event(number):
     failed = chance.random() < 0.05
     planted = " ".join(word for every, word in PLANTED.items() if number % every == 0)
     call = {"name": chance.choice(TOOLS), "arguments": {"id": label_of(number)}, "result": text(8)}
+    if chance.random() < 0.1:
+        call["result"] = "Error: the service is unavailable."
+    [source] = chance.choices(DOCUMENTS, cum_weights=_ZIPF[: len(DOCUMENTS)])
+    quoted, other = text(10), text(10)
+    answer = f"{quoted}. {other}."
+    if chance.random() < 0.1:
+        answer += f" It costs ${chance.randrange(100, 999)}."
     return {
         "event_id": f"event-{label_of(number)}",
         "scenario_id": scenario,
@@ -68,14 +85,18 @@ def made_up_event(number):
         "user_id": f"user-{label_of(number, 50)}",
         "created_at": time_of(number).isoformat(),
         "user_input": f"{text(6)} {label_of(number)}?",
-        "metadata": {},
+        "metadata": {"release": f"r{number % 3}", "request_id": label_of(number)},
         "agent_result": {
-            "answer": f"{text(10)}. {text(10)}. {planted}",
-            "references": [{"title": text(2), "source": "handbook.pdf", "content": text(20)}],
+            "answer": f"{answer} {planted}",
+            "references": [
+                {"title": text(2), "source": source, "content": f"{quoted}. {other}. {planted}"}
+            ],
+            "instructions": PROMPTS[number % 5 == 0],
             "tool_calls": [call] if number % 3 == 0 else [],
             "structured_output": {},
             "raw_output": "",
-            "model_name": f"model-{chance.randrange(4)}",
+            "steps": [],
+            "model_name": chance.choice(MODELS),
             "latency_ms": round(chance.lognormvariate(7, 0.5)),
             "status": "failed" if failed else "success",
             "error": "The model timed out." if failed else "",
@@ -85,23 +106,43 @@ def made_up_event(number):
 
 
 class Filler:
-    """Adds the next logs through the worker's write path: table, ledger and index."""
+    """Adds the next logs through the worker's write path and its analysis."""
 
-    def __init__(self, settings):
+    def __init__(self, settings, analyses=True):
+        self._analyses = analyses
         self.engine = open_database(settings, create=True, lock_wait=60)
         migrate(self.engine)
         self._context = WorkerContext(settings, self.engine)
+        self._builder = Builder(settings, self.engine)
         with self.engine.connect() as connection:
             self.count = connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
 
     def add(self, count):
         numbers = range(self.count, self.count + count)
         store_logs(self._context, [Draft.of(made_up_event(number)) for number in numbers])
+        self._add_notes(numbers)
+        while self._analyses and self._builder.build_some():
+            pass
         self.count += count
+
+    def _add_notes(self, numbers):
+        notes = []
+        for number in numbers:
+            for kind, every in (("feedback", 23), ("review", 47)):
+                if number % every == 0:
+                    value = VALUES[kind][number % len(VALUES[kind])]
+                    event_id = f"event-{label_of(number)}"
+                    notes.append(
+                        NotePayload(make_note(self._context.redactor, kind, event_id, value))
+                    )
+        if notes:
+            with write_transaction(self.engine) as connection:
+                write_notes(connection, self._context, notes)
 
     def fill(self, size, copying):
         """With `copying`, all days but the first and the last are copies of the first."""
         if self.count >= size:
+            self.add(0)  # which analyses what an earlier run left waiting
             return
         while self.count < size:
             if copying and self.count % DAY == 0 and DAY <= self.count <= size - 2 * DAY:
@@ -115,16 +156,23 @@ class Filler:
                 db.exec_driver_sql("VACUUM ANALYZE")
 
     def _copy_first_day(self):
-        """With its own ids, times and labels, and its place in the index, but in no ledger."""
+        """Add a day with its own ids, times and labels, and all derived data, but in no ledger."""
         day = self.count // DAY
         old, new = label_of(0)[:6], label_of(self.count)[:6]
         shift = position_of(time_of(self.count), self.count) - position_of(time_of(0), 0)
-        labelled = ("event_id", "conversation_id", "user_id", "user_input", "tool_calls")
+        labelled = (
+            "event_id",
+            "conversation_id",
+            "user_id",
+            "user_input",
+            "tool_calls",
+            "metadata",
+        )
         columns = dict(logs.c.items()) | {
             **{name: sa.func.replace(logs.c[name], old, new) for name in labelled},
             "id": logs.c.id + self.count,
             "position": logs.c.position + shift,
-            "scenario_id": sa.func.replace(logs.c.scenario_id, "legacy", "scenario-0"),
+            "scenario_id": sa.func.replace(logs.c.scenario_id, "legacy", "retired"),
             "created_at": logs.c.created_at + sa.literal(timedelta(days=day))
             if self.engine.name == "postgresql"
             else sa.func.strftime("%Y-%m-%d %H:%M:%S.000000", logs.c.created_at, f"+{day} days"),
@@ -142,7 +190,40 @@ class Filler:
                 connection.exec_driver_sql("SET LOCAL work_mem = '256MB'")
             connection.execute(logs.insert().from_select(list(columns), copies))
             search.add(connection, documents)
+            self._copy_analysis(connection, shift, old, new)
         self.count += DAY
+
+    def _copy_analysis(self, connection, shift, old, new):
+        first = int(time_of(0).timestamp())
+        end = position_of(time_of(DAY), 0)
+        changes = {
+            "position": lambda column: column + shift,
+            "log_id": lambda column: column + self.count,
+            "start": lambda column: column + (shift >> ID_BITS),
+            "value": lambda column: sa.func.replace(column, old, new),
+            "scenario_id": lambda column: sa.func.replace(column, "legacy", "retired"),
+        }
+        cells = sa.and_(
+            rollups.c.dimension.in_(_first_dimensions(self.engine)),
+            rollups.c.width.in_(WIDTHS),
+            rollups.c.start.between(first, first + 86_399),
+        )
+        for table, chosen in (
+            (log_facts, log_facts.c.position < end),
+            (log_labels, log_labels.c.position < end),
+            (rollups, cells),
+        ):
+            columns = [changes.get(column.name, lambda same: same)(column) for column in table.c]
+            connection.execute(
+                table.insert().from_select(table.c, sa.select(*columns).where(chosen))
+            )
+        connection.execute(progress.update().values(newest_id=self.count + DAY))
+
+
+@functools.cache
+def _first_dimensions(engine):
+    with engine.connect() as connection:
+        return connection.scalars(sa.select(rollups.c.dimension).distinct()).all()
 
 
 @functools.cache
@@ -153,9 +234,13 @@ def _first_documents():
     }
 
 
-def keep_ingesting(settings, rate, ready, stop):
+def fill(settings, size, copying):
+    Filler(settings).fill(size, copying)
+
+
+def keep_ingesting(settings, rate, analyses, ready, stop):
     """Store `rate` logs a second, in ten transactions."""
-    filler = Filler(settings)
+    filler = Filler(settings, analyses)
     ready.set()
     due = time.monotonic()
     while not stop.wait(max(0, (due := due + 0.1) - time.monotonic())):
@@ -188,9 +273,9 @@ class KeptPostgres(PostgresServer):
         return self._url(name)
 
 
-def settings_for(folder, size, postgres, afresh):
+def settings_for(folder, size, postgres, redis_url, afresh):
     data_dir = folder / f"{'postgresql' if postgres else 'sqlite'}-{size}"
     if afresh:
         shutil.rmtree(data_dir, ignore_errors=True)
     url = postgres.database(f"logs_{size}", afresh) if postgres else ""
-    return Settings(data_dir=data_dir, database_url=url)
+    return Settings(data_dir=data_dir, database_url=url, redis_url=redis_url)
