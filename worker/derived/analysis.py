@@ -17,6 +17,7 @@ from agentaudit.shared.jsontext import Json
 from agentaudit.shared.prices import Prices
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.facts import (
+    IS_FAILED,
     KIND,
     MAX_META_KEY_LENGTH,
     META,
@@ -43,6 +44,14 @@ DIGEST_LENGTH = 12
 
 _INSTRUCTIONS_KEYS = ("instructions", "system_prompt")  # where the first release kept them
 
+# Built once, since building a statement takes longer than running it.
+_LOG = sa.select(logs.c.position, IS_FAILED, *LOG_COLUMNS).where(
+    logs.c.id == sa.bindparam("log_id")
+)
+_IN_OTHER_SCENARIOS = sa.select(logs.c.id).where(
+    logs.c.id.in_(sa.bindparam("ids", expanding=True)),
+    logs.c.scenario_id != sa.bindparam("scenario_id"),
+)
 _later = logs.alias("later")
 _IS_LATER = sa.and_(
     _later.c.conversation_id == logs.c.conversation_id,
@@ -78,16 +87,15 @@ class LogAnalysis(DerivedKind[Input, Facts]):
         return f"{VERSION}-{analysis.VERSION}-{load_prices(settings.prices).version}"
 
     def read(self, connection: sa.Connection, settings: Settings, log_id: int) -> Input:
-        query = sa.select(logs.c.position, *LOG_COLUMNS).where(logs.c.id == log_id)
-        position, *columns = connection.execute(query).one()
+        position, failed, *columns = connection.execute(_LOG, {"log_id": log_id}).one()
         log = AgentAuditLog(**log_values(columns))
         history = load_history(connection, log)
         others: set[int] = set()
         if history.turns:
-            turns = among(connection, logs.c.id, [turn.id for turn in history.turns])
-            elsewhere = sa.select(logs.c.id).where(turns, logs.c.scenario_id != log.scenario_id)
-            others.update(connection.scalars(elsewhere))
-        plain = read_plain_facts(connection, [position])[position]
+            turns = {"ids": [turn.id for turn in history.turns], "scenario_id": log.scenario_id}
+            others.update(connection.scalars(_IN_OTHER_SCENARIOS, turns))
+        sums = Totals.of_run(failed=bool(failed), latency_ms=log.latency_ms)
+        plain = Facts(position, log.scenario_id, log.model_name, log.status, sums)
         return Input(log, plain, history, others, load_prices(settings.prices))
 
     def compute(self, given: Input) -> Facts:

@@ -105,10 +105,10 @@ class Builder:
             return None
         try:
             with snapshot(self._engine) as connection, any_text(connection):
-                if not read_keys(connection, [task.log_id]):
-                    return None
                 given = kind.read(connection, self._settings, task.log_id)
             return kind.compute(given)
+        except sa.exc.NoResultFound:  # it has just been erased
+            return None
         except Exception as error:
             if is_outage(error):
                 raise

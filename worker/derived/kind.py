@@ -47,7 +47,7 @@ class DerivedKind(ABC, Generic[Input, Result]):
 
     @abstractmethod
     def read(self, connection: sa.Connection, settings: Settings, log_id: int) -> Input:
-        """Read what `compute` needs of a stored log."""
+        """Read what `compute` needs of a stored log. Raises NoResultFound if it is gone."""
 
     def fallback(self, connection: sa.Connection, log_id: int) -> Result | None:
         """Return what to store for a log that breaks `compute`, or None to change nothing."""
