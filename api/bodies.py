@@ -4,13 +4,15 @@ import zlib
 
 from flask import request
 
+from agentaudit.api.admission import admit_large_body
 from agentaudit.api.context import services
 from agentaudit.api.problems import Problem
 from agentaudit.shared.event import parse_json
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.settings import MIB, Settings
 
-_STEP = 16 * 1024
+_STEP = 1024  # of a compressed body, which may grow a thousandfold
+_LARGE_BYTES = 1024 * 1024
 _OTLP_BYTES = 64 * MIB  # as its specification advises, since an exporter cannot split a batch
 _MAX_STREAMS = 10_000
 _BYTES_FOR_A_VALUE = 16
@@ -53,11 +55,13 @@ def read_body() -> bytes:
 
 def _read(limit: int) -> bytes:
     parts, size = [], 0
-    while part := request.stream.read(min(limit + 1 - size, 64 * _STEP)):
+    while part := request.stream.read(min(limit + 1 - size, _LARGE_BYTES)):
         parts.append(part)
         size += len(part)
         if size > limit:
             raise _too_large(limit)
+        if size > _LARGE_BYTES:
+            admit_large_body()
     return b"".join(parts)
 
 
@@ -80,6 +84,8 @@ def _decompress(packed: bytes, limit: int) -> bytes:
                 raise _damaged("it is damaged, or not compressed") from None
             if len(body) > limit:
                 raise _too_large(limit, " after decompression")
+            if len(body) > _LARGE_BYTES:
+                admit_large_body()
             offset += len(step) - len(stream.unused_data)
     raise Problem(413, "too_large", f"The body has {_MAX_STREAMS} compressed streams or more.")
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from flask import Blueprint, Response, request
 
 from agentaudit.api.access.access_log import note_shown
+from agentaudit.api.admission import give_up_turn
 from agentaudit.api.context import caller, services
 from agentaudit.api.problems import Problem
 from agentaudit.shared.errors import AuditError
@@ -60,6 +61,7 @@ def _seal(writer: EvidenceWriter) -> bool:
     if health is None or not health.workers:
         return False
     app.outbox.send([job_for(EvidencePayload(writer.digest))])
+    give_up_turn()
     deadline = time.monotonic() + SEAL_SECONDS
     while time.monotonic() < deadline:
         time.sleep(0.05)

@@ -76,7 +76,7 @@ def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
 def _close_idle(sockets: dict[int, Any]) -> None:
     """Break off stalled answers and, past the limit, close the connections idle the longest."""
     stalled_since = time.time() - STALL_SECONDS
-    idle = []
+    idle: list[_Channel | _Lingering] = []
     for client in list(sockets.values()):
         if isinstance(client, _Lingering):
             idle.append(client)

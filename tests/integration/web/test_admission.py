@@ -73,3 +73,20 @@ def test_punctuation_in_text_does_not_count_as_values(open_app):
 def test_endless_empty_streams_are_refused(web):
     reply = web.post("/api/v1/events", data=gzip.compress(b"") * 20_000, headers=GZIP)
     assert (reply.status_code, "streams" in reply.json["detail"]) == (413, True)
+
+
+def test_large_bodies_have_a_limit_of_their_own_however_small_they_arrive(open_app, monkeypatch):
+    large = json.dumps(event(answer="word " * MIB)).encode()
+    monkeypatch.setattr(admission, "MAX_LARGE_BODIES", 0)
+    web = open_app()
+    assert web.post("/api/v1/events", data=gzip.compress(large), headers=GZIP).status_code == 503
+    assert (
+        web.post("/api/v1/events", data=large, content_type="application/json").status_code == 503
+    )
+    assert web.post("/api/v1/events", json=event()).status_code == 202
+
+    monkeypatch.setattr(admission, "MAX_LARGE_BODIES", 1)
+    web = open_app()
+    for _ in range(3):  # a refusal gives its place back
+        reply = web.post("/api/v1/events", data=large + b"x", content_type="application/json")
+        assert reply.status_code == 400
