@@ -45,7 +45,7 @@ def _stream(
         piece = bytearray()
         logs = LogReader(connection, app.intake, scope, app.keys()).stream(filters)
         with closing(access.exporting(logs)) as recorded:
-            for line in chosen.write(recorded):
+            for line in chosen.write(recorded, filters.zone):
                 piece += line
                 if len(piece) >= _PIECE_BYTES:
                     yield bytes(piece)

@@ -18,6 +18,7 @@ from agentaudit.api.pages.errors import error_causes
 from agentaudit.api.pages.markdown import preview
 from agentaudit.api.pages.marking import plain, with_matches
 from agentaudit.api.pages.queue_banner import QueueMonitor
+from agentaudit.shared.analysis import FINDING_NAMES
 
 # Importing a routes module registers it.
 __all__ = [
@@ -42,7 +43,7 @@ def init_app(app: Flask) -> None:
     )
     jinja.filters.update(humanize.FILTERS, plain=plain, with_matches=with_matches)
     jinja.filters.update(unmarked=preview, error_causes=error_causes)
-    jinja.globals.update(preferences.GLOBALS)
+    jinja.globals.update(preferences.GLOBALS, FINDING_NAMES=FINDING_NAMES)
     app.extensions["agentaudit.queue_monitor"] = QueueMonitor()
     app.after_request(preferences.remember)
     app.register_blueprint(blueprint)

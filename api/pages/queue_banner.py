@@ -1,4 +1,4 @@
-"""What the list's banner says of the queue. No page waits long for Redis."""
+"""What the list's banners say of the queue. No page waits long for Redis."""
 
 import threading
 import time
@@ -7,14 +7,16 @@ from typing import Literal, NamedTuple
 
 from flask import current_app
 
-from agentaudit.api.context import Services, services
+from agentaudit.api.context import caller, services
+from agentaudit.shared.outcomes import QueueHealth
 
 TIMEOUT_SECONDS = 0.4
 
 
 class QueueWarning(NamedTuple):
-    kind: Literal["unavailable", "no_worker", "behind"]
-    seconds: float = 0
+    kind: Literal["unavailable", "no_worker", "behind", "dead_letters"]
+    amount: float = 0
+    """The seconds that the queue is behind, or the number of dead letters."""
 
 
 class QueueMonitor:
@@ -23,32 +25,31 @@ class QueueMonitor:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "agentaudit-banner")
         self._lock = threading.Lock()
-        self._check: Future[QueueWarning | None] | None = None
+        self._check: Future[QueueHealth | None] | None = None
         self._deadline = 0.0
 
-    def warning(self) -> QueueWarning | None:
+    def health(self) -> QueueHealth | None:
         with self._lock:
             if self._check is None or self._check.done():
-                self._check = self._thread.submit(_check_queue, services())
+                self._check = self._thread.submit(services().outbox.health)
                 self._deadline = time.monotonic() + TIMEOUT_SECONDS
             check, deadline = self._check, self._deadline
         try:
             return check.result(max(deadline - time.monotonic(), 0))
         except TimeoutError:
-            return QueueWarning("unavailable")
+            return None
 
 
-def queue_warning() -> QueueWarning | None:
+def queue_warnings() -> list[QueueWarning]:
     monitor: QueueMonitor = current_app.extensions["agentaudit.queue_monitor"]
-    return monitor.warning()
-
-
-def _check_queue(app: Services) -> QueueWarning | None:
-    health = app.outbox.health()
+    health = monitor.health()
     if health is None:
-        return QueueWarning("unavailable")
+        return [QueueWarning("unavailable")]
+    warnings = []
     if not health.workers:
-        return QueueWarning("no_worker")
-    if health.oldest_seconds > app.settings.overdue_seconds:
-        return QueueWarning("behind", health.oldest_seconds)
-    return None
+        warnings.append(QueueWarning("no_worker"))
+    elif health.oldest_seconds > services().settings.overdue_seconds:
+        warnings.append(QueueWarning("behind", health.oldest_seconds))
+    if health.dead_letters and caller().scope.is_everything:  # they may be any scenario's
+        warnings.append(QueueWarning("dead_letters", health.dead_letters))
+    return warnings

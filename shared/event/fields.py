@@ -25,7 +25,7 @@ _RESULT_NAMES = {name: name for name in Result.__annotations__} | {
     "error_message": "error",
     "system_prompt": "instructions",
 }
-_ADDED_BY_STORAGE = ("id", "stored_at", "redactions", "integrity")
+_ADDED_BY_STORAGE = ("id", "stored_at", "redactions", "integrity", "created_at_local")
 # Frameworks use these names too, for less than the whole run.
 _SHARED_NAMES = ("tool_calls", "usage", "status")
 _ENVELOPE_LEVELS = 10

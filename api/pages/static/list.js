@@ -1,16 +1,42 @@
-// The filters apply as they change, and a notice tells of runs that arrive meanwhile.
+// The filters apply as they change, and the page keeps up with new runs and with the queue.
 const ASK_EVERY_MS = 5000;
 const form = document.querySelector(".filters");
 const arrivals = document.querySelector(".arrivals");
 
+// A key changes a closed dropdown at each step, so there only Enter applies it.
+let isKeyDown = false;
+form?.addEventListener("keydown", ({ key, target }) => {
+  isKeyDown = !["Enter", " ", "Tab"].includes(key);
+  if (key === "Enter" && target.matches("select") && target.dataset.waiting) form.requestSubmit();
+});
+for (const type of ["keyup", "pointerdown"]) addEventListener(type, () => (isKeyDown = false));
 form?.addEventListener("change", ({ target }) => {
-  if (target.matches("select, [type=checkbox]")) form.requestSubmit();
+  if (!target.matches("select, [type=checkbox]")) return;
+  if (isKeyDown) target.dataset.waiting = "yes";
+  else form.requestSubmit();
 });
 form?.addEventListener("formdata", ({ formData }) => {
   for (const [name, value] of [...formData]) if (!value) formData.delete(name);
   const isUsualZone = formData.get("tz") === Intl.DateTimeFormat().resolvedOptions().timeZone;
   if (isUsualZone && !formData.has("since") && !formData.has("until")) formData.delete("tz");
 });
+// After Back, a browser puts back what was entered, which these rows do not match.
+addEventListener("pageshow", ({ persisted }) => persisted && form?.reset());
+
+// These links act on what the form shows, even if it was not applied yet.
+function followForm() {
+  for (const link of document.querySelectorAll("[data-follows-form]")) {
+    const query = new URLSearchParams(new FormData(form));
+    const format = new URLSearchParams(link.search).get("format");
+    query.delete("limit");
+    query.set("tz", form.elements.tz.value);
+    if (format) query.set("format", format);
+    link.search = query;
+  }
+}
+form?.addEventListener("input", followForm);
+addEventListener("pageshow", () => form && followForm());
+
 document.addEventListener("keydown", (event) => {
   if (event.key !== "/" || !form || event.target.matches("input, select")) return;
   event.preventDefault();
@@ -18,15 +44,24 @@ document.addEventListener("keydown", (event) => {
   form.elements.q.focus();
 });
 
-async function askForArrivals() {
-  if (!document.hidden) {
-    const reply = await fetch(arrivals.dataset.ask, { redirect: "manual" }).catch(() => null);
-    if (reply?.type === "opaqueredirect") return; // signed out
-    const text = reply?.ok ? (await reply.text().catch(() => "")).trim() : "";
-    const link = arrivals.querySelector("a");
-    if (text && link.textContent !== text) Object.assign(link, { textContent: text, hidden: false });
-  }
-  setTimeout(askForArrivals, ASK_EVERY_MS);
+function showNews(html) {
+  const news = new DOMParser().parseFromString(html, "text/html");
+  const [banners, latest] = [document, news].map((page) => page.getElementById("banners"));
+  if (banners.textContent !== latest.textContent) banners.replaceWith(latest);
+  const text = news.getElementById("arrivals").textContent;
+  const link = arrivals.querySelector("a");
+  if (text && link.textContent !== text) Object.assign(link, { textContent: text, hidden: false });
 }
 
-if (arrivals) setTimeout(askForArrivals, ASK_EVERY_MS);
+async function askForNews() {
+  if (!document.hidden) {
+    const reply = await fetch(arrivals.dataset.ask, { redirect: "manual" }).catch(() => null);
+    const html = reply?.ok ? await reply.text().catch(() => "") : "";
+    document.getElementById("stale").hidden = Boolean(html);
+    if (reply?.type === "opaqueredirect") return; // signed out
+    if (html) showNews(html);
+  }
+  setTimeout(askForNews, ASK_EVERY_MS);
+}
+
+if (arrivals) setTimeout(askForNews, ASK_EVERY_MS);

@@ -5,7 +5,7 @@ import csv
 import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import NamedTuple
 
 from agentaudit.shared import jsontext
@@ -19,24 +19,34 @@ _LINE_BREAKS = [(mark.encode(), b"\\u%04x" % ord(mark)) for mark in "\x85\u2028\
 
 class Format(NamedTuple):
     media_type: str
-    write: Callable[[Iterable[AgentAuditLog]], Iterator[bytes]]
+    write: Callable[[Iterable[AgentAuditLog], tzinfo], Iterator[bytes]]
 
 
 def log_json(log: AgentAuditLog) -> bytes:
     return jsontext.dump_bytes({name: getattr(log, name) for name in _NAMES})
 
 
-def _json_lines(logs: Iterable[AgentAuditLog]) -> Iterator[bytes]:
+def _json_lines(logs: Iterable[AgentAuditLog], zone: tzinfo) -> Iterator[bytes]:
     for line in map(log_json, logs):
         for mark, escape in _LINE_BREAKS:
             line = line.replace(mark, escape)
         yield line + b"\n"
 
 
-def _csv(logs: Iterable[AgentAuditLog]) -> Iterator[bytes]:
-    yield codecs.BOM_UTF8 + _csv_row(_NAMES)  # without the mark, Excel guesses a local encoding
+def _csv(logs: Iterable[AgentAuditLog], zone: tzinfo) -> Iterator[bytes]:
+    # Without the mark, Excel guesses a local encoding.
+    yield codecs.BOM_UTF8 + _csv_row([*_NAMES, "created_at_local"])
     for log in logs:
-        yield _csv_row([_cell(getattr(log, name)) for name in _NAMES])
+        cells = [_cell(getattr(log, name)) for name in _NAMES]
+        yield _csv_row([*cells, _local_time(log.created_at, zone)])
+
+
+def _local_time(moment: datetime, zone: tzinfo) -> str:
+    """Return the time on the reader's clock, in a form that Excel takes for a time."""
+    try:
+        return moment.astimezone(zone).replace(tzinfo=None).isoformat(" ", "seconds")
+    except OverflowError:  # an edited row
+        return ""
 
 
 def _csv_row(cells: list[str]) -> bytes:

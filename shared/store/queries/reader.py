@@ -83,6 +83,10 @@ class LogReader:
         row = self._connection.execute(query).first()
         return None if row is None else AgentAuditLog(**log_values(row))
 
+    def has_log(self, log_id: int) -> bool:
+        query = sa.select(logs.c.id).where(logs.c.id == log_id, *self._finder().conditions())
+        return self._connection.scalar(query) is not None
+
     def neighbours(self, log: AgentAuditLog) -> tuple[int | None, int | None]:
         """Return the ids of the next newer log and the next older one."""
         return self._neighbour(log, newer=True), self._neighbour(log, newer=False)
@@ -131,16 +135,17 @@ class LogReader:
         """Return the id to give `count_newer`, to count the logs stored from now on."""
         return self._connection.scalar(self._arrivals(_NO_FILTERS).limit(1)) or 0
 
-    def count_newer(self, log_id: int, filters: Filters) -> int:
-        """Count the matches that were stored after that log, among the last arrivals."""
+    def count_newer(self, log_id: int, filters: Filters) -> tuple[int, bool]:
+        """Count the matches stored after that log, and say if all arrivals were looked at."""
         search_query = SearchQuery(filters.q)
         if not _is_valid_id(log_id) or search_query.pieces != search_query.words:
-            return 0
+            return 0, False
         query = self._arrivals(filters).where(logs.c.id > log_id)
         if search_query.words:
             matching = holds_words(self._connection, search_query)
             query = query.where(has_row(log_words, logs.c.position, matching))
-        return len(self._connection.scalars(query).all())
+        count = len(self._connection.scalars(query).all())
+        return count, self._last_id() - log_id <= _LAST_ARRIVALS
 
     def stream(self, filters: Filters) -> Iterator[AgentAuditLog]:
         """Yield every match, oldest first, so that sending them again keeps their order.

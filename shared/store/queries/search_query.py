@@ -17,6 +17,7 @@ class SearchQuery:
 
     def __init__(self, q: str) -> None:
         q = clean_text(q)
+        self.text = q.strip()
         self.words = words_of([q])
         self.pieces = self.words or list(dict.fromkeys(fold(q).split()))
 

@@ -1,7 +1,7 @@
 """Logs as a list shows them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from itertools import accumulate
@@ -15,11 +15,12 @@ from agentaudit.shared.store.queries.search_query import SearchQuery, first_matc
 from agentaudit.shared.store.queries.searching import searched_texts
 from agentaudit.shared.store.rows import among, read_rows, readable
 from agentaudit.shared.store.search.documents import FIELDS, SearchedField
+from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import IntegrityState, logs
 
 _LENGTH = 200  # characters of a long text that a summary holds
 _VISIBLE = 54  # of those, how many any list has room for; a Chinese one takes the room of two
-_BEFORE_MATCH = 24
+_BEFORE_MATCH = 20  # in the same measure
 _SNIPPET_REACH = 200_000  # characters of each field in which a snippet is looked for
 _SNIPPETS_AT_ONCE = 25
 
@@ -108,8 +109,17 @@ def _read_findings(
 def add_snippets(
     connection: sa.Connection, summaries: dict[int, Summary], search_query: SearchQuery, deep: bool
 ) -> None:
-    """Give a snippet to each summary whose opening lines do not show all the words."""
-    unseen = {}
+    """Give a snippet to each summary whose opening lines do not show all the words.
+
+    If the query is the name of a tool, the snippet of a run that called it is that call.
+    """
+    if not search_query.pieces:
+        return
+    called = sa.select(log_tools.c.position).where(
+        log_tools.c.name == search_query.text, among(connection, log_tools.c.position, [*summaries])
+    )
+    callers = set(connection.scalars(called))
+    unseen = dict.fromkeys(callers, search_query.pieces)
     for position, summary in summaries.items():
         shown = f"{_opening(summary.user_input)}\n{_opening(summary.final_answer)}"
         if pieces := search_query.missing(shown):
@@ -118,21 +128,25 @@ def add_snippets(
     for start in range(0, len(positions), _SNIPPETS_AT_ONCE):
         some = positions[start : start + _SNIPPETS_AT_ONCE]
         for *stored, position in read_rows(connection, _SEARCHED, some):
-            snippet = _snippet(stored, unseen[position], deep)
+            texts = searched_texts(stored, deep)
+            if position in callers:
+                call = f"{search_query.text} "
+                texts = (t for t in texts if t[0] == "tool_calls" and t[1].startswith(call))
+            snippet = _snippet(texts, unseen[position])
             summaries[position] = replace(summaries[position], snippet=snippet)
 
 
-def _opening(text: str) -> str:
-    widths = accumulate(1 + (east_asian_width(letter) in "WF") for letter in text[:_VISIBLE])
-    return text[: sum(width <= _VISIBLE for width in widths)]
+def _opening(text: str, room: int = _VISIBLE) -> str:
+    widths = accumulate(1 + (east_asian_width(letter) in "WF") for letter in text[:room])
+    return text[: sum(width <= room for width in widths)]
 
 
-def _snippet(stored: list[str], pieces: list[str], deep: bool) -> Snippet | None:
-    for field, text in searched_texts(stored, deep):
+def _snippet(texts: Iterable[tuple[SearchedField, str]], pieces: list[str]) -> Snippet | None:
+    for field, text in texts:
         at = first_match(text, pieces)
         if at is None:
             continue
-        start = max(0, at - _BEFORE_MATCH)
+        start = at - len(_opening(text[max(0, at - _BEFORE_MATCH) : at][::-1], _BEFORE_MATCH))
         excerpt = _cut(text[start : start + _LENGTH + 1]).strip()
         return Snippet(field, f"…{excerpt}" if start else excerpt)
     return None

@@ -91,7 +91,9 @@ def export(format_name: str, output: Path, **query: Any) -> None:
     with translate_db_errors(engine), engine.connect() as connection, open_output(output) as file:
         logs = LogReader(connection, Intake(settings, redactor), EVERYTHING, keys).stream(filters)
         with closing(access.exporting(logs)) as recorded:
-            file.writelines(FORMATS[format_name].write(_with_progress(recorded, file)))
+            file.writelines(
+                FORMATS[format_name].write(_with_progress(recorded, file), filters.zone)
+            )
 
 
 def _read_filters(query: dict[str, Any]) -> Filters:

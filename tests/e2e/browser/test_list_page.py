@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 from tests.browsers import PHONE, READERS, axe_violations
 from tests.events import event
+from tests.servers import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -52,9 +53,56 @@ def test_filters_live_in_the_url_and_new_runs_are_announced(site, page, store):
     expect(page.locator("td.id")).to_have_text(["3", "2"])
 
 
+def test_keys_choose_without_applying_and_back_shows_the_filters_of_the_rows(site, page):
+    page.goto(f"{site}/audit/")
+    status = page.get_by_label("Status")
+    status.focus()
+    for _ in range(2):
+        page.keyboard.press("ArrowDown")
+    page.keyboard.press("Enter")
+    page.wait_for_url(f"{site}/audit/?status=success")
+    page.go_back()
+    expect(page).to_have_url(f"{site}/audit/")
+    expect(status).to_have_value("")
+
+
+def test_export_takes_the_dates_that_were_typed(site, page):
+    page.goto(f"{site}/audit/")
+    page.get_by_label("To", exact=True).fill("2026-03-01")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="JSON Lines").click()
+    assert len(download.value.path().read_bytes().splitlines()) == 1
+
+
+def test_an_open_list_learns_of_an_outage_and_of_its_end(redis_server, site, page):
+    def shows(text):
+        page.clock.fast_forward(6000)
+        return text in page.locator("main").inner_text()
+
+    page.clock.install()
+    page.goto(f"{site}/audit/")
+    redis_server.kill()
+    eventually(lambda: shows("The queue does not answer."))
+    redis_server.start()
+    eventually(lambda: not shows("The queue does not answer."))
+    page.route("**/arrivals*", lambda route: route.abort())
+    eventually(lambda: shows("no longer kept up to date"))
+
+
+def test_a_chinese_match_is_in_view(site, new_page, store):
+    store(
+        *(event(f"zh-{n}", answer="这是很长的回答" * n + "袋鼠" + "后文" * 90) for n in range(12))
+    )
+    page = new_page(viewport={"width": 1280, "height": 800}, locale="zh-CN")
+    page.goto(f"{site}/audit/?q=袋鼠")
+    in_view = """marks => marks.map(mark => mark.getBoundingClientRect().bottom
+        <= mark.closest("div").getBoundingClientRect().bottom + 1)"""
+    assert page.locator("td.reply mark").evaluate_all(in_view) == [True] * 12
+
+
 @pytest.mark.parametrize("options", READERS)
 def test_axe_finds_no_fault(site, new_page, options):
     page = new_page(**options)
-    for path in ("/audit/", "/audit/?since=x"):
+    for path in ("/audit/", "/audit/?since=x", "/audit/?q=e-1&failed=false"):
         page.goto(site + path)
         assert axe_violations(page) == [], path

@@ -1,4 +1,5 @@
 import json
+from urllib.parse import urlencode
 
 import pytest
 
@@ -47,7 +48,12 @@ def test_matches_are_highlighted_wherever_they_lie(store, visit):
 def test_figures_and_chart(store, visit):
     store(*(event(f"e-{n}", latency_ms=n * 100, error="x" * (n == 1)) for n in range(1, 5)))
     page = visit("/audit/")
-    assert [dd.text for dd in page.select(".figures dd")] == ["4", "25%", "250 ms", "400 ms"]
+    assert [dd.text for dd in page.select(".figures dd")] == [
+        "4",
+        "25% 1 failed",
+        "250 ms",
+        "400 ms",
+    ]
     assert len(page.select(".chart rect.failed")) == 1
 
 
@@ -83,12 +89,14 @@ def test_an_empty_list_shows_code_that_records_a_run(visit, work):
     assert "No run matches" in visit("/audit/?q=zebra").text
 
 
-def test_the_notice_counts_new_runs_that_match(store, visit):
+def test_the_notice_counts_new_runs_that_match(store, visit, monkeypatch):
     store(event(status="failed"))
     ask = visit("/audit/?status=failed").select_one(".arrivals")["data-ask"]
-    assert visit(ask).text == ""
+    assert visit(ask).select_one("#arrivals").text == ""
     store(event("e-2", status="failed"), event("e-3"), event("e-4", status="failed"))
-    assert visit(ask).text == "Show 2 new runs"
+    assert visit(ask).select_one("#arrivals").text == "Show 2 new runs"
+    monkeypatch.setattr("agentaudit.shared.store.queries.reader._LAST_ARRIVALS", 2)
+    assert visit(ask).select_one("#arrivals").text == "Show new runs: 1 or more"
 
 
 @pytest.mark.parametrize("fault", ["kill", "pause"])
@@ -102,7 +110,7 @@ def test_the_list_opens_while_redis_is_down_or_hangs(redis_server, store, visit,
 
 def test_the_banner_tells_of_no_worker_and_of_a_queue_that_is_behind(redis_server, visit):
     def banner():
-        return " ".join(strong.text for strong in visit("/audit/").select(".notice strong"))
+        return " ".join(strong.text for strong in visit("/audit/").select("#banners strong"))
 
     eventually(lambda: banner() == "No worker is running.")
     redis = redis_server.client
@@ -113,3 +121,73 @@ def test_the_banner_tells_of_no_worker_and_of_a_queue_that_is_behind(redis_serve
     job = keys.JOB + redis.lindex(keys.QUEUE, 0).decode()
     redis.hset(job, "enqueued_at", "2020-01-01T00:00:00Z")
     eventually(lambda: banner() == "The queue is behind.")
+
+
+def test_dead_letters_get_a_banner(redis_server, work, visit):
+    for answer in ("yes", "no"):
+        AuditClient().record(**event(answer=answer))
+    work()
+    eventually(lambda: "1 item could not be stored." in visit("/audit/arrivals").text)
+
+
+def test_a_row_shows_its_findings_and_its_error_beside_its_answer(redis_server, work, visit):
+    calls = [{"name": "refund", "error": "no"}]
+    AuditClient().record(**event(answer="Sorry.", error="Timed out", tool_calls=calls))
+    work()
+    page = visit("/audit/?finding=tool_error")
+    assert [div.text for div in page.select("td.reply div")] == ["Sorry.", "Timed out"]
+    assert page.select_one("td [data-finding]")["href"] == "/audit/1/?finding=tool_error"
+    assert page.select_one("[name=finding] [selected]").text == "Tool call failed"
+
+
+def test_the_form_keeps_the_filters_that_it_has_no_control_for(store, visit):
+    store(event(status="failed", metadata={"v": "2"}))
+    query = [("meta.v", "2"), ("status", "failed"), ("status", "paused"), ("failed", "true")]
+    page = visit(f"/audit/?{urlencode(query)}")
+    assert [(i["name"], i["value"]) for i in page.select("form [type=hidden]")] == query
+    assert page.select_one("select[name=status]").has_attr("disabled")
+    assert page.select(".applied a")[1]["href"] == "?meta.v=2&failed=true"
+
+
+@pytest.mark.parametrize(
+    ("typed", "link"),
+    [
+        ("cancel_reservation", "?tool=cancel_reservation"),
+        ("GPT-4", "?model_name=gpt-4o"),
+        ("refund help", "?scenario_id=refunds"),
+        ("u-77", "?user_id=u-77"),
+        ("chat/9", "?conversation_id=chat%2F9"),
+        ("e-1", "?event_id=e-1"),
+        ("#1", "/audit/1/"),
+    ],
+)
+def test_a_search_for_a_name_or_an_id_points_to_its_filter(store, visit, typed, link):
+    calls = [{"name": "cancel_reservation"}]
+    store(event(tool_calls=calls, model_name="gpt-4o", user_id="u-77", conversation_id="chat/9"))
+    page = visit(f"/audit/?{urlencode({'q': typed})}")
+    assert [a["href"] for a in page.select(".suggestions a")] == [link]
+
+
+def test_a_search_for_a_tool_shows_its_call(store, visit):
+    calls = [{"name": "look"}, {"name": "cancel_reservation", "arguments": {"id": "Z7"}}]
+    store(event(user_input="Cancel my reservation", tool_calls=calls))
+    reply = visit("/audit/?q=cancel_reservation").select_one("td.reply")
+    assert "cancel_reservation id Z7" in reply.text
+
+
+def test_scenarios_of_one_name_are_told_apart(store, visit):
+    store(
+        event(),
+        event("e-2", scenario_id="refunds-eu"),
+        event("e-3", scenario_id="hr", scenario_name="HR"),
+    )
+    page = visit("/audit/")
+    names = ["HR", "Refund help (refunds)", "Refund help (refunds-eu)"]
+    assert [option.text for option in page.select("[name=scenario_id] option")][1:] == names
+    assert sorted(cell.text for cell in page.select("td.scenario")) == names
+
+
+def test_the_csv_has_the_readers_time(store, visit, web):
+    store(event(created_at="2026-03-01T17:00:00Z"))
+    link = visit("/audit/?tz=Asia/Shanghai").select_one("a[href*=csv]")["href"]
+    assert web.get(link).text.strip().endswith(",2026-03-02 01:00:00")

@@ -99,7 +99,7 @@ def test_a_scope_holds_on_every_query(store, reader_for):
     assert [one.id for one in reader.conversation(reader.get(4))] == [2, 4, 6]
     names = dict.fromkeys("ab", "Refund help")
     assert reader.choices() == Choices(names, *[["a", "b"]] * 3)
-    assert (reader.latest_id(), reader.count_newer(2, Filters())) == (6, 2)
+    assert (reader.latest_id(), reader.count_newer(2, Filters())[0]) == (6, 2)
 
     nobody = reader_for(())
     assert (nobody.page(Filters()).items, nobody.get(1), nobody.latest_id()) == ([], None, 0)
@@ -165,10 +165,10 @@ def test_new_runs_are_counted_by_arrival(store, reader):
     store(event("seen"))
     seen = reader.latest_id()
     store(event("late", created_at=at(0), answer="other"), event("failed", error="broke"))
-    assert reader.count_newer(seen, Filters()) == 2
-    assert reader.count_newer(seen, Filters(status="failed")) == 1
-    assert reader.count_newer(seen, Filters(q="oth 退款")) == 1
-    assert reader.count_newer(2**70, Filters()) == 0
+    assert reader.count_newer(seen, Filters())[0] == 2
+    assert reader.count_newer(seen, Filters(status="failed"))[0] == 1
+    assert reader.count_newer(seen, Filters(q="oth 退款"))[0] == 1
+    assert reader.count_newer(2**70, Filters())[0] == 0
 
 
 def test_a_stream_holds_no_transaction_and_ends(store, reader_for, monkeypatch):
