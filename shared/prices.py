@@ -1,7 +1,6 @@
 """What a model call cost, by the user's prices or else by `genai-prices`. Nothing is fetched."""
 
 import re
-import tomllib
 from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
@@ -11,9 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from agentaudit.shared.errors import SetupError
+from agentaudit.shared.config_file import read_config
 from agentaudit.shared.formats import Usage
 
 MILLION = 1_000_000
@@ -79,20 +78,8 @@ class Prices:
 
 
 def _read_file(path: Path) -> PriceFile:
-    try:
-        return PriceFile.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except OSError as error:
-        cause = error.strerror
-    except UnicodeError:
-        cause = "save it as UTF-8"
-    except tomllib.TOMLDecodeError as error:
-        cause = f"it is not TOML: {error}"
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-        if len(first["loc"]) > 2:
-            cause += '. Quote a name that has a dot, as in [models."qwen2.5"]'
-    raise SetupError(f"The price file {path} (AUDIT_PRICES) cannot be used: {cause}.")
+    hint = '. Quote a name that has a dot, as in [models."qwen2.5"]'
+    return read_config(path, PriceFile, "AUDIT_PRICES", hint)
 
 
 def _library_cost(model: str, usage: Usage, at: datetime) -> Decimal | None:

@@ -1,7 +1,6 @@
 """The rules in force: the user's, from the file in `AUDIT_REDACT_RULES`, and the built-in ones."""
 
 import re
-import tomllib
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -11,12 +10,11 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
-from agentaudit.shared.errors import SetupError
+from agentaudit.shared.config_file import read_config
 from agentaudit.shared.redaction.markers import KIND
 from agentaudit.shared.redaction.matcher import Matcher, Rule
 from agentaudit.shared.redaction.names import NameClassifier, Sensitivity, snake_case
@@ -76,26 +74,7 @@ class UserRules(_Table):
 
 
 def load_user_rules(path: Path) -> UserRules:
-    try:
-        return _parsed(path.read_text("utf-8-sig"))
-    except OSError as error:
-        cause = error.strerror
-    except UnicodeError:
-        cause = "it is not UTF-8"
-    except tomllib.TOMLDecodeError as error:
-        cause = f"it is not TOML: {error}"
-    except ValidationError as error:
-        cause = "; ".join(
-            " ".join(str(part + 1) if isinstance(part, int) else part for part in fault["loc"])
-            + f": {fault['msg'].removeprefix('Value error, ')}"
-            for fault in error.errors()
-        )
-    raise SetupError(f"AUDIT_REDACT_RULES names a file that cannot be used ({path}): {cause}")
-
-
-@lru_cache(maxsize=16)
-def _parsed(text: str) -> UserRules:
-    return UserRules.model_validate(tomllib.loads(text))
+    return read_config(path, UserRules, "AUDIT_REDACT_RULES")
 
 
 _NAME_GROUP = "(?P<name>{{secret_name}})"

@@ -1,7 +1,6 @@
 """The TOML file that AUDIT_ALERTS names."""
 
 import re
-import tomllib
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,11 +11,10 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    ValidationError,
     model_validator,
 )
 
-from agentaudit.shared.errors import SetupError
+from agentaudit.shared.config_file import read_config
 from agentaudit.shared.store.queries import FilterError, Filters
 
 Query = dict[str, list[str]]
@@ -98,16 +96,4 @@ class AlertConfig(_Table):
 
 def load_config(path: Path) -> AlertConfig:
     """Read the file. Raises SetupError, which quotes no address, since those hold secrets."""
-    try:
-        return AlertConfig.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except OSError as error:
-        cause = str(error.strerror)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = " ".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"])
-        cause = f"{place or 'it'}: {first['msg'].removeprefix('Value error, ')}"
-    except ValueError as error:
-        cause = f"not TOML: {error}"
-    raise SetupError(
-        f"The alerts in {path} cannot be used ({cause}). Fix it, or check AUDIT_ALERTS."
-    )
+    return read_config(path, AlertConfig, "AUDIT_ALERTS")
