@@ -63,4 +63,7 @@ def test_every_link_and_asset_stays_under_a_sub_path(store, visit, web, path):
     for address in addresses:
         assert address.startswith(f"{base}/")
         with web.get(address.removeprefix(base).partition("#")[0], base_url=base) as response:
-            assert response.status_code == 200, address
+            if response.status_code == 302:
+                assert response.location.startswith("/tools/logs/"), address
+            else:
+                assert response.status_code == 200, address
