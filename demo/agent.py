@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from agentaudit import AgentResult, redact
 from agentaudit.demo.languages import WORDING
-from agentaudit.demo.model import Model, ModelError
+from agentaudit.demo.model import INSTRUCTIONS, Model, ModelError
 from agentaudit.demo.retrieval import Chunk, Library
 from agentaudit.demo.tools import Fields, Shop, call
 
@@ -16,14 +16,18 @@ CHUNKS_QUOTED = 2
 class Agent:
     def __init__(self, language: str, model: Model | None = None) -> None:
         self._library = Library(language)
-        self._shop = Shop(language)
+        self._language = language
         self._model = model
         self._refund_words = WORDING[language]["search"]["refund_words"]
         self._templates: dict[str, str] = WORDING[language]["answers"]
 
-    def __call__(self, question: str) -> AgentResult:
+    def __call__(
+        self, question: str, shop: Shop | None = None, guesses: bool = True
+    ) -> AgentResult:
+        """With `guesses`, the templates add a delivery time that no source gives."""
+        shop = shop or Shop(self._language)
         chunks = self._library.search(question)
-        calls = list(self._use_tools(question))
+        calls = list(self._use_tools(question, shop))
         result = AgentResult(
             references=chunks,
             tool_calls=calls,
@@ -32,8 +36,10 @@ class Agent:
             model_name=self._model.name if self._model else "templates",
         )
         if not self._model:
-            result.answer = self._templates["joiner"].join(self._word(question, chunks, calls))
+            sentences = self._word(question, chunks, calls, shop.is_down, guesses)
+            result.answer = self._templates["joiner"].join(sentences)
             return result
+        result.instructions = INSTRUCTIONS
         try:
             sources = {"documents": chunks, "tool_calls": calls}
             result.answer, result.raw_output = self._model.complete(redact(question), sources)
@@ -42,21 +48,23 @@ class Agent:
             result.answer, result.error = self._templates["model_failed"], str(error)
         return result
 
-    def _use_tools(self, question: str) -> Iterator[Fields]:
+    def _use_tools(self, question: str, shop: Shop) -> Iterator[Fields]:
         if number := ORDER_NUMBER.search(question):
-            order = call(self._shop.look_up_order, order_id=number[0].upper())
+            order = call(shop.look_up_order, order_id=number[0].upper())
             yield order
             if order["result"] and any(word in question.lower() for word in self._refund_words):
-                yield call(self._shop.quote_refund, **order["arguments"])
+                yield call(shop.quote_refund, **order["arguments"])
 
-    def _word(self, question: str, chunks: list[Chunk], calls: list[Fields]) -> list[str]:
+    def _word(
+        self, question: str, chunks: list[Chunk], calls: list[Fields], is_down: bool, guesses: bool
+    ) -> list[str]:
         facts = {k: v for c in calls for k, v in (c["arguments"] | (c["result"] or {})).items()}
 
         def say(template: str) -> str:
             return self._templates[template].format_map(facts)
 
         if any(step["error"] for step in calls):
-            return [say("tool_failed")]
+            return [say("tool_unavailable" if is_down else "tool_failed")]
         quotes = [
             self._library.best_sentence(question, chunk)
             for chunk in chunks[:CHUNKS_QUOTED]
@@ -65,6 +73,8 @@ class Agent:
         if not calls:
             return quotes or [say("nothing_found")]
         order = say("delivered" if "delivered_on" in facts else "in_transit")
+        if guesses and "delivered_on" not in facts:
+            order += say("joiner") + say("guess")
         if "refund" in facts:
             return [order, *quotes, say("refund"), say("closing")]
         if "eligible" in facts:

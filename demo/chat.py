@@ -1,4 +1,4 @@
-"""The chat page, and the three routes that its script calls."""
+"""The chat page, and the routes that its script calls."""
 
 from dataclasses import asdict
 from typing import Any
@@ -7,13 +7,14 @@ from urllib.parse import urlencode
 from flask import Flask, Response, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
-from agentaudit import AuditClient
+from agentaudit import AuditClient, AuditError, AuditWriteError, EventStatus, Failure
 from agentaudit.demo.desk import AUDIT_FAILURE, Desk, new_conversation, suggestions
 from agentaudit.demo.languages import WORDING, language_of
 from agentaudit.demo.model import Model
 
-MAX_QUESTION_LENGTH = 2000
+MAX_TEXT_LENGTH = 2000
 LOG_PATIENCE_SECONDS = 10
+DELAYS = ("spooled", "queued", "unknown")
 POLICY = "default-src 'self'; base-uri 'none'; frame-ancestors 'none'"
 
 
@@ -32,7 +33,7 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
             wording=WORDING,
             suggestions=suggestions(language),
             conversation_id=new_conversation(),
-            longest=MAX_QUESTION_LENGTH,
+            longest=MAX_TEXT_LENGTH,
             model=model,
             pages_url=pages_url,
         )
@@ -41,19 +42,46 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
     def ask() -> ResponseReturnValue:
         sent = request.get_json()  # JSON only, which another site's form cannot send
         question = sent.get("question") if isinstance(sent, dict) else None
-        if not isinstance(question, str) or not 0 < len(question.strip()) <= MAX_QUESTION_LENGTH:
-            return {"error": _says("too_long", limit=MAX_QUESTION_LENGTH)}, 400
+        if not isinstance(question, str) or not 0 < len(question.strip()) <= MAX_TEXT_LENGTH:
+            return {"error": _says("too_long", limit=MAX_TEXT_LENGTH)}, 400
         reply = desk.ask(
             question.strip(),
             language_of(question, _language()),
             str(sent.get("conversation_id") or ""),
             clash=sent.get("suggestion") == AUDIT_FAILURE,
         )
+        if reply.audit_error:
+            return asdict(reply) | {"notice": _notice("unconfirmed", reply.audit_error)}
         return asdict(reply)
+
+    @app.post("/feedback")
+    def feedback() -> ResponseReturnValue:
+        sent = request.get_json()
+        comment = sent.get("comment", "") if isinstance(sent, dict) else None
+        if not isinstance(comment, str) or len(comment) > MAX_TEXT_LENGTH:
+            return {"error": _says("bad_feedback", limit=MAX_TEXT_LENGTH)}, 400
+        try:
+            receipt = audit.feedback(sent.get("event_id"), sent.get("rating"), comment.strip())
+        except AuditWriteError:
+            return {"error": _says("feedback_lost")}, 503
+        except AuditError:
+            return {"error": _says("bad_feedback", limit=MAX_TEXT_LENGTH)}, 400
+        return asdict(receipt), 202
 
     @app.get("/failures")
     def failures() -> list[dict[str, Any]]:
-        return [asdict(f) for f in audit.poll_failures(request.args["conversation_id"])]
+        return [
+            asdict(failure) | {"notice": _failure_notice(failure, audit.status(failure.event_id))}
+            for failure in audit.poll_failures(request.args["conversation_id"])
+        ]
+
+    @app.get("/status/<event_id>")
+    def status_of(event_id: str) -> dict[str, Any]:
+        """The failure queue says when trouble begins. Only the status says when it is over."""
+        status = audit.status(event_id)
+        if status.state in ("stored", "unknown"):
+            return {"state": status.state}
+        return {"state": status.state, "notice": _notice(_cause_of(status), status.error)}
 
     @app.get("/log/<event_id>")
     def log(event_id: str) -> ResponseReturnValue:
@@ -64,7 +92,10 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
         status = audit.wait(event_id, timeout=LOG_PATIENCE_SECONDS)
         if status.state == "stored":
             return redirect(f"{pages_url}/audit/{status.log_id}/?lang={_language()}")
-        text = f"{_says('no_log_yet', state=status.state)}\n{status.error or ''}"
+        notice = _notice(_cause_of(status), status.error)
+        text = f"{notice['heading']} {notice['text']}\n{_says('no_log_yet')}"
+        if status.error:
+            text += f"\n\n{_says('details')}\n{status.error}"
         return Response(text, 404, mimetype="text/plain")
 
     @app.after_request
@@ -74,6 +105,33 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
         return response
 
     return app
+
+
+def _cause_of(status: EventStatus) -> str:
+    if status.state == "failed" and status.log_id:
+        return "conflict"
+    return status.state
+
+
+def _failure_notice(failure: Failure, status: EventStatus) -> dict[str, Any]:
+    """The status gives the cause, unless it has changed since the failure was reported."""
+    if failure.will_retry:
+        cause = status.state if status.state in DELAYS else "unknown"
+    else:
+        cause = _cause_of(status) if status.state == "failed" else "failed"
+    return _notice(cause, failure.error)
+
+
+def _notice(cause: str, error: str | None) -> dict[str, Any]:
+    """Word a cause in the page's language. The library's own message is always in English."""
+    is_delay = cause in DELAYS
+    return {
+        "cause": cause,
+        "is_delay": is_delay,
+        "heading": _says("audit_delayed" if is_delay else "audit_failed"),
+        "text": WORDING[_language()]["causes"][cause],
+        "details": error,
+    }
 
 
 def _language() -> str:

@@ -54,15 +54,3 @@ def suggestions(language: str) -> dict[str, dict[str, str]]:
         name: {**suggestion, "question": suggestion["question"].format(key=fake_key)}
         for name, suggestion in WORDING[language]["suggestions"].items()
     }
-
-
-def record_samples(audit: AuditClient) -> list[Reply]:
-    """Ask the suggested questions, the first one last. Templates answer, so this costs nothing."""
-    desk = Desk(audit)
-    asked = {language: suggestions(language) for language in reversed(WORDING)}
-    return [
-        desk.ask(asked[language][name]["question"], language, new_conversation())
-        for name in reversed(asked["en"])
-        if name != AUDIT_FAILURE
-        for language in asked
-    ]

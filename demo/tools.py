@@ -14,11 +14,17 @@ LABEL_FEES = {"USD": 6, "CNY": 15}
 
 Fields = dict[str, Any]
 
+ORDERS = tomllib.loads(Path(__file__).with_name("orders.toml").read_text("utf-8"))
+
 
 class Shop:
-    def __init__(self, language: str) -> None:
+    """The order system. For a sample run, `now` is in the past, and the system may be down."""
+
+    def __init__(self, language: str, now: datetime | None = None, is_down: bool = False) -> None:
         self._language = language
         self._says = WORDING[language]["tools"]
+        self._now = now or datetime.now(UTC)
+        self.is_down = is_down
 
     def look_up_order(self, order_id: str) -> Fields:
         order = self._order(order_id)
@@ -26,7 +32,7 @@ class Shop:
         status = self._says["in_transit" if days is None else "delivered"]
         found = {"item": order[self._language]["item"], "status": status}
         if days is not None:
-            found["delivered_on"] = f"{datetime.now(UTC) - timedelta(days=days):%Y-%m-%d}"
+            found["delivered_on"] = f"{self._now - timedelta(days=days):%Y-%m-%d}"
         return found
 
     def quote_refund(self, order_id: str) -> Fields:
@@ -39,10 +45,11 @@ class Shop:
         return {"refund": price - fee, "label_fee": fee, "currency": currency}
 
     def _order(self, order_id: str) -> Fields:
-        orders = tomllib.loads(Path(__file__).with_name("orders.toml").read_text("utf-8"))
-        if order_id not in orders:
+        if self.is_down:
+            raise TimeoutError(self._says["unavailable"])
+        if order_id not in ORDERS:
             raise LookupError(self._says["no_order"].format(order_id=order_id))
-        return dict(orders[order_id])
+        return dict(ORDERS[order_id])
 
 
 def call(tool: Callable[..., Fields], **arguments: str) -> Fields:
@@ -50,7 +57,7 @@ def call(tool: Callable[..., Fields], **arguments: str) -> Fields:
     started_at, started = datetime.now(UTC), time.perf_counter()
     try:
         result, error = tool(**arguments), None
-    except LookupError as failure:
+    except (LookupError, TimeoutError) as failure:
         result, error = None, str(failure)
     return {
         "name": tool.__name__,

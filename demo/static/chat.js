@@ -2,13 +2,26 @@
 const { language, conversation } = document.body.dataset;
 const say = JSON.parse(document.body.dataset.say);
 const thread = document.getElementById("thread");
-const form = document.querySelector("form");
-const replies = new Map(); // by event id
+const form = document.getElementById("ask");
+const replies = new Map(); // each reply's element, by event id
+const notices = new Map(); // by event id; one may arrive before its reply
 const POLL_MS = 1000;
-let work = Promise.resolve();
 
-// One thing at a time, so that a notice never overtakes its reply.
-const inTurn = (task) => (work = work.then(task, task));
+// Returns the server's JSON. With a body it is a POST.
+async function call(path, body) {
+  const url = new URL(path, location);
+  url.searchParams.set("lang", language);
+  const post = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+  return (await fetch(url, body && post)).json();
+}
+
+// Returns a function that posts to a path, one request at a time, so that they keep their order.
+function sender(path) {
+  let last = Promise.resolve();
+  return (body) => (last = last.then(() => call(path, body)).catch(() => ({ error: say.unreachable })));
+}
+const sendQuestion = sender("ask");
+const sendFeedback = sender("feedback");
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -16,10 +29,8 @@ function element(tag, className, ...children) {
   return made;
 }
 
-function show(node, after = thread.lastElementChild) {
-  after.after(node);
+function reveal(node) {
   node.scrollIntoView({ block: "nearest" });
-  return node;
 }
 
 function message(who, text, ...rest) {
@@ -27,48 +38,109 @@ function message(who, text, ...rest) {
   return element("div", `message ${who}`, speaker, element("p", "", text), ...rest);
 }
 
-function notify({ event_id, error, will_retry }) {
-  const reply = replies.get(event_id);
-  if (!will_retry) reply?.querySelector("a")?.replaceWith(element("span", "no-log", say.not_logged));
-  const heading = element("strong", "", will_retry ? say.audit_delayed : say.audit_failed);
-  const cause = Object.assign(element("span", "", error), { lang: "en" });
-  show(element("p", will_retry ? "notice delayed" : "notice", heading, " ", cause), reply);
+// A reply has at most one notice, which stands right after it.
+function drawNotice(eventId) {
+  const reply = replies.get(eventId);
+  const notice = notices.get(eventId);
+  if (!reply) return;
+  if (reply.nextElementSibling?.matches(".notice")) reply.nextElementSibling.remove();
+  const hasNoLog = Boolean(notice && !notice.is_delay);
+  reply.querySelector(".no-log").hidden = !hasNoLog;
+  for (const part of reply.querySelectorAll("a, .feedback")) part.hidden = hasNoLog;
+  if (!notice) return;
+
+  const heading = element("strong", "", notice.heading);
+  const node = element("div", notice.is_delay ? "notice delayed" : "notice", heading, " ", notice.text);
+  if (notice.details) {
+    const original = Object.assign(element("p", "", notice.details), { lang: "en" });
+    node.append(element("details", "", element("summary", "", say.details), original));
+  }
+  reply.after(node);
+  reveal(node);
+}
+
+function setNotice(eventId, notice) {
+  if (notice?.cause === notices.get(eventId)?.cause) return;
+  if (notice) notices.set(eventId, notice);
+  else notices.delete(eventId);
+  drawNotice(eventId);
+}
+
+// A thumb is sent at once. A comment follows as a second note, and the latest note counts.
+function feedbackControls(eventId) {
+  const controls = document.getElementById("feedback").content.firstElementChild.cloneNode(true);
+  const thumbs = controls.querySelectorAll(".thumbs button");
+  const status = controls.querySelector("[role=status]");
+  const commentForm = controls.querySelector("form");
+  let chosen;
+
+  async function send(rating, comment) {
+    status.textContent = "";
+    const { error } = await sendFeedback({ event_id: eventId, rating, comment });
+    status.textContent = error ?? (comment ? say.commented : say.rated);
+    status.classList.toggle("error", Boolean(error));
+    if (error) return;
+    chosen = rating;
+    for (const thumb of thumbs) thumb.ariaPressed = String(thumb.value === rating);
+    commentForm.hidden = Boolean(comment);
+    if (comment) {
+      commentForm.reset();
+      controls.querySelector("[aria-pressed=true]").focus();
+    }
+    reveal(controls);
+  }
+
+  for (const thumb of thumbs) {
+    thumb.addEventListener("click", () => {
+      // The same thumb again would replace a comment with nothing.
+      if (thumb.value === chosen) commentForm.hidden = false;
+      else send(thumb.value, "");
+    });
+  }
+  commentForm.addEventListener("submit", (event) => {
+    event.preventDefault();
+    const comment = commentForm.elements.comment.value.trim();
+    if (comment) send(chosen, comment);
+  });
+  return controls;
 }
 
 async function ask(question, suggestion, note) {
-  show(message("you", question));
-  const waiting = show(element("div", "message agent waiting", "…"));
+  const waiting = element("div", "message agent waiting", "…");
   waiting.ariaHidden = "true";
-  let reply;
-  try {
-    const response = await fetch(`ask?lang=${language}`, {
-      method: "POST",
-      headers: { "Content-Type": "application/json" },
-      body: JSON.stringify({ question, suggestion, conversation_id: conversation }),
-    });
-    reply = await response.json();
-  } catch {
-    reply = { error: say.unreachable };
-  }
-  waiting.remove();
-  if (reply.error) return show(element("p", "notice", reply.error));
+  thread.append(message("you", question), waiting);
+  reveal(waiting);
+
+  const reply = await sendQuestion({ question, suggestion, conversation_id: conversation });
+  if (reply.error) return waiting.replaceWith(element("p", "notice", reply.error));
 
   const link = element("a", "", say.see_log);
   Object.assign(link, { href: `log/${reply.event_id}?lang=${language}`, target: "_blank" });
-  const footer = element("div", "audit", link, note ? element("small", "", note) : "");
-  replies.set(reply.event_id, show(message("agent", reply.answer, footer)));
-  if (reply.audit_error) notify({ event_id: reply.event_id, error: reply.audit_error });
+  const footer = element("div", "audit", link, element("span", "no-log", say.not_logged));
+  if (note) footer.append(element("small", "", note));
+  const node = message("agent", reply.answer, footer, feedbackControls(reply.event_id));
+  waiting.replaceWith(node);
+  replies.set(reply.event_id, node);
+  reveal(node);
+  if (reply.notice) notices.set(reply.event_id, reply.notice);
+  drawNotice(reply.event_id);
 }
 
 async function poll() {
   try {
     if (!replies.size) return;
-    const response = await fetch(`failures?conversation_id=${conversation}`);
-    (await response.json()).forEach(notify);
+    for (const failure of await call(`failures?conversation_id=${conversation}`)) {
+      setNotice(failure.event_id, failure.notice);
+    }
+    for (const [eventId, { cause }] of notices) {
+      if (cause === "conflict") continue; // final: the log with this id is another run's
+      const status = await call(`status/${eventId}`);
+      if (status.state !== "unknown") setNotice(eventId, status.notice);
+    }
   } catch {
-    // The chat is away. The next question says so.
+    // The chat is unavailable. The next question says so.
   } finally {
-    setTimeout(() => inTurn(poll), POLL_MS);
+    setTimeout(poll, POLL_MS);
   }
 }
 
@@ -76,9 +148,9 @@ form.addEventListener("submit", (event) => {
   event.preventDefault();
   const question = form.elements.question.value.trim();
   form.reset();
-  if (question) inTurn(() => ask(question));
+  if (question) ask(question);
 });
 for (const button of document.querySelectorAll(".suggestions button")) {
-  button.addEventListener("click", () => inTurn(() => ask(button.value, button.name, button.dataset.note)));
+  button.addEventListener("click", () => ask(button.value, button.name, button.dataset.note));
 }
 poll();

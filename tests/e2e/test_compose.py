@@ -200,8 +200,10 @@ def test_the_services_run_from_a_question_to_an_intact_log(local_stack, tmp_path
         get(f"{web}/api/v1/logs")
 
     reply = get(f"{chat}/ask", body={"question": "How long is the warranty?"})
-    newest = logs_at(web, 9, token)[0]
-    assert newest["event_id"] == reply["event_id"]
+    [newest] = eventually(
+        lambda: get(f"{web}/api/v1/logs?event_id={reply['event_id']}", token)["items"]
+    )
+    runs = get(f"{web}/api/v1/stats", token)["total"]["runs"]
     assert "Record intact" in get(f"{web}/audit/{newest['id']}/", token)
     assert stack.exec("worker", "agentaudit", "verify").returncode == 0
     keys = [path for path in tmp_path.rglob("*.key") if b"PRIVATE KEY" in path.read_bytes()]
@@ -221,4 +223,6 @@ def test_the_services_run_from_a_question_to_an_intact_log(local_stack, tmp_path
 
     stack.up()  # on the same volumes: the same token, and no second set of samples
     assert "sk-audit-" not in stack.processes["sign-in"].output()
-    assert len(logs_at(web, 9, token)) == 9
+    reply = get(f"{chat}/ask", body={"question": "Is shipping free?"})
+    eventually(lambda: logs_at(web, 9, token)[0]["event_id"] == reply["event_id"])
+    assert get(f"{web}/api/v1/stats", token)["total"]["runs"] == runs + 1

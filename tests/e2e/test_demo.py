@@ -2,11 +2,15 @@ import os
 import pty
 import socket
 import subprocess
+from datetime import UTC, datetime
 
 import psutil
 import pytest
 
-from tests.e2e.visits import get, logs_at, start_demo
+from agentaudit import AuditClient
+from agentaudit.demo.samples import record_samples
+from agentaudit.testing import capture
+from tests.e2e.visits import get, start_demo
 from tests.servers import AGENTAUDIT, agentaudit, eventually, free_port, stop
 
 
@@ -23,8 +27,15 @@ def opened(tmp_path, monkeypatch):
 
 def test_samples_are_made_once_and_the_chat_is_supervised(spawn, monkeypatch, opened):
     demo = start_demo(spawn, monkeypatch)
-    samples = logs_at(demo.url, 8)
-    assert len(samples) == 8 and demo.chat_url in demo.output()
+    assert demo.chat_url in demo.output()
+
+    def runs():
+        return get(f"{demo.url}/api/v1/stats")["total"]["runs"]
+
+    with capture() as samples:
+        record_samples(AuditClient(), datetime.now(UTC))
+    eventually(lambda: runs() == len(samples))
+    assert "made-up sample runs" in get(f"{demo.url}/audit/overview")
 
     def chats():
         return [p for p in psutil.Process(demo.pid).children() if "--chat-only" in p.cmdline()]
@@ -38,7 +49,7 @@ def test_samples_are_made_once_and_the_chat_is_supervised(spawn, monkeypatch, op
     eventually(lambda: "The demo chat ended" in demo.output() and chat_answers())
     reply = get(f"{demo.chat_url}/ask", body={"question": "Is shipping free?"})
     assert "Is shipping free?" in get(f"{demo.chat_url}/log/{reply['event_id']}")
-    assert logs_at(demo.url, 9)[1:] == samples
+    assert runs() == len(samples) + 1
 
     parts = psutil.Process(demo.pid).children()
     assert stop(demo) == 0

@@ -1,18 +1,31 @@
 import json
 import re
 import threading
+from collections import Counter
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
+import sqlalchemy as sa
 
-from agentaudit import AuditClient, SetupError, explain
+from agentaudit import AuditClient, EventStatus, Failure, SetupError, explain
+from agentaudit.cli.demo import _record_samples_once
 from agentaudit.demo.agent import Agent
 from agentaudit.demo.chat import create_chat
-from agentaudit.demo.desk import Desk, record_samples, suggestions
+from agentaudit.demo.desk import Desk, suggestions
 from agentaudit.demo.languages import WORDING
 from agentaudit.demo.model import Model
+from agentaudit.demo.samples import NEW_PROMPT, record_samples
+from agentaudit.shared.analysis import analyze
+from agentaudit.shared.queue import keys
+from agentaudit.shared.queue.connection import open_redis
+from agentaudit.shared.settings import Settings
+from agentaudit.shared.store.tables import logs, records
 from agentaudit.testing import capture
 from tests.events import fake_key
+
+END = datetime(2026, 3, 2, 9, 30, tzinfo=UTC)
 
 both_languages = pytest.mark.parametrize("language", ["en", "zh"])
 
@@ -104,13 +117,127 @@ def test_other_questions_are_answered_from_the_documents_and_tools(language, que
     assert words in Agent(language)(question).answer
 
 
-def test_the_samples_show_a_failed_tool_and_keep_no_key(events):
-    record_samples(AuditClient())
-    failed = [e["agent_result"] for e in events if e["agent_result"]["status"] == "failed"]
-    assert len(failed) == 2 and all("A7777" in run["tool_calls"][0]["error"] for run in failed)
-    assert sum("REDACTED" in event["user_input"] for event in events) == 2
-    assert not re.search("[0-9a-f]{48}", json.dumps(events))
-    assert not any(event["agent_result"]["usage"] for event in events)
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    with capture() as events:
+        record_samples(AuditClient(data_dir=tmp_path_factory.mktemp("samples")), END)
+    return events
+
+
+def test_the_samples_fill_two_weeks_in_both_languages_and_say_what_they_are(samples):
+    times = [datetime.fromisoformat(event["created_at"]) for event in samples]
+    assert END - timedelta(days=14) <= min(times) and max(times) < END
+    assert len({time.date() for time in times}) >= 14
+    names = {event["scenario_name"] for event in samples}
+    assert names == {"Sample: shop support", "示例：商店客服"}
+    for event in samples:
+        result = event["agent_result"]
+        labels = [event[name] for name in ("event_id", "conversation_id", "user_id")]
+        labels += [result["model_name"], result["instructions"].lower()]
+        assert all(label.startswith("sample") for label in labels)
+        assert result["latency_ms"] == sum(step["duration_ms"] for step in result["steps"])
+        assert result["usage"] == result["steps"][-1]["usage"]
+    assert len({event["conversation_id"] for event in samples}) < len(samples)
+    assert any("REDACTED" in event["user_input"] for event in samples)
+    assert not re.search("[0-9a-f]{48}", json.dumps(samples))
+
+
+@pytest.mark.slow
+def test_the_samples_findings_are_the_new_prompts_guesses_and_the_failed_calls(samples):
+    found = Counter()
+    for event in samples:
+        result = event["agent_result"]
+        log = SimpleNamespace(
+            id=1,
+            user_input=event["user_input"],
+            retrieved_chunks=result["references"],
+            final_answer=result["answer"],
+            **result,
+        )
+        expected = []
+        if re.search("48 (hours|小时)", result["answer"]):
+            expected = ["unsourced_figure"]
+            assert result["instructions"] == NEW_PROMPT
+        elif result["error"]:
+            expected = ["tool_error"]
+        assert analyze(log).finding_names == expected, result["answer"]
+        found.update(expected)
+    assert found["unsourced_figure"] > 20 and found["tool_error"] > 10
+
+
+@pytest.mark.slow
+def test_a_start_that_was_cut_short_doubles_nothing(
+    redis_server, engine, work, data_dir, monkeypatch
+):
+    def stored():
+        work()
+        with engine.connect() as connection:
+            return [connection.scalar(sa.select(sa.func.count()).select_from(t)) for t in tables]
+
+    tables, audit = (logs, records), AuditClient()
+    monkeypatch.setattr("agentaudit.demo.samples.TOPIC_WEIGHTS", {"returns": 1, "mishaps": 1})
+    monkeypatch.setattr("agentaudit.demo.samples.DAYS", 2)
+    monkeypatch.setattr(audit, "wait", lambda event_id: None)
+    done = data_dir / "demo-samples"
+    done.write_text("The demo's sample runs were recorded. Delete this for another set.\n")  # 1.0
+
+    _record_samples_once(audit, data_dir)
+    first = stored()
+    assert all(first)
+    _record_samples_once(audit, data_dir)
+    done.rename(data_dir / "demo-samples.pending")
+    _record_samples_once(audit, data_dir)
+    assert stored() == first
+    assert not list(open_redis(Settings.load()).scan_iter(keys.FAILURES + "*"))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        [],
+        {"rating": "up"},
+        {"event_id": "e", "rating": "sideways"},
+        {"event_id": "e", "rating": "up", "comment": 5},
+        {"event_id": "e", "rating": "up", "comment": "a" * 2001},
+    ],
+)
+def test_bad_feedback_is_refused_in_the_pages_language(chat, body):
+    reply = chat.post("/feedback?lang=zh", json=body)
+    assert reply.status_code == 400 and "反馈" in reply.json["error"]
+
+
+def test_what_is_nowhere_safe_is_reported_in_the_pages_language():
+    chat = create_chat(AuditClient(max_spool_bytes=0), "").test_client()
+    notice = chat.post("/ask?lang=zh", json={"question": "保修"}).json["notice"]
+    assert "没有确认" in notice["text"] and "not recorded" in notice["details"]
+    reply = chat.post("/feedback?lang=zh", json={"event_id": "e", "rating": "up"})
+    assert reply.status_code == 503 and "未能保存" in reply.json["error"]
+
+
+@pytest.mark.parametrize(
+    ("state", "log_id", "will_retry", "cause"),
+    [
+        ("spooled", None, True, "spooled"),
+        ("queued", None, True, "queued"),
+        ("unknown", None, True, "unknown"),
+        ("failed", 1, False, "conflict"),
+        ("failed", None, False, "failed"),
+        ("unknown", None, False, "failed"),
+    ],
+)
+def test_every_cause_is_worded_in_chinese(state, log_id, will_retry, cause):
+    def status(event_id, timeout=0):
+        return EventStatus(event_id, state, log_id, "In English.")
+
+    failure = Failure("e", "s", "In English.", will_retry)
+    audit = SimpleNamespace(status=status, wait=status, poll_failures=lambda _: [failure])
+    chat = create_chat(audit, "").test_client()
+    notice = chat.get("/failures?conversation_id=c&lang=zh").json[0]["notice"]
+    assert (notice["cause"], notice["is_delay"]) == (cause, will_retry)
+    assert not re.search("[a-z]", notice["heading"] + notice["text"])
+    if state != "unknown":
+        assert chat.get("/status/e?lang=zh").json["notice"] == notice
+        assert chat.get("/log/e?lang=zh").text.startswith(f"{notice['heading']} {notice['text']}")
 
 
 def test_a_reply_follows_the_language_of_its_question(chat, events):

@@ -4,17 +4,20 @@ import os
 import signal
 import sys
 import threading
+import time
 import webbrowser
+from datetime import UTC, datetime
+from pathlib import Path
 
 import click
 import waitress
 
 from agentaudit import AuditClient
 from agentaudit.demo.chat import create_chat
-from agentaudit.demo.desk import record_samples
 from agentaudit.demo.model import Model
+from agentaudit.demo.samples import record_samples
 from agentaudit.shared.disk import create_once
-from agentaudit.shared.errors import AuditWriteError, SetupError
+from agentaudit.shared.errors import SetupError
 from agentaudit.shared.settings import Settings
 from agentaudit.stack.ports import is_listening, listen, url_of
 from agentaudit.stack.running import running_stack
@@ -52,6 +55,7 @@ def demo(chat_only: bool, chat_host: str, pages_url: str | None) -> None:
         supervisor.start(Part("The demo chat", chat, lambda: is_listening(chat_host, port)))
         click.echo(f"Demo chat:   {url_of(chat_host, port)}/")
         click.echo(f"Audit pages: {pages_url}/audit/")
+        click.echo(f"Overview:    {pages_url}/audit/overview (with made-up sample runs)")
         click.echo(f"Data folder: {settings.data_dir}")
         click.echo("Ready. Ctrl-C stops everything.")
         if _someone_is_watching():  # in a thread, since some browsers return only when closed
@@ -65,15 +69,24 @@ def _serve_chat(
 ) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     audit = AuditClient()
-    done = settings.data_dir / "demo-samples"
-    if not done.exists():
-        replies = record_samples(audit)
-        if error := next((reply.audit_error for reply in replies if reply.audit_error), ""):
-            raise AuditWriteError(error)
-        create_once(done, b"The demo's sample runs were recorded. Delete this for another set.\n")
-        audit.wait(replies[-1].event_id)  # so that the list is not empty at first sight
+    _record_samples_once(audit, settings.data_dir)
     listener = listen(host, port, "AUDIT_DEMO_PORT")
     waitress.serve(create_chat(audit, pages_url, model), sockets=[listener], threads=8)
+
+
+def _record_samples_once(audit: AuditClient, folder: Path) -> None:
+    """Record the samples, unless this folder has them.
+
+    Their end time decides their ids and content. It is saved first, so a start that was cut
+    short is followed by the very same runs, which are stored once.
+    """
+    pending, done = folder / "demo-samples.pending", folder / "demo-samples"
+    if done.exists() and done.read_bytes().isdigit():  # version 1.0 wrote a sentence there
+        return
+    end = int(create_once(pending, b"%d" % time.time()))
+    last = record_samples(audit, datetime.fromtimestamp(end, UTC))
+    pending.replace(done)
+    audit.wait(last.event_id)  # so that the list is not empty at first sight
 
 
 def _someone_is_watching() -> bool:

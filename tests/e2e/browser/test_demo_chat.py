@@ -1,11 +1,15 @@
 """From a question in the demo chat to its highlighted source, with every part real."""
 
 import re
+import threading
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
+from werkzeug.serving import make_server
 
+from agentaudit import AuditClient
+from agentaudit.demo.chat import create_chat
 from tests.e2e.visits import start_demo
 from tests.servers import agentaudit
 
@@ -13,8 +17,21 @@ PATIENCE = {"timeout": 30_000}
 
 
 @pytest.fixture
-def demo(spawn, monkeypatch):
+def demo(spawn, monkeypatch, data_dir):
+    (data_dir / "demo-samples").write_text("0")  # these tests need no samples
     return start_demo(spawn, monkeypatch)
+
+
+@pytest.fixture
+def chat_url(redis_server, engine):
+    """The chat alone. The worker runs only when a test says so, so each run is overdue."""
+    chat = create_chat(AuditClient(overdue_seconds=0.1), "")
+    server = make_server("127.0.0.1", 0, chat, threaded=True)
+    thread = threading.Thread(target=server.serve_forever)
+    thread.start()
+    yield f"http://127.0.0.1:{server.port}"
+    server.shutdown()
+    thread.join()
 
 
 def follow(link):
@@ -38,7 +55,7 @@ def serious_faults(page):
             "See where this answer came from",
             "within 30 days",
             "Return window",
-            "Audit failed.",
+            "Audit failed. This event_id is stored already",
         ),
         (
             "zh-CN",
@@ -46,7 +63,7 @@ def serious_faults(page):
             "查看这条回答的出处",
             "30 天内",
             "退货期限",
-            "审计失败。",
+            "审计失败。 这个事件 ID 已经存有",
         ),
     ],
     ids=["en", "zh"],
@@ -77,7 +94,7 @@ def test_a_question_leads_to_its_source_and_a_failure_to_a_notice(
     bystander.click("[name=refund]")
     chat.click("[name=audit_failure]")
     notice = chat.locator(".notice:not(.delayed)")
-    expect(notice).to_contain_text(f"{failed} This event_id is stored already", **PATIENCE)
+    expect(notice).to_contain_text(failed, **PATIENCE)
     expect(chat.get_by_role("link", name=link)).to_have_count(1)
     assert "stored already" in agentaudit("failures", "list").stdout
     with bystander.expect_response(re.compile("/failures")) as polled:
@@ -104,3 +121,31 @@ def test_markup_stays_text_and_a_pasted_key_is_not_logged(demo, page):
     log = follow(link)
     expect(log.locator("#question .redacted")).to_be_visible()
     assert key not in log.content()
+
+
+def test_a_delay_is_shown_in_chinese_until_the_run_is_stored_or_fails(chat_url, new_page, work):
+    page = new_page(locale="zh-CN")
+    page.goto(chat_url)
+    page.click("[name=refund]")
+    page.click("[name=audit_failure]")
+    expect(page.locator(".notice")).to_contain_text(["审计延迟", "审计延迟"])
+    assert not re.search("[a-z]", "".join(page.locator(".notice").all_inner_texts()))
+    work()
+    expect(page.locator(".notice")).to_have_text([re.compile("^审计失败")])
+    expect(page.get_by_role("button", name="没帮助")).to_have_count(1)  # only where there is a log
+
+
+def test_questions_stay_in_view_and_in_order_while_the_first_is_pending(chat_url, page):
+    held = []
+    page.route("**/ask?*", lambda route: held.append(route), times=1)
+    page.goto(chat_url)
+    for question in ("How long is the warranty?", "Is shipping free?"):
+        page.get_by_role("textbox").fill(question)
+        page.keyboard.press("Enter")
+    page.click("[name=guess]")
+    expect(page.locator(".you p")).to_contain_text(["warranty", "shipping", "A1057"])
+    expect(page.locator(".waiting")).to_have_count(3)
+    held[0].abort()
+    expect(page.locator("#thread > :not(.delayed)")).to_contain_text(
+        ["Hello", "warranty", "did not answer", "shipping", "$60", "A1057", "48 hours"]
+    )
