@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, time, timedelta
+from os.path import commonprefix
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlencode
 
 from flask import url_for
 
+from agentaudit.api.access.access_log import note_shown
 from agentaudit.shared.analysis import FINDING_NAMES
 from agentaudit.shared.event.text import clean_text
 from agentaudit.shared.store.facts import META, YES, label_value
@@ -29,6 +31,8 @@ ALL_ROWS = 200
 CHART_HEIGHT = 100
 MIN_BAR_HEIGHT = 2  # so that a small count does not look like none
 
+_EXCERPT_LENGTH = 160
+_BEFORE_DIFFERENCE = 20  # characters
 _DAILY_FROM = 3 * DAY  # a period this long is drawn by whole days
 # Of a period beyond these, only the part that has runs is drawn.
 _LONGEST_DRAWN = 3660 * DAY
@@ -127,6 +131,8 @@ class Overview:
     versions_on_offer: list[str]
     first_seen: dict[str, datetime]
     """When each version's first run happened, in any period."""
+    excerpts: dict[str, str]
+    """By digest, the words at which each text of instructions differs from the others."""
 
     @property
     def tables_complete(self) -> bool:
@@ -142,11 +148,14 @@ def build_overview(reader: LogReader, filters: Filters, options: Options) -> Ove
         unreviewed_flagged = _unreviewed(tally, "flagged", YES)
         unreviewed_down = _unreviewed(tally, "feedback", "down")
         tables = _tables(tally, filters, options, version)
-    first_seen = {}
+    first_seen, instructions = {}, {}
     for group in tables["version"].items[:ROWS]:
         having = Filters.from_query({version: group.key, "scenario_id": filters.scenario_id})
         if first := reader.first_time(having, newest=False):
             first_seen[group.key] = first
+        if version == "instructions" and (found := reader.first_instructions(having)):
+            log_id, instructions[group.key] = found
+            note_shown([log_id], "list")
     return Overview(
         stats=stats,
         charts={name: _chart(stats.buckets, value) for name, value in _CHARTS.items()},
@@ -157,7 +166,19 @@ def build_overview(reader: LogReader, filters: Filters, options: Options) -> Ove
         version=version,
         versions_on_offer=list(dict.fromkeys(["instructions", *on_offer, version])),
         first_seen=first_seen,
+        excerpts=_excerpts(instructions),
     )
+
+
+def _excerpts(texts: dict[str, str]) -> dict[str, str]:
+    excerpts = {}
+    for digest, text in texts.items():
+        others = (other for key, other in texts.items() if key != digest)
+        shared = max((len(commonprefix([text, other])) for other in others), default=0)  # noqa: RUF071
+        start = max(0, shared - _BEFORE_DIFFERENCE)
+        excerpt = " ".join(text[start : start + _EXCERPT_LENGTH].split())
+        excerpts[digest] = f"…{excerpt}" if start else excerpt
+    return excerpts
 
 
 def _unreviewed(tally: Tally, dimension: str, value: str) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from agentaudit.shared.event import Intake
+from agentaudit.shared.event import Intake, instructions_of
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.notes import notes_as_json
@@ -124,6 +124,15 @@ class LogReader:
         finder = self._finder(filters)
         for position in finder.positions(finder.bounds(ascending=not newest), 1):
             return datetime.fromtimestamp(position >> ID_BITS, filters.zone)
+        return None
+
+    def first_instructions(self, filters: Filters) -> tuple[int, str] | None:
+        """Return the id of the oldest match, and its instructions. A search is not applied."""
+        finder = self._finder(filters)
+        positions = finder.positions(finder.bounds(ascending=True), 1)
+        columns = [logs.c.id, logs.c.instructions, logs.c.metadata]
+        for log_id, instructions, metadata, _ in read_rows(self._connection, columns, positions):
+            return log_id, instructions_of({"instructions": instructions, "metadata": metadata})
         return None
 
     def version_dimensions(self, filters: Filters) -> list[str]:

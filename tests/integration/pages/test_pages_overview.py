@@ -73,6 +73,14 @@ def test_a_cost_that_is_partly_unknown_says_so(shop, visit, listed):
     assert page.select("#by-model tbody td")[-1].text == "Unknown"
 
 
+def test_versions_show_the_words_at_which_their_instructions_differ(store, analyse, visit):
+    opening = "You are the assistant of a shop that sells furniture. "
+    store(*(event(end, instructions=opening + end) for end in ("Quote prices.", "Guess prices.")))
+    analyse()
+    excerpts = {one.text for one in visit("/audit/overview").select(".excerpt")}
+    assert excerpts == {f"…at sells furniture. {verb} prices." for verb in ("Quote", "Guess")}
+
+
 def test_a_document_is_found_by_a_part_of_its_name(shop, visit):
     page = visit("/audit/overview?document_name=G+<20")
     assert [cell.text for cell in page.select("#by-document tbody th")] == ["Shipping <2019>"]
