@@ -4,8 +4,10 @@ A body is not yet redacted, so it must never spill to a temporary file, as waitr
 it. It stays in memory, which is bounded for one request and for all of them together.
 """
 
+import ctypes
 import heapq
 import logging
+import platform
 import signal
 import socket
 import sys
@@ -35,11 +37,15 @@ STALL_SECONDS = 300  # for an answer of which the client reads nothing
 LINGER_SECONDS = 20
 STOP_SECONDS = 8  # Docker kills after 10
 
+_M_ARENA_MAX = -8  # from malloc.h
+
 
 def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
     """Serve until SIGTERM or Ctrl-C, then finish the requests that have begun."""
     logging.getLogger("waitress").addFilter(_without_users_text)
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a line for each that waits
+    _share_one_heap()
+    threading.stack_size(4 * MIB)  # half the usual, since there are many threads
     sockets: dict[int, Any] = {}
     server = create_server(
         app,
@@ -71,6 +77,12 @@ def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
     deadline = time.monotonic() + STOP_SECONDS
     while time.monotonic() < deadline and any(map(_is_busy, sockets.values())):
         wasyncore.loop(0.05, True, sockets, 1)
+
+
+def _share_one_heap() -> None:
+    """Stop glibc from giving each thread a heap, which keeps the largest body that it ever read."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _close_idle(sockets: dict[int, Any]) -> None:

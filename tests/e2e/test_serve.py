@@ -1,5 +1,6 @@
 """`serve` as a process, and the examples in the docs."""
 
+import gzip
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection, HTTPResponse, IncompleteRead
 from pathlib import Path
@@ -242,3 +244,18 @@ def test_paused_downloads_and_idle_connections_do_not_hold_up_senders(store, ser
         assert call("POST", "/api/v1/events", json.dumps(event("new"))).status == 202
         assert [call("GET", path).status for path in ("/healthz", "/audit/")] == [200, 200]
     eventually(lambda: call("GET", "/api/v1/export?event_id=e-1").status == 200)
+
+
+@pytest.mark.slow
+def test_refused_bodies_do_not_add_up_in_memory(engine, spawn):
+    process = spawn("serve")
+    eventually(lambda: "Serving" in process.output())
+    packed = gzip.compress(b"[" + b"[1,2]," * (5 * MIB), 1)
+    before = psutil.Process(process.pid).memory_info().rss
+
+    def post(_):
+        return call("POST", "/api/v1/events", packed, JSON | {"Content-Encoding": "gzip"}).status
+
+    with ThreadPoolExecutor(10) as pool:
+        assert set(pool.map(post, range(10))) == {413}
+    assert psutil.Process(process.pid).memory_info().rss - before < 256 * MIB

@@ -15,8 +15,10 @@ _OUTCOMES = {"answer", "tool_calls", "structured_output"}
 
 def is_message(record: Record) -> bool:
     """Say whether a record is one message, as in a file that has one on each line."""
-    is_reply = "usage" in record and "stop_reason" in record  # a model's whole result
-    return isinstance(record.get("role"), str) and not is_reply and bool(read_messages(record))
+    if not isinstance(record.get("role"), str) or "stop_reason" in record:  # or a whole result
+        return False
+    is_run = {"user_input", "answer"} <= rename(record, {})[1].keys()
+    return not is_run and bool(read_messages(record))
 
 
 def read_turns(fields: Record) -> Iterator[Record | None]:

@@ -63,7 +63,7 @@ class FileReader:
 
         self._container = "JSON"
         self._formats: dict[str, None] = {}
-        self._sources: dict[str, str] = {}
+        self._sources: dict[tuple[str, str], None] = {}  # each field, with a name that it had
         self._counts: Counter[str] = Counter()
         self._seen: Counter[bytes] = Counter()
         self._spans: list[Span] = []
@@ -90,13 +90,15 @@ class FileReader:
         if not self._formats or (list(self._formats), container) == ([OWN_FORMAT], "JSON"):
             return ""
         text = f"Read as {' and '.join(self._formats)} ({container})."
-        renamed = [f"{ours}={name}" for ours, name in self._sources.items() if ours != name]
+        renamed = [f"{ours}={name}" for ours, name in self._sources if ours != name]
         if renamed:
             text += f" Fields: {', '.join(map(self._safe_name, renamed))}."
         return text
 
     def warnings(self) -> list[str]:
-        unused = [path for field, path in self._chosen.items() if self._sources.get(field) != path]
+        unused = [
+            path for field, path in self._chosen.items() if (field, path) not in self._sources
+        ]
         found = [f"No record has {self._safe_name(path)}, which --field names." for path in unused]
         return found + [f"{warning}: {count}." for warning, count in self._counts.items()]
 
@@ -154,7 +156,8 @@ class FileReader:
         self._first_trace_line = self._first_trace_line or line
 
     def _hold_message(self, item: Item, message: Record) -> None:
-        fields = rename(message, self._chosen)[0]
+        fields, sources = rename(message, self._chosen)
+        self._sources |= dict.fromkeys(sources.items())
         ids = {n: fields[n] for n in ("conversation_id", "user_id", "scenario_id") if fields.get(n)}
         key = f"array {item.array}"
         if "conversation_id" in ids:
@@ -168,7 +171,7 @@ class FileReader:
         is_own = is_event(record) or record.keys() <= EVENT_FIELDS | RESULT_FIELDS
         has_result = "answer" in fields or "agent_result" in fields
         if "messages" in sources and not has_result:
-            self._sources |= sources
+            self._sources |= dict.fromkeys(sources.items())
             yield from self._read_chat(line, fields)
             return
         _, event = self._checked(line, self._with_scenario(fields))
@@ -176,10 +179,11 @@ class FileReader:
             yield line, event
             return
         is_run = _has_outcome(event) or (has_result and event["user_input"])
-        if not is_own and (is_unread(event) or not is_run):
+        has_our_names = is_own or {"scenario_id", "user_input"} <= record.keys()
+        if not has_our_names and (is_unread(event) or not is_run):
             yield line, self._not_a_run(record)
             return
-        self._sources |= sources
+        self._sources |= dict.fromkeys(sources.items())
         self._formats[OWN_FORMAT if is_own else "flat records"] = None
         if is_unread(event):
             self._counts["Runs in which no answer was found, kept with the status `unread`"] += 1

@@ -111,6 +111,8 @@ def _fits(field: str, key: str, value: Json) -> bool:
         return bool(read_messages(value))
     if field in ("conversation_id", "user_id", "scenario_id", "model_name"):
         return not isinstance(value, dict | list)
+    if field == "references" and key == "context":  # an object there describes the request
+        return not isinstance(value, dict)
     if field == "created_at" and key != field:  # `time` may be how long the run took
         return not 0 <= (as_number(value) or -1) < 10_000
     return True
@@ -142,6 +144,9 @@ def _fold_in(fields: Record, rest: Record, sources: dict[str, str]) -> None:
         }
     if sources.get("user_input", "user_input") != "user_input":
         _open_input(fields, rest, sources["user_input"])
+    has_answer = "answer" in fields or "agent_result" in fields
+    if "messages" in sources and has_answer and "user_input" not in fields:  # a gateway's log
+        fields["user_input"] = read_turn(read_messages(fields["messages"])).get("user_input", "")
     is_foreign = sources.get("answer", "answer") not in ("answer", "final_answer")
     if is_foreign and isinstance(fields["answer"], dict | list) and "agent_result" not in fields:
         fields["agent_result"] = fields.pop("answer")  # a framework's result

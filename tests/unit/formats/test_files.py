@@ -80,6 +80,8 @@ REPLY = {"choices": [{"message": {"role": "assistant", "content": A}}]}
         {"question": Q, "answer": A, "time": 1.25, "created_at": WHEN},
         {"request": {"messages": CHAT[:4]}, "response": REPLY, "ts": 1740823200},
         {"inputs": {"question": Q, "lang": "en"}, "outputs": {"answer": A}, "timestamp": WHEN},
+        {"messages": CHAT[:4], "response": REPLY, "startTime": WHEN},
+        FLAT | {"role": "admin", "message": "answered", "context": {"ip": "192.0.2.1"}},
         [{"model": "shop.run", "pk": 1, "fields": FLAT}],
         {"timestamp": WHEN, "level": "info", "data": {"query": Q, "answer": A}},
         {"data": [FLAT], "page": 1},
@@ -133,6 +135,11 @@ def test_what_has_no_answer_is_refused_with_its_keys(send, record):
         sent = send(content)
         assert (sent.code, sent.runs) == (1, [])
         assert all(key in sent.said for key in record) and A not in sent.said
+
+
+def test_an_event_with_no_answer_found_is_kept_as_unread(send):
+    sent = send({"scenario_id": "s", "user_input": Q, "said": A})
+    assert (sent.code, sent.runs[0].status, "`unread`: 1" in sent.said) == (0, "unread", True)
 
 
 def test_field_names_others_and_scenario_fills_in(send):
