@@ -143,10 +143,13 @@ def test_up_under_nohup_outlives_its_terminal(spawn):
     assert process.poll() is None
 
 
-def test_a_file_sent_twice_is_stored_once(stack, logs, tmp_path):
+def test_a_file_sent_twice_is_stored_once(stack, tmp_path):
     file = tmp_path / "history.csv"
     file.write_text("Question;Answer\n退货？;可以。\n退货？;可以。\n", encoding="utf-8-sig")
     for _ in range(2):
         done = agentaudit("send", file, "--scenario", "shop", "--wait")
         assert (done.returncode, done.stdout) == (0, "Events: 2 queued, 2 stored.\n")
-    assert [(log.scenario_id, log.final_answer) for log in logs()] == [("shop", "可以。")] * 2
+    exported = map(json.loads, agentaudit("export").stdout.splitlines())
+    assert [(log["scenario_id"], log["final_answer"]) for log in exported] == [
+        ("shop", "可以。")
+    ] * 2
