@@ -76,7 +76,8 @@ class Calculator:
         for found in self._candidates(match, figure):
             if abs(found.value * scale - abs(figure.value)) <= tolerance:
                 self._stated[start + term.start] = found
-                match.holders.pop(term, None)
+                coincidences = match.holders.pop(term, [])
+                match.chosen = [one for one in match.chosen if one not in coincidences]
                 match.covered |= term.bits
                 match.missing = [other for other in match.missing if other is not term]
                 return Calculation(start + term.start, start + term.end, *_written(found))
@@ -98,6 +99,7 @@ class Calculator:
         text, here = match.claim.text, match.claim.start + figure.start
         stated = {at: value for at, value in sorted(self._stated.items()) if at != here}
         yield from _written_out(match.claim, stated)
+        yield from (value for value in stated.values() if len(value.parts) > 1)  # said again
         unit = "money" if figure.unit not in ("", "%") else ""
         if span := _SPAN_OF_TIME.match(text, figure.end):
             moments = [
@@ -144,7 +146,7 @@ class Calculator:
                 if record and len(field.figures) == 1 and field.figures[0].sort == "number":
                     value = _value(field.figures[0], field)
                     is_about = not anchors.isdisjoint(record.identity)
-                    is_new = not anchors and field.document.place.turn is None
+                    is_new = not anchors and (is_named or field.document.place.turn is None)
                     if (is_about or is_new) and value.unit == unit and (unit or is_named):
                         around = record.parent
                         if around and record.name is not around.name:  # "prices": {"economy": 5}

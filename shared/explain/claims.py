@@ -41,6 +41,7 @@ _GLOSS = re.compile(  # Houston (IAH), or IAH (Houston): the code is what a sour
     r"(?:[A-Z][\w.']{0,20}[ -]){1,6}(?=\([A-Z]{3}\))"
     r"|(?<=\b[A-Z]{3} \()(?:[A-Z][\w.']{0,20}[ )]){1,4}"
 )
+_LABEL = re.compile(r"[^:：\d]{1,30}[:：](?=.*\w)")  # Trip type: one-way
 _BUT = re.compile(r"\bbut\b|[:：但]")
 _CLOSERS = " \t*_)）"
 _SHORT = 10 * WORD
@@ -82,6 +83,8 @@ class Claim:
         self.figures = [term for term in terms if term.sort]
         self.ids = frozenset([term.needs[0] for term in self.figures if term.sort == "id"])
         self.denies = any(term.negated for term in terms)
+        label = _LABEL.match(text) if weight <= _SHORT else None
+        self.label = sum(term.bits for term in terms if term.start < label.end()) if label else 0
         self.is_short = weight <= _SHORT
         self.is_chinese = not text.isascii() and 3 * len(HAN.findall(text)) > len(terms)
 

@@ -13,7 +13,7 @@ from agentaudit.shared.explain.citations import Mark
 from agentaudit.shared.explain.claims import Claim, read_claim
 from agentaudit.shared.explain.documents import as_text, gather
 from agentaudit.shared.explain.failures import Failures
-from agentaudit.shared.explain.matching import Evidence, Match, find_match
+from agentaudit.shared.explain.matching import Evidence, Match, Thread, find_match
 from agentaudit.shared.explain.passages import read_passages
 from agentaudit.shared.explain.results import Citation, Explanation, Sentence
 from agentaudit.shared.explain.sentences import Piece, shortened, split_answer
@@ -102,7 +102,7 @@ def _matches(claims: dict[Piece, Claim], evidence: Evidence) -> Iterator[Match]:
     """Match each claim, with the subject that the lines above it give: see `Match.subject`."""
     parents: dict[int, frozenset[str]] = {}  # by depth: the ids and names of the last line
     siblings: dict[int, frozenset[str]] = {}  # by depth: the ids of the list so far
-    recent: frozenset[str] = frozenset()
+    thread = Thread()
     for piece, claim in claims.items():
         depth = piece.depth
         parents = {level: keys for level, keys in parents.items() if level < depth}
@@ -111,13 +111,12 @@ def _matches(claims: dict[Piece, Claim], evidence: Evidence) -> Iterator[Match]:
         if not claim.ids and depth > 0:
             subject |= siblings.get(depth, frozenset())
         if claim.stance == "asserts":
-            yield find_match(claim, evidence, subject, recent)
+            yield find_match(claim, evidence, subject, thread)
         else:
             yield Match(claim, subject)
         is_title = len(claim.terms) <= 4 and not claim.figures
         parents[depth] = claim.keys if is_title else claim.ids
         siblings[depth] = siblings.get(depth, frozenset()) | claim.ids
-        recent = claim.ids or recent
 
 
 def _citations(

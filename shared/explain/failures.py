@@ -12,7 +12,9 @@ _DONE = re.compile(
     r"\W*(?:(?:it's |all |you're all )?(?:done|set)|搞定了?|[办弄]好了)(?:\W*$|[,，!！])"
 )
 _DONE_CHINESE = re.compile("已|成功|了")
-_PROMISED = re.compile(r"(?:\b(?:be|if|once|get)\b|将|会|如果|若|一旦)[^,，]{0,30}$")
+_PROMISED = re.compile(
+    r"(?:\b(?:be|if|once|get)\b|将|会|如果|若|一旦)[^,，]{0,30}$|\b(?:the|an?|your) $"
+)
 
 
 class Failures:
@@ -35,7 +37,7 @@ class Failures:
             is_last = error.place.turn is None and not later
             # Another tool may have done what this one could not.
             said = verbs.difference(*(read_name(call.topic).keys for call in later))
-            is_finished = said & _FINISHING and (is_last or action & claim.keys)
+            is_finished = said == verbs and said & _FINISHING and (is_last or action & claim.keys)
             if said & action or is_finished or (is_last and _DONE.match(claim.text.lower())):
                 return error
         return None

@@ -1,6 +1,5 @@
 """Finds the passages that a claim rests on: one for each value, and a few for its wording."""
 
-import re
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,13 +8,12 @@ from functools import cached_property
 from agentaudit.shared.explain import lexicon
 from agentaudit.shared.explain.claims import Claim
 from agentaudit.shared.explain.figures import Figure
-from agentaudit.shared.explain.passages import Name, Passage, read_name
+from agentaudit.shared.explain.passages import Document, Name, Passage, read_name
 from agentaudit.shared.explain.terms import WORD, Term
 
 MAX_HOLDERS = 200  # the passages that are looked at for one key
 IDENTIFYING = lexicon.keys("identifying")
 FREE_TEXT = lexicon.keys("free_text")
-_LABEL = re.compile(r"[^:：\d]{1,30}[:：](?=.*\w)")  # Trip type: one-way
 _MAX_CANDIDATES = 30
 _MAX_SOURCES = 12
 _ECHOED = 0.8  # of a claim, for the user's words to be its source
@@ -99,10 +97,16 @@ class Match:
     missing: list[Term] = field(default_factory=list)  # in no source
 
 
-def find_match(
-    claim: Claim, evidence: Evidence, subject: frozenset[str], recent: frozenset[str]
-) -> Match:
-    """Match a claim. `recent` holds the ids last mentioned, which decide only among equals."""
+@dataclass
+class Thread:
+    """What the answer has spoken of so far. It decides only between equal passages."""
+
+    ids: frozenset[str] = frozenset()  # the last mentioned
+    documents: set[Document] = field(default_factory=set)
+
+
+def find_match(claim: Claim, evidence: Evidence, subject: frozenset[str], thread: Thread) -> Match:
+    """Match a claim, and add what it is about to the thread."""
     match = Match(claim, subject)
     match.missing = [term for term in claim.terms if evidence.keys.isdisjoint(term.needs)]
     if evidence.fields:
@@ -113,18 +117,20 @@ def find_match(
             for passage in evidence.postings.get(key, ()):
                 found[passage] |= term.bits
 
-    hits, ranks, ids = match.hits, {}, claim.ids | subject or recent
+    hits, ranks, ids = match.hits, {}, claim.ids | subject or thread.ids
     most = max(map(int.bit_count, found.values()), default=0)
     least = WORD if most > WORD and not claim.is_short else 0  # one shared word is a poor source
     for passage, bits in found.items():
         if passage.label:
             for key in passage.label & claim.keys:
                 bits |= claim.bits_of[key]
-        if passage.document.is_users and passage.text.endswith(("?", "？")):
+        if passage.document.is_users and passage.is_question:
             bits &= claim.names | sum(term.bits for term in claim.figures)  # it states no more
         if (passage.record or bits.bit_count() > least) and _is_relevant(claim, passage, bits):
             hits[passage] = bits
             ranks[passage] = bits.bit_count() * _leaning(match, passage, ids)
+            if passage.record and passage.document in thread.documents:
+                ranks[passage] *= 1.6
 
     for term in claim.figures:
         holders = [p for p in evidence.holding(term) if p in hits and _counts(match, p, term)]
@@ -135,6 +141,9 @@ def find_match(
             match.covered |= hits[holders[0]]
     _cover(match, ranks)
     match.chosen.sort(key=ranks.__getitem__, reverse=True)
+    if claim.figures:
+        thread.ids = claim.ids or thread.ids
+        thread.documents.update(passage.document for passage in match.chosen[:1])
     if not match.chosen:
         match.missing = claim.terms
     elif evidence.fields and (excused := _names_of_values(match)):
@@ -157,9 +166,8 @@ def _names_of_values(match: Match) -> int:
             values = sum(term.bits for term in terms if term.sort != "id")
             clauses = (clause for clause in claim.clauses.values() if clause & values)
             names |= sum(clause for clause in clauses if clause.bit_count() <= 10 * WORD)
-    if label := _LABEL.match(claim.text):
-        bits = sum(term.bits for term in claim.terms if term.start < label.end())
-        names |= 0 if claim.bits & ~bits & ~match.covered else bits
+    if not claim.bits & ~claim.label & ~match.covered:
+        names |= claim.label
     return sum(t.bits for t in claim.among(names) if not t.figure and not t.negated)
 
 
@@ -191,6 +199,10 @@ def _is_relevant(claim: Claim, passage: Passage, bits: int) -> bool:
         return has_number and not document.is_arguments and not is_action
     if document.is_users and all(t.kind not in ("figure", "name") for t in claim.among(bits)):
         return bits.bit_count() >= _ECHOED * claim.bits.bit_count()
+    if passage.flag and "#0" in passage.values and not (claim.denies or "#0" in claim.keys):
+        return False  # a count of 0 answers "none left", and no other talk of its name
+    if claim.label and not bits & ~claim.label and not passage.flag:
+        return claim.bits == claim.label and claim.denies == passage.denies
     if passage.record and bits.bit_count() <= WORD:  # "one" must count what the field counts
         return all(term.kind != "light" and not term.figure for term in claim.among(bits))
     return True
@@ -212,12 +224,15 @@ def _counts(match: Match, passage: Passage, term: Term) -> bool:
 
 def _leaning(match: Match, passage: Passage, ids: frozenset[str]) -> float:
     """Prefer the record that the claim is about, and what it cites."""
-    leaning = passage.document.rank
+    leaning = passage.document.rank * (0.6 if passage.is_question else 1)
     for mark in match.claim.marks:
         if mark.number - 1 == passage.document.reference:
             return leaning * 1.2
     if passage.record:
         identity = passage.record.identity
         named = len((match.anchors & identity) - passage.values)
+        if passage.flag and passage.denies != match.claim.denies:
+            leaning *= 0.5
+        leaning *= 1.5 if match.claim.label else 1
         leaning *= 1 + 0.15 * min(named, 6) + (not ids.isdisjoint(identity))
     return leaning

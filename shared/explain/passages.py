@@ -133,6 +133,10 @@ class Passage:
         return self.document.source(self.start, self.end)
 
     @property
+    def is_question(self) -> bool:
+        return self.document.text[self.end - 1] in "?？"
+
+    @property
     def denies(self) -> bool:
         return NEGATION in self.values or self.flag == "no"
 

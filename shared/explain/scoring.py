@@ -78,7 +78,7 @@ def measure(match: Match, evidence: Evidence) -> Features:
 
 def _measure_fields(match: Match) -> Features:
     flags = [(passage, bits) for passage, bits in match.hits.items() if passage.flag]
-    features: Features = {"figure_left_out": bool(match.holders) and _leaves_out_a_figure(match)}
+    features: Features = {"figure_left_out": 1} if _leaves_out_a_figure(match) else {}
     for passage, bits in flags:
         is_denied = any(term.denied for term in match.claim.among(bits))
         if passage.flag == "null":
@@ -106,11 +106,11 @@ def add_context(answer: list[Features]) -> None:
 def _leaves_out_a_figure(match: Match) -> bool:
     """Say whether a claim names a field like one of its own, and gives none of that one's value."""
     keys = match.claim.keys
-    for own in {
-        holders[0] for term, holders in match.holders.items() if holders and term.sort != "id"
-    }:
+    owns = {found[0] for term, found in match.holders.items() if found and term.sort != "id"}
+    used = frozenset[str]().union(*(own.label for own in owns))
+    for own in owns:
         for field in own.record.fields[:30] if own.record else ():
-            if field.name.keys <= keys and not field.name.keys <= own.label:
+            if field.name.keys <= keys and not field.name.keys <= used:
                 figures = field.figures if field.shape == own.shape else []
                 if any(
                     figure.sort != "id" and keys.isdisjoint(figure.offers) for figure in figures

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentaudit.shared.explain import scoring
 from agentaudit.shared.explain.arithmetic import Calculator
-from agentaudit.shared.explain.conflicts import find_conflicts
+from agentaudit.shared.explain.conflicts import find_conflicts, flag_differs
 from agentaudit.shared.explain.failures import Failures
 from agentaudit.shared.explain.matching import Evidence, Match
 from agentaudit.shared.explain.passages import Passage
@@ -24,7 +24,8 @@ from agentaudit.shared.explain.terms import WORD, Term
 _MAX_CONFLICTS = 20
 _BRIEF_ANSWER = 3  # claims
 _BRIEF_CLAIM = 15 * WORD
-_NEAR = 0.15  # of a claim's wording, for an unsupported claim to list its nearest sources
+_SIGNALS = {"null_alone", "flag_differs", "figure_left_out"}
+_NEAR = 0.3  # of a claim's wording, for an unsupported claim to list its nearest sources
 _REASONS: dict[Why, Reason] = {
     "not_found": "wording",
     "empty_field": "wording",
@@ -121,13 +122,22 @@ def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
     risk = scoring.risk(found.kind, found.features, found.words, model) if found.kind else 0
     if found.kind and found.fault:
         risk = max(risk, model["flag"])
+    elif (
+        found.kind == "fields"
+        and len(match.missing) < min(2, len(claim.terms))
+        and not _SIGNALS & found.features.keys()
+    ):
+        risk = min(risk, model["flag"] - 0.01)  # there would be nothing to point at
     facts = [passage for passage in match.chosen if not passage.document.is_arguments]
     if not found.kind or (risk < model["flag"] and not facts and not found.calculations):
         return Sentence(start, end, "no_claim", unsourced=unsourced, risk=round(risk, 3))
 
-    sources = _sources(facts + [passage for passage in match.chosen if passage not in facts])
-    for calculation in found.calculations:
-        sources += [one.source for one in calculation.operands if one.source not in sources]
+    sources = list({one.source: None for c in found.calculations for one in c.operands})
+    shown = [passage for passage in facts if _is_telling(match, passage)]
+    if not (shown or sources) and risk < model["flag"]:
+        shown = facts[:1]
+    shown += [passage for passage in match.chosen if passage not in facts]
+    sources += [source for source in _sources(shown) if source not in sources]
     is_loose = risk >= model["loose"].get(found.kind, 1)
     doubted = [term for term in match.missing if is_loose and term.kind not in ("light", "figure")]
     degree: MatchDegree | None = "loose" if is_loose else "close"
@@ -157,6 +167,23 @@ def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
     )
 
 
+def _is_telling(match: Match, passage: Passage) -> bool:
+    """Say whether a passage is worth a link: a value, or a fair part of one clause's words."""
+    claim, bits = match.claim, match.hits[passage]
+    if passage.record:
+        return not (passage.flag and claim.label) or passage.denies == claim.denies
+    if any(passage in holders[:1] for holders in match.holders.values()):
+        return True
+    if passage.is_question:
+        return False
+    least = 0.6 if passage.document.place.kind == "instructions" else 0.4
+    return bits.bit_count() >= max(5 * WORD, claim.bits.bit_count() / 4) or any(
+        (bits & clause).bit_count()
+        >= max(least * clause.bit_count(), min(2.5 * WORD, claim.bits.bit_count()))
+        for clause in claim.clauses.values()
+    )
+
+
 def _flag(found: Assessment, sources: list[Source]) -> tuple[Why, list[Source]]:
     """Return why a claim is flagged, and the passages that show it."""
     match = found.match
@@ -166,6 +193,10 @@ def _flag(found: Assessment, sources: list[Source]) -> tuple[Why, list[Source]]:
         return "empty_field", [passage.source for passage in match.hits if passage.flag == "null"][
             :3
         ]
+    if not found.fault and found.features.get("flag_differs"):
+        return "opposite", [p.source for p in match.hits if p.flag and flag_differs(match, p)][:3]
+    if not found.fault and found.features.get("figure_left_out"):
+        return "other_value", sources[:3]
     is_near = match.covered.bit_count() >= _NEAR * match.claim.bits.bit_count()
     return found.fault or "not_found", sources[:3] if is_near else []
 
