@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 import numpy as np
 from scipy import optimize, sparse, special
 
-KINDS = ("prose", "mixed", "fields", "chinese")
-SIGNED = ("bias", "length", "length_alone")  # every other measure can only raise the risk
-NOT_FOR_CHINESE = ("length_alone", "beside_missing", "answer_missing")  # its data has no answers
+KINDS = ("prose", "alone", "mixed", "fields", "chinese")
+SIGNED = ("bias", "length")  # every other measure can only raise the risk
+NOT_FOR_CHINESE = ("beside_missing", "answer_missing")  # its data has no answers
 MIN_SOURCES = 3  # in which a word must be missing, to get a weight of its own
 RIDGE, WORD_RIDGE, SHARING = 0.1, 4.0, 2.0
 FLAG = 0.27
 # People marked a tenth even of the sentences that copy fields exactly, so doubt starts above that.
-LOOSE = {"prose": 0.064, "mixed": 0.064, "fields": 0.13, "chinese": 0.064}
+LOOSE = {"prose": 0.064, "alone": 0.064, "mixed": 0.064, "fields": 0.13, "chinese": 0.064}
 
 
 def fit(rows):
@@ -30,11 +30,11 @@ def fit(rows):
     wrong = np.array([row.wrong for row in rows])
     weight = np.array([row.weight for row in rows])
     ridge = np.array([WORD_RIDGE if kind == "words" else RIDGE for kind, _ in columns])
-    shared = 3 * len(names)
+    shared = (len(KINDS) - 1) * len(names)
 
     def loss(weights):
         scores = matrix @ weights
-        table = weights[:shared].reshape(3, -1)
+        table = weights[:shared].reshape(-1, len(names))
         spread = (table - table.mean(axis=0)).ravel()
         value = weight @ (np.logaddexp(0, scores) - wrong * scores)
         value += (ridge @ weights**2 + SHARING * spread @ spread) / 2

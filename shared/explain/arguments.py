@@ -104,4 +104,4 @@ def _origin_of_figure(argument: Passage, term: Term, evidence: Evidence) -> Sour
     ]
     # A small number is everywhere, so it must stand beside the field's name or be the user's.
     best = max((one for one in holders if not is_small or any(fit(one)[:2])), key=fit, default=None)
-    return best and best.source
+    return best.source if best else None

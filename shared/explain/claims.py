@@ -23,7 +23,7 @@ _NOT_WORDING = re.compile(
     r"|(?:^|(?<=[:;：；]))[(（]?\d[)）]|(?<=[A-Za-z] )\d(?=\**:\D)"
     r"|(?:方案|步骤|选项) ?\d(?!\d)"
 )
-_MAY_HOLD_MARKUP = re.compile(r"[\[<\d]")
+_MAY_HOLD_MARKUP = re.compile(r"[\[<]|;base64|\d(?<![\d.:]\d)(?![\d]|[.:]\d)")
 _BIBLIOGRAPHY = re.compile(r"(?i:sources?|references?|来源|参考资料)[:：]")
 _LIST_WANTED = re.compile(
     r"(?:provide|need|know|tell|share|提供|告诉|告知)[^:：]{0,150}[:：?？][\s*_]*$"

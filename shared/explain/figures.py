@@ -243,7 +243,7 @@ _RULES: dict[str, tuple[str, Callable[[Found], Iterator[Figure]]]] = {
     "masked": (r"\d{0,6}\*{3,12}\d{4}(?!\d)", _masked),
     "identifier": (
         rf"{_START}(?:[A-Za-z0-9._+-]{{1,64}}@[A-Za-z0-9-]{{1,64}}(?:\.[A-Za-z]{{2,20}}){{1,3}}"
-        r"|(?:[A-Za-z]{1,20}_|[A-Z]{1,8}-){0,4}(?:[A-Za-z]{1,20}|(?<=[A-Za-z][-_]))"
+        r"|(?:[A-Za-z]{1,20}_|[A-Z]{1,8}-|[a-z]-){0,4}(?:[A-Za-z]{1,20}|(?<=[A-Za-z][-_]))"
         rf"\d[A-Za-z0-9]{{0,64}}(?:[-_](?=[A-Za-z]{{0,20}}\d){_PIECE}){{0,6}}"
         r"|\d{1,20}(?!x\d)(?:[A-Za-z]{1,20}\d[A-Za-z0-9]{0,64}|[A-Z]{4,20}))",
         _id,
@@ -268,7 +268,7 @@ def find_figures(text: str, words: Iterable[str]) -> list[Figure]:
         text = text.translate(_FULL_WIDTH)
     signs = [sign.start() for sign in _SIGN.finditer(text)]
     for word in words:
-        signs += [found.start() for found in re.finditer(word, text, re.IGNORECASE)]
+        signs += [found.start() for found in re.finditer(word, text.lower())]
     figures: list[Figure] = []
     position = 0
     for sign in sorted(signs):

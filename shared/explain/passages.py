@@ -29,7 +29,7 @@ _BARE_VALUE = re.compile(r"-?[\w.:]{1,40}|\[\]|\{\}", re.ASCII)
 _ESCAPE = re.compile(r"\\[nrt\\]")
 _PLACEHOLDER = re.compile(PLACEHOLDER)
 _BASE64 = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{120,}")
-_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])|_")
+_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])|_|(?<=[a-z]{4})(?=\d\b)")
 _NAMING = lexicon.keys("naming")
 
 _RANKS = {"instructions": 0.7, "user_input": 0.6, "arguments": 0.2}
@@ -91,7 +91,7 @@ class Document:
         self.is_users = self.place.kind == "user_input"
         self.is_arguments = self.place.part == "arguments"
         # The record around all its fields. A result is about what its arguments name.
-        self.root: Record = Record(self.arguments and self.arguments.root)
+        self.root: Record = Record(self.arguments.root if self.arguments else None)
         # Among equals: this turn before earlier ones, and tools and documents before the rest.
         self.rank = _RANKS.get(self.place.part, 1) * _RANKS.get(self.place.kind, 1)
         if self.place.turn is not None:

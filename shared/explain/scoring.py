@@ -30,13 +30,13 @@ def risk(kind: str, features: Features, words: list[str], model: dict[str, Any])
     return 1 / (1 + exp(-max(min(score, 30), -30)))
 
 
-def kind_of(match: Match, evidence: Evidence) -> str:
-    """Say which weights apply: those for prose, fields, a mix of both, or Chinese prose."""
+def kind_of(match: Match, evidence: Evidence, is_alone: bool) -> str:
+    """Say which weights apply: those for fields, prose or a mix, or for Chinese prose."""
     has_fields = any(passage.record for passage in match.chosen)
     if match.claim.is_chinese:
         return "fields" if has_fields else "chinese"
     if not evidence.fields or (match.chosen and not any(p.label for p in match.chosen)):
-        return "prose"
+        return "alone" if is_alone and not match.claim.is_short else "prose"
     return "mixed" if evidence.is_mostly_prose else "fields"
 
 
@@ -100,7 +100,6 @@ def add_context(answer: list[Features]) -> None:
         beside = shares[max(place - 1, 0) : place] + shares[place + 1 : place + 2] or [mean]
         features["beside_missing"] = sum(beside) / len(beside)
         features["answer_missing"] = mean
-        features["length_alone"] = len(answer) == 1 and max(features["length"] - 2, 0)
 
 
 def _leaves_out_a_figure(match: Match) -> bool:

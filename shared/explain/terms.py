@@ -30,7 +30,7 @@ _IN_LIST = re.compile(r",|and\b(?! (?:it|they|there|is|are|has|does|do|no|not|of
 _NOT_ONLY = re.compile(r" (?:only|just|(?:more|less|later|fewer) than)\b|\. ?\d|(?<=[Nn]o),")
 _OPENING = re.compile(r"[*_| ]*(?:[A-Za-z -]{1,30}\**:|\w)")
 _UNTIL = re.compile(r" ?(?:to|through|thru|[-–]) ?")
-_SPACES = str.maketrans(dict.fromkeys("-.,;:!?()*\"'/", " "))
+_SPACES = bytes.maketrans(b"-.,;:!?()*\"'/", b" " * 13)
 _PREFIX = 5
 
 WORD = 3
@@ -113,7 +113,9 @@ def _read_word(word: str) -> tuple[bool, list[tuple[int, int, TermKind, tuple[st
 
 def read_terms(text: str) -> list[Term]:
     """Return the terms of a sentence, in order."""
-    spelled = figures.WORDS.intersection(text.lower().translate(_SPACES).split())
+    spelled = figures.WORDS.intersection(
+        text.lower().encode(errors="replace").translate(_SPACES).decode().split()
+    )
     # 一 and 十 are also parts of words, so their characters stay.
     found = {f.start: f for f in find_figures(text, spelled) if f.strict or text[f.start].isascii()}
     rest = text
@@ -125,7 +127,7 @@ def read_terms(text: str) -> list[Term]:
 
     terms: list[Term] = []
     negations: list[int] = []  # each is the position of the term that follows it
-    stops, clause = [0], 0
+    first_in_reach = clause = 0
     for token in _TOKEN.finditer(rest):
         group = token.lastgroup or ""
         word = token[group]
@@ -135,7 +137,8 @@ def read_terms(text: str) -> list[Term]:
         if group == "break" or word in _BREAKS:
             clause += 1
             if not _IN_LIST.match(text, start):
-                stops.append(len(terms))
+                _negate(terms, first_in_reach, negations)
+                first_in_reach, negations = len(terms), []
         elif group == "word":
             negates, parts = _read_word(word)
             if negates and not _NOT_ONLY.match(text, token.end()):
@@ -155,8 +158,7 @@ def read_terms(text: str) -> list[Term]:
             terms.append(
                 Term(start, token.end(), "light", (lexicon.key_of("temperature"),), clause)
             )
-    for position in negations:
-        _negate(terms, position, stops)
+    _negate(terms, first_in_reach, negations)
     return _with_days_between(text, terms) if "day" in text else terms
 
 
@@ -181,16 +183,15 @@ def _add_characters(
             terms.append(Term(offset + i, offset + i + 1, kind, keys, clause, character))
 
 
-def _negate(terms: list[Term], position: int, stops: list[int]) -> None:
-    """Mark the next term of substance, or the last one for "Insurance: no"."""
-    first = max(stop for stop in stops if stop <= position)
-    last = min((stop for stop in stops if stop > position), default=len(terms))
-    for term in terms[first:last]:
+def _negate(terms: list[Term], first: int, negations: list[int]) -> None:
+    """Mark the term of substance after each negation, or the last one for "Insurance: no"."""
+    for term in terms[first:] if negations else ():
         term.denied = True
-    following = terms[position : min(position + 4, last)]
-    solid = [term for term in following if term.kind != "light"]
-    for term in (solid or following)[:1] or terms[max(position - 1, 0) : position]:
-        term.negated = True
+    for position in negations:
+        following = terms[position : position + 4]
+        solid = [term for term in following if term.kind != "light"]
+        for term in (solid or following)[:1] or terms[first:position][-1:]:
+            term.negated = True
 
 
 def _with_days_between(text: str, terms: list[Term]) -> list[Term]:

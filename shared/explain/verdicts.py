@@ -51,16 +51,16 @@ def assess(matches: list[Match], evidence: Evidence, failures: Failures) -> list
     """Check each claim's values, and measure its wording."""
     calculator = Calculator(matches, evidence)
     assessments = [Assessment(match) for match in matches]
-    is_brief = sum(match.claim.stance == "asserts" for match in matches) <= _BRIEF_ANSWER
+    claims = sum(match.claim.stance == "asserts" for match in matches)
     for found in assessments:
         match, claim = found.match, found.match.claim
         _check_values(found, evidence, calculator)
-        if is_brief and not found.fault and _has_new_clause(match):
+        if claims <= _BRIEF_ANSWER and not found.fault and _has_new_clause(match):
             found.fault = "not_found"
         if error := failures.denying(claim):
             found.fault, found.against = "failed_call", error.source(0, len(error.text))
         if claim.stance == "asserts" or error:
-            found.kind = scoring.kind_of(match, evidence)
+            found.kind = scoring.kind_of(match, evidence, is_alone=claims == 1)
             found.features = scoring.measure(match, evidence)
             found.words = [t.needs[0] for t in match.missing if t.hint.endswith("…")]
             if found.fault:
@@ -120,7 +120,10 @@ def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
     start, end = claim.start, claim.start + len(claim.text)
     unsourced = _ranges(found.unsourced, start, gap=0)
     risk = scoring.risk(found.kind, found.features, found.words, model) if found.kind else 0
-    if found.kind and found.fault:
+    facts = [passage for passage in match.chosen if not passage.document.is_arguments]
+    # What no passage supports cannot be a loose match, so any doubt about it is a flag.
+    is_bare = found.kind and not (facts or found.calculations or claim.is_tentative)
+    if found.kind and (found.fault or (is_bare and risk >= model["loose"][found.kind])):
         risk = max(risk, model["flag"])
     elif (
         found.kind == "fields"
@@ -128,7 +131,6 @@ def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
         and not _SIGNALS & found.features.keys()
     ):
         risk = min(risk, model["flag"] - 0.01)  # there would be nothing to point at
-    facts = [passage for passage in match.chosen if not passage.document.is_arguments]
     if not found.kind or (risk < model["flag"] and not facts and not found.calculations):
         return Sentence(start, end, "no_claim", unsourced=unsourced, risk=round(risk, 3))
 
@@ -138,7 +140,7 @@ def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
         shown = facts[:1]
     shown += [passage for passage in match.chosen if passage not in facts]
     sources += [source for source in _sources(shown) if source not in sources]
-    is_loose = risk >= model["loose"].get(found.kind, 1)
+    is_loose = risk >= model["loose"][found.kind]
     doubted = [term for term in match.missing if is_loose and term.kind not in ("light", "figure")]
     degree: MatchDegree | None = "loose" if is_loose else "close"
     why: Why
