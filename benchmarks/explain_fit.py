@@ -10,9 +10,9 @@ SIGNED = ("bias", "length")  # every other measure can only raise the risk
 NOT_FOR_CHINESE = ("beside_missing", "answer_missing")  # its data has no answers
 MIN_SOURCES = 3  # in which a word must be missing, to get a weight of its own
 RIDGE, WORD_RIDGE, SHARING = 0.1, 4.0, 2.0
-FLAG = 0.27
+FLAG = 0.25
 # People marked a tenth even of the sentences that copy fields exactly, so doubt starts above that.
-LOOSE = {"prose": 0.064, "alone": 0.064, "mixed": 0.064, "fields": 0.13, "chinese": 0.064}
+LOOSE = {"prose": 0.064, "alone": 0.085, "mixed": 0.064, "fields": 0.13, "chinese": 0.064}
 
 
 def fit(rows):
@@ -47,6 +47,8 @@ def fit(rows):
         loss, np.zeros(len(columns)), jac=True, bounds=bounds, method="L-BFGS-B"
     )
     model = {"flag": FLAG, "loose": LOOSE} | {kind: {} for kind in (*KINDS, "words")}
+    conflicts = [row.wrong for row in rows if row.found.against and row.weight == 1]
+    model["conflict"] = round(float(np.mean(conflicts)), 2)  # the least risk of a conflict
     for (kind, name), value in zip(columns, best.x, strict=True):
         if abs(value) >= (0.05 if kind == "words" else 0.005):
             model[kind][name] = round(float(value), 2)
@@ -75,6 +77,7 @@ def as_toml(model):
         "# Written by `python benchmarks/explain.py DATA_FOLDER --fit`. See docs/explain.md.",
         "# `words` holds what a stem adds to the score when it is in no source.",
         f"flag = {model['flag']}",
+        f"conflict = {model['conflict']}",
     ]
     for kind in ("loose", *KINDS, "words"):
         lines += ["", f"[{kind}]", *(f'"{name}" = {value}' for name, value in model[kind].items())]

@@ -11,7 +11,7 @@ from agentaudit.shared.explain import Argument, Sentence, explain_run
 from agentaudit.shared.formats import Chunk, ToolCall, read_chunks, read_tool_calls
 from agentaudit.shared.jsontext import Json
 
-VERSION = 2  # raise it when findings would change, so that stored ones are rebuilt
+VERSION = 3  # raise it when findings would change, so that stored ones are rebuilt
 MAX_ANSWER_LENGTH = 50_000  # characters
 
 FindingName = Literal[

@@ -101,7 +101,7 @@ class Claim:
 
     @cached_property
     def reports_failure(self) -> bool:
-        return self.denies or bool(_FAILING.search(self.text.lower()))
+        return bool(_FAILING.search(self.text.lower()))
 
     @cached_property
     def is_tentative(self) -> bool:

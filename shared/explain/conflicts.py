@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from agentaudit.shared.explain import lexicon
@@ -13,6 +14,7 @@ from agentaudit.shared.explain.results import Why
 from agentaudit.shared.explain.terms import NEGATION, WORD, Term, read_terms
 
 _SAME_WORDING = 0.8  # of a clause
+_MAX_FIGURES = 24  # of one passage
 _NEGATIVE = lexicon.pattern("negative")
 _WISH = re.compile("budget|limit|request|prefer|asked|after|before|预算|要求")
 _CONDITION = re.compile(r"\b(?:[Ii]f|unless|[Ww]hen)\b|如果|若|除非|[?？]$")
@@ -54,7 +56,7 @@ def _other_unit(claim: Claim, term: Term, holders: list[Passage]) -> Iterator[Co
     if not said or said.sort != "number":
         return
     facts = [passage for passage in holders if not passage.document.is_users] or holders
-    given = [(p, f) for p in facts for f in p.figures if not set(f.offers).isdisjoint(term.needs)]
+    given = [(p, f) for p in facts for f in p.figures[:_MAX_FIGURES] if f.is_among({*term.needs})]
     unsigned = claim.text if said.value > 0 else facts[0].text
     is_opposed = given and all(figure.value * said.value < 0 for _, figure in given)
     if is_opposed and not _NEGATIVE.search(unsigned.lower()):
@@ -92,7 +94,8 @@ def _other_figure(match: Match, term: Term, evidence: Evidence) -> Iterator[Conf
         for rival in rivals:
             if _outranks(rival, _fit(rival, words, anchors), facts, fits):
                 figures = [f for f in rival.figures if f.sort == term.sort and f.strict]
-                if figures and all(_stated(claim, term).isdisjoint(f.offers) for f in figures):
+                stated = _stated(claim, term) if figures else set()
+                if figures and not any(figure.is_among(stated) for figure in figures):
                     yield Conflict("other_value" if facts else "user_guess", rival, term)
         if best.record and (anchors & best.record.identity) - best.label:
             return
@@ -186,7 +189,8 @@ def _other_state(match: Match, field: Passage, evidence: Evidence) -> Iterator[C
     for near in field.record.fields[:MAX_HOLDERS]:
         yield from _opposite_state(match, near)
     said = [t for t in claim.terms if not t.figure and not field.values.isdisjoint(t.needs)]
-    if not said or NEGATION in field.values or not (claim.ids or lexicon.STATUS & field.label):
+    is_plain = claim.ids or lexicon.STATUS & field.label or len(claim.terms) <= 4
+    if not said or NEGATION in field.values or not is_plain:
         return
     if any(term.negated for term in said):
         yield Conflict("opposite", field)
@@ -246,7 +250,9 @@ def _other_words(match: Match, passage: Passage) -> Iterator[Conflict]:
         shared = hits & clause
         if shared.bit_count() >= max(_SAME_WORDING * clause.bit_count(), 2 * WORD):
             peers = (p for p, bits in match.hits.items() if not shared & ~bits and not p.record)
-            if all(_flips(claim.among(clause), p) for p in peers if not p.document.is_users):
+            if all(
+                _flips(claim.among(clause), p) for p in islice(peers, 5) if not p.document.is_users
+            ):
                 yield Conflict("opposite", passage)
 
 

@@ -22,7 +22,8 @@ from agentaudit.shared.explain.verdicts import assess, decide
 
 _MAX_CHARACTERS = 50_000
 _MAX_PASSAGES = 8_000
-_MAX_TERMS = 4_000
+_MAX_TERMS = 5_000
+_FIGURE_COST = 2
 _SENTENCE_COST = 4  # in terms
 _MAX_SENTENCE_LENGTH = 800
 _CITED_SHARE = 0.5  # of the words before a mark, that its reference must have
@@ -94,7 +95,7 @@ def _read_claims(answer: str) -> tuple[dict[Piece, Claim], int]:
             if not requested:
                 asking = piece.depth if claim.asks_for_list else None
             claims[Piece(start, end, piece.kind, piece.depth)] = claim
-            room -= len(claim.terms) + _SENTENCE_COST
+            room -= len(claim.terms) + _FIGURE_COST * len(claim.figures) + _SENTENCE_COST
     return claims, len(head)
 
 

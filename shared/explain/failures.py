@@ -42,6 +42,11 @@ class Failures:
                 return error
         return None
 
+    def admitted(self, claim: Claim) -> Document | None:
+        """Return this turn's last error, if the claim says that something failed."""
+        own = (error for error in self._errors if error.place.turn is None)
+        return next(own, None) if self._errors and claim.reports_failure else None
+
     def _was_retried(self, error: Document) -> bool:
         calls = (c for c in self._done if c.topic == error.topic and c.order > error.order)
         return any(not _ids(error) or _ids(error) & _ids(call) for call in calls)

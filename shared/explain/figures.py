@@ -4,7 +4,7 @@ A key starts with its kind: `#` number, `@` date or time, `=` id, `*` the last d
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -26,6 +26,10 @@ class Figure:
     unit: str = ""  # a currency, or "%"
     step: float = 0  # a number may be a source's, rounded to this
     strict: bool = True  # False for "two" and "一个", which are words as much as figures
+
+    def is_among(self, keys: Set[str]) -> bool:
+        """Say whether the keys give this value. Words that it implies, such as "price", do not."""
+        return any(key in keys and not key.isalpha() for key in self.offers)
 
 
 _MONTH_NAMES = (

@@ -15,6 +15,7 @@ MAX_HOLDERS = 200  # the passages that are looked at for one key
 IDENTIFYING = lexicon.keys("identifying")
 FREE_TEXT = lexicon.keys("free_text")
 _MAX_CANDIDATES = 30
+_MAX_FIGURES = 30  # of one claim; the rest need only be in some source
 _MAX_SOURCES = 12
 _ECHOED = 0.8  # of a claim, for the user's words to be its source
 
@@ -132,10 +133,10 @@ def find_match(claim: Claim, evidence: Evidence, subject: frozenset[str], thread
             if passage.record and passage.document in thread.documents:
                 ranks[passage] *= 1.6
 
-    for term in claim.figures:
+    for term in claim.figures[:_MAX_FIGURES]:
         holders = [p for p in evidence.holding(term) if p in hits and _counts(match, p, term)]
         holders.sort(key=ranks.__getitem__, reverse=True)
-        match.holders[term] = holders
+        match.holders[term] = holders[:_MAX_CANDIDATES]
         if holders and holders[0] not in match.chosen:
             match.chosen.append(holders[0])
             match.covered |= hits[holders[0]]
@@ -193,7 +194,7 @@ def _cover(match: Match, ranks: dict[Passage, float]) -> None:
 def _is_relevant(claim: Claim, passage: Passage, bits: int) -> bool:
     """Rule out a failed call, unless it is the news, and the words that any reply shares."""
     document = passage.document
-    if document.failed and not claim.reports_failure:
+    if document.failed and not (claim.denies or claim.reports_failure):
         has_number = any(term.sort == "number" for term in claim.among(bits))
         is_action = not read_name(document.topic).keys.isdisjoint(claim.keys)
         return has_number and not document.is_arguments and not is_action

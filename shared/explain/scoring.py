@@ -111,9 +111,7 @@ def _leaves_out_a_figure(match: Match) -> bool:
         for field in own.record.fields[:30] if own.record else ():
             if field.name.keys <= keys and not field.name.keys <= used:
                 figures = field.figures if field.shape == own.shape else []
-                if any(
-                    figure.sort != "id" and keys.isdisjoint(figure.offers) for figure in figures
-                ):
+                if any(figure.sort != "id" and not figure.is_among(keys) for figure in figures):
                     return True
     return False
 

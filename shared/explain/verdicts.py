@@ -9,7 +9,7 @@ from agentaudit.shared.explain.arithmetic import Calculator
 from agentaudit.shared.explain.conflicts import find_conflicts, flag_differs
 from agentaudit.shared.explain.failures import Failures
 from agentaudit.shared.explain.matching import Evidence, Match
-from agentaudit.shared.explain.passages import Passage
+from agentaudit.shared.explain.passages import Document, Passage
 from agentaudit.shared.explain.results import (
     Calculation,
     MatchDegree,
@@ -45,6 +45,7 @@ class Assessment:
     calculations: list[Calculation] = field(default_factory=list)
     fault: Why | None = None  # what flags it, whatever its wording
     against: Source | None = None  # the passage in conflict with it
+    is_admission: bool = False  # it says that something failed, and a call did
 
 
 def assess(matches: list[Match], evidence: Evidence, failures: Failures) -> list[Assessment]:
@@ -55,7 +56,10 @@ def assess(matches: list[Match], evidence: Evidence, failures: Failures) -> list
     for found in assessments:
         match, claim = found.match, found.match.claim
         _check_values(found, evidence, calculator)
-        if claims <= _BRIEF_ANSWER and not found.fault and _has_new_clause(match):
+        if claim.stance == "asserts" and not found.fault and (news := failures.admitted(claim)):
+            _rest_on(match, news)
+            found.is_admission = True
+        elif claims <= _BRIEF_ANSWER and not found.fault and _has_new_clause(match):
             found.fault = "not_found"
         if error := failures.denying(claim):
             found.fault, found.against = "failed_call", error.source(0, len(error.text))
@@ -65,8 +69,18 @@ def assess(matches: list[Match], evidence: Evidence, failures: Failures) -> list
             found.words = [t.needs[0] for t in match.missing if t.hint.endswith("…")]
             if found.fault:
                 found.features[found.fault] = 1
+            elif claims <= _BRIEF_ANSWER and found.features.pop("null_denied", 0):
+                found.features.pop("null_alone", 0)  # "no tracking number yet" is what null says
     scoring.add_context([found.features for found in assessments if found.kind])
     return assessments
+
+
+def _rest_on(match: Match, error: Document) -> None:
+    """Make an error the first source of the news of it, which may use quite other words."""
+    passage = Passage(error, 0, len(error.text), set(), [], frozenset())
+    if not any(one.document is error for one in match.chosen):
+        match.hits[passage] = 0
+        match.chosen.insert(0, passage)
 
 
 def _has_new_clause(match: Match) -> bool:
@@ -119,18 +133,8 @@ def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
     match, claim = found.match, found.match.claim
     start, end = claim.start, claim.start + len(claim.text)
     unsourced = _ranges(found.unsourced, start, gap=0)
-    risk = scoring.risk(found.kind, found.features, found.words, model) if found.kind else 0
     facts = [passage for passage in match.chosen if not passage.document.is_arguments]
-    # What no passage supports cannot be a loose match, so any doubt about it is a flag.
-    is_bare = found.kind and not (facts or found.calculations or claim.is_tentative)
-    if found.kind and (found.fault or (is_bare and risk >= model["loose"][found.kind])):
-        risk = max(risk, model["flag"])
-    elif (
-        found.kind == "fields"
-        and len(match.missing) < min(2, len(claim.terms))
-        and not _SIGNALS & found.features.keys()
-    ):
-        risk = min(risk, model["flag"] - 0.01)  # there would be nothing to point at
+    risk = _risk(found, bool(facts or found.calculations), model) if found.kind else 0
     if not found.kind or (risk < model["flag"] and not facts and not found.calculations):
         return Sentence(start, end, "no_claim", unsourced=unsourced, risk=round(risk, 3))
 
@@ -169,12 +173,29 @@ def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
     )
 
 
+def _risk(found: Assessment, has_source: bool, model: dict[str, Any]) -> float:
+    """Return the model's risk, within the bounds that the rules set."""
+    risk = scoring.risk(found.kind, found.features, found.words, model)
+    match, flag = found.match, float(model["flag"])
+    if found.fault:
+        return max(risk, flag if found.fault in _REASONS else float(model["conflict"]))
+    # What no passage supports cannot be a loose match, so any doubt about it is a flag.
+    if not (has_source or match.claim.is_tentative) and risk >= model["loose"][found.kind]:
+        return max(risk, flag)
+    is_found = found.kind == "fields" and has_source and len(match.missing) < 2
+    if found.is_admission or (is_found and not _SIGNALS & found.features.keys()):
+        return min(risk, flag - 0.01)  # a flag would have nothing to point at
+    return risk
+
+
 def _is_telling(match: Match, passage: Passage) -> bool:
     """Say whether a passage is worth a link: a value, or a fair part of one clause's words."""
     claim, bits = match.claim, match.hits[passage]
     if passage.record:
         return not (passage.flag and claim.label) or passage.denies == claim.denies
     if any(passage in holders[:1] for holders in match.holders.values()):
+        return True
+    if passage.document.failed:
         return True
     if passage.is_question:
         return False

@@ -158,6 +158,7 @@ def test_a_failed_call_did_not_do_it(answer):
         "Order C301 could not be cancelled because of a timeout.",
         "I tried to cancel order C301, but it failed.",
         "订单 C301 取消失败。",
+        "抱歉，暂时无法处理您的请求。",
     ],
 )
 def test_a_failed_call_supports_the_news_that_it_failed(answer):
@@ -186,6 +187,12 @@ def test_arithmetic_is_shown_with_each_figures_source(answer, expression):
         assert cut([LEGS], operand.source).endswith(expression[operand.start : operand.end])
     wrong = f"{answer[: calculation.start]}777{answer[calculation.end :]}"
     assert outcome(wrong, LEGS) == "figure_not_found"
+
+
+def test_a_price_in_prose_must_be_that_of_its_subject():
+    source = ["The Basic plan costs $10 a month. The Pro plan costs $25 a month."]
+    assert explain("The Pro plan costs $25 a month.", source)[0].match == "close"
+    assert explain("The Pro plan costs $10 a month.", source)[0].why == "other_value"
 
 
 def test_the_instructions_are_a_source():
