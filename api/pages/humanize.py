@@ -63,7 +63,7 @@ def dollars(amount: float) -> str:
         return f"${amount:,.2f}"
     if amount < 0.0001:
         return "<$0.0001"
-    return f"${amount:.4f}"
+    return f"${amount:.4f}".removesuffix("0").removesuffix("0")
 
 
 def bars(stats: Stats) -> list[Bucket]:

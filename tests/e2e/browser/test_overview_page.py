@@ -64,5 +64,6 @@ def test_it_is_accessible_and_fits_the_window(shop, site, new_page, reader):
     page = new_page(**reader)
     page.goto(f"{site}/audit/overview?meta.release=2.0")
     page.locator(".by-time summary").click()
+    assert page.locator("#by-tool tbody th").first.bounding_box()["width"] > 100
     assert axe_violations(page) == []
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
