@@ -1,7 +1,7 @@
 """The conversation page: one user's whole transcript, with each turn's marks and notes."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from flask import render_template, request, url_for
 from flask.typing import ResponseReturnValue
@@ -17,6 +17,7 @@ from agentaudit.api.pages.sources import Card, Sources
 from agentaudit.api.problems import Problem
 from agentaudit.shared.analysis import MAX_ANSWER_LENGTH, Analysis, analyze
 from agentaudit.shared.attachments import without_attachments
+from agentaudit.shared.store.history import load_history
 from agentaudit.shared.store.holds import holds_on
 from agentaudit.shared.store.queries.checked import check_rows
 from agentaudit.shared.store.queries.conversations import Conversation
@@ -130,13 +131,22 @@ def _read_turns(positions: list[int], wanted_id: int) -> list[Turn]:
     rows = read_rows(database(), LOG_COLUMNS, positions)
     found = [AgentAuditLog(**log_values(row)) for row in rows]
     first = next((n for n, log in enumerate(found) if log.id == wanted_id), 0)
+    # Each turn is checked against the ledger once, and not again for every later turn.
+    changed = frozenset(log_id for log_id, state in states.items() if state == "changed")
+    if found:
+        changed |= history_of(found[0]).changed
     deadline = time.thread_time() + MAX_ANALYSIS_SECONDS
     turns = {}
     for log in found[first:] + found[:first][::-1]:
         log.integrity = states.get(log.id, "unchecked")
         has_time = log.id == wanted_id or time.thread_time() < deadline
-        turns[log.id] = _draw_turn(log, analyze(log, history_of(log)) if has_time else None)
+        turns[log.id] = _draw_turn(log, _analyze(log, changed) if has_time else None)
     return [turns[log.id] for log in found]
+
+
+def _analyze(log: AgentAuditLog, changed: frozenset[int]) -> Analysis:
+    history = load_history(database(), log, scope=caller().scope)
+    return analyze(log, replace(history, changed=changed))
 
 
 def _draw_turn(log: AgentAuditLog, analysis: Analysis | None) -> Turn:

@@ -157,8 +157,13 @@ def _stretches(views: list[StepView]) -> list[Stretch]:
             return "shown"
         return "folded" if view.number <= MAX_STEPS else "left_out"
 
-    stretches = []
+    stretches: list[Stretch] = []
     for name, group in groupby(views, state):
         steps = list(group)
-        stretches.append(Stretch(name if len(steps) >= MIN_FOLDED else "shown", steps))
+        if len(steps) < MIN_FOLDED:
+            name = "shown"
+        if stretches and stretches[-1].state == name:
+            stretches[-1].steps.extend(steps)
+        else:
+            stretches.append(Stretch(name, steps))
     return stretches

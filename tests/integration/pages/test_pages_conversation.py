@@ -109,6 +109,7 @@ def test_a_changed_turn_is_marked_and_is_no_good_source(store, engine, visit, tr
         edit = sa.text("UPDATE agent_audit_log SET retrieved_chunks = :chunks WHERE id = 1")
         connection.execute(edit, {"chunks": f'["{RETURNS}"]'})
     assert ["Record changed" in one.text for one in transcript().select(".turn")] == [True, False]
+    assert transcript().select_one("#turn-2 .mark").text == "source was changed"
     page = visit("/audit/2/")
     assert "An earlier turn of this conversation was changed" in page.text
     assert [mark.text for mark in page.select(".answer .mark")] == ["source was changed"]

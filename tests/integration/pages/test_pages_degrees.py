@@ -69,7 +69,7 @@ def test_nothing_to_compare_against_is_said_once(show):
 def test_the_instructions_are_a_source(show):
     page = show(event(answer=RETURNS, instructions=f"You help shoppers. {RETURNS}"))
     mark = page.select_one(".answer a.mark")
-    assert mark.text == "I"
+    assert mark.text == "§"
     assert page.select_one(f"#instructions[open] {mark['href']}").text == RETURNS
 
 
