@@ -116,7 +116,7 @@ def _cause_of(status: EventStatus) -> str:
 def _failure_notice(failure: Failure, status: EventStatus) -> dict[str, Any]:
     """The status gives the cause, unless it has changed since the failure was reported."""
     if failure.will_retry:
-        cause = status.state if status.state in DELAYS else "unknown"
+        cause: str = status.state if status.state in DELAYS else "unknown"
     else:
         cause = _cause_of(status) if status.state == "failed" else "failed"
     return _notice(cause, failure.error)
