@@ -44,7 +44,7 @@ def are_erased(
     def is_erased(event: Mapping[str, Any], itself: str, *owners: str) -> bool:
         if itself in erased_at:
             return True
-        times = [erased_at[owner] for owner in owners if owner in erased_at]
+        times: list[datetime] = [erased_at[owner] for owner in owners if owner in erased_at]
         if not times or any(hold.covers(event) for hold in holds):
             return False
         return datetime.fromisoformat(event["created_at"]) <= max(times)

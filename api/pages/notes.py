@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-import sqlalchemy as sa
 from flask import Response, after_this_request, request
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -17,8 +16,7 @@ from agentaudit.api.context import caller, database, services
 from agentaudit.api.pages.preferences import cookie_path
 from agentaudit.shared.notes import NOTE_ID, Note
 from agentaudit.shared.store.integrity.lookup import changed_records
-from agentaudit.shared.store.notes import StoredNote, read_notes
-from agentaudit.shared.store.tables import records
+from agentaudit.shared.store.notes import StoredNote, read_notes, stored_note_ids
 
 MAX_NOTES = 50  # the latest of one log
 WAIT_SECONDS = 1.0  # for the worker to store a review, before the next page is shown
@@ -108,7 +106,7 @@ def _checked(reviews: list[SentReview]) -> list[SentReview]:
     ids = [review.note_id for review in reviews]
     statuses = services().outbox.statuses(ids)
     # The database comes second, and also answers when Redis has lost the status.
-    stored = set(database().scalars(sa.select(records.c.key).where(records.c.key.in_(ids))))
+    stored = stored_note_ids(database(), ids)
     for review, status in zip(reviews, statuses, strict=True):
         review.error = status.error or ""
         if review.note_id in stored:

@@ -60,6 +60,10 @@ def notes_as_json(
     }
 
 
+def stored_note_ids(connection: sa.Connection, note_ids: Iterable[str]) -> set[str]:
+    return set(connection.scalars(sa.select(records.c.key).where(records.c.key.in_(note_ids))))
+
+
 def latest_notes(kind: NoteKind) -> sa.Select[Any]:
     """Return a query for the `log_id` and `value` of each log's latest note of a kind."""
     later = records.alias("later")

@@ -34,7 +34,9 @@ class Backlog:
 
     def version(self) -> str | None:
         """Return the version that is stored or being built."""
-        return self._connection.scalar(sa.select(progress.c.version).where(self._progress))
+        query = sa.select(progress.c.version).where(self._progress)
+        version: str | None = self._connection.scalar(query)
+        return version
 
     def start_rebuild(self, version: str) -> None:
         """Have every stored log done again. Its present data is served until then."""

@@ -41,14 +41,15 @@ class ClockCheck:
 
     def _redis_time(self, default: datetime) -> datetime:
         try:
-            seconds, _ = self._redis.time()  # type: ignore[misc]
+            seconds, _ = self._redis.time()
         except ResponseError:  # not every Redis allows the command
             return default
         return datetime.fromtimestamp(seconds, UTC)
 
     def _last_stored_before_start(self, connection: sa.Connection) -> datetime | None:
         query = sa.select(logs.c.stored_at).where(logs.c.stored_at < self._started_at)
-        return connection.scalar(query.order_by(logs.c.id.desc()).limit(1))
+        newest: datetime | None = connection.scalar(query.order_by(logs.c.id.desc()).limit(1))
+        return newest
 
 
 def note_time(connection: sa.Connection, moment: datetime) -> None:

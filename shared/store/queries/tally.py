@@ -188,8 +188,8 @@ class Tally:
         query = self._select_groups(source, by, wanted)
         if not found:  # or else one of those could belong to a group that the limit cuts off
             query = query.limit(limit + 1)
-        for key, *sums in self._connection.execute(query).all():
-            found[key] = found[key].plus(_as_totals(sums))
+        for row in self._connection.execute(query).all():
+            found[row[0]] = found[row[0]].plus(_as_totals(row[1:]))
         largest = sorted(found, key=lambda key: (-found[key].runs, key))[:limit]
         relied_on = self._relied_on(largest) if by == "document" else {}
         items = [Group(key, found[key], relied_on.get(key, 0)) for key in largest]
@@ -384,7 +384,7 @@ class Tally:
         sums = [log_facts.c[name] for name in SUMS]
         if by in _COLUMN_OF:
             key = log_facts.c[_COLUMN_OF[by]]
-            no_calls = (sa.literal_column("0").label(name) for name in ("calls", "errors"))
+            no_calls = [sa.literal_column("0", sa.Integer).label(n) for n in ("calls", "errors")]
             query = sa.select(key.label("key"), *sums, *no_calls)
         else:
             key = log_labels.c.value
@@ -439,7 +439,8 @@ class Tally:
         columns = (rollups.c.start, rollups.c.histogram)
         parts = list(source.parts)
         for query in self._select_rollups(inner, self._filter_labels(), *columns):
-            for start, packed, *sums in self._connection.execute(query).all():
+            rows: Sequence[Sequence[Any]] = self._connection.execute(query).all()
+            for start, packed, *sums in rows:
                 parts.append(Part(start, Totals(*sums), unpack_histogram(packed)))
         starts = [start for start, _ in periods]
         by_period: list[list[Part]] = [[] for _ in periods]
