@@ -3,29 +3,32 @@
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from typing import Literal
 
 from agentaudit.shared.explain.matching import FREE_TEXT, IDENTIFYING, Evidence
-from agentaudit.shared.explain.passages import Document, Passage
+from agentaudit.shared.explain.passages import Document, Passage, read_passages
 from agentaudit.shared.explain.results import Argument, Source
 from agentaudit.shared.explain.terms import Term
 
 _MAX_ARGUMENTS = 500
+_MAX_LENGTH = 10_000  # of one call's arguments
 _SEARCHED_CHARACTERS = 500_000_000  # the sources' length times the number of ids
 _VALUE = re.compile(r"""(?:["'][^"']*["']\s*:\s*)?["']?(.*?)["']?""", re.DOTALL)
 _TOKEN = re.compile(r"[\w@.+#-]{3,100}", re.ASCII)
 _SURE_ID = re.compile(r"(?=.*[A-Za-z])(?:\D*\d){3}|.+@.+\.")
 
 
-def find_arguments(passages: list[Passage]) -> list[tuple[Passage, Term]]:
+def find_arguments(documents: list[Document]) -> list[tuple[Passage, Term]]:
     """Return the ids and figures in this run's arguments, with offsets in the arguments' text."""
-    found = [
-        (passage, term)
-        for passage in passages
-        if passage.document.is_arguments and passage.document.place.turn is None
-        for term in _terms(passage)
-    ]
-    return found[:_MAX_ARGUMENTS]
+    own = [one for one in documents if one.is_arguments and one.place.turn is None]
+    passages = (
+        p
+        for one in own[:_MAX_ARGUMENTS]
+        for p in read_passages(one, 0, min(len(one.text), _MAX_LENGTH))
+    )
+    found = ((passage, term) for passage in passages for term in _terms(passage))
+    return list(islice(found, _MAX_ARGUMENTS))
 
 
 def _terms(passage: Passage) -> Iterator[Term]:

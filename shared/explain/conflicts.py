@@ -83,16 +83,16 @@ def _other_figure(match: Match, term: Term, evidence: Evidence) -> Iterator[Conf
         return
     clause = claim.among(claim.clauses[term.clause] & ~term.bits)
     words = frozenset([lexicon.MONEY] * term.is_money).union(*[one.needs for one in clause])
-    rivals = [
-        one for one in _rivals(match, term, words, evidence) if one not in match.holders[term]
-    ]
+    rivals = _rivals(match, term, words, evidence)
     # Its clause says which record it is about, or else the sentence and the lines above it do.
     tiers = [_owners(claim)] if term.sort == "id" else [words & match.anchors, match.anchors]
     for tier in tiers if rivals else ():
         anchors = tier.difference(term.needs)
-        fits = [_fit(one, words, anchors) for one in facts]
+        fits = {_fit(one, words, anchors) for one in facts}
         for rival in rivals:
             if _outranks(rival, _fit(rival, words, anchors), facts, fits):
+                if best.record and rival.record and term.sort != "id" and rival.shape != best.shape:
+                    continue
                 figures = [f for f in rival.figures if f.sort == term.sort and f.strict]
                 stated = _stated(claim, term) if figures else set()
                 if figures and not any(figure.is_among(stated) for figure in figures):
@@ -109,7 +109,6 @@ def _rivals(match: Match, term: Term, words: frozenset[str], evidence: Evidence)
         fields = [one for one in named if one.label == best.label or _are_cousins(one, best)]
         if term.sort != "id":
             fields += best.record.fields[:MAX_HOLDERS] if words & best.label else []
-            fields = [one for one in fields if one.shape == best.shape]
     elif term.sort != "id":  # a field that answers the user, or that of the record named
         for name, named in evidence.fields.items():
             if len(words & name.keys) > (not best.document.is_users):
@@ -159,12 +158,14 @@ def _fit(passage: Passage, words: frozenset[str], anchors: frozenset[str]) -> fr
 
 
 def _outranks(
-    rival: Passage, fit: frozenset[str], holders: list[Passage], fits: list[frozenset[str]]
+    rival: Passage, fit: frozenset[str], holders: list[Passage], fits: set[frozenset[str]]
 ) -> bool:
     """Say whether a passage fits better than all the holders, or is from a repeat of their call."""
     if fit and all(one < fit for one in fits):
         return True
     new = rival.document
+    if holders and holders[0].document.place.turn is None:
+        return False
     if new.place.turn is not None or not new.arguments or fit not in fits:
         return False
     is_earlier = all(p.document.place.turn is not None and p.label == rival.label for p in holders)
@@ -198,7 +199,7 @@ def _other_state(match: Match, field: Passage, evidence: Evidence) -> Iterator[C
     if said[0].denied or any(one.record is None for one in holders):
         return
     owners = _owners(claim) - field.values
-    fits = [_fit(one, frozenset(), owners) for one in holders]
+    fits = {_fit(one, frozenset(), owners) for one in holders}
     for rival in evidence.fields[field.name][:MAX_HOLDERS]:
         is_other = rival.record is not field.record and rival.values.isdisjoint(claim.keys)
         if is_other and _outranks(rival, _fit(rival, frozenset(), owners), holders, fits):

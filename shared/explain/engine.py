@@ -61,7 +61,7 @@ def explain_run(answer: str, run: Any, earlier: Iterable[Any] = ()) -> Explanati
     excerpts = prefilter.excerpts(found.documents, list(claims.values()))
     reader = (passage for excerpt in excerpts for passage in read_passages(*excerpt))
     passages = list(islice(reader, _MAX_PASSAGES))
-    arguments = find_arguments(passages)
+    arguments = find_arguments(found.documents)
     terms = [term for claim in claims.values() for term in claim.terms]
     evidence = Evidence(passages, terms + [term for _, term in arguments])
 

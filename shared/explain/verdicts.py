@@ -142,6 +142,8 @@ def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
     shown = [passage for passage in facts if _is_telling(match, passage)]
     if not (shown or sources) and risk < model["flag"]:
         shown = facts[:1]
+        if facts[0].document.place.kind == "instructions":  # they share words with every reply
+            risk = max(risk, model["loose"][found.kind])
     shown += [passage for passage in match.chosen if passage not in facts]
     sources += [source for source in _sources(shown) if source not in sources]
     is_loose = risk >= model["loose"][found.kind]

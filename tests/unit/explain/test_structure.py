@@ -256,6 +256,12 @@ def test_risk_orders_the_three_degrees():
     assert 0 <= close.risk < loose.risk < flagged.risk <= 1
 
 
+def test_an_argument_is_traced_through_sources_too_large_to_read_whole():
+    calls = [call("read", "Nothing here. " * 9000 + "K4711"), call("open", "ok", {"id": "K4711"})]
+    (argument,) = explain_run("", {"tool_calls": calls}).arguments
+    assert cut(calls, argument.source) == "K4711"
+
+
 def test_each_argument_is_traced_to_what_came_before_it():
     arguments = {
         "user_id": "mia_li_3668",
