@@ -12,7 +12,7 @@ MIN_SOURCES = 3  # in which a word must be missing, to get a weight of its own
 RIDGE, WORD_RIDGE, SHARING = 0.1, 4.0, 2.0
 FLAG = 0.25
 # People marked a tenth even of the sentences that copy fields exactly, so doubt starts above that.
-LOOSE = {"prose": 0.064, "alone": 0.085, "mixed": 0.064, "fields": 0.13, "chinese": 0.064}
+LOOSE = {"prose": 0.064, "alone": 0.064, "mixed": 0.064, "fields": 0.13, "chinese": 0.064}
 
 
 def fit(rows):

@@ -31,7 +31,10 @@ def risk(kind: str, features: Features, words: list[str], model: dict[str, Any])
 
 
 def kind_of(match: Match, evidence: Evidence, is_alone: bool) -> str:
-    """Say which weights apply: those for fields, prose or a mix, or for Chinese prose."""
+    """Say which weights apply: those for prose, fields, a mix of both, or Chinese prose.
+
+    A long sentence that is the whole answer is "alone": no neighbour tells anything about it.
+    """
     has_fields = any(passage.record for passage in match.chosen)
     if match.claim.is_chinese:
         return "fields" if has_fields else "chinese"

@@ -66,7 +66,8 @@ def assess(matches: list[Match], evidence: Evidence, failures: Failures) -> list
         if claim.stance == "asserts" or error:
             found.kind = scoring.kind_of(match, evidence, is_alone=claims == 1)
             found.features = scoring.measure(match, evidence)
-            found.words = [t.needs[0] for t in match.missing if t.hint.endswith("…")]
+            if found.kind != "alone":  # the words' weights come from long answers
+                found.words = [t.needs[0] for t in match.missing if t.hint.endswith("…")]
             if found.fault:
                 found.features[found.fault] = 1
             elif claims <= _BRIEF_ANSWER and found.features.pop("null_denied", 0):
