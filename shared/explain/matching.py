@@ -226,6 +226,8 @@ def _counts(match: Match, passage: Passage, term: Term) -> bool:
 def _leaning(match: Match, passage: Passage, ids: frozenset[str]) -> float:
     """Prefer the record that the claim is about, and what it cites."""
     leaning = passage.document.rank * (0.6 if passage.is_question else 1)
+    if match.claim.label and passage.document.place.kind == "instructions":
+        leaning *= 0.4  # "Baggage: 0" reports a record, and not the rule on baggage
     for mark in match.claim.marks:
         if mark.number - 1 == passage.document.reference:
             return leaning * 1.2
