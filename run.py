@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> None:
         if testing or (arguments[0] in ("demo", "up") and not has_url):
             provide_redis()
     except (subprocess.CalledProcessError, OSError) as error:
-        sys.exit(f"The set-up failed. Mend this, and run it again: {error}")
+        sys.exit(f"The set-up failed. Fix this, and run it again: {error}")
     if testing:
         os.chdir(ROOT)
     module = ["pytest", *arguments[1:]] if testing else ["agentaudit", *arguments]

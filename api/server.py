@@ -173,7 +173,7 @@ class _Channel(HTTPChannel):
 
 
 class _Lingering(wasyncore.dispatcher):
-    """Throws away the rest of a refused body.
+    """Discards the rest of a refused body.
 
     Most clients read the answer only when they have sent everything. Had we closed, they would
     see a reset connection in place of the 413, and send the same body again.

@@ -61,7 +61,7 @@ class AuditClient:
         event_id: Any = None,
         created_at: datetime | str | float | None = None,
     ) -> Receipt:
-        """Hand over one run. Raises AuditWriteError only when it is nowhere safe."""
+        """Record one run. Raises AuditWriteError only when it is not known to be safe."""
         event = self._take(
             {
                 "scenario_id": scenario_id,
@@ -126,10 +126,10 @@ class AuditClient:
         return Run(record)
 
     def feedback(self, event_id: Any, rating: Literal["up", "down"], comment: str = "") -> Receipt:
-        """Hand over an end user's rating of a run, which need not be stored yet.
+        """Record an end user's rating of a run, which need not be stored yet.
 
         The receipt's id is the note's own, for `status` and `wait`. Raises AuditError if the
-        rating is neither `up` nor `down`, and AuditWriteError if the note is nowhere safe.
+        rating is neither `up` nor `down`, and AuditWriteError if the note may not be safe.
         """
         note = make_note(self._redactor, "feedback", event_id, rating, comment)
         return Receipt(note["note_id"], self._outbox.send([job_for(NotePayload(note))]))
@@ -174,7 +174,7 @@ class AuditClient:
         return Receipt(event["event_id"], state)
 
     def _ask_database(self, unknown: EventStatus) -> EventStatus:
-        """Ask the database, if it is within reach: Redis forgets a stored event after a while."""
+        """Ask the database, if it is reachable: Redis forgets a stored event after a while."""
         if not (self._settings.database_url or os.path.exists(self._settings.sqlite_path)):  # noqa: PTH110
             return unknown
         from agentaudit.shared.store.lookup import stored_status  # SQLAlchemy is slow to import

@@ -65,7 +65,7 @@ class Scanner:
         return changed
 
     def redact(self, text: str, found: Iterable[Detection] = ()) -> str:
-        """Return the text without its secrets. `found` holds those that its field gave away."""
+        """Return the text without its secrets. `found` holds those that its field revealed."""
         # A marker changes what stands beside it. Going on until a pass finds nothing is what
         # makes twice equal once; giving up the text keeps the number of passes bounded.
         for _ in range(MAX_PASSES):

@@ -1,4 +1,4 @@
-"""What each release stored still opens. Never mend a failure here by changing the fixtures."""
+"""What each release stored still opens. Never fix a failure here by changing the fixtures."""
 
 import base64
 import json

@@ -25,4 +25,4 @@ def migrate(engine: sa.Engine) -> None:
                 f"The database at {describe(engine)} was made by a newer agentaudit."
                 " Upgrade this one."
             ) from None
-    check_server(engine)  # last, since only a database that is up to date can be copied away
+    check_server(engine)  # last, since only a database that is up to date can be copied

@@ -19,7 +19,7 @@ _yes = click.option("--yes", is_flag=True, help="Do not ask first.")
 _no_rewrite = click.option(
     "--no-rewrite",
     is_flag=True,
-    help="Do not rewrite SQLite's file, which holds up the workers. Remnants may stay in it.",
+    help="Do not rewrite SQLite's file, which blocks the workers. Remnants may stay in it.",
 )
 
 
