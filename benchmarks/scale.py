@@ -171,7 +171,7 @@ def report(title, clients, options):
 def report_reindex(database, sized, options):
     """Run `reindex` on each database while logs are stored, until it has rebuilt enough of them."""
     print(f"\n| {database}: reindex | Rebuilt | Stored meanwhile | Peak MB, half way | At end |")
-    print("|---|---|---|---|---|")
+    print("|---|---|---|---|---|", flush=True)
     for size, settings in sized.items():
         before = Filler(settings).count
         with ingesting([settings], options.rate or 50, analyses=False):

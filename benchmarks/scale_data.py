@@ -141,6 +141,10 @@ class Filler:
 
     def fill(self, size, copying):
         """With `copying`, all days but the first and the last are copies of the first."""
+        self._builder.start_rebuilds()
+        with self.engine.connect() as connection:
+            if self.count and connection.scalar(sa.select(sa.func.max(progress.c.rebuild_id))):
+                raise RuntimeError("Another version filled this folder. Use a new one.")
         if self.count >= size:
             self.add(0)  # which analyses what an earlier run left waiting
             return
