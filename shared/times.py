@@ -26,12 +26,12 @@ _TIME = re.compile(
     r"(?<!\d)(?P<hour>\d{1,2})[:时点](?P<minute>\d{1,2})分?"
     r"(?::?(?P<second>\d{1,2})(?:[.,](?P<fraction>\d+))?秒?)? ?(?P<after>[ap]\.?m\.?)?"
     r" ?(?:z|utc|gmt)? ?(?:(?P<sign>[+-])(?P<hours>\d{1,2}):?(?P<minutes>[0-5]\d)?)?"
-    r"(?: \(.*\)|\[.*\]| utc$)?"
+    r"(?: \(.*\)|\[.*\]| utc$|(?<=[+-]\d{4}) [a-z]{3,5}$)?"
 )
 _NAMES_UTC = re.compile(r"\dz|\bz\b|utc|gmt")
 _DATE_FILLER = re.compile(
     r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b|\bat\b|(?:星期|周).|"
-    r"[-/.,:年月日号]"
+    r"[-/.,:@年月日号]"
 )
 _ADVICE = "write it as 2026-12-25T08:00:00Z"
 

@@ -15,6 +15,7 @@ from agentaudit.shared.event.serializer import (
 )
 from agentaudit.shared.formats.results import FrameworkResult, ResultReader
 from agentaudit.shared.formats.steps import is_step
+from agentaudit.shared.formats.tool_errors import reported_error
 from agentaudit.shared.formats.values import as_text, decoded
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.settings import Settings
@@ -72,7 +73,8 @@ class ResultFields:
 
     def _collect(self, event: Mapping[Any, Any], given: Any, members: dict[Any, Any]) -> None:
         unknown = self._take_own_fields(members)
-        unknown_beside = self._take_own_fields(_beside_result(event))
+        beside = _beside_result(event)
+        unknown_beside = self._take_own_fields(beside)
         if isinstance(given, BaseException):
             with suppress(Exception):  # an object's own code may raise anything
                 self.fields = self._reader().read_exception(given) | self.fields
@@ -80,6 +82,7 @@ class ResultFields:
             unknown_beside = self._take_framework_fields(event, unknown_beside)
         elif unknown or (not members and not is_empty(given)):
             unknown = self._take_framework_fields(given, unknown)
+        self._take_failure(members or beside)
         self.extras = [*unknown.items(), *unknown_beside.items()]
         if not all(is_empty(value) for _, value in self.extras) and not self._has_outcome():
             self.unread = True
@@ -134,6 +137,16 @@ class ResultFields:
             return rest
         self.fields["raw_output"] = rest or None
         return {}
+
+    def _take_failure(self, members: dict[Any, Any]) -> None:
+        """Take a failure that has no field of ours, such as `success: false` or `code: 500`."""
+        if not (is_empty(self.fields.get("error")) and is_empty(self.fields.get("status"))):
+            return
+        simple = {name: value for name, value in members.items() if type(value) in (str, int, bool)}
+        # Beside an answer, `outcome: denied` is the application's data.
+        error = reported_error(simple | {"answer": self._has_outcome()})
+        if error:
+            self.fields["error"] = error
 
     def _has_outcome(self) -> bool:
         """Return whether the fields say how the run ended. An answer given as empty text does."""

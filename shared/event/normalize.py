@@ -1,6 +1,7 @@
 """Turns fields of any accepted shape into an event of strict JSON, not yet redacted."""
 
 import hashlib
+import re
 import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -20,6 +21,8 @@ from agentaudit.shared.settings import Settings
 from agentaudit.shared.times import parse_utc_time
 
 MAX_EVENT_ID_LENGTH = 128
+
+_HTTP_FAILURE = re.compile(r"[45]\d\d")
 
 
 def read_id(value: object) -> str:
@@ -75,6 +78,8 @@ class Normalizer:
         if error in ("false", "0", "{}", "[]") and type(get("error")) is not str:
             error = ""  # other ways of saying that there was none
         status = read_status(self._text(get("status"), "agent_result.status"), error)
+        if not error and _HTTP_FAILURE.fullmatch(status):
+            error = f"HTTP {status}"
         answer, reasoning = self._answer(get("answer"))
         steps = [as_step(step) for step in self._list(get("steps"), "agent_result.steps")]
         if reasoning:

@@ -59,6 +59,7 @@ _MODEL = Aliases(
     " model.modelId"
 )
 _USAGE = Aliases("usage_metadata usage response_metadata.token_usage response_metadata.usage")
+_FINISH_REASON = Aliases("finish_reason response_metadata.finish_reason")
 _AGENT = Aliases("agent name")
 # How frameworks open a tool's result that they send in the user's name.
 _OBSERVATIONS = ("Observation:", "Tool result:", "<tool_response>")
@@ -84,6 +85,7 @@ class Message:
     instructions: str = ""  # those in force, where a framework notes them on each message
     agent: str = ""
     model: str = ""
+    finish_reason: str = ""
     usage: Usage | None = None
 
     @property
@@ -141,6 +143,7 @@ def read_message(fields: dict[str, Json], role: str) -> Message:
         message.reasoning = message.reasoning or _REASONING.label(fields) or tagged
         message.usage = next(filter(None, map(read_usage, _USAGE.values(fields))), None)
         message.agent = _AGENT.label(fields)
+        message.finish_reason = _FINISH_REASON.label(fields)
     return message
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from agentaudit.shared.formats.messages import Message, read_messages
+from agentaudit.shared.formats.messages import Message, are_blocks, read_messages
 from agentaudit.shared.formats.shapes import (
     Shape,
     all_values,
@@ -138,6 +138,8 @@ class ResultReader:
             value = [self._item(item, shape["item"]) for item in items]
         else:
             value = as_list(self._get(result, shape, "messages"))
+        if shape["messages"] == "." and are_blocks(value):
+            return read_messages(value, "assistant")
         if "role" in shape:
             value = [{"role": shape["role"]} | item for item in value if isinstance(item, dict)]
         found = [read_messages(item) for item in value]

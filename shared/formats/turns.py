@@ -118,7 +118,7 @@ class _Turn:
         self._agent = self._model = ""
         self._answer_step: dict[str, Json] = {}
         self._structured_output: Json = None
-        self._paused = self._has_unknown = False
+        self._paused = self._filtered = self._has_unknown = False
 
     def add(self, message: Message) -> None:
         if message.role == "assistant":
@@ -145,6 +145,8 @@ class _Turn:
         status = ""
         if self._paused:
             status = "paused"
+        elif self._filtered:
+            status = "blocked"
         elif self._has_unknown and not answer:  # it may be in what was not understood
             status = "unread"
         return {
@@ -171,6 +173,7 @@ class _Turn:
         usage = message.usage or Usage()
         self._usage += usage
         self._paused = False
+        self._filtered = message.finish_reason == "content_filter"
         step = self._add_step(
             "model",
             model=message.model,

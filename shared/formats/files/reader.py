@@ -191,6 +191,8 @@ class FileReader:
             self._counts["Runs with an empty answer"] += 1
         elif not (is_own or event["user_input"]):
             self._counts["Runs with no question (--field user_input=NAME names it)"] += 1
+        if not (is_own or fields.get("created_at")):
+            self._counts["Runs with no time, dated now (--field created_at=NAME names it)"] += 1
         if not (is_own and self._is_stream and not fields.get("created_at")):
             self._identify(event, fields)
         yield line, event

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from agentaudit.shared.event.text import free_name
 from agentaudit.shared.formats.messages import read_messages
+from agentaudit.shared.formats.tool_errors import is_no_error
 from agentaudit.shared.formats.turns import read_turn
-from agentaudit.shared.formats.values import as_number, decoded
+from agentaudit.shared.formats.values import Aliases, as_number, decoded
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.times import fold
 
@@ -18,7 +19,9 @@ Record = dict[str, Json]
 _NAMES = tomllib.loads(Path(__file__).with_name("names.toml").read_text(encoding="utf-8"))
 _TOKEN_COUNTS = ("input_tokens", "output_tokens", "total_tokens")
 _CONTENT = {"user_input", "answer", "agent_result", "messages"}
+_SPEAKERS = ("user", "用户")
 _WHOLE_NUMBER = re.compile(r"(\d{1,3}(?:[,.' ]\d{3}){1,4}|\d{1,15})(?:[.,]0{1,2})?")
+_WRAPPED_TIME = Aliases("$date.$numberLong $date _seconds seconds")  # MongoDB, Firestore
 _TIME_OF_DAY = re.compile(r"[^\d]*\d{1,2}:\d\d")
 
 
@@ -43,6 +46,9 @@ def is_event(record: Record) -> bool:
 
 def unwrap(record: Record) -> list[Json]:
     """Return the records that this one wraps, or else this one."""
+    rows = _rows_of_columns(record)
+    if rows:
+        return rows
     if any(_has_content(field, record[key]) for field, key in _match_keys(tuple(record)).items()):
         return [record]
     for name in _NAMES["envelopes"]:
@@ -57,6 +63,24 @@ def unwrap(record: Record) -> list[Json]:
         if items and isinstance(items, list) and all(isinstance(item, dict) for item in items):
             return items
     return [record]
+
+
+def _rows_of_columns(record: Record) -> list[Json]:
+    """Return the rows of a table that is saved by column, as pandas and Ragas do."""
+    columns = {}
+    for name, cells in record.items():
+        if isinstance(cells, dict) and all(map(str.isdecimal, cells)):
+            columns[name] = cells
+        elif isinstance(cells, list):
+            columns[name] = {str(number): cell for number, cell in enumerate(cells)}
+        else:
+            return []
+    questions = columns.get(_match_keys(tuple(record)).get("user_input", ""), {})
+    if any(cells.keys() != questions.keys() for cells in columns.values()):
+        return []
+    if not all(isinstance(question, str | None) for question in questions.values()):
+        return []
+    return [{name: cells[row] for name, cells in columns.items()} for row in questions]
 
 
 def _is_lifted(key: str) -> bool:
@@ -81,9 +105,12 @@ def rename(record: Record, chosen: Mapping[str, str]) -> tuple[Record, dict[str,
         if key is not None or value is not None:
             fields[field], sources[field] = value, path
             rest.pop(key or "", None)
-    for field, key in _match_keys(tuple(rest)).items():
+    keys = _match_keys(tuple(rest))
+    for field, key in keys.items():
         if field in fields:
             continue
+        if _plain(key) in _SPEAKERS and "user_input" not in keys | fields:
+            continue  # the column may hold what the user said
         if is_event(record) and field != "user_input":
             continue  # an event's unknown fields are its metadata
         if _fits(field, key, rest[key]):
@@ -132,6 +159,10 @@ def _follow(value: Json, path: str) -> Json:
 
 def _fold_in(fields: Record, rest: Record, sources: dict[str, str]) -> None:
     """Put what the record spreads over columns, or nests, where an event has it."""
+    if isinstance(fields.get("created_at"), dict):
+        fields["created_at"] = _WRAPPED_TIME.first(fields["created_at"]) or fields["created_at"]
+    if "error" in fields and is_no_error(str(fields["error"])):
+        del fields["error"]
     if "date" in fields and _TIME_OF_DAY.match(str(fields["created_at"] or "0:00")):
         fields["created_at"] = f"{fields.pop('date')} {fields['created_at'] or ''}".strip()
     if "latency_seconds" in fields and "latency_ms" not in fields:
@@ -148,8 +179,13 @@ def _fold_in(fields: Record, rest: Record, sources: dict[str, str]) -> None:
     if "messages" in sources and has_answer and "user_input" not in fields:  # a gateway's log
         fields["user_input"] = read_turn(read_messages(fields["messages"])).get("user_input", "")
     is_foreign = sources.get("answer", "answer") not in ("answer", "final_answer")
-    if is_foreign and isinstance(fields["answer"], dict | list) and "agent_result" not in fields:
-        fields["agent_result"] = fields.pop("answer")  # a framework's result
+    if is_foreign and _is_result(fields["answer"]) and "agent_result" not in fields:
+        fields["agent_result"] = decoded(fields.pop("answer"))
+
+
+def _is_result(answer: Json) -> bool:
+    """Say whether this is a framework's result. JSON text with no message in it is an answer."""
+    return isinstance(answer, dict | list) or bool(read_messages(answer))
 
 
 def _count(value: Json) -> Json:
@@ -163,6 +199,8 @@ def _count(value: Json) -> Json:
 def _open_input(fields: Record, rest: Record, name: str) -> None:
     """Find the question within a request or a chain's inputs, and keep those whole beside it."""
     given = fields["user_input"]
+    if read_messages(given):  # a database keeps a request as JSON text
+        given = decoded(given)
     if not isinstance(given, dict | list):
         return
     turn = read_turn(read_messages(given))

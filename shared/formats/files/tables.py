@@ -31,6 +31,7 @@ _STRUCTURED_FIELDS = (
 _ID_FIELDS = ("event_id", "scenario_id", "conversation_id", "user_id", "created_at")
 _TIME_FIELDS = ("created_at", "date")
 _YEAR_LAST = re.compile(r"^(\d\d?)[/.-](\d\d?)[/.-](\d{4})")
+_NULLS = ("NULL", "\\N")  # as databases export them
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?E\+\d\d")
 _PAYLOAD_COLUMNS = ("input", "inputs", "output", "outputs", "request", "response")
 
@@ -170,7 +171,7 @@ def _read_row(row: list[str], names: dict[str, str | None], date_order: str | No
         if is_export:
             cell = unescape_cell(cell)
         elif field not in _TEXT_FIELDS:
-            cell = cell.strip()
+            cell = "" if cell in _NULLS else cell.strip()
         if date_order and field in _TIME_FIELDS:
             cell = _YEAR_LAST.sub(date_order, cell)
         if field in _STRUCTURED_FIELDS or name.lower() in _PAYLOAD_COLUMNS:

@@ -89,7 +89,7 @@ def _is_side(node: Node, answered: Node | None, following: list[Node]) -> bool:
     if node.calls_tools and (not answered or any(n.kind == "tool" for n in following)):
         return False
     if not (node.text or node.calls_tools):
-        return False
+        return node.failed and answered is not None and looks_like_side_call(node)
     reviews_reply = answered is not None and _reviews(node, answered)
     if looks_like_side_call(node):
         feeds_next = any(_is_given(later, node.reply) for later in following)

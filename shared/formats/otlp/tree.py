@@ -233,12 +233,17 @@ class Node:
                 return outcome
         if self.kind == "guardrail" and self._has_tripped(has_error):
             return "blocked"
-        reasons = as_list(self.first("finish_reason")) if self.kind == "model" else []
-        if any(str(reason).lower() in WORDS["filtered"] for reason in reasons):
+        if self.kind == "model" and self._was_filtered():
             return "blocked"
         if has_error and not PATTERNS["control"].search(cause):
             return "failed"
         return ""
+
+    def _was_filtered(self) -> bool:
+        reasons = as_list(self.first("finish_reason"))
+        replies = self.outputs or read_messages(self.first("output"))  # it may have no text left
+        reasons += [message.finish_reason for message in replies]
+        return any(str(reason).lower() in WORDS["filtered"] for reason in reasons)
 
     def _has_tripped(self, has_error: bool) -> bool:
         if has_error:

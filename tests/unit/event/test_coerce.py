@@ -27,6 +27,8 @@ from agentaudit.shared.errors import InvalidEventError
         "25/Dec/2026:16:00:00 +0800",
         "December 25th, 2026 at 8:00 a.m.",
         "Fri, 25 Dec 2026 08:00:00 GMT",
+        "Dec 25, 2026 @ 08:00:00.000",
+        "2026-12-25 16:00:00 +0800 CST",
         "Fri Dec 25 08:00:00 UTC 2026",
         "Fri Dec 25 2026 16:00:00 GMT+0800 (中国标准时间)",
         "20261225T080000Z",

@@ -58,6 +58,10 @@ REPLIES = {
         "content": [{"type": "text", "text": "Yes.", "citations": [{"cited_text": "30 days."}]}],
     },
     "a graph's state": {"draft": "Yes.", "grade": "PASS", "documents": [CHUNK]},
+    "sources": {"code": "0000", "message": "done", "data": {"reply": "Yes.", "sources": [CHUNK]}},
+    "a message in a state": {"generation": {"type": "ai", "content": "Yes."}, "documents": [CHUNK]},
+    "blocks": {"output": [{"type": "text", "text": "Yes."}], "source_documents": [CHUNK]},
+    "bedrock": {"output": {"text": "Yes."}, "citations": [{"retrievedReferences": [CHUNK]}]},
     "langserve": {"output": {"result": "Yes.", "source_documents": [CHUNK]}},
 }
 
@@ -82,6 +86,10 @@ def test_a_reply_gives_its_answer_and_chunks(intake, name):
     [
         {"code": "invalid_param", "message": "down", "status": 400},
         {"code": 102, "message": "down"},
+        {"code": 500, "msg": "down", "data": {"answer": ""}},
+        {"success": False, "response": "Sorry.", "message": "down"},
+        {"is_error": True, "result": "Sorry.", "reason": "down"},
+        {"choices": [{"message": {"content": "Ye"}, "error": {"message": "down"}}]},
         {"code": 0, "data": {"answer": "**ERROR**: down", "reference": {}}},
         {"code": 0, "data": "**ERROR**: down"},
         {"answer": "**ERROR**: down", "reference": {}},
@@ -95,6 +103,42 @@ def test_an_error_reply_is_a_failed_run(intake, reply):
     result = read(intake, reply)
     assert result["status"] == "failed"
     assert "down" in result["error"]
+
+
+def test_an_http_error_as_the_status_is_an_error(intake):
+    result = read(intake, {"status": 503, "answer": ""})
+    assert (result["status"], result["error"]) == ("503", "HTTP 503")
+
+
+def test_a_states_own_outcome_is_no_failure(intake):
+    state = {"messages": [{"role": "assistant", "content": "No."}], "outcome": "denied"}
+    assert read(intake, state)["status"] == "success"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"choices": [{"finish_reason": "content_filter", "message": {"content": None}}]},
+        {"promptFeedback": {"blockReason": "SAFETY"}},
+        {"output": {"text": "Sorry."}, "stopReason": "guardrail_intervened"},
+        {"type": "ai", "content": "Ye", "response_metadata": {"finish_reason": "content_filter"}},
+    ],
+)
+def test_a_filtered_reply_is_blocked(intake, reply):
+    assert read(intake, reply)["status"] == "blocked"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"response": "Yes.", "done": True, "context": [1, 2], "eval_count": 120},
+        {"raw": "Yes.", "tasks_output": [{"raw": "Yes."}], "token_usage": TOKENS},
+    ],
+)
+def test_a_reply_without_chunks_gives_its_answer_and_tokens(intake, reply):
+    result = read(intake, reply)
+    assert (result["answer"], result["references"]) == ("Yes.", [])
+    assert result["usage"]["total_tokens"] == 120
 
 
 def test_json_text_is_a_reply_only_if_a_provider_wrote_it(intake):
@@ -123,11 +167,6 @@ def test_a_workflows_only_output_is_its_answer(intake):
     reply = {"workflow_run_id": "w", "data": WORKFLOW | {"outputs": {"回复": "Yes."}}}
     result = read(intake, reply)
     assert (result["answer"], result["latency_ms"]) == ("Yes.", 1500)
-
-
-def test_a_filtered_reply_is_blocked(intake):
-    choice = {"finish_reason": "content_filter", "message": {"content": None}}
-    assert read(intake, {"choices": [choice]})["status"] == "blocked"
 
 
 def test_vercels_steps_are_not_taken_for_ours(intake):

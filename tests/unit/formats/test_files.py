@@ -107,6 +107,35 @@ def test_common_names_need_no_flag(send, content):
     assert "Read as " in sent.said
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        table(["Question Text", "Answer Text", "Asked At"], [Q, A, WHEN]),
+        table(["问题内容", "回答内容", "对话时间"], [Q, A, WHEN]),
+        table([*FLAT, "error", "session_id"], [*FLAT.values(), "N/A", "NULL"]),
+        FLAT | {"timestamp": {"$date": WHEN}},
+        FLAT | {"timestamp": {"_seconds": 1740823200, "_nanoseconds": 0}},
+        {name: [value] for name, value in FLAT.items()},
+        {name: {"0": value} for name, value in FLAT.items()},
+        {"request": json.dumps({"messages": CHAT[:4]}), "response": json.dumps(REPLY), "ts": WHEN},
+    ],
+)
+def test_a_record_as_a_database_or_a_data_frame_saves_it(send, content):
+    (run,) = send(content).runs
+    assert (run.user_input, run.answer, run.created_at) == (Q, A, WHEN)
+    assert (run.status, run.conversation_id) == ("success", "")
+
+
+def test_a_user_column_is_an_id_only_beside_a_question(send):
+    assert send(FLAT | {"user": "li"}).runs[0].user_id == "li"
+    assert send({"user": Q, "response": A}).runs[0].user_id == ""
+
+
+def test_records_whose_time_was_not_found_are_counted(send):
+    assert "no time" in send({"query": Q, "answer": A, "when": WHEN}).said
+    assert "no time" not in send(FLAT).said
+
+
 def test_a_record_keeps_all_its_fields(send):
     record = {"id": 7, "sessionId": "c", "userId": "u", "contexts": ["x"], "model": "m"}
     (run,) = send(FLAT | record | {"latency_s": 1.5, "prompt_tokens": 3, "shop": "b"}).runs

@@ -208,6 +208,47 @@ def test_a_failure_in_any_spelling(fields, error):
 @pytest.mark.parametrize(
     "result",
     [
+        "Error retrieving order A1: locked",
+        "Command failed with exit code 1",
+        "Exit code 127\nno such program",
+        "bash: foo: command not found",
+        "HTTP 503 Service Unavailable",
+        "Request timed out",
+        "Permission denied",
+        "Could not connect to the database",
+        "❌ Error: down",
+        "foo is not a valid tool, try one of [bar].",
+        "查询失败，请稍后重试",
+        "{'success': False, 'message': 'down'}",
+        {"Success": False},
+        {"code": -1, "msg": "库存查询失败"},
+        {"error_code": "NOT_FOUND", "message": "No order A1"},
+        {"status": "FAILED", "reason": "down", "request_id": "r"},
+        {"type": "about:blank", "title": "Not Found", "status": 404},
+        {"type": "error", "message": "down"},
+        {"result": {"error": "down"}},
+        {"content": [text("Error: down")], "isError": False},
+        [{"error": "down"}],
+    ],
+)
+def test_a_result_that_reports_a_failure(result):
+    (call,) = read_tool_calls([{"name": "f", "arguments": {}, "result": result}])
+    assert call.error
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "Error handling in Python: a guide",
+        "Unable to log in? Reset your password.",
+        "Could not find any open orders.",
+        "Request failed payments by email.",
+        "操作失败率为 2%",
+        {"code": 123456, "message": "Verification code sent"},
+        {"error": "N/A", "data": 1},
+        {"error": {"code": None, "message": None}, "data": 1},
+        {"title": "Log", "content": "Error: a line of the file"},
+        [{"job": 7, "error": "the row that was asked for"}],
         "Error codes are listed in the manual.",
         "Error rate: 2%",
         "Failed: 0, passed: 10",

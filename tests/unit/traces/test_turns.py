@@ -102,6 +102,21 @@ def test_a_short_answer_after_a_plan_or_a_search_is_the_answer():
         assert pairs(*under({}, *calls)) == [(Q1, "Yes.")]
 
 
+def test_a_title_maker_that_fails_does_not_cost_the_answer():
+    title = span(3, 1, chat([says("user", f"Write a title for: {Q1}")]), error="429")
+    [event] = events_of(*under({}, MAIN), title)
+    result = event["agent_result"]
+    assert (result["status"], result["answer"]) == ("success", A1)
+    assert "429" in result["steps"][-1]["error"]
+
+
+@pytest.mark.parametrize("text", ["", "Yes, you"])
+def test_a_reply_that_says_it_was_filtered_is_blocked(text):
+    reply = says("assistant", text) | {"finish_reason": "content_filter"}
+    [event] = events_of(*under({}, chat([says("user", Q1)], reply)))
+    assert event["agent_result"]["status"] == "blocked"
+
+
 def test_a_user_may_ask_for_a_title():
     question = "Write a title for my essay on shoes."
     assert pairs(*under({}, call(question, "Soles"))) == [(question, "Soles")]
