@@ -25,7 +25,7 @@ LAST_POSITION = 2**63 - 1
 MAX_VALUES = 100  # of one filter, and of metadata keys
 
 SINGLE = ("q", "deep", "failed", "flagged", "unpriced", "tz", "since", "until", "limit", "cursor")
-"""The parameters that cannot be repeated."""
+"""The parameters that take one value. If one is repeated, its first counts."""
 
 _CURSOR = re.compile(r"(older|newer)-([0-9]{1,19})")
 _LOST_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d(?::?\d\d)?)$")  # a bare + in a URL is a space
@@ -122,8 +122,6 @@ class Filters(BaseModel):
                 given["meta"][name.removeprefix(META)] = values
             elif name not in SINGLE:
                 given[name] = values
-            elif len(values) > 1:
-                raise FilterError(name, "should be given only once")
             else:
                 given[name] = values[0]
         try:

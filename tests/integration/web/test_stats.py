@@ -56,6 +56,6 @@ def test_a_count_that_was_cut_short_says_so(stats, monkeypatch):
 
 
 def test_a_bad_parameter_is_named(stats):
-    for query in ("group_by=week", "group_by=meta.", "finding=odd", "since=2026-01-01&since=x"):
+    for query in ("group_by=week", "group_by=meta.", "finding=odd", "since=x"):
         reply = stats(query)
         assert (reply["status"], reply["detail"].split(":")[0]) == (400, query.split("=")[0])
