@@ -19,12 +19,20 @@ from agentaudit.shared.event.intake import IDS
 from agentaudit.shared.event.normalize import read_id
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.notes import Note, read_note
-from agentaudit.shared.queue.jobs import FORMAT, FUNCTION, NOBODY, OUR_SPANS, Job, Sender, pack
+from agentaudit.shared.queue.jobs import (
+    BOOKKEEPING,
+    FORMAT,
+    FUNCTION,
+    NOBODY,
+    OUR_SPANS,
+    Job,
+    Sender,
+    pack,
+)
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.scope import Scope
 from agentaudit.shared.spans import MAX_SPAN_LEVELS, TRACE_KEY, redact_spans
 
-BOOKKEEPING = Sender("", "bookkeeping", "")  # no run, and nobody to tell
 MAX_JOB_DEPTH = 190  # levels; above any limit that may be set before a replay
 
 
