@@ -20,6 +20,8 @@ class Removal(BaseModel):
     """Logs that did not match the ledger when they went: a removal must not hide an edit."""
     records: list[int] = []
     altered_records: list[int] = []
+    unverified: dict[int, str] = {}
+    """By index, the hash of each leaf whose signer was unknown, for `verify` to judge later."""
 
 
 class Record(BaseModel):

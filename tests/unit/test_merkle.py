@@ -94,4 +94,6 @@ def test_the_canonical_form_is_the_documented_one():
         "\0agentaudit log 1\n2:ab,1:7,2:12,6:你好,26:2026-01-01 00:00:00.000000,"
         "26:0001-01-01 00:00:00.500000," + "0:," * 6 + "-," + "0:," * 10
     )
-    assert log_hash(row) == sha256(text.encode()).digest()
+    assert log_hash(row | {"instructions": None, "steps": None}) == sha256(text.encode()).digest()
+    text = text.replace("log 1", "log 2") + "3:Hi.,2:[],"
+    assert log_hash(row | {"instructions": "Hi.", "steps": "[]"}) == sha256(text.encode()).digest()

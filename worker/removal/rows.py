@@ -9,11 +9,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.ledger.entry import Removal, RemovalKind
+from agentaudit.shared.ledger.leaf import entry_hash
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.settings import MIB
 from agentaudit.shared.store.accesses import logs_shown, read_access_records
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
-from agentaudit.shared.store.integrity.stored import any_text, logs_with_leaves
+from agentaudit.shared.store.integrity.stored import any_text, logs_with_leaves, stored_hash
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import leaves, logs, records, waiting_notes
 from agentaudit.worker import derived, tombstones
@@ -42,13 +43,16 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
         return 0
     entry = Removal(removed_at=datetime.now(UTC), kind=selection.kind, logs={})
     keys, event_ids, turns, size = [], [], [], 0
-    for row, is_altered in _checked_logs(connection, context, logs.c.id.in_(log_ids)):
+    for row, state in _checked_logs(connection, context, logs.c.id.in_(log_ids)):
         keys.append(derived.LogKey(row["id"], row["position"]))
         event_ids.append(row["event_id"])
         if row["leaf_index"] is not None:
             entry.logs[row["id"]] = row["leaf_index"]
-        if is_altered:  # or whoever can edit a date could have retention sign a log's removal
+        # Or whoever can edit a date could have retention sign a log's removal.
+        if state == "changed":
             entry.altered.append(row["id"])
+        elif state == "unverifiable":
+            entry.unverified[row["leaf_index"]] = stored_hash(row).hex()
         elif row["conversation_id"]:
             turns.append(Turn(row["conversation_id"], row["user_id"], row["position"]))
         size += sum(len(value) for value in row.values() if isinstance(value, str))
@@ -74,7 +78,7 @@ def altered_logs(
 ) -> list[int]:
     """Return the ids of the logs to be removed that are not what the ledger sealed."""
     checked = _checked_logs(connection, context, selection.where & ~held_logs(connection))
-    return [row["id"] for row, is_altered in checked if is_altered]
+    return [row["id"] for row, state in checked if state == "changed"]
 
 
 def remove_records(
@@ -101,13 +105,13 @@ def remove_old_waiting_notes(connection: sa.Connection, before: datetime) -> Non
 
 def _checked_logs(
     connection: sa.Connection, context: WorkerContext, where: sa.ColumnElement[bool]
-) -> Iterator[tuple[sa.RowMapping, bool]]:
-    """Yield each log with whether it was altered. One whose key is unknown was not."""
+) -> Iterator[tuple[sa.RowMapping, str]]:
+    """Yield each log with the state of its integrity."""
     checker = _checker(connection, context)
     query = logs_with_leaves(connection.dialect.name).where(where).order_by(logs.c.id)
     with any_text(connection), connection.execute(query.execution_options(yield_per=8)) as rows:
         for row in rows.mappings():
-            yield row, checker.check_log(row).state == "changed"
+            yield row, checker.check_log(row).state
 
 
 def _seal_removal(
@@ -117,6 +121,9 @@ def _seal_removal(
     checker = _checker(connection, context)
     with any_text(connection):
         states = {each: checker.check_record(each) for each in record_ids}
+        for each, found in states.items():
+            if found.state == "unverifiable":
+                entry.unverified[each] = entry_hash(checker.entry_text(each)).hex()
     # A forged row may have taken the index of another leaf, which must stay as it is.
     entry.records = [each for each, found in states.items() if found.reason != "unsigned"]
     entry.altered_records = [each for each, found in states.items() if found.state == "changed"]

@@ -11,6 +11,7 @@ from agentaudit.shared.ledger.entry import Record, Removal, parse_entry
 from agentaudit.shared.ledger.leaf import entry_hash
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.integrity.stored import (
+    LEAVES,
     Leaf,
     stored_digest,
     stored_hash,
@@ -167,6 +168,14 @@ class BatchVerifier:
             yield Violation(Fault.CHANGED_THEN_REMOVED, log_id)
         for record_id in removal.altered_records:
             yield Violation(Fault.RECORD_CHANGED_THEN_REMOVED, record_id)
+        for index, removed_hash in removal.unverified.items():
+            row = self._connection.execute(LEAVES.where(leaves.c.leaf_index == index)).first()
+            if row is None or Leaf(*row).hash.hex() == removed_hash:
+                continue
+            if row.log_id is None:
+                yield Violation(Fault.RECORD_CHANGED_THEN_REMOVED, index)
+            else:
+                yield violation(Fault.CHANGED_THEN_REMOVED, row.log_id)
         for table, ids, fault in (
             (logs, list(removal.logs), Fault.RETURNED),
             (records, removal.records, Fault.RECORD_RETURNED),

@@ -67,7 +67,7 @@ def test_each_role_opens_only_its_routes(web, store, bearer, role):
     headers = bearer("li", role)
     for rule, method, path in walk(web):
         allowed = rule in ASKING or (rule in SENDING) == (role == "write")
-        if rule.endswith("/reviews") and method != "GET":
+        if rule.endswith("/reviews") and method not in ("GET", "HEAD"):
             allowed = role == "review"
         with web.open(path, method=method, headers=headers) as reply:
             assert (reply.status_code not in (401, 403)) == allowed, (method, rule)
