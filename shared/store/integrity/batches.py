@@ -80,13 +80,15 @@ class BatchVerifier:
     def _identify(self, state: LeafState) -> Iterator[Violation]:
         """Find out which log stood at this place, even if its leaf no longer says so."""
         leaf = state.leaf
-        if state.is_entry or (state.is_missing and leaf.index in self._awaited):
+        removal = self._checker.removal_of(leaf)
+        was_record = removal is not None and leaf.index in removal.records
+        if state.is_entry or was_record or (state.is_missing and leaf.index in self._awaited):
             state.is_entry = True
             self._awaited.discard(leaf.index)
             return
         if leaf.erased_by is not None:
             self._awaited.add(leaf.erased_by)
-        if state.current == leaf.hash or self._checker.removal_of(leaf):
+        if state.current == leaf.hash or removal:
             if self._lost:
                 yield from self._name_lost(before=state.log_id)
             self._last_id = state.log_id
