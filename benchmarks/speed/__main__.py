@@ -1,4 +1,4 @@
-"""python -m benchmarks.speed [MEASURE ...] [--phoenix VENV] [--mlflow VENV]
+"""python -m benchmarks.speed [MEASURE ...] [--real FILE] [--phoenix VENV] [--mlflow VENV]
 
 Measures: ingest, drain, latency, memory, workers, size. With none named, all run.
 """
@@ -8,19 +8,31 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks.speed import latency, memory, stages, subjects, throughput
+from benchmarks.speed.runs import Source, real_runs, run
 from benchmarks.speed.subjects import Subject
 from tests.servers import PostgresServer
 
 Figures = Iterator[tuple[str, object]]
 
 
+def summary(rates: Iterable[float]) -> str:
+    rates = sorted(rates)
+    return f"{statistics.median(rates):.0f} runs/s ({rates[0]:.0f} to {rates[-1]:.0f})"
+
+
 def repeated(options: argparse.Namespace, measure: Callable[..., float], *arguments: object) -> str:
-    rates = [measure(*arguments) for _ in range(options.repeats)]
-    return f"{statistics.median(rates):.0f} runs/s ({min(rates):.0f} to {max(rates):.0f})"
+    return summary(measure(*arguments) for _ in range(options.repeats))
+
+
+def sources(options: argparse.Namespace) -> dict[str, Source]:
+    if options.real:
+        return {"made-up": run, "real": real_runs(options.real)}
+    return {"made-up": run}
 
 
 def footprint(name: str, subject: Subject) -> Figures:
@@ -30,45 +42,43 @@ def footprint(name: str, subject: Subject) -> Figures:
 
 
 def ingest(options: argparse.Namespace) -> Figures:
-    count = options.runs
-    yield "plain inserts", repeated(options, throughput.plain_inserts, count)
+    count, median = options.runs, partial(repeated, options)
     with subjects.ours() as us:
         yield from footprint("agentaudit", us)
-        yield "agentaudit: send", repeated(options, throughput.by_send, us, count)
-        for agents in (1, 4):
-            rate = repeated(options, throughput.by_record, us, count // 2, agents)
-            yield f"agentaudit: record(), {agents} agents", rate
-        yield (
-            "agentaudit: OTLP, 5 spans",
-            repeated(options, throughput.by_otlp, us, count // 2, 5, 2),
-        )
+        throughput.by_send(us, 200)  # warms it up
+        for kind, source in sources(options).items():
+            plain, sent = [], []
+            for _ in range(options.repeats):  # in turns, since the machine's speed drifts
+                plain.append(throughput.plain_inserts(count, source))
+                sent.append(throughput.by_send(us, count, source))
+            yield f"plain inserts, {kind}", summary(plain)
+            yield f"agentaudit: send, {kind}", summary(stored for stored, _ in sent)
+            yield f"agentaudit: send and analysis, {kind}", summary(both for _, both in sent)
+        yield "agentaudit: record()", median(throughput.by_record, us, count // 5, 1)
+        yield "agentaudit: OTLP, 5 spans", median(throughput.by_otlp, us, count // 3, 5, 2)
 
     peers = {}
+    if options.mlflow:
+        peers["MLflow"] = subjects.mlflow(options.mlflow)
     if options.phoenix:
         peers["Phoenix"] = subjects.phoenix(options.phoenix)
-    if options.mlflow:
-        peers["MLflow"] = subjects.mlflow(options.mlflow, tuned=False)
-        peers["MLflow, tuned"] = subjects.mlflow(options.mlflow, tuned=True)
     for name, starting in peers.items():
         with starting as peer:
             yield from footprint(name, peer)
-            throughput.by_otlp(peer, 40, 5, 2)  # warms it up
-            for spans, senders in [(1, 1), (1, 2), (5, 1), (5, 2)]:
-                rate = repeated(
-                    options,
-                    throughput.by_otlp,
-                    peer,
-                    count // 40 // (1 + spans // 5),
-                    spans,
-                    senders,
-                )
-                yield f"{name}: OTLP, {spans} spans, {senders} senders", rate
+            send = partial(throughput.by_otlp, peer)
+            send(40, 5, 2)  # warms it up
+            for senders in (1, 2):
+                for kind, source in sources(options).items():
+                    rate = median(send, count // 40, 1, senders, source)
+                    yield f"{name}: 1 span, {senders} senders, {kind}", rate
+                yield f"{name}: 5 spans, {senders} senders", median(send, count // 80, 5, senders)
 
 
 def drain(options: argparse.Namespace) -> Figures:
     yield "our worker", repeated(options, throughput.drain, options.runs // 4, False)
     yield "SimpleWorker", repeated(options, throughput.drain, options.runs // 20, True)
-    yield "µs an event", stages.stages(options.runs // 2)
+    for kind, source in sources(options).items():
+        yield f"µs an event, {kind}", stages.stages(options.runs // 2, source)
 
 
 def latencies(options: argparse.Namespace) -> Figures:
@@ -134,6 +144,7 @@ def main() -> None:
     parser.add_argument("measures", nargs="*")
     parser.add_argument("--runs", type=int, default=10_000, help="each measure takes a share")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--real", type=Path, action="append", help="events, as JSON Lines")
     parser.add_argument("--phoenix", type=Path)
     parser.add_argument("--mlflow", type=Path)
     options = parser.parse_args()

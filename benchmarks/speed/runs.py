@@ -1,13 +1,19 @@
-"""The runs of every measure: 6 KB each, half English and half Chinese, all distinct."""
+"""The runs that are sent: made-up ones of 6 KB, half English and half Chinese, or real ones."""
 
 import itertools
 import json
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from agentaudit.shared.formats import read_chunks, read_tool_calls
+
+Source = Callable[[int], dict[str, Any]]
+"""Gives the run with a number. No two have the same id."""
 
 _chance = random.Random(0)
 _SYLLABLES = [c + v for c in "bcdfghlmnprstvw" for v in "aeiou"]
@@ -62,11 +68,33 @@ def run(number: int) -> dict[str, Any]:
     }
 
 
-def runs(count: int, start: int = 0) -> Iterator[dict[str, Any]]:
-    return map(run, range(start, start + count))
+def real_runs(files: list[Path]) -> Source:
+    """The events of JSON Lines files, their conversations shuffled, and repeated under new ids."""
+    conversations: dict[object, list[dict[str, Any]]] = {}
+    for file in files:
+        for event in map(json.loads, file.read_bytes().splitlines()):
+            key = event.get("conversation_id") or len(conversations)
+            conversations.setdefault(key, []).append(event)
+    shuffled = random.Random(0).sample(list(conversations.values()), len(conversations))
+    events = list(itertools.chain.from_iterable(shuffled))
+
+    def real_run(number: int) -> dict[str, Any]:
+        repeat, place = divmod(number, len(events))
+        event = events[place] | {"event_id": f"run-{number}"}
+        if event.get("conversation_id"):
+            event["conversation_id"] += f"-{repeat}"
+        return event
+
+    return real_run
 
 
-def otlp_bodies(count: int, start: int, spans_each: int, runs_each: int = 20) -> list[bytes]:
+def runs(count: int, start: int = 0, source: Source = run) -> Iterator[dict[str, Any]]:
+    return map(source, range(start, start + count))
+
+
+def otlp_bodies(
+    count: int, start: int, spans_each: int, source: Source = run, runs_each: int = 20
+) -> list[bytes]:
     """The same runs as OpenInference traces of five spans, or of one that holds everything."""
     bodies = []
     for first in range(start, start + count, runs_each):
@@ -75,7 +103,7 @@ def otlp_bodies(count: int, start: int, spans_each: int, runs_each: int = 20) ->
         resource.resource.attributes.add(key="service.name").value.string_value = "support"
         scope = resource.scope_spans.add()
         for number in range(first, min(first + runs_each, start + count)):
-            spans = _spans(run(number))
+            spans = _spans(source(number))
             if spans_each == 1:
                 spans = [{**_merged(spans[:-1]), **spans[-1]}]
             for place, attributes in enumerate(spans, start=1):
@@ -87,35 +115,35 @@ def otlp_bodies(count: int, start: int, spans_each: int, runs_each: int = 20) ->
 def _spans(event: dict[str, Any]) -> list[dict[str, Any]]:
     result, kind = event["agent_result"], "openinference.span.kind"
     retriever: dict[str, Any] = {kind: "RETRIEVER"}
-    for place, chunk in enumerate(result["references"]):
+    for place, chunk in enumerate(read_chunks(result.get("references", []))):
         prefix = f"retrieval.documents.{place}.document"
-        retriever[f"{prefix}.content"] = chunk["content"]
-        retriever[f"{prefix}.score"] = chunk["score"]
-        retriever[f"{prefix}.metadata"] = _json(
-            {"title": chunk["title"], "source": chunk["source"]}
-        )
+        retriever[f"{prefix}.content"] = chunk.text
+        retriever[f"{prefix}.score"] = chunk.score
+        retriever[f"{prefix}.metadata"] = _json({"title": chunk.title, "source": chunk.source})
     tools = [
         {
             kind: "TOOL",
-            "tool.name": call["name"],
-            "input.value": _json(call["arguments"]),
-            "output.value": _json(call["result"]),
+            "tool.name": call.name,
+            "input.value": _json(call.arguments),
+            "output.value": _json(call.result),
         }
-        for call in result["tool_calls"]
+        for call in read_tool_calls(result.get("tool_calls", []))
     ]
+    usage = result.get("usage", {})
     model = {
         kind: "LLM",
-        "llm.model_name": result["model_name"],
-        "llm.token_count.prompt": result["usage"]["input_tokens"],
-        "llm.token_count.completion": result["usage"]["output_tokens"],
-        "output.value": result["raw_output"],
+        "llm.model_name": result.get("model_name"),
+        "llm.token_count.prompt": usage.get("input_tokens"),
+        "llm.token_count.completion": usage.get("output_tokens"),
+        "input.value": result.get("instructions"),
+        "output.value": result.get("raw_output"),
     }
     root = {
         kind: "AGENT",
         "input.value": event["user_input"],
         "output.value": result["answer"],
-        "session.id": event["conversation_id"],
-        "user.id": event["user_id"],
+        "session.id": event.get("conversation_id"),
+        "user.id": event.get("user_id"),
     }
     return [retriever, *tools, model, root]
 
@@ -140,8 +168,9 @@ def _add_span(scope: Any, number: int, place: int, root: int, attributes: dict[s
         end_time_unix_nano=now,
     )
     for name, value in attributes.items():
-        field = {str: "string_value", int: "int_value", float: "double_value"}[type(value)]
-        setattr(span.attributes.add(key=name).value, field, value)
+        if value is not None:
+            field = {str: "string_value", int: "int_value", float: "double_value"}[type(value)]
+            setattr(span.attributes.add(key=name).value, field, value)
 
 
 def _json(value: Any) -> str:

@@ -7,25 +7,26 @@ from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
-from agentaudit.shared.event import Intake
 from agentaudit.shared.queue.connection import open_redis
 from agentaudit.shared.queue.leases import Leases
-from agentaudit.shared.store import search
 from agentaudit.shared.store.database import open_database
+from agentaudit.worker import batch
 from agentaudit.worker.batch import BatchHandler
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.worker import BatchWorker
-from benchmarks.speed.throughput import queued
+from agentaudit.worker.writer import Draft
+from benchmarks.speed.runs import Source
+from benchmarks.speed.throughput import queued, without_analysis
 
 STAGES = {
     "claim and acknowledge": [(Leases, "claim"), (Leases, "acknowledge")],
-    "check and redact": [(Intake, "from_outside")],
-    "search words": [(search, "document")],
+    "read, check and redact": [(batch, "read_payload")],
+    "row and search words": [(Draft, "of")],
     "transaction": [(BatchHandler, "_commit")],
 }
 
 
-def stages(count: int) -> dict[str, int]:
+def stages(count: int, source: Source) -> dict[str, int]:
     spent: Counter[str] = Counter()
 
     def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,7 +38,7 @@ def stages(count: int) -> dict[str, int]:
 
         return wrapper
 
-    with queued(count) as settings, ExitStack() as patches:
+    with queued(count, source=source) as settings, without_analysis(), ExitStack() as patches:
         for stage, places in STAGES.items():
             for owner, name in places:
                 patches.enter_context(patch.object(owner, name, timed(stage, getattr(owner, name))))

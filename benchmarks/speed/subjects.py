@@ -27,8 +27,12 @@ class Subject:
     headers: Mapping[str, str] = field(default_factory=dict)
 
     def rows(self) -> int:
+        """No row is ever deleted, and a count would take time from what is being measured."""
+        return self.number(f"SELECT max(rowid) FROM {self.table}")
+
+    def number(self, query: str) -> int:
         with closing(sqlite3.connect(self.database, timeout=60)) as connection:
-            return int(connection.execute(f"SELECT count(*) FROM {self.table}").fetchone()[0])
+            return int(connection.execute(query).fetchone()[0] or 0)
 
     def memory_mb(self) -> float:
         """Of all its processes, with each page that they share counted once (PSS; Linux only)."""
@@ -84,17 +88,16 @@ def phoenix(venv: Path) -> Iterator[Subject]:
 
 
 @contextmanager
-def mlflow(venv: Path, tuned: bool) -> Iterator[Subject]:
-    """Tuned, it has one process for each core and runs no background jobs."""
+def mlflow(venv: Path) -> Iterator[Subject]:
+    """At its quickest: with one process for each core, and no background jobs."""
     with own_folder() as folder:
         port = free_port()
         command = [str(venv / "bin/mlflow"), "server", "--host", "127.0.0.1", "--port", str(port)]
         command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
         environment = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
         environment["PATH"] = f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"
-        if tuned:
-            command += ["--workers", str(os.cpu_count())]
-            environment["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+        environment["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+        command += ["--workers", str(os.cpu_count())]
         url, headers = f"http://127.0.0.1:{port}", {"x-mlflow-experiment-id": "0"}
         with _running(command, environment, f"{url}/health", folder) as started:
             yield Subject(url, folder / "mlflow.db", "spans", *started, headers)

@@ -7,11 +7,12 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -24,10 +25,12 @@ from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import open_redis
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import open_database
+from agentaudit.shared.store.facts import log_facts
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.worker import BatchWorker
-from benchmarks.speed.runs import otlp_bodies, runs
+from benchmarks.speed.runs import Source, otlp_bodies, run, runs
 from benchmarks.speed.subjects import Subject, own_folder
 from tests.servers import AGENTAUDIT, PostgresServer, RedisServer, agentaudit, eventually, stop
 
@@ -41,15 +44,16 @@ def fresh(count: int) -> int:
     return _next_run - count
 
 
-def write_runs(path: Path, count: int) -> Path:
+def write_runs(path: Path, count: int, source: Source = run) -> Path:
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(
-            json.dumps(run, ensure_ascii=False) + "\n" for run in runs(count, fresh(count))
-        )
+        for event in runs(count, fresh(count), source):
+            file.write(json.dumps(event, ensure_ascii=False) + "\n")
     return path
 
 
 def _rate(subject: Subject, count: int, rows_each: int, send: Callable[[], object]) -> float:
+    if subject.table == logs.name:
+        _wait_for_analysis(subject)
     goal = subject.rows() + count * rows_each
     start = time.monotonic()
     send()
@@ -57,26 +61,35 @@ def _rate(subject: Subject, count: int, rows_each: int, send: Callable[[], objec
     return count / (time.monotonic() - start)
 
 
-def by_send(subject: Subject, count: int) -> float:
-    """The start of the command is on the clock."""
-    file = write_runs(subject.database.with_name("runs.jsonl"), count)
-    return _rate(subject, count, 1, lambda: agentaudit("send", file).check_returncode())
+def _wait_for_analysis(subject: Subject) -> None:
+    analysed = partial(subject.number, f"SELECT count(*) FROM {log_facts.name}")
+    eventually(lambda: analysed() == subject.rows() or time.sleep(0.1), seconds=900)
 
 
-def _agent(count: int, start: int, gate: Any) -> None:
-    audit, events = AuditClient(), list(runs(count, start))
+def by_send(subject: Subject, count: int, source: Source = run) -> tuple[float, float]:
+    """Runs stored a second, and stored and analysed. The start of the command is on the clock."""
+    file = write_runs(subject.database.with_name("runs.jsonl"), count, source)
+    stored = _rate(subject, count, 1, lambda: agentaudit("send", file).check_returncode())
+    start = time.monotonic() - count / stored
+    _wait_for_analysis(subject)
+    return stored, count / (time.monotonic() - start)
+
+
+def _agent(count: int, start: int, source: Source, gate: Any) -> None:
+    audit, events = AuditClient(), list(runs(count, start, source))
     gate.wait()
     gate.wait()
     for event in events:
         audit.record(**event)
 
 
-def by_record(subject: Subject, count: int, agents: int) -> float:
+def by_record(subject: Subject, count: int, agents: int, source: Source = run) -> float:
     """Each agent is a process that waits for one receipt before it records the next run."""
     context, share = multiprocessing.get_context("fork"), count // agents
     gate = context.Barrier(agents + 1)
     processes = [
-        context.Process(target=_agent, args=(share, fresh(share), gate)) for _ in range(agents)
+        context.Process(target=_agent, args=(share, fresh(share), source, gate))
+        for _ in range(agents)
     ]
     for process in processes:
         process.start()
@@ -87,9 +100,11 @@ def by_record(subject: Subject, count: int, agents: int) -> float:
     return rate
 
 
-def by_otlp(subject: Subject, count: int, spans_each: int, senders: int) -> float:
+def by_otlp(
+    subject: Subject, count: int, spans_each: int, senders: int, source: Source = run
+) -> float:
     """Requests are encoded beforehand, so no exporter slows anyone down."""
-    bodies = otlp_bodies(count, fresh(count), spans_each)
+    bodies = otlp_bodies(count, fresh(count), spans_each, source)
     headers = {"Content-Type": "application/x-protobuf", **subject.headers}
 
     def post(body: bytes) -> None:
@@ -107,17 +122,21 @@ def by_otlp(subject: Subject, count: int, spans_each: int, senders: int) -> floa
         return _rate(subject, count, rows_each, lambda: list(pool.map(post, bodies)))
 
 
-def plain_inserts(count: int) -> float:
+def plain_inserts(count: int, source: Source = run) -> float:
     """SQLAlchemy, 100 rows a transaction, into a table of JSON columns on SQLite set as ours is."""
     with own_folder():
         engine = open_database(Settings.load(), create=True)
         events = [
-            {**run.pop("agent_result"), **run, "at": datetime.now(UTC)} for run in runs(count)
+            event["agent_result"] | event | {"at": datetime.now(UTC)}
+            for event in runs(count, 0, source)
         ]
+        examples = {name: value for event in events for name, value in event.items()}
+        del examples["agent_result"]
+        rows = [{name: event.get(name) for name in examples} for event in events]
         types = {str: sa.Text, int: sa.Integer, datetime: sa.DateTime}
         columns = (
             sa.Column(name, types.get(type(value), sa.JSON), unique=name == "event_id")
-            for name, value in events[0].items()
+            for name, value in examples.items()
         )
         table = sa.Table(
             "plain", sa.MetaData(), sa.Column("id", sa.Integer, primary_key=True), *columns
@@ -127,19 +146,20 @@ def plain_inserts(count: int) -> float:
         for first in range(0, count, 100):
             with engine.begin() as connection:
                 connection.exec_driver_sql("BEGIN")
-                connection.execute(table.insert(), events[first : first + 100])
+                connection.execute(table.insert(), rows[first : first + 100])
         return count / (time.monotonic() - start)
 
 
 @contextmanager
-def queued(count: int, database_url: str = "") -> Iterator[Settings]:
+def queued(count: int, database_url: str = "", source: Source = run) -> Iterator[Settings]:
     """A migrated database, and a Redis that syncs every write and holds `count` jobs."""
     with own_folder() as folder:
         server = RedisServer(folder / "redis").start()
         try:
             os.environ.update(AUDIT_REDIS_URL=server.url, AUDIT_DATABASE_URL=database_url)
             agentaudit("migrate").check_returncode()
-            agentaudit("send", write_runs(folder / "runs.jsonl", count)).check_returncode()
+            file = write_runs(folder / "runs.jsonl", count, source)
+            agentaudit("send", file).check_returncode()
             yield Settings.load()
         finally:
             server.kill()
@@ -150,9 +170,14 @@ def _stored(engine: sa.Engine) -> int:
         return connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
 
 
+def without_analysis() -> AbstractContextManager[object]:
+    """Ends a burst with its last row. The analysis would follow, since it waits for the queue."""
+    return patch.multiple(Builder, build_some=lambda _: False, is_pending=lambda _: False)
+
+
 def drain(count: int, stock: bool) -> float:
     """One worker empties a full queue into SQLite: ours, or RQ's `SimpleWorker`."""
-    with queued(count) as settings:
+    with queued(count) as settings, without_analysis():
         redis, engine = open_redis(settings), open_database(settings)
         if stock:
             worker = SimpleWorker([keys.QUEUE_NAME], connection=redis, serializer=JSONSerializer)
