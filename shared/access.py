@@ -13,7 +13,8 @@ Action = Literal["view", "list", "export", "evidence"]
 class Access(BaseModel):
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True, defer_build=True)
 
-    key: str = Field(pattern="^[0-9a-f]{32}$")
+    # Not `key`: a dead letter is redacted, and a random value under that name would be removed.
+    access_id: str = Field(pattern="^[0-9a-f]{32}$")
     """Tells a second access from a job that was taken twice."""
     at: AwareDatetime
     by: str
@@ -32,5 +33,5 @@ class Access(BaseModel):
             if ranges and ranges[-1][1] == log_id - 1:
                 first = ranges.pop()[0]
             ranges.append((first, log_id))
-        key, at = os.urandom(16).hex(), datetime.now(UTC)
-        return cls(key=key, at=at, by=by, via=via, action=action, logs=ranges)
+        access_id, at = os.urandom(16).hex(), datetime.now(UTC)
+        return cls(access_id=access_id, at=at, by=by, via=via, action=action, logs=ranges)

@@ -45,5 +45,5 @@ def accesses_to(
     for _, accesses in read_access_records(connection):
         for access in accesses:
             if shown := logs_shown(access, log_ids):
-                found[access.key] = (access, shown)
+                found[access.access_id] = (access, shown)
     return sorted(found.values(), key=lambda pair: pair[0].at)

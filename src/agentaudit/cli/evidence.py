@@ -76,7 +76,7 @@ def access(user: str | None, conversation: str | None, log_id: int | None, as_js
             raise AuditError("No log has this id. For a log that was erased, use --id.")
         found = accesses_to(connection, log_ids)
     if as_json:
-        items = [each.model_dump(exclude={"key"}) | {"logs": shown} for each, shown in found]
+        items = [each.model_dump(exclude={"access_id"}) | {"logs": shown} for each, shown in found]
         click.echo(jsontext.dump(items, indent=2))
         return
     if not found:
