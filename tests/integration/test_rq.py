@@ -67,7 +67,9 @@ def test_rq_lists_our_worker_while_it_lives(queue, spawn):
     assert Worker.all(queue=queue) == []
 
 
-def test_a_stock_worker_stores_a_job_and_reports_a_failure(queue, engine):
+def test_a_stock_worker_stores_a_job_and_reports_a_failure(queue, engine, monkeypatch):
+    # RQ's thread for remote commands can hold up the end of a burst for a minute.
+    monkeypatch.setattr(SimpleWorker, "subscribe", lambda _: None)
     audit = AuditClient()
     audit.record(**event("good"))
     for answer in ("yes", "no"):
