@@ -108,6 +108,14 @@ class Settings(BaseModel):
             return cls.model_fields[str(info.field_name)].default
         return port
 
+    @field_validator("redact_rules", "prices", "alerts", mode="before")
+    @classmethod
+    def _refuse_content(cls, path: Any) -> Any:
+        """A later message would quote the path, and a file's content or a URL may hold secrets."""
+        if isinstance(path, str) and ("\n" in path or "://" in path):
+            raise ValueError("it should be a file's path, given without _FILE")
+        return path
+
     @field_validator(
         "data_dir", "redact_rules", "prices", "alerts", "private_key_dir", "public_key_dir"
     )

@@ -103,3 +103,13 @@ def test_a_sqlite_that_is_too_old_is_named(monkeypatch):
     monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 26, 0))
     with pytest.raises(SetupError, match=r"3\.30 or later"):
         open_database(Settings.load())
+
+
+@pytest.mark.parametrize("variable", ["AUDIT_ALERTS", "AUDIT_ALERTS_FILE"])
+def test_an_address_given_in_place_of_a_path_is_not_quoted(monkeypatch, tmp_path, variable):
+    (tmp_path / "alerts.toml").write_text('notify = "slack://quokka"')
+    is_file = variable.endswith("_FILE")
+    monkeypatch.setenv(variable, str(tmp_path / "alerts.toml") if is_file else "slack://quokka")
+    with pytest.raises(SetupError, match="should be a file's path") as raised:
+        Settings.load()
+    assert "quokka" not in str(raised.value)
