@@ -11,12 +11,11 @@ from agentaudit.shared.event import Event
 from agentaudit.shared.outcomes import Outcome
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.tables import logs, position_of
-from agentaudit.worker import derived, repeats
+from agentaudit.worker import derived, repeats, tombstones
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.notes import write_waiting_notes
 from agentaudit.worker.rows import row_of
-from agentaudit.worker.tombstones import are_erased
 
 _KNOWN = sa.select(logs.c.id, logs.c.event_id, *repeats.COLUMNS).where(
     logs.c.event_id.in_(sa.bindparam("event_ids", expanding=True))
@@ -57,10 +56,13 @@ def write_logs(
     now = datetime.now(UTC)
     rows, computed, outcomes = [], {}, []
 
-    for draft, erased in zip(drafts, are_erased(connection, context.signer, events), strict=True):
+    are_erased = tombstones.are_erased(connection, context.signer, events)
+    for draft, erased in zip(drafts, are_erased, strict=True):
         if earlier := known.get(draft.event["event_id"]):
             outcomes.append(repeats.compare(context.redactor, earlier, draft.row))
         elif erased:
+            # So that its feedback is dropped too, instead of waiting for it.
+            tombstones.add(connection, context.signer, "event_id", [draft.event["event_id"]])
             outcomes.append(Outcome("erased"))
         else:
             log_id = ledger.next_log_id
