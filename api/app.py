@@ -2,14 +2,13 @@
 
 from flask import Flask
 
-from agentaudit.api import evidence, health, ingest, logs, notes, openapi, otlp, pages
+from agentaudit.api import evidence, health, ingest, integrity, logs, notes, openapi, otlp, pages
 from agentaudit.api.access import routes as access
 from agentaudit.api.access.access_log import log_request, record_access
 from agentaudit.api.access.guard import Guard
 from agentaudit.api.admission import Admission
 from agentaudit.api.context import Services, close_database
 from agentaudit.api.headers import add_headers
-from agentaudit.api.integrity import integrity
 from agentaudit.api.parameters import refuse_unknown_parameters
 from agentaudit.api.problems import register_error_handler
 from agentaudit.api.proxies import BehindProxy
@@ -41,12 +40,11 @@ def create_app(settings: Settings | None = None) -> Flask:
     Admission(app)
     register_error_handler(app)
 
-    # routes
     app.register_blueprint(access.blueprint)
     app.register_blueprint(evidence.blueprint)
     app.register_blueprint(health.blueprint)
     app.register_blueprint(ingest.blueprint)
-    app.register_blueprint(integrity)
+    app.register_blueprint(integrity.blueprint)
     app.register_blueprint(logs.blueprint)
     app.register_blueprint(notes.blueprint)
     app.register_blueprint(openapi.blueprint)

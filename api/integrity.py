@@ -6,10 +6,10 @@ from agentaudit.api.context import database, services
 from agentaudit.api.lookup import find_log
 from agentaudit.shared.store.integrity.lookup import proof_of
 
-integrity = Blueprint("integrity", __name__)
+blueprint = Blueprint("integrity", __name__)
 
 
-@integrity.get("/api/v1/logs/<int:log_id>/proof")
+@blueprint.get("/api/v1/logs/<int:log_id>/proof")
 def proof(log_id: int) -> Response:
     """Download a log with the proof that it is in the signed ledger."""
     find_log(log_id)

@@ -19,7 +19,7 @@ from agentaudit.shared.analysis import MAX_ANSWER_LENGTH, Analysis, analyze
 from agentaudit.shared.attachments import without_attachments
 from agentaudit.shared.store.history import load_history
 from agentaudit.shared.store.holds import holds_on
-from agentaudit.shared.store.queries.checked import check_rows
+from agentaudit.shared.store.integrity.lookup import check_rows
 from agentaudit.shared.store.queries.conversations import Conversation
 from agentaudit.shared.store.rows import LOG_COLUMNS, log_values, read_rows, read_sizes
 from agentaudit.shared.store.tables import AgentAuditLog, logs, position_of

@@ -7,8 +7,7 @@ import sqlalchemy as sa
 from agentaudit.shared.analysis import History
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.scope import EVERYTHING, Scope
-from agentaudit.shared.store.integrity.checker import IntegrityChecker
-from agentaudit.shared.store.integrity.stored import any_text, logs_with_leaves
+from agentaudit.shared.store.integrity.lookup import check_rows
 from agentaudit.shared.store.rows import among, read_rows, read_sizes
 from agentaudit.shared.store.tables import history_gaps, logs, position_of
 
@@ -45,11 +44,12 @@ def load_history(
         if size <= room:
             kept.append(position)
             room -= size
+    states = check_rows(connection, keys, kept) if keys is not None else {}
     return History(
         turns=read_rows(connection, _COLUMNS, kept[::-1]),
         unread=len(kept) < len(positions),
         erased=erased,
-        changed=_changed(connection, kept, keys) if keys is not None else frozenset(),
+        changed=frozenset(log_id for log_id, state in states.items() if state == "changed"),
     )
 
 
@@ -69,12 +69,3 @@ def _has_gap(connection: sa.Connection, log_id: int, earlier_ids: list[int]) -> 
         among(connection, history_gaps.c.log_id, [log_id, *earlier_ids])
     )
     return any(tuple(gap) != (log_id, "after") for gap in connection.execute(query).all())
-
-
-def _changed(connection: sa.Connection, positions: list[int], keys: TrustedKeys) -> frozenset[int]:
-    checker = IntegrityChecker(connection, keys)
-    query = logs_with_leaves(connection.dialect.name)
-    query = query.where(among(connection, logs.c.position, positions))
-    with any_text(connection), connection.execute(query.execution_options(yield_per=8)) as rows:
-        changed = (row for row in rows.mappings() if checker.check_log(row).state == "changed")
-        return frozenset(row["id"] for row in changed)

@@ -11,8 +11,9 @@ import sqlalchemy as sa
 from agentaudit.shared.event import Intake, instructions_of
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.scope import Scope
+from agentaudit.shared.store.integrity.lookup import check_rows
 from agentaudit.shared.store.notes import notes_as_json
-from agentaudit.shared.store.queries.checked import affordable, check_rows
+from agentaudit.shared.store.queries.checked import affordable
 from agentaudit.shared.store.queries.choices import (
     Choices,
     all_choices,
