@@ -44,6 +44,7 @@ def init_app(app: Flask) -> None:
     jinja.filters.update(humanize.FILTERS, plain=plain, with_matches=with_matches)
     jinja.filters.update(unmarked=preview, error_causes=error_causes)
     jinja.globals.update(preferences.GLOBALS, FINDING_NAMES=FINDING_NAMES)
+    jinja.globals["N_"] = str  # marks a message that is translated later, as in gettext
     app.extensions["agentaudit.queue_monitor"] = QueueMonitor()
     app.after_request(preferences.remember)
     app.register_blueprint(blueprint)

@@ -36,7 +36,7 @@ def index() -> ResponseReturnValue:
     except FilterError as error:
         return render_template("list.html", **common, error=error), 400
     latest_id = reader.latest_id()  # first, so that no run slips between the page and the notice
-    page = reader.page(filters)
+    page, stats = reader.page_with_stats(filters)
     note_shown([item.id for item in page.items], "list")
     return render_template(
         "list.html",
@@ -44,7 +44,7 @@ def index() -> ResponseReturnValue:
         error=None,
         filters=filters,
         page=page,
-        stats=reader.stats(filters),
+        stats=stats,
         latest_id=latest_id,
         suggestions=_suggestions(reader, choices, filters.q.strip()),
     )

@@ -4,7 +4,7 @@ from functools import cache
 from urllib.parse import unquote, urlencode
 from zoneinfo import ZoneInfo, available_timezones
 
-from flask import Response, request, url_for
+from flask import Response, g, request, url_for
 
 from agentaudit.api.pages.catalogs import LANGUAGES
 
@@ -14,10 +14,10 @@ _zones = cache(available_timezones)
 
 
 def language() -> str:
-    asked = (
-        tag.lower().replace("_", "-").split("-")[0] for tag, q in request.accept_languages if q
-    )
-    return _chosen("lang") or next((tag for tag in asked if tag in LANGUAGES), "en")
+    """Return the reader's language. It is worked out once, since every message asks for it."""
+    if "language" not in g:
+        g.language = _chosen("lang") or _accepted_language()
+    return str(g.language)
 
 
 def theme() -> str:
@@ -52,6 +52,14 @@ def remember(response: Response) -> Response:
             )
     response.vary.update(("Accept-Language", "Cookie"))
     return response
+
+
+def _accepted_language() -> str:
+    for tag, quality in request.accept_languages:
+        code = tag.lower().replace("_", "-").split("-")[0]
+        if quality and code in LANGUAGES:
+            return code
+    return "en"
 
 
 def _chosen(name: str) -> str:

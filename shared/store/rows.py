@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import add
 from typing import Any
 
@@ -59,14 +59,17 @@ def read_sizes(
     connection: sa.Connection, columns: Iterable[sa.ColumnElement[Any]], positions: Sequence[int]
 ) -> list[Sequence[Any]]:
     """Return each log's bytes of text in those columns, and its position."""
+    return read_rows(connection, [_size_of(connection.dialect.name, *columns)], positions)
+
+
+@lru_cache(16)  # building it takes longer than running it
+def _size_of(database: str, *columns: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
     texts = [c for c in columns if isinstance(getattr(c.type, "impl", c.type), sa.Text)]
-    if connection.dialect.name == "sqlite":
+    if database == "sqlite":
         sizes = [sa.func.length(text.cast(sa.LargeBinary)) for text in texts]
     else:
         sizes = [sa.func.octet_length(text) for text in texts]
-    return read_rows(
-        connection, [reduce(add, (sa.func.coalesce(size, 0) for size in sizes))], positions
-    )
+    return reduce(add, (sa.func.coalesce(size, sa.literal_column("0")) for size in sizes))
 
 
 def read_batches(

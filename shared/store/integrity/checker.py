@@ -1,9 +1,9 @@
 """Checking one log, record or removal against the signed checkpoint of its own transaction."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -17,13 +17,18 @@ from agentaudit.shared.store.integrity.stored import (
     CHECKPOINTS,
     LEAVES,
     Leaf,
+    any_text,
     is_index,
+    logs_with_leaves,
     stored_digest,
     stored_hash,
     stored_record,
 )
-from agentaudit.shared.store.integrity.tree import inclusion_path
-from agentaudit.shared.store.tables import checkpoints, leaves
+from agentaudit.shared.store.integrity.tree import inclusion_path, inclusion_paths
+from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.tables import IntegrityState, checkpoints, leaves, logs
+
+_ROWS_AT_ONCE = 16
 
 Reason = Literal[
     "",
@@ -55,13 +60,34 @@ class IntegrityChecker:
 
     def check_log(self, row: Mapping[Any, Any]) -> Integrity:
         """Check a log against the ledger. `row` includes its leaf, as `stored_log` gives it."""
-        leaf, now = Leaf.of(row), stored_hash(row)
-        if leaf.index is None:
-            return Integrity("changed", "unsigned")
-        found = self._check(leaf.index, now)
-        if found.state != "intact" and now != leaf.hash:
-            return Integrity("changed", "content", found.signed_at)
-        return found
+        return self._check_log(Leaf.of(row), stored_hash(row))
+
+    def check_logs(self, positions: Sequence[int]) -> dict[int, IntegrityState]:
+        """Return the state of the logs at these positions, by id. Intact ones take few queries."""
+        query = _logs_with_sizes(self._connection.dialect.name)
+        query = query.where(among(self._connection, logs.c.position, positions))
+        found, hashes, sizes = {}, {}, {}
+        with any_text(self._connection):
+            with self._connection.execute(query) as rows:
+                for row in rows.mappings():
+                    leaf = found[row["id"]] = Leaf.of(row)
+                    hashes[row["id"]] = stored_hash(row)
+                    if leaf.index is not None and is_index(row["size"]):
+                        sizes[leaf.index] = row["size"]
+            signed = self._signed_checkpoints(list(set(sizes.values())))
+            paths = inclusion_paths(self._connection, sizes)
+            states: dict[int, IntegrityState] = {}
+            for log_id, leaf in found.items():
+                checkpoint = signed.get(sizes.get(leaf.index, 0))
+                if (
+                    checkpoint
+                    and checkpoint.start <= leaf.index
+                    and _leads_to_root(hashes[log_id], leaf.index, paths[leaf.index], checkpoint)
+                ):
+                    states[log_id] = "intact"
+                else:
+                    states[log_id] = self._check_log(leaf, hashes[log_id]).state
+        return states
 
     def check_record(self, record_id: int) -> Integrity:
         """Check a note, a hold or a batch of accesses against the ledger."""
@@ -99,8 +125,20 @@ class IntegrityChecker:
 
     def is_included(self, index: int, leaf_hash: bytes, checkpoint: Checkpoint) -> bool:
         path = inclusion_path(self._connection, index, checkpoint.size)
-        root = root_from_path(leaf_hash, index, checkpoint.size, path)
-        return root is not None and root.hex() == checkpoint.root
+        return _leads_to_root(leaf_hash, index, path, checkpoint)
+
+    def _signed_checkpoints(self, sizes: Sequence[int]) -> dict[int, Checkpoint]:
+        query = CHECKPOINTS.where(among(self._connection, checkpoints.c.size, sizes))
+        found = [Checkpoint(**row) for row in self._connection.execute(query).mappings()]
+        return {one.size: one for one in found if self._keys.have_signed(one)}
+
+    def _check_log(self, leaf: Leaf, log_hash: bytes) -> Integrity:
+        if leaf.index is None:
+            return Integrity("changed", "unsigned")
+        found = self._check(leaf.index, log_hash)
+        if found.state != "intact" and log_hash != leaf.hash:
+            return Integrity("changed", "content", found.signed_at)
+        return found
 
     def _check(self, index: int, leaf_hash: bytes) -> Integrity:
         checkpoint = self.checkpoint_of(index)
@@ -130,3 +168,17 @@ class IntegrityChecker:
         if isinstance(entry, Removal) and self._check(index, entry_hash(text)).state == "intact":
             return entry
         return None
+
+
+def _leads_to_root(leaf_hash: bytes, index: int, path: list[bytes], checkpoint: Checkpoint) -> bool:
+    root = root_from_path(leaf_hash, index, checkpoint.size, path)
+    return root is not None and root.hex() == checkpoint.root
+
+
+@cache
+def _logs_with_sizes(database: str) -> sa.Select[Any]:
+    """Select logs with their leaves and their checkpoints' sizes, a few rows at a time."""
+    size = sa.select(sa.func.min(checkpoints.c.size))
+    size = size.where(checkpoints.c.size > leaves.c.leaf_index)
+    query = logs_with_leaves(database).add_columns(size.scalar_subquery().label("size"))
+    return query.execution_options(yield_per=_ROWS_AT_ONCE)

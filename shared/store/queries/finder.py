@@ -29,7 +29,9 @@ from agentaudit.shared.store.tables import ID_BITS, logs, position_of
 
 Condition = sa.ColumnElement[bool]
 
-_IDS = ("event_id", "conversation_id", "user_id", "scenario_id")
+IDS = ("event_id", "conversation_id", "user_id", "scenario_id")
+FLAGS = ("failed", "flagged", "unpriced")
+
 _LABELS = ("finding", "document", "relied_on", "instructions", "feedback", "review")
 _SAMPLE = 200  # index entries read to judge how common a value is
 _STATUSES = distinct_values(logs.c.status)
@@ -190,7 +192,7 @@ def has_row(
 
 def _values_of(filters: Filters, intake: Intake, scope: Scope) -> dict[str, tuple[str, ...]]:
     given: dict[str, list[str]] = {}
-    for name in _IDS:
+    for name in IDS:
         given[name] = [one for text in getattr(filters, name) for one in intake.lookup_ids(text)]
     for name in ("tool", "tool_error"):
         given[name] = [clean_text(text)[:MAX_TOOL_NAME_LENGTH] for text in getattr(filters, name)]
@@ -200,7 +202,7 @@ def _values_of(filters: Filters, intake: Intake, scope: Scope) -> dict[str, tupl
         given[name] = [label_value(clean_text(text)) for text in getattr(filters, name)]
     for key, texts in filters.meta.items():
         given[META + clean_text(key)] = [label_value(clean_text(text)) for text in texts]
-    for name in ("failed", "flagged", "unpriced"):
+    for name in FLAGS:
         if getattr(filters, name) is not None:
             given[name] = [str(getattr(filters, name)).lower()]
     for name in filters.missing:

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 
 import sqlalchemy as sa
 
 from agentaudit.shared.event import Intake, instructions_of
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.scope import Scope
-from agentaudit.shared.store.integrity.lookup import check_rows
+from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.notes import notes_as_json
-from agentaudit.shared.store.queries.checked import affordable
 from agentaudit.shared.store.queries.choices import (
     Choices,
     all_choices,
@@ -22,15 +20,23 @@ from agentaudit.shared.store.queries.choices import (
 )
 from agentaudit.shared.store.queries.conversations import Conversation
 from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters, cursor_at
-from agentaudit.shared.store.queries.finder import LogFinder, PositionRange, has_row
+from agentaudit.shared.store.queries.finder import LogFinder, has_row
 from agentaudit.shared.store.queries.search_query import SearchQuery
-from agentaudit.shared.store.queries.searching import Found, holds_words, scan_logs, search_index
+from agentaudit.shared.store.queries.searching import Found, Matches, holds_words
 from agentaudit.shared.store.queries.stats import Stats
 from agentaudit.shared.store.queries.summaries import Page, Summary, add_snippets, read_summaries
 from agentaudit.shared.store.queries.tally import Tally
-from agentaudit.shared.store.rows import LOG_COLUMNS, log_values, read_batches, read_rows
+from agentaudit.shared.store.rows import (
+    LOG_COLUMNS,
+    log_values,
+    read_batches,
+    read_rows,
+    read_sizes,
+)
 from agentaudit.shared.store.search.index import log_words
-from agentaudit.shared.store.tables import ID_BITS, AgentAuditLog, logs, position_of
+from agentaudit.shared.store.tables import ID_BITS, AgentAuditLog, IntegrityState, logs, position_of
+
+MAX_LIST_BYTES = 8 * 1024 * 1024  # how much one page of a list hashes
 
 _NEWEST_FOR_CHOICES = 1000
 _SAMPLE = 200  # logs whose metadata keys are offered as versions
@@ -57,25 +63,19 @@ class LogReader:
 
     def page(self, filters: Filters) -> Page:
         """Return the page of matches that the filters' cursor points to."""
-        start, newer = filters.start
-        found, stopped_at = self._find(filters, filters.limit + 1, start, newer)
-        shown = found[: filters.limit]
-        onward = back = None
-        if len(found) > len(shown):
-            onward = cursor_at(shown[-1], newer)
-        elif stopped_at is not None:
-            onward = cursor_at(stopped_at, newer)
-        if start is not None:  # the way back includes the log at the cursor itself
-            step = 1 if newer else -1
-            back = cursor_at(min(max(start + step, 0), LAST_POSITION), not newer)
-        summaries = read_summaries(self._connection, sorted(shown, reverse=True))
-        add_snippets(self._connection, summaries, SearchQuery(filters.q), filters.deep)
-        states = check_rows(self._connection, self._keys, affordable(self._connection, shown))
-        items = [replace(s, integrity=states.get(s.id, "unchecked")) for s in summaries.values()]
-        timed_out = stopped_at is not None
-        if newer:
-            return Page(items, back, onward, timed_out)
-        return Page(items, onward, back, timed_out)
+        return self._page(Matches(self._finder(filters)))
+
+    def stats(self, filters: Filters) -> Stats:
+        """Return the figures above the list, whichever page the cursor is on."""
+        with _in_snapshot(self._connection):
+            return Tally(Matches(self._finder(filters)), quick=True).stats()
+
+    def page_with_stats(self, filters: Filters) -> tuple[Page, Stats]:
+        """Return `page` and `stats` as of one moment. A search is made only once."""
+        with _in_snapshot(self._connection):
+            matches = Matches(self._finder(filters))
+            stats = Tally(matches, quick=True).stats()  # first, since it finds more
+            return self._page(matches), stats
 
     def get(self, log_id: int) -> AgentAuditLog | None:
         if not _is_valid_id(log_id):
@@ -103,16 +103,10 @@ class LogReader:
         return list(read_summaries(self._connection, positions).values())
 
     @contextmanager
-    def tally(self, filters: Filters, *, quick: bool = False) -> Iterator[Tally]:
-        """Give the totals of the matches, as of one moment. `quick` gives up sooner."""
+    def tally(self, filters: Filters) -> Iterator[Tally]:
+        """Give the totals of the matches, as of one moment."""
         with _in_snapshot(self._connection):
-            finder = self._finder(filters)
-            yield Tally(finder, partial(_search, finder), quick)
-
-    def stats(self, filters: Filters) -> Stats:
-        """Return the figures above the list, whichever page the cursor is on."""
-        with self.tally(filters, quick=True) as tally:
-            return tally.stats()
+            yield Tally(Matches(self._finder(filters)), quick=False)
 
     def choices(self) -> Choices:
         if self._scope.is_everything:
@@ -167,7 +161,7 @@ class LogReader:
         while True:
             found, stopped_at = self._find(filters, _EXPORT_STEP, start, newer=True)
             for batch in read_batches(self._connection, LOG_COLUMNS, found):
-                states = check_rows(self._connection, self._keys, [row[-1] for row in batch])
+                states = self._check([row[-1] for row in batch])
                 notes = notes_as_json(self._connection, self._keys, states)
                 self._connection.rollback()
                 for values in map(log_values, batch):
@@ -179,6 +173,31 @@ class LogReader:
                 return
             start = found[-1] if stopped_at is None else stopped_at
 
+    def _page(self, matches: Matches) -> Page:
+        filters = matches.finder.filters
+        start, newer = filters.start
+        found, stopped_at = matches.find(matches.finder.bounds(start, newer), filters.limit + 1)
+        shown = found[: filters.limit]
+        onward = back = None
+        if len(found) > len(shown):
+            onward = cursor_at(shown[-1], newer)
+        elif stopped_at is not None:
+            onward = cursor_at(stopped_at, newer)
+        if start is not None:  # the way back includes the log at the cursor itself
+            step = 1 if newer else -1
+            back = cursor_at(min(max(start + step, 0), LAST_POSITION), not newer)
+        summaries = read_summaries(self._connection, sorted(shown, reverse=True))
+        add_snippets(self._connection, summaries, SearchQuery(filters.q), filters.deep)
+        states = self._check(_affordable(self._connection, shown))
+        items = [replace(s, integrity=states.get(s.id, "unchecked")) for s in summaries.values()]
+        timed_out = stopped_at is not None
+        if newer:
+            return Page(items, back, onward, timed_out)
+        return Page(items, onward, back, timed_out)
+
+    def _check(self, positions: list[int]) -> dict[int, IntegrityState]:
+        return IntegrityChecker(self._connection, self._keys).check_logs(positions)
+
     def _finder(self, filters: Filters = _NO_FILTERS) -> LogFinder:
         return LogFinder(self._connection, self._intake, self._scope, filters)
 
@@ -186,15 +205,10 @@ class LogReader:
         self, filters: Filters, limit: int, start: int | None = None, newer: bool = False
     ) -> Found:
         finder = self._finder(filters)
-        return _search(finder, finder.bounds(start, newer), limit)
-
-    def _beside(
-        self, log: AgentAuditLog, filters: Filters, limit: int, newer: bool = False
-    ) -> list[int]:
-        return self._find(filters, limit, _position(log), newer).positions
+        return Matches(finder).find(finder.bounds(start, newer), limit)
 
     def _neighbour(self, log: AgentAuditLog, newer: bool) -> int | None:
-        positions = self._beside(log, _NO_FILTERS, 1, newer)
+        positions = self._find(_NO_FILTERS, 1, _position(log), newer).positions
         for log_id, _ in read_rows(self._connection, [logs.c.id], positions):
             return int(log_id)
         return None
@@ -225,14 +239,14 @@ def _in_snapshot(connection: sa.Connection) -> Iterator[None]:
             connection.execution_options(isolation_level="READ COMMITTED")
 
 
-def _search(finder: LogFinder, bounds: PositionRange, limit: int) -> Found:
-    """Return the first matches within the bounds, by whichever way the query needs."""
-    search_query, deep = SearchQuery(finder.filters.q), finder.filters.deep
-    if not search_query.pieces:
-        return Found(finder.positions(bounds, limit))
-    if deep or not search_query.words:
-        return scan_logs(finder, search_query, deep, bounds, limit)
-    return Found(search_index(finder, search_query, bounds, limit))
+def _affordable(connection: sa.Connection, positions: list[int]) -> list[int]:
+    """Return the positions of as many logs as a list can check, the smallest first."""
+    kept, total = [], 0
+    for size, position in sorted(map(tuple, read_sizes(connection, LOG_COLUMNS, positions))):
+        total += size
+        if total <= MAX_LIST_BYTES:
+            kept.append(position)
+    return kept
 
 
 def _position(log: AgentAuditLog) -> int:

@@ -42,7 +42,34 @@ class Found(NamedTuple):
     """The last position read, if time ran out."""
 
 
-def search_index(
+class Matches:
+    """The logs that meet the filters and the search. It is for one snapshot, since it remembers."""
+
+    def __init__(self, finder: LogFinder) -> None:
+        self.finder = finder
+        self._found: dict[PositionRange, tuple[int, Found]] = {}
+
+    def find(self, bounds: PositionRange, limit: int) -> Found:
+        """Return the first matches within the bounds."""
+        asked, found = self._found.get(bounds, (0, Found([])))
+        if asked < limit:
+            found = self._search(bounds, limit)
+            self._found[bounds] = limit, found
+        if len(found.positions) >= limit:
+            return Found(found.positions[:limit])
+        return found
+
+    def _search(self, bounds: PositionRange, limit: int) -> Found:
+        finder = self.finder
+        search_query, deep = SearchQuery(finder.filters.q), finder.filters.deep
+        if not search_query.pieces:
+            return Found(finder.positions(bounds, limit))
+        if deep or not search_query.words:
+            return _scan_logs(finder, search_query, deep, bounds, limit)
+        return Found(_search_index(finder, search_query, bounds, limit))
+
+
+def _search_index(
     finder: LogFinder, search_query: SearchQuery, bounds: PositionRange, limit: int
 ) -> list[int]:
     """Return the first positions within the bounds that meet the filters and hold every word."""
@@ -151,7 +178,7 @@ def _terms(words: list[str], quoted: str, prefix_mark: str) -> list[str]:
     return list(dict.fromkeys(terms))[:_MAX_TERMS]
 
 
-def scan_logs(
+def _scan_logs(
     finder: LogFinder, search_query: SearchQuery, deep: bool, bounds: PositionRange, limit: int
 ) -> Found:
     """Search by reading the logs themselves, for a limited time."""

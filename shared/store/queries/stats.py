@@ -19,6 +19,9 @@ _WIDTHS = (
 )
 _A_MONDAY = datetime(1970, 1, 5, tzinfo=UTC)
 
+Period = tuple[int, int]
+"""Seconds since 1970: the first, and the one after the last."""
+
 
 @dataclass(frozen=True)
 class Bucket:
@@ -68,12 +71,12 @@ class Stats:
 
 
 class Part(NamedTuple):
-    """One log, or one rollup, of those that are added up."""
+    """One log, or one bucket's rollups, of those that are added up."""
 
     second: int
     totals: Totals
     histogram: int | None = None
-    """A rollup's latencies. A log has its own in `totals`."""
+    """The rollups' latencies. A log has its own in `totals`."""
 
 
 def bucket_width(seconds: int, at_least: int = 1) -> int:

@@ -3,7 +3,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from agentaudit.shared.store.queries import tally
+from agentaudit.shared.store.queries import counting
 from tests.events import event
 from tests.shop_runs import shop_runs
 
@@ -91,7 +91,7 @@ def test_it_says_what_waits_and_what_was_not_counted(store, visit, monkeypatch):
     assert "No runs in this period" in visit("/audit/overview").text
     store(*(event(str(n)) for n in range(3)))
     assert "3 runs wait for analysis" in visit("/audit/overview").text
-    monkeypatch.setattr(tally, "MAX_COUNT", 2)
+    monkeypatch.setattr(counting, "MAX_COUNT", 2)
     assert "only the newest 2 matching runs" in visit("/audit/overview?q=退款").text
 
 

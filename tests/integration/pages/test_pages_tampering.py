@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.store.queries import checked
+from agentaudit.shared.store.queries import reader
 from tests.events import event
 from tests.servers import agentaudit
 
@@ -65,7 +65,7 @@ def test_a_value_of_the_wrong_type_breaks_no_view(tamper, web, visit, edit):
 
 
 def test_a_list_says_which_logs_were_too_large_to_check(store, visit, monkeypatch):
-    monkeypatch.setattr(checked, "MAX_LIST_BYTES", 5000)
+    monkeypatch.setattr(reader, "MAX_LIST_BYTES", 5000)
     store(event(), event("e-2", raw_output="word " * 1000))
     rows = visit("/audit/").select("tbody tr")
     assert ["Record not checked" in row.text for row in rows] == [True, False]

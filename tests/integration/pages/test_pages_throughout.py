@@ -13,7 +13,8 @@ def test_the_catalog_holds_every_message_and_no_other(web):
     jinja = web.application.jinja_env
     wanted = set()
     for template in (FOLDER.parent / "templates").rglob("*.html"):
-        for _, _, message in jinja.extract_translations(template.read_text("utf-8")):
+        source = template.read_text("utf-8")
+        for _, _, message in jinja.extract_translations(source, ("_", "N_", "ngettext")):
             wanted.add(message if isinstance(message, str) else message[0])
     entries = entries_of("zh")
     assert sorted(entry.msgid for entry in entries) == sorted(wanted)

@@ -179,7 +179,7 @@ def test_totals_say_when_too_many_wait_to_be_counted(store, analyse, reader, mon
         stats = reader.stats(Filters())
         return stats.runs, stats.complete, stats.pending
 
-    for module in ("backlog", "queries.tally"):
+    for module in ("backlog", "queries.counting"):
         monkeypatch.setattr(f"agentaudit.shared.store.{module}.FEW", 3)
     store(*(event(str(n)) for n in range(5)))
     assert figures() == (3, False, 5)

@@ -1,6 +1,6 @@
 from datetime import UTC, datetime, timedelta
 
-from agentaudit.shared.store.queries import Choices, Filters, tally
+from agentaudit.shared.store.queries import Choices, Filters, counting
 from agentaudit.shared.store.queries import reader as reader_module
 from tests.events import event, fake_key
 
@@ -135,8 +135,8 @@ def test_stats(store, reader, monkeypatch):
     assert stats.buckets[-1].start.isoformat() == "2026-04-01T00:00:00+08:00"
     assert reader.stats(Filters(status="failed")).median_ms is None
 
-    monkeypatch.setattr(tally, "CHEAP_COUNT", 10)
-    monkeypatch.setattr(tally, "QUICK_SEARCH_COUNT", 10)
+    monkeypatch.setattr(counting, "CHEAP_COUNT", 10)
+    monkeypatch.setattr(counting, "QUICK_SEARCH_COUNT", 10)
     stats = reader.stats(Filters(q="退款"))
     assert (stats.runs, stats.failed, stats.complete) == (10, 5, False)
 

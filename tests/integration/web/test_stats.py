@@ -1,7 +1,7 @@
 import pytest
 
 from agentaudit.api.app import create_app
-from agentaudit.shared.store.queries import tally
+from agentaudit.shared.store.queries import counting
 from tests.events import event
 
 POLICY = {"source": "policy.pdf", "content": "Refunds are allowed within 30 days."}
@@ -49,7 +49,7 @@ def test_the_total_and_each_kind_of_group(stats):
 
 
 def test_a_count_that_was_cut_short_says_so(stats, monkeypatch):
-    monkeypatch.setattr(tally, "MAX_COUNT", 3)
+    monkeypatch.setattr(counting, "MAX_COUNT", 3)
     reply = stats("q=退款")
     assert (reply["total"]["runs"], reply["complete"]) == (3, False)
     assert stats("")["complete"]
