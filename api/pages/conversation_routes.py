@@ -19,7 +19,7 @@ from agentaudit.shared.analysis import MAX_ANSWER_LENGTH, Analysis, analyze
 from agentaudit.shared.attachments import without_attachments
 from agentaudit.shared.store.history import load_history
 from agentaudit.shared.store.holds import holds_on
-from agentaudit.shared.store.integrity.lookup import check_rows
+from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.queries.conversations import Conversation
 from agentaudit.shared.store.rows import LOG_COLUMNS, log_values, read_rows, read_sizes
 from agentaudit.shared.store.tables import AgentAuditLog, logs, position_of
@@ -127,7 +127,7 @@ def _id_at(positions: list[int]) -> int | None:
 
 def _read_turns(positions: list[int], wanted_id: int) -> list[Turn]:
     """Draw the turns. They are analysed from the wanted one on, for as long as time allows."""
-    states = check_rows(database(), services().keys(), positions)
+    states = IntegrityChecker(database(), services().keys()).check_logs(positions)
     rows = read_rows(database(), LOG_COLUMNS, positions)
     found = [AgentAuditLog(**log_values(row)) for row in rows]
     first = next((n for n, log in enumerate(found) if log.id == wanted_id), 0)

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from agentaudit.shared.analysis import History
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.scope import EVERYTHING, Scope
-from agentaudit.shared.store.integrity.lookup import check_rows
+from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.rows import among, read_rows, read_sizes
 from agentaudit.shared.store.tables import history_gaps, logs, position_of
 
@@ -44,7 +44,7 @@ def load_history(
         if size <= room:
             kept.append(position)
             room -= size
-    states = check_rows(connection, keys, kept) if keys is not None else {}
+    states = IntegrityChecker(connection, keys).check_logs(kept) if keys is not None else {}
     return History(
         turns=read_rows(connection, _COLUMNS, kept[::-1]),
         unread=len(kept) < len(positions),

@@ -15,7 +15,8 @@ def test_the_catalog_holds_every_message_and_no_other(web):
     for template in (FOLDER.parent / "templates").rglob("*.html"):
         source = template.read_text("utf-8")
         for _, _, message in jinja.extract_translations(source, ("_", "N_", "ngettext")):
-            wanted.add(message if isinstance(message, str) else message[0])
+            if message:  # or else it was marked with N_ elsewhere
+                wanted.add(message if isinstance(message, str) else message[0])
     entries = entries_of("zh")
     assert sorted(entry.msgid for entry in entries) == sorted(wanted)
     for entry in entries:
