@@ -16,6 +16,7 @@ _MAX_LENGTH = 10_000  # of one call's arguments
 _SEARCHED_CHARACTERS = 500_000_000  # the sources' length times the number of ids
 _VALUE = re.compile(r"""(?:["'][^"']*["']\s*:\s*)?["']?(.*?)["']?""", re.DOTALL)
 _TOKEN = re.compile(r"[\w@.+#-]{3,100}", re.ASCII)
+_WHOLE = re.compile(r"^(\d+)\.0+$")  # a table's reader may give the id 551 as 551.0
 _SURE_ID = re.compile(r"(?=.*[A-Za-z])(?:\D*\d){3}|.+@.+\.")
 
 
@@ -42,7 +43,7 @@ def _terms(passage: Passage) -> Iterator[Term]:
     is_named = last in ("id", "ids") or (last in IDENTIFYING and is_code)
     is_token = _TOKEN.fullmatch(value[1]) and "date" not in sorts and not passage.flag
     if is_token and (is_named or ("id" in sorts and _SURE_ID.match(value[1]))):
-        yield Term(start, start + len(value[1]), "name", (value[1].lower(),))
+        yield Term(start, start + len(value[1]), "name", (_WHOLE.sub(r"\1", value[1].lower()),))
         return
     for place, figure in enumerate(passage.figures):
         if figure.sort == "year" and "date" in sorts:
@@ -105,6 +106,7 @@ def _origin_of_figure(argument: Passage, term: Term, evidence: Evidence) -> Sour
         for passage in evidence.holding(term)
         if passage.document.order < argument.document.order and not passage.document.is_arguments
     ]
-    # A small number is everywhere, so it must stand beside the field's name or be the user's.
-    best = max((one for one in holders if not is_small or any(fit(one)[:2])), key=fit, default=None)
+    if is_small:  # it is everywhere, so it must be named, the user's, or all that a tool gave
+        holders = [one for one in holders if one.is_bare or any(fit(one)[:2])]
+    best = max(holders, key=fit, default=None)
     return best.source if best else None

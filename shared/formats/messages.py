@@ -59,13 +59,33 @@ _MODEL = Aliases(
     " model.modelId"
 )
 _USAGE = Aliases("usage_metadata usage response_metadata.token_usage response_metadata.usage")
-_FINISH_REASON = Aliases("finish_reason response_metadata.finish_reason")
+_FINISH_REASON = Aliases(
+    "finish_reason finishReason stop_reason done_reason response_metadata.finish_reason"
+    " response_metadata.stop_reason response_metadata.stopReason response_metadata.done_reason"
+    " response_metadata.incomplete_details.reason"
+)
+_STOPS = by_word(
+    blocked="content_filter content-filter content_filtered guardrail_intervened safety"
+    " prohibited_content blocklist recitation spii sensitive",
+    failed="length max_tokens max_output_tokens model_length model_context_window_exceeded error"
+    " malformed_function_call",
+)
+CUT_OFF = "The model stopped before it gave an answer"
 _AGENT = Aliases("agent name")
 # How frameworks open a tool's result that they send in the user's name.
 _OBSERVATIONS = ("Observation:", "Tool result:", "<tool_response>")
 _THINK_TAGS = re.compile(r"<(think|thinking)>(.*?)(?:</\1>|\Z)\s*", re.DOTALL)
 _THINK_START = re.compile(r"\s*<think(?:ing)?>")
 _THINK_END = "\n</think>\n"
+# ReAct agents write a thought, and then an action or the answer. smolagents' actions are code.
+_REACT_START = ("Thought:", "<code>\n")
+_REACT_ANSWER = re.compile(r"^(?:Final )?Answer: ?", re.MULTILINE)
+_REACT_ACTION = re.compile(r"^(?:Action:|Code:|<code>$|```(?:py|tool_code))", re.MULTILINE)
+_ANSWER_IN_CODE = re.compile(
+    r"""^final_answer\(\s*(?:answer ?= ?)?("{3}|'{3}|"|')((?:\\.|(?!\1)[^\\])*+)\1\s*\)""",
+    re.MULTILINE | re.DOTALL,
+)
+_ESCAPE = re.compile(r"""\\([n"'\\])""")
 _SENTENCE_ENDS = tuple(".!?。！？")
 
 
@@ -168,7 +188,9 @@ def are_blocks(value: Json) -> bool:
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """Return a model's answer, and the reasoning that it wrote before it in `<think>` tags."""
+    """Return a model's answer, and what it wrote before it in `<think>` tags or as `Thought:`."""
+    if text.startswith(_REACT_START):
+        return _split_react(text)
     if _THINK_START.match(text):
         thoughts = [thought.strip() for _, thought in _THINK_TAGS.findall(text)]
         return _THINK_TAGS.sub("", text).strip(), "\n\n".join(filter(None, thoughts))
@@ -177,6 +199,31 @@ def split_reasoning(text: str) -> tuple[str, str]:
         reasoning, _, answer = text.partition(_THINK_END)
         return answer.strip(), reasoning.strip()
     return text, ""
+
+
+def _split_react(text: str) -> tuple[str, str]:
+    """An action gives no answer, unless it is code that hands one in as plain text."""
+    label = _REACT_ANSWER.search(text)
+    action = _REACT_ACTION.search(text)
+    if label and not (action and action.start() < label.start() and "Final" not in label[0]):
+        return text[label.end() :].strip(), text[: label.start()].strip()
+    if not action or not (text.startswith("Thought:") or "final_answer(" in text):
+        return text, ""
+    code = _ANSWER_IN_CODE.match(text, max(text.rfind("final_answer("), 0))
+    if not code:
+        return "", text
+    answer = _ESCAPE.sub(lambda escape: escape[1].replace("n", "\n"), code[2])
+    return answer.strip(), text[: code.start()].strip()
+
+
+def read_stop(finish_reason: Json, has_answer: bool) -> dict[str, Json]:
+    """Return the status and error of a run whose last reply was filtered, or cut to nothing."""
+    status = _STOPS.get(str(finish_reason).lower())
+    if status == "blocked":
+        return {"status": status}
+    if status and not has_answer:
+        return {"status": status, "error": f"{CUT_OFF} (finish reason: {finish_reason})."}
+    return {}
 
 
 def _find(value: Json) -> list[Message]:

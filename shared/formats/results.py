@@ -5,10 +5,10 @@ client and its keys, or to the application's whole state.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from agentaudit.shared.formats.messages import Message, are_blocks, read_messages
+from agentaudit.shared.formats.messages import CUT_OFF, Message, are_blocks, read_messages, read_stop
 from agentaudit.shared.formats.shapes import (
     Shape,
     all_values,
@@ -17,9 +17,9 @@ from agentaudit.shared.formats.shapes import (
     get_member,
     shapes,
 )
-from agentaudit.shared.formats.streams import is_stream, join_stream
+from agentaudit.shared.formats.streams import is_stream, join_stream, read_pieces
 from agentaudit.shared.formats.tool_calls import read_tool_calls
-from agentaudit.shared.formats.turns import read_turn
+from agentaudit.shared.formats.turns import is_left_over, read_turn
 from agentaudit.shared.formats.usage import read_usage
 from agentaudit.shared.formats.values import as_list, as_number, without_empty
 from agentaudit.shared.jsontext import Json
@@ -35,11 +35,13 @@ class FrameworkResult:
     """The flat `fields` of an event that were read, and the `rest` of the result's members.
 
     If the result is a `state`, its members are the application's own and not a framework's.
+    `left_over` holds those that an earlier turn left in it.
     """
 
     fields: dict[str, Json]
     rest: dict[str, Any]
     state: bool = False
+    left_over: list[Any] = field(default_factory=list)
 
     @property
     def has_outcome(self) -> bool:
@@ -63,6 +65,7 @@ class ResultReader:
 
     def read(self, result: Any, envelopes: int = _MAX_ENVELOPES) -> FrameworkResult | None:
         """Return the first reading that has an outcome, else the first that has anything."""
+        result = read_pieces(result) or result
         if is_stream(result):
             result = join_stream(result, self._to_json)
         partial = None
@@ -94,24 +97,35 @@ class ResultReader:
         if inner is not None and envelopes:
             opened = self.read(inner, envelopes - 1)
         fields = opened.fields if opened else {}
+        left_over = []
         if "messages" in shape:
+            messages = self._messages(result, shape)
             first_new = self._get(result, shape, "first_new")
             if type(first_new) is not int:
                 first_new = 0
-            fields = read_turn(self._messages(result, shape), self._question, first_new)
+            fields = read_turn(messages, self._question, first_new)
             if not fields:
                 self._values_read = []
+            if "persists" in shape and ("answer" in fields or all_values(result, shape["persists"])):
+                shape, left_over = self._without_left_over(result, shape, messages)
         self._add_named_fields(fields, result, shape)
         self._add_causes(fields, self._get(result, shape, "results"))
         self._add_output(fields, self._get(result, shape, "output"))
         self._add_usage(fields, result, shape)
-        self._add_interventions(fields, result, shape)
+        has_answer = bool(fields.get("answer") or fields.get("structured_output"))
         if fields.get("status") == "unread" and fields.get("answer"):
             del fields["status"]
+        if has_answer and str(fields.get("error")).startswith(CUT_OFF):  # another part has it
+            fields |= {"status": "", "error": ""}
+        if left_over and not (has_answer or fields.get("error")):
+            fields.setdefault("status", "unread")
+        if not fields.get("error"):
+            fields |= read_stop(self._get(result, shape, "finish"), has_answer)
+        self._add_interventions(fields, result, shape)
         if fields.get("answer", "").startswith(_ERROR_PREFIX):
             fields["error"] = fields.pop("answer")
 
-        found = FrameworkResult(without_empty(fields), {}, shape.get("state", False))
+        found = FrameworkResult(without_empty(fields), {}, shape.get("state", False), left_over)
         omitted = shape.get("omit", "").split()
         if not found.fields or "*" in omitted:
             return found
@@ -123,6 +137,21 @@ class ResultReader:
                 value = opened.rest
             found.rest[name] = value
         return found
+
+    def _without_left_over(
+        self, result: Any, shape: Shape, messages: list[Message]
+    ) -> tuple[Shape, list[Any]]:
+        """Return the shape without the paths to an earlier turn's answer, and their values."""
+        shape, left_over = shape.copy(), []
+        for name in ("answer", "structured_output"):
+            paths = shape[name].split()
+            for path in paths.copy():
+                value = first_value(result, path)
+                if value is not None and is_left_over(self._to_json(value), messages, self._question):
+                    paths.remove(path)
+                    left_over.append(value)
+            shape[name] = " ".join(paths)
+        return shape, left_over
 
     def _get(self, result: Any, shape: Shape, key: str) -> Json:
         value = first_value(result, shape.get(key, ""))

@@ -1,11 +1,13 @@
 """Joins the pieces of a stream, as far as it was read, into messages."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from agentaudit.shared.formats.messages import read_stop
 from agentaudit.shared.formats.shapes import Shape, all_values, first_value, fits, shapes
-from agentaudit.shared.formats.values import Aliases, as_list, without_empty
+from agentaudit.shared.formats.values import Aliases, as_list, decoded, without_empty
 from agentaudit.shared.jsontext import Json
 
 _SAMPLE = 5
@@ -15,6 +17,42 @@ _CALL_PARTS = {
     "name": Aliases("function.name name content_block.name"),
     "arguments": Aliases("function.arguments args delta.partial_json"),
 }
+# Server-sent events, after any comments, or JSON objects on lines of their own.
+_RAW_START = re.compile(
+    r"""\s*+(?:(?::|event:|id:|retry:)[^\r\n]*+[\r\n]++)*+
+        data:(?:[ ]?\{["}]|[ ]?\[DONE\]|[^\r\n]*+(?:\r?\n){2,}+(?:data|event|id):)
+    | \{"[^\r\n]*+(?<=\})\r?\n\{"
+    """,
+    re.VERBOSE,
+)
+_LINE = re.compile(r"[^\r\n]+")  # `splitlines` would also break at U+2028, which JSON may hold
+
+
+def read_pieces(value: Any) -> list[Json] | None:
+    """Return the pieces in a stream's raw text, given whole, as lines or as it was received.
+
+    Returns None for any other value.
+    """
+    if type(value) is list and value and type(value[0]) in (str, bytes):
+        value = _raw_text(value)
+    if type(value) is bytes:
+        value = value.decode(errors="replace")
+    if type(value) is not str or not _RAW_START.match(value):
+        return None
+    lines = _LINE.findall(value)
+    if not value.startswith("{"):
+        return [decoded(line[5:]) for line in lines if line.lstrip().startswith("data:")]
+    pieces = [decoded(line) for line in lines]
+    return pieces if is_stream(pieces) else None  # an answer may be JSON Lines too
+
+
+def _raw_text(parts: list[Any]) -> str | bytes | None:
+    if any(type(part) is not type(parts[0]) for part in parts):
+        return None
+    newline: Any = "\n" if type(parts[0]) is str else b"\n"
+    separator = newline[:0] if any(newline in part for part in parts) else newline
+    text: str | bytes = separator.join(parts)
+    return text
 
 
 def is_stream(value: Any) -> bool:
@@ -84,7 +122,7 @@ class _Reply:
         )
         self._whole_calls: list[Json] = []
         self._usage: dict[str, Json] = {}
-        self._model = ""
+        self._model = self._finish = ""
 
     def add(self, fields: dict[str, Json]) -> None:
         if "whole_text" in fields:
@@ -101,6 +139,8 @@ class _Reply:
         self._reasoning.append(fields.get("reasoning", ""))
         self._blocks += as_list(fields.get("block"))
         self._model = fields.get("model", self._model)
+        self._finish = fields.get("finish", self._finish)
+        self._whole_calls += as_list(fields.get("tool_calls"))
         if isinstance(fields.get("usage"), dict):
             self._usage |= {name: count for name, count in fields["usage"].items() if count}
         if first_value(fields.get("tool_call"), "observation"):
@@ -127,6 +167,6 @@ class _Reply:
             "tool_calls": calls + self._whole_calls,
             "usage": self._usage,
         }
-        if not any(fields.values()):
+        if not any(fields.values()) and not read_stop(self._finish, has_answer=False):
             return {}
-        return fields | {"role": "assistant", "model": self._model}
+        return fields | {"role": "assistant", "model": self._model, "finish_reason": self._finish}

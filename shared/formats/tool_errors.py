@@ -2,7 +2,7 @@
 
 import re
 
-from agentaudit.shared.formats.values import Aliases, as_text, decoded, display
+from agentaudit.shared.formats.values import Aliases, as_number, as_text, decoded, display
 from agentaudit.shared.jsontext import Json
 
 _ERROR = Aliases("error Error error_message errorMessage errorText error_msg exception err 错误")
@@ -20,6 +20,14 @@ _FAILED_STATUSES = (
     *_ERROR_STATUSES,
     *("failed", "failure", "fail", "timeout", "denied", "output-denied", "retried", "失败"),
 )
+# In a result that holds nothing else, a status may name any kind of failure.
+_FAILURE = re.compile(
+    r"(?!no[_ -]?(?:error|fail))[a-z_ -]{0,30}(?:error|fail(?:ed|ure)?|not[_ -]?found|timed?[_ -]?out)"
+    r"|unauthori[sz]ed|forbidden|(?:permission|access)[_ -]denied|rate[_ -]limited"
+    r"|(?:invalid|bad)[_ -](?:request|arguments?|input|params?)|失败|错误|超时",
+    re.IGNORECASE,
+)
+_BARE_FAILURES = ("failed", "failure", "timeout", "timed out", "失败", "超时")
 # A result with other keys is a record, whose status may well be that of a failed payment.
 _REPORT_KEYS = _STATUS.keys.union(
     _CODE.keys,
@@ -27,6 +35,8 @@ _REPORT_KEYS = _STATUS.keys.union(
     _ERROR.keys,
     ("body", "headers", "text", "type", "title", "instance", "path", "timestamp"),
     ("request_id", "requestId", "trace_id", "traceId"),
+    ("url", "uri", "endpoint", "method", "elapsed", "elapsed_ms", "duration_ms", "retry_after"),
+    ("result", *_SUCCEEDED.keys),
 )
 _SIGNS = _ERROR.keys.union(
     _FAILED.keys,
@@ -92,7 +102,8 @@ def call_error(fields: dict[str, Json], result: Json) -> str:
 def result_error(result: Json) -> str:
     """Return the failure that a tool's result reports, or nothing."""
     if isinstance(result, str):
-        return result if _ERROR_TEXT.match(result) else ""
+        is_bare_failure = len(result) < 10 and result.lower().rstrip(".!。") in _BARE_FAILURES
+        return result if is_bare_failure or _ERROR_TEXT.match(result) else ""
     if isinstance(result, list) and len(result) == 1:
         result = result[0]
         if not isinstance(result, dict) or not result.keys() <= _REPORT_KEYS:
@@ -122,7 +133,7 @@ def is_no_error(text: str) -> bool:
 
 def reported_error(result: dict[str, Json]) -> str:
     """Return the failure that an object's own fields report, or nothing."""
-    if _SIGNS.isdisjoint(result):
+    if _SIGNS.isdisjoint(result) and "result" not in result:
         return ""
     error = _error_field(result)
     if error:
@@ -130,9 +141,12 @@ def reported_error(result: dict[str, Json]) -> str:
     if str(result.get("type")).endswith("_result_error"):  # Anthropic's built-in tools
         return display(result.get("error_code")) or "error"
     failed = _is_flagged(result) or _STATUS.label(result).lower() in _ERROR_STATUSES
-    if not failed and all(key in _REPORT_KEYS or not value for key, value in result.items()):
+    if not failed and _is_report(result):
         failed = (
             _has_failed_status(result)
+            or bool(_FAILURE.fullmatch(_STATUS.label(result)))
+            or str(result.get("result")).lower() in (*_BARE_FAILURES, "fail", "error")
+            or str(_SUCCEEDED.first(result)).lower() in ("0", "no", "n")
             or _has_failed_code(result)
             or bool(result.get("errors"))
             or result.get("type") == "error"
@@ -143,9 +157,16 @@ def reported_error(result: dict[str, Json]) -> str:
     return as_text(cause) or display(cause) or _describe(result)
 
 
+def _is_report(result: dict[str, Json]) -> bool:
+    """Return whether an object only says how a call went, and holds no data."""
+    if result.get("result") and not isinstance(result["result"], str):
+        return False
+    return all(key in _REPORT_KEYS or not value for key, value in result.items())
+
+
 def _error_field(fields: dict[str, Json]) -> str:
     for error in _ERROR.values(fields):
-        if isinstance(error, str) and not is_no_error(error):
+        if isinstance(error, str) and not is_no_error(error) and not (as_number(error) or 0) % 1:
             return display(decoded(error))
         if isinstance(error, dict) and (error.get("code") in (0, "0") or not any(error.values())):
             continue
@@ -158,6 +179,7 @@ def _is_flagged(fields: dict[str, Json]) -> bool:
     return (
         fields.get("error") is True
         or str(_FAILED.first(fields)).lower() == "true"
+        or 1 in (fields.get("is_error"), fields.get("isError"))
         or str(_SUCCEEDED.first(fields)).lower() == "false"
         or bool(_EXIT_CODE.number(fields))
     )
@@ -181,4 +203,4 @@ def _describe(fields: dict[str, Json]) -> str:
     code = _EXIT_CODE.label(fields)
     if code:
         return f"exit code {code}"
-    return _CODE.label(fields) or _STATUS.label(fields) or "error"
+    return _CODE.label(fields) or _STATUS.label(fields) or _INNER.label(fields) or "error"

@@ -4,16 +4,17 @@ import re
 from collections import defaultdict, deque
 from dataclasses import replace
 
-from agentaudit.shared.formats.messages import Message
+from agentaudit.shared.formats.messages import Message, read_stop
 from agentaudit.shared.formats.tool_calls import ToolCall
 from agentaudit.shared.formats.usage import Usage
-from agentaudit.shared.formats.values import without_empty
+from agentaudit.shared.formats.values import decoded, without_empty
 from agentaudit.shared.jsontext import Json
 
 # Tools through which a model hands in its answer. They are no source for it.
 ANSWER_TOOLS = ("final_answer", "final_result", "final_output")
 # Agents that write about the answer, after it.
 _REVIEWERS = re.compile(r"grader|judge|critic(?!al)|evaluator|title", re.IGNORECASE)
+_MIN_QUOTED_LENGTH = 20  # a shorter text may stand within another by chance
 
 
 def split_turns(messages: list[Message]) -> list[list[Message]]:
@@ -34,11 +35,7 @@ def read_turn(messages: list[Message], question: str = "", first_new: int = 0) -
     If a message is the `question`, the turn starts there: an agent may go on to prompt itself.
     Messages before `first_new` belong to an earlier run, which this one resumes.
     """
-    starts = _turn_starts(messages)
-    start = starts[-1] if starts else 0
-    for index in starts:
-        if messages[index].question == question:
-            start = index
+    start = _last_turn_start(messages, question)
     asked = []
     while start < len(messages) and (messages[start].question or messages[start].role == "system"):
         asked.append(messages[start].question)
@@ -50,6 +47,31 @@ def read_turn(messages: list[Message], question: str = "", first_new: int = 0) -
     for message in _merge_items(messages[max(start, first_new) :]):
         turn.add(message)
     return without_empty({"user_input": "\n".join(filter(None, asked)), **turn.fields()})
+
+
+def is_left_over(value: Json, messages: list[Message], question: str) -> bool:
+    """Return whether a value is an earlier turn's answer, which the last turn does not give."""
+    start = _last_turn_start(messages, question)
+    if not start or question.strip() not in messages[start].question:
+        return False
+    return _is_given(value, messages[:start]) and not _is_given(value, messages[start:])
+
+
+def _is_given(value: Json, messages: list[Message]) -> bool:
+    replies = [message for message in messages if message.role == "assistant"]
+    if not isinstance(value, str):
+        arguments = [call.arguments for reply in replies for call in reply.calls]
+        return value in arguments or any(decoded(reply.text) == value for reply in replies)
+    text = value.strip()
+    if len(text) < _MIN_QUOTED_LENGTH:
+        return any(text == reply.text.strip() for reply in replies)
+    return any(text in reply.text for reply in replies)
+
+
+def _last_turn_start(messages: list[Message], question: str) -> int:
+    starts = _turn_starts(messages)
+    asking = [index for index in starts if messages[index].question == question]
+    return (asking or starts or [0])[-1]
 
 
 def _turn_starts(messages: list[Message]) -> list[int]:
@@ -99,6 +121,7 @@ def _merged(group: list[Message]) -> Message:
     return replace(
         group[0],
         text="".join(message.text for message in group),
+        finish_reason=group[-1].finish_reason,
         reasoning="\n\n".join(message.reasoning for message in group if message.reasoning),
         **lists,  # type: ignore[arg-type]
     )
@@ -118,7 +141,8 @@ class _Turn:
         self._agent = self._model = ""
         self._answer_step: dict[str, Json] = {}
         self._structured_output: Json = None
-        self._paused = self._filtered = self._has_unknown = False
+        self._last_reply = Message("assistant")
+        self._paused = self._has_unknown = False
 
     def add(self, message: Message) -> None:
         if message.role == "assistant":
@@ -142,13 +166,14 @@ class _Turn:
 
     def fields(self) -> dict[str, Json]:
         answer = self._answer_step.pop("output", "")
-        status = ""
+        last = self._last_reply
+        has_answer = bool(answer or self._structured_output)
+        ending = read_stop(last.finish_reason, has_answer)
+        only_reasons = last.reasoning and not (has_answer or last.calls)
         if self._paused:
-            status = "paused"
-        elif self._filtered:
-            status = "blocked"
-        elif self._has_unknown and not answer:  # it may be in what was not understood
-            status = "unread"
+            ending = {"status": "paused"}
+        elif not (ending or answer) and (self._has_unknown or only_reasons):
+            ending = {"status": "unread"}  # the answer may be in what was not understood
         return {
             "answer": answer,
             "instructions": self._instructions,
@@ -157,8 +182,8 @@ class _Turn:
             "structured_output": self._structured_output,
             "model_name": self._model,
             "usage": self._usage.to_json(),
-            "status": status,
             "steps": self._steps,
+            **ending,
         }
 
     def _add_step(self, kind: str, **fields: Json) -> dict[str, Json]:
@@ -173,7 +198,7 @@ class _Turn:
         usage = message.usage or Usage()
         self._usage += usage
         self._paused = False
-        self._filtered = message.finish_reason == "content_filter"
+        self._last_reply = message
         step = self._add_step(
             "model",
             model=message.model,

@@ -16,7 +16,7 @@ from agentaudit.shared.event import Event, Intake, clean, is_unread
 from agentaudit.shared.event.model import EVENT_FIELDS, RESULT_FIELDS
 from agentaudit.shared.formats.files import chats, tables
 from agentaudit.shared.formats.files.json_values import Item, read_values
-from agentaudit.shared.formats.files.records import Record, is_event, rename, unwrap
+from agentaudit.shared.formats.files.records import Record, is_event, rename, rival_answer, unwrap
 from agentaudit.shared.formats.files.run_trees import RunTrees, tree_format
 from agentaudit.shared.formats.files.text import FileText
 from agentaudit.shared.formats.messages import read_messages
@@ -183,6 +183,11 @@ class FileReader:
         if not has_our_names and (is_unread(event) or not is_run):
             yield line, self._not_a_run(record)
             return
+        if "answer" in sources and not (has_our_names or "answer" in self._chosen):
+            rival = rival_answer(record, sources["answer"])
+            if rival:
+                yield line, self._two_answers(sources["answer"], rival)
+                return
         self._sources |= dict.fromkeys(sources.items())
         self._formats[OWN_FORMAT if is_own else "flat records"] = None
         if is_unread(event):
@@ -273,6 +278,13 @@ class FileReader:
         digest = hashlib.sha256(jsontext.dump_bytes(redacted)).digest()[:16]
         self._seen[digest] += 1
         return f"file-{digest.hex()}-{self._seen[digest]}"
+
+    def _two_answers(self, *names: str) -> InvalidEventError:
+        first, second = map(self._safe_name, names)
+        return InvalidEventError(
+            f"both {first} and {second} may be the agent's answer, and they differ."
+            " Name the right one with --field answer=NAME"
+        )
 
     def _not_a_run(self, record: Record) -> InvalidEventError:
         advice = "Name its fields, as in --field user_input=NAME --field answer=NAME"

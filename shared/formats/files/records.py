@@ -121,6 +121,33 @@ def rename(record: Record, chosen: Mapping[str, str]) -> tuple[Record, dict[str,
     return fields, sources
 
 
+def rival_answer(record: Record, taken: str) -> str | None:
+    """Return another column that may as well hold the answer as the one taken.
+
+    An evaluation set keeps the expected answer beside the given one, under any of these names.
+    """
+    rivals = [key for key in _answer_keys(tuple(record)) if key != taken]
+    for key in rivals:
+        other = _reply_text(record[key])
+        if other is not None and other != _reply_text(record[taken]):
+            return key
+    return None
+
+
+def _reply_text(cell: Json) -> str | None:
+    """Return the text in a cell or in its messages, or None if it holds other data."""
+    value = decoded(cell)
+    if value is None or isinstance(value, str):
+        return (value or "").strip()
+    answer: str = read_turn(read_messages(value)).get("answer", "")
+    return answer.strip() or None
+
+
+@lru_cache(maxsize=256)
+def _answer_keys(keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if _plain(key[:100]) in _SPELLINGS["answer"]]
+
+
 @lru_cache(maxsize=256)
 def _match_keys(keys: tuple[str, ...]) -> dict[str, str]:
     """Return the best key for each field. A key serves one field."""

@@ -71,3 +71,14 @@ def test_no_call_is_accused_when_an_earlier_turn_is_missing():
 def test_damaged_columns_are_read_as_empty():
     damaged = log(7, retrieved_chunks="x", tool_calls=None, metadata=[], redactions="x")
     assert analyze(damaged, [damaged]).findings == []
+
+
+def test_an_argument_is_found_whether_or_not_its_number_has_a_point():
+    calls = [
+        {"name": "calculate", "arguments": {"expression": "x"}, "result": "55.0"},
+        {"name": "find", "arguments": {}, "result": {"order": 90210}},
+        {"name": "pay", "arguments": {"amount": 55, "order_id": 90210.0}, "result": "ok"},
+    ]
+    analysis = analyze(log(tool_calls=calls))
+    assert [argument.source.step for argument in analysis.arguments] == [0, 1]
+    assert analysis.findings == []

@@ -354,3 +354,28 @@ def test_a_row_of_units_is_no_run(send):
 
 def test_json_under_a_comment_is_not_taken_for_a_table(send):
     assert len(send(f"```json\n{json.dumps({'messages': CHAT}, indent=2)}\n```").runs) == 2
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"answer": "30 days", "response": A},
+        {"answer": "30 days", "response": ""},
+        {"answer": 30, "prediction": A},
+        {"answer": "30 days", "response": REPLY},
+        {"答案": "30 天", "模型回答": A},
+    ],
+)
+def test_two_columns_that_may_hold_the_answer_are_refused(send, columns):
+    record, given = {"question": Q, **columns}, list(columns)[1]
+    sent = send(lines(record))
+    assert (sent.code, sent.runs) == (1, [])
+    assert all(name in sent.said for name in [*columns, "--field answer=NAME"])
+    assert dialogue(send(lines(record), "--field", f"answer={given}")) == [
+        (Q, columns[given] and A)
+    ]
+
+
+@pytest.mark.parametrize("other", [A, REPLY, {"status": 200}])
+def test_a_second_column_that_agrees_or_is_data_is_no_rival(send, other):
+    assert dialogue(send(lines({"question": Q, "answer": A, "response": other}))) == [(Q, A)]
