@@ -15,6 +15,7 @@ from agentaudit.shared.event.serializer import (
 )
 from agentaudit.shared.formats.results import FrameworkResult, ResultReader
 from agentaudit.shared.formats.steps import is_step
+from agentaudit.shared.formats.streams import read_pieces
 from agentaudit.shared.formats.tool_errors import reported_error
 from agentaudit.shared.formats.values import as_text, decoded
 from agentaudit.shared.jsontext import Json
@@ -29,6 +30,7 @@ _RESULT_NAMES = {name: name for name in Result.__annotations__} | {
 _ADDED_BY_STORAGE = ("id", "stored_at", "redactions", "integrity", "created_at_local")
 # Frameworks use these names too, for less than the whole run.
 _SHARED_NAMES = ("tool_calls", "usage", "status")
+_ERROR_REPLY = {"error", "type", "request_id"}
 _ENVELOPE_LEVELS = 10
 
 
@@ -53,12 +55,31 @@ class ResultFields:
             self.fields = members
         else:
             self._collect(event, given, members)
+        pieces = read_pieces(self.fields.get("answer"))
+        if pieces is not None:
+            self._take_raw_stream(pieces)
+
+    def _take_raw_stream(self, pieces: list[Json]) -> None:
+        """Replace an answer that is a stream's raw text by what the stream says."""
+        raw = self.fields.pop("answer")
+        found = self._read(pieces)
+        if found and found.has_outcome:
+            given = {name: value for name, value in self.fields.items() if not is_empty(value)}
+            self.fields = found.fields | given
+            return
+        self.unread = True
+        if is_empty(self.fields.get("raw_output")):
+            self.fields["raw_output"] = raw
+        else:
+            self.extras.append(("answer", raw))
 
     def _reply_in(self, text: str) -> Json:
         """Return the provider's reply that a JSON text holds. Other JSON is simply an answer."""
         value = decoded(text)
         found = self._read(value)
         if found and not found.state and "usage" in found.fields:
+            return value
+        if isinstance(value, dict) and value.keys() <= _ERROR_REPLY and reported_error(value):
             return value
         return None
 
@@ -112,9 +133,12 @@ class ResultFields:
 
     def _take_framework_fields(self, result: Any, unknown: dict[Any, Any]) -> dict[Any, Any]:
         """Take what a framework's result holds, and return the members that go to metadata."""
+        found = self._read(result)
+        if found and any(self.fields.get("answer") is old for old in found.left_over):
+            stale = self.fields.pop("answer")
+            unknown = unknown | {name: old for name, old in found.rest.items() if old is stale}
         own = self.fields.copy()
         has_own_answer = not is_empty(own.get("answer"))
-        found = self._read(result)
         if found:
             question = found.fields.pop("user_input", "")
             self.question = self.question or question

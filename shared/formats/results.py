@@ -8,7 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentaudit.shared.formats.messages import CUT_OFF, Message, are_blocks, read_messages, read_stop
+from agentaudit.shared.formats.messages import (
+    CUT_OFF,
+    Message,
+    are_blocks,
+    read_messages,
+    read_stop,
+)
 from agentaudit.shared.formats.shapes import (
     Shape,
     all_values,
@@ -106,7 +112,9 @@ class ResultReader:
             fields = read_turn(messages, self._question, first_new)
             if not fields:
                 self._values_read = []
-            if "persists" in shape and ("answer" in fields or all_values(result, shape["persists"])):
+            if "persists" in shape and (
+                "answer" in fields or all_values(result, shape["persists"])
+            ):
                 shape, left_over = self._without_left_over(result, shape, messages)
         self._add_named_fields(fields, result, shape)
         self._add_causes(fields, self._get(result, shape, "results"))
@@ -147,7 +155,9 @@ class ResultReader:
             paths = shape[name].split()
             for path in paths.copy():
                 value = first_value(result, path)
-                if value is not None and is_left_over(self._to_json(value), messages, self._question):
+                if value is not None and is_left_over(
+                    self._to_json(value), messages, self._question
+                ):
                     paths.remove(path)
                     left_over.append(value)
             shape[name] = " ".join(paths)

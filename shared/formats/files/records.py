@@ -117,7 +117,8 @@ def rename(record: Record, chosen: Mapping[str, str]) -> tuple[Record, dict[str,
             fields[field], sources[field] = rest.pop(key), key
     _fold_in(fields, rest, sources)
     for key, value in rest.items():
-        fields[free_name(key, fields)] = value
+        name = free_name(key, sources)  # a field that was folded in still has its name
+        fields[free_name(name, fields)] = value
     return fields, sources
 
 

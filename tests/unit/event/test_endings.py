@@ -130,7 +130,7 @@ def test_a_request_beside_its_answer_may_repeat_an_earlier_one(intake):
     assert read(intake, {"messages": messages, "answer": OLD})["answer"] == OLD
 
 
-CALL = {"role": "assistant", "tool_calls": [{"id": "1", "name": "f", "arguments": {}}]}
+CALL = [{"role": "assistant", "tool_calls": [{"name": "f"}]}, {"role": "tool", "content": "1"}]
 CUT = {"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}]}
 
 
@@ -139,7 +139,7 @@ CUT = {"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}]}
     [
         {"choices": [{"finish_reason": "length", "message": {"content": ""}}], "usage": TOKENS},
         CUT | {"stop_reason": "max_tokens"},
-        [CALL, {"role": "tool", "content": "1"}, CUT | {"stop_reason": "max_tokens"}],
+        [*CALL, CUT | {"stop_reason": "max_tokens"}],
         {"type": "ai", "content": "", "response_metadata": {"finish_reason": "length"}},
         {"candidates": [{"finishReason": "MAX_TOKENS", "content": {"role": "model"}}]},
         {"object": "response", "incomplete_details": {"reason": "max_output_tokens"}},
@@ -174,7 +174,7 @@ def test_a_reply_cut_short_is_still_the_answer(intake):
 )
 def test_a_thought_is_not_the_answer(intake, text, answer):
     text = f"Thought: I know it.\n{text}"
-    for result in (text, [CALL, {"role": "assistant", "content": text}]):
+    for result in (text, [*CALL, {"role": "assistant", "content": text}]):
         found = read(intake, result)
         assert (found["answer"], found["status"]) == (answer, "success" if answer else "unread")
         assert found["steps"][-1]["reasoning"].startswith("Thought: I know it.")
