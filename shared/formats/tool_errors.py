@@ -22,7 +22,8 @@ _FAILED_STATUSES = (
 )
 # In a result that holds nothing else, a status may name any kind of failure.
 _FAILURE = re.compile(
-    r"(?!no[_ -]?(?:error|fail))[a-z_ -]{0,30}(?:error|fail(?:ed|ure)?|not[_ -]?found|timed?[_ -]?out)"
+    r"(?!no[_ -]?(?:error|fail))[a-z_ -]{0,30}"
+    r"(?:error|fail(?:ed|ure)?|not[_ -]?found|timed?[_ -]?out)"
     r"|unauthori[sz]ed|forbidden|(?:permission|access)[_ -]denied|rate[_ -]limited"
     r"|(?:invalid|bad)[_ -](?:request|arguments?|input|params?)|失败|错误|超时",
     re.IGNORECASE,
