@@ -63,7 +63,7 @@ class Node:
         fields = body if isinstance(body, dict) else attributes
         if name in EVENT_ROLES:
             self._message_events.append(fields | {"event.name": name})
-        elif name == "exception":
+        elif name in WORDS["exception_events"]:
             self._exception = attributes
         elif name in WORDS["result_events"]:
             prefix = f"{name}."

@@ -240,3 +240,34 @@ def test_an_answer_on_a_later_span_and_a_question_before_an_image():
     after = AGENT | {"output.value": json.dumps({"role": "assistant", "content": ANSWER})}
     event = event_of(span(1), span(2, 1, chat([ASKED, image])), span(3, 1, after))
     assert (event["user_input"], event["agent_result"]["answer"]) == (QUESTION, ANSWER)
+
+
+def test_a_search_of_memory_is_a_source():
+    search = {
+        "gen_ai.operation.name": "search_memory",
+        "gen_ai.memory.query.text": "diet",
+        "gen_ai.memory.records": json.dumps([{"id": "m1", "content": "Eats no meat"}]),
+    }
+    event = event_of(span(9, 1, search, ms=(1, 2)), *agent_run())
+    result = event["agent_result"]
+    assert [chunk["content"] for chunk in result["references"]] == ["Eats no meat"]
+    assert (event["user_input"], result["steps"][1]["input"]) == (QUESTION, "diet")
+
+
+def test_a_planning_span_is_no_model_call_though_it_names_a_model():
+    plan = {"gen_ai.operation.name": "plan", "gen_ai.request.model": "model-1"}
+    steps = event_of(span(9, 1, plan, ms=(1, 2)), *agent_run())["agent_result"]["steps"]
+    assert [step["kind"] for step in steps].count("model") == 2
+
+
+@pytest.mark.parametrize("name", ["cache_creation", "cache_write"])
+def test_tokens_written_to_a_cache(name):
+    call = chat([says("user", QUESTION)]) | {f"gen_ai.usage.{name}.input_tokens": 30}
+    assert event_of(span(1, 0, call))["agent_result"]["usage"]["cache_write_tokens"] == 30
+
+
+@pytest.mark.parametrize("name", ["exception", "gen_ai.client.operation.exception"])
+def test_an_exception_event_gives_the_cause(name):
+    cause = {"exception.type": "RateLimitError", "exception.message": "Too many"}
+    call = span(1, 0, chat([says("user", QUESTION)]), events=[(name, cause)], error="")
+    assert event_of(call)["agent_result"]["error"] == "RateLimitError: Too many"
