@@ -36,7 +36,7 @@ def read_health(redis: Redis) -> QueueHealth:
     counts: Any = redis.hmget(keys.COUNTERS, COUNTERS)
     return QueueHealth(
         depth=depth,
-        oldest_seconds=max([0.0, *map(_age, times)]),
+        oldest_seconds=max([0.0, *map(age_of, times)]),
         workers=workers,
         dead_letters=dead_letters,
         counters={name: int(total or 0) for name, total in zip(COUNTERS, counts, strict=True)},
@@ -57,7 +57,7 @@ def is_full(redis: Redis) -> bool:
     return False
 
 
-def _age(time: bytes) -> float:
+def age_of(time: bytes) -> float:
     try:
         return (datetime.now(UTC) - datetime.fromisoformat(time.decode())).total_seconds()
     except (ValueError, TypeError):  # anyone may enqueue

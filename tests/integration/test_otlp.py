@@ -6,6 +6,7 @@ import json
 import sys
 import time
 import zlib
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -24,11 +25,14 @@ from agentaudit.shared.formats.otlp import assembly
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.dead_letters import dead_letters, replay
 from agentaudit.shared.queue.health import read_health
+from agentaudit.shared.queue.jobs import Job, Sender, enqueue
+from agentaudit.shared.queue.lag import span_lag_seconds
+from agentaudit.shared.queue.leases import Leases
 from agentaudit.shared.redaction import pseudonym
 from agentaudit.shared.settings import MIB, Settings
 from agentaudit.shared.store.tables import logs
-from agentaudit.worker.batch import MAX_CRASHES
-from agentaudit.worker.traces import TraceScheduler, tables
+from agentaudit.worker.batch import MAX_CRASHES, BatchHandler
+from agentaudit.worker.traces import TraceScheduler, scheduling, tables
 from tests.events import fake_key
 from tests.servers import agentaudit, eventually
 from tests.trails import files_holding, settle_traces
@@ -207,6 +211,42 @@ def test_a_backlog_does_not_cut_a_trace(engine, context, post, work, redis_serve
     work()
     [log] = rows(engine)
     assert log.metadata["otel"]["span_count"] == 4
+
+
+@pytest.mark.parametrize("stuck", ["trace", "event"])
+def test_a_job_whose_worker_died_does_not_delay_other_traces(
+    engine, context, post, redis_server, monkeypatch, stuck
+):
+    redis = redis_server.client
+    leases, scheduler = Leases(context.settings, redis), TraceScheduler(context, redis)
+    monkeypatch.setattr(scheduling, "MAX_TRACES", 1)  # so that it fills a whole round
+    if stuck == "trace":
+        post(*agent_run())
+        BatchHandler(context, leases).handle(leases.claim())
+        scheduler.schedule_at(datetime.now(UTC) + timedelta(seconds=1))
+    else:
+        enqueue(redis, [Job.for_event(context.intake.from_agent({"user_input": "Hi"}))])
+    [held] = leases.claim()
+    redis.zadd(keys.LEASES, {held.id: time.time() + 3600})
+    post(*agent_run(OTHER))
+
+    def stored():
+        scheduler.schedule_traces()
+        BatchHandler(context, leases).handle(leases.claim())
+        return rows(engine)
+
+    assert [log.event_id for log in eventually(stored)] == [OTHER]
+
+
+@pytest.mark.parametrize("runs_ahead", [0, 220, 550])
+def test_spans_count_as_lag_behind_any_number_of_runs(context, redis_server, runs_ahead):
+    hour_ago = (datetime.now(UTC) - timedelta(hours=1)).isoformat()
+    runs = [Job(b"", Sender("run", "shop", "")) for _ in range(runs_ahead)]
+    jobs = [replace(job, created_at=hour_ago) for job in (*runs, Job.for_spans([], None))]
+    enqueue(redis_server.client, jobs)
+    assert span_lag_seconds(redis_server.client) >= 3600
+    while Leases(context.settings, redis_server.client).claim():
+        assert span_lag_seconds(redis_server.client) >= 3600
 
 
 def test_erasure_reaches_spans_that_wait_and_those_still_to_come(engine, post, work):

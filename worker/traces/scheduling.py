@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 import sqlalchemy as sa
 from redis import Redis
 
-from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.jobs import Job, enqueue_from_worker, job_statuses
+from agentaudit.shared.queue.lag import span_lag_seconds
 from agentaudit.shared.queue.payloads import TracePayload, job_for
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.worker.context import WorkerContext
@@ -59,32 +59,38 @@ class TraceScheduler:
 
     def schedule_traces(self) -> bool:
         """Queue the traces that are due. Return whether there is more to do at once."""
-        # A trace is quiet only up to the oldest job that is not stored yet, which may be its own.
-        lag = timedelta(seconds=read_health(self._redis).oldest_seconds)
+        # A trace is quiet only up to the oldest spans that are not staged, which may be its own.
+        lag = timedelta(seconds=span_lag_seconds(self._redis))
         return self.schedule_at(datetime.now(UTC) - lag)
 
     def schedule_at(self, now: datetime) -> bool:
-        was_due = self._is_due(now)
-        if was_due:
-            with write_transaction(self._engine) as connection:
-                self._advance(connection, _within_bounds(self._due(connection, now)), now)
-        return self._enqueue_missing_jobs() or was_due
+        """Do as `schedule_traces` does, for spans that are all staged up to this time."""
+        repaired = self._check_queued()
+        if not self._is_due(now):
+            return repaired
+        with write_transaction(self._engine) as connection:
+            due = _within_bounds(self._due(connection, now, MAX_TRACES))
+            queued = self._advance(connection, due, now)
+        self._enqueue(queued)
+        return True
 
     def _is_due(self, now: datetime) -> bool:
         with self._engine.connect() as connection:
             return bool(self._due(connection, now, limit=1))
 
-    def _due(self, connection: sa.Connection, now: datetime, limit: int = 0) -> list[StagedTrace]:
+    def _due(self, connection: sa.Connection, now: datetime, limit: int) -> list[StagedTrace]:
         due: list[StagedTrace] = []
         for phase, wait in self._waits.items():
-            room = (limit or MAX_TRACES) - len(due)
+            room = limit - len(due)
             if room:
                 values = {"phase": phase.value, "before": now - wait, "limit": room}
                 due += map(StagedTrace.of, connection.execute(_DUE, values))
         return due
 
-    def _advance(self, connection: sa.Connection, due: list[StagedTrace], now: datetime) -> None:
-        """Mark the waiting traces as queued, and delete those that have expired."""
+    def _advance(
+        self, connection: sa.Connection, due: list[StagedTrace], now: datetime
+    ) -> list[StagedTrace]:
+        """Mark the waiting traces as queued and return them. Delete those that have expired."""
         failed = [trace.job_id for trace in due if trace.phase == Phase.FAILED]
         statuses = job_statuses(self._redis, failed)
         kept, expired = [], []
@@ -100,17 +106,21 @@ class TraceScheduler:
             kept.append(trace)
         remove_spans(connection, expired)
         save(connection, kept, replacing=[trace.key for trace in due])
+        return [trace for trace in kept if trace.phase == Phase.QUEUED]
 
-    def _enqueue_missing_jobs(self) -> bool:
-        """Give each queued trace its job, also after a crash or if Redis has lost it."""
+    def _enqueue(self, queued: list[StagedTrace]) -> None:
+        if queued:
+            enqueue_from_worker(self._redis, map(_job, queued))
+
+    def _check_queued(self) -> bool:
+        """Enqueue again the jobs that a crash or Redis lost, and note those that have failed."""
         with self._engine.connect() as connection:
             rows = connection.execute(_IN_PHASE, {"phase": Phase.QUEUED.value, "limit": MAX_TRACES})
             queued = [StagedTrace.of(row) for row in rows]
         statuses = job_statuses(self._redis, [trace.job_id for trace in queued])
         missing = [trace for trace in queued if not statuses[trace.job_id]]
         failed = [trace for trace in queued if statuses[trace.job_id] == "failed"]
-        if missing:
-            enqueue_from_worker(self._redis, map(_job, missing))
+        self._enqueue(missing)
         if failed:
             self._mark_failed(failed)
         return bool(missing or failed)
