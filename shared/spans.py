@@ -1,7 +1,7 @@
 """An OpenTelemetry span as it travels on the queue, and how it is redacted."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, TypedDict, cast
 
@@ -46,6 +46,10 @@ _FORMS = {
     "span_id": re.compile("[0-9a-f]{16}"),
     "parent_id": re.compile("([0-9a-f]{16})?"),
 }
+_IDS = ("scenario_id", "conversation_id", "user_id")
+_TEXTS = ("name", "library", "service", "service_version", "status_message")
+_CONTENT = ("attributes", "events")
+_SPANS_IN_A_SCAN = 100
 _TYPES = {name: getattr(kind, "__origin__", kind) for name, kind in Span.__annotations__.items()}
 
 
@@ -54,18 +58,13 @@ def redact_spans(spans: Sequence[Json], redactor: Redactor) -> list[Span]:
 
     Raises InvalidEventError for what is not a span, since anyone may enqueue.
     """
-    # Names and ids repeat from span to span.
-    text, identifier = cache(redactor.text), cache(redactor.identifier)
-    passes: dict[str, Callable[[Any], Json]] = {
-        **dict.fromkeys(("scenario_id", "conversation_id", "user_id"), identifier),
-        **dict.fromkeys(("name", "library", "service", "service_version", "status_message"), text),
-        **dict.fromkeys(("attributes", "events"), redactor.redact),
-    }
     checked = check_spans(spans)
-    for span in cast(list[dict[str, Any]], checked):
-        for name, redact in passes.items():
-            if span[name]:
-                span[name] = redact(span[name])
+    text = cache(redactor.text)  # names repeat from span to span
+    for start in range(0, len(checked), _SPANS_IN_A_SCAN):
+        some = cast(list[dict[str, Any]], checked[start : start + _SPANS_IN_A_SCAN])
+        _redact_fields(some, _IDS, redactor.identifiers)
+        _redact_fields(some, _TEXTS, lambda texts: map(text, texts))
+        _redact_fields(some, _CONTENT, lambda values: _redact_each(values, redactor))
     return checked
 
 
@@ -98,6 +97,21 @@ def out_of_scope(scenario_id: str) -> str:
         f"The trace's scenario {scenario_id[:100]!r} is outside this token's scenarios."
         " Set the attribute agentaudit.scenario_id to one of them, or use another token."
     )
+
+
+def _redact_fields(
+    spans: list[dict[str, Any]], names: Sequence[str], redact: Callable[[list[Any]], Iterable[Json]]
+) -> None:
+    places = [(span, name) for span in spans for name in names if span[name]]
+    if places:
+        redacted = redact([span[name] for span, name in places])
+        for (span, name), value in zip(places, redacted, strict=True):
+            span[name] = value
+
+
+def _redact_each(values: list[Json], redactor: Redactor) -> list[Json]:
+    """Redact the values in one scan. Each is in a list of its own, so that it has no neighbours."""
+    return [value for [value] in redactor.redact([[value] for value in values])]
 
 
 def _checked(span: Json, index: int) -> dict[str, Any]:

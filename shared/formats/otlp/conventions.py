@@ -2,11 +2,15 @@
 
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from importlib.resources import files
 
 from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
+
+Path = tuple[str, list[str]]
+"""An attribute's name or pattern, and the members to follow in its JSON."""
 
 _TABLES = tomllib.loads(files(__package__).joinpath("conventions.toml").read_text("utf-8"))
 
@@ -26,6 +30,9 @@ _PATHS = {
     field: [(name, members) for name, *members in (path.split("/") for path in paths)]
     for field, paths in _TABLES["attributes"].items()
 }
+_NAMES = frozenset(name for paths in _PATHS.values() for name, _ in paths)
+# What stands for each pattern in a text of names between spaces.
+_PATTERN_TEXTS = {name: re.sub(r" \*|\* ", "", f" {name} ") for name in _NAMES if "*" in name}
 _NESTED: dict[str, str] = _TABLES["nested"]
 _MAX_LEVELS = 12
 
@@ -33,15 +40,28 @@ _MAX_LEVELS = 12
 def kind_of(attributes: dict[str, Json]) -> str:
     """Return what a span is: one of the kinds in conventions.toml, or else `unknown`."""
     for name, kinds in _KINDS.items():
-        word = str(attributes.get(name)).strip('"').lower()  # MLflow sends all values as JSON
-        if word in kinds:
-            return kinds[word]
+        if name in attributes:
+            word = str(attributes[name]).strip('"').lower()  # MLflow sends all values as JSON
+            if word in kinds:
+                return kinds[word]
     return next((kind for name, kind in _TELLTALES.items() if name in attributes), "unknown")
 
 
-def values(attributes: dict[str, Json], field: str) -> Iterator[Json]:
-    """Yield what the attributes hold under each of the field's names, best first."""
-    for name, members in _PATHS[field]:
+def paths_in(attributes: dict[str, Json]) -> dict[str, list[Path]]:
+    """Return, for each field, the few of its paths that may lead to a value here, best first."""
+    all_names = f" {' '.join(attributes)} "
+    patterns = [pattern for pattern, text in _PATTERN_TEXTS.items() if text in all_names]
+    return _paths_among(_NAMES.intersection(attributes).union(patterns))
+
+
+@lru_cache(maxsize=512)  # an instrumentation has few shapes of span
+def _paths_among(names: frozenset[str]) -> dict[str, list[Path]]:
+    return {field: [path for path in paths if path[0] in names] for field, paths in _PATHS.items()}
+
+
+def values(attributes: dict[str, Json], paths: Iterable[Path]) -> Iterator[Json]:
+    """Yield what the attributes hold at each of the paths."""
+    for name, members in paths:
         if name[-1] == "*":
             value = _unflattened(attributes, name[:-1])
         elif name[0] == "*":

@@ -49,6 +49,7 @@ class Node:
         self.approvals: list[dict[str, Json]] = []
         for event in span["events"]:
             self._read_event(event["name"], event["attributes"])
+        self._paths = conventions.paths_in(self.attributes)
         self.kind = conventions.kind_of(self.attributes)
         if self.search_results:
             self.kind = "retriever"
@@ -74,16 +75,18 @@ class Node:
             self.attributes = fields | attributes | self.attributes
 
     def values(self, field: str) -> Iterator[Json]:
-        return conventions.values(self.attributes, field)
+        return conventions.values(self.attributes, self._paths[field])
 
     def first(self, field: str) -> Json:
+        if not self._paths[field]:
+            return None
         if field not in self._firsts:
             self._firsts[field] = next(self.values(field), None)
         return self._firsts[field]
 
     def label(self, field: str) -> str:
         """Return the field's first value that is a text or a whole number, as text."""
-        if self.first(field) is None:
+        if not self._paths[field]:
             return ""
         for value in map(decoded, self.values(field)):
             if type(value) in (str, int) and value != "":
