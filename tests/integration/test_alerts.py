@@ -11,7 +11,7 @@ import pytest
 from agentaudit import AuditClient, SetupError
 from agentaudit.api.app import create_app
 from agentaudit.shared.queue.dead_letters import dead_letters, discard
-from agentaudit.worker.alerts.config import load_config
+from agentaudit.worker.alerts.config import AlertConfig, load_config
 from agentaudit.worker.alerts.watcher import Watcher
 from tests.events import days_ago, event, fake_key
 from tests.servers import agentaudit, eventually, free_port
@@ -163,3 +163,24 @@ def test_a_wrong_file_is_refused_with_its_cause(tmp_path, text, cause):
     with pytest.raises(SetupError) as raised:
         load_config(tmp_path / "alerts.toml")
     assert cause in str(raised.value) and fake_key() not in str(raised.value)
+
+
+def test_runs_that_wait_for_analysis_do_not_end_an_alert(store, analyse, check):
+    text = RULE.replace("failed=true", "finding=tool_error") + "rate = 0.5\nmin_runs = 1"
+    failing = {"tool_calls": [{"name": "refund", "error": "no"}]}
+    store(*runs("first", 1, **failing))
+    analyse()
+    assert check(text) == ["Alert: Refunds fail"]
+    store(*runs("later", 3, **failing), *runs("good", 5))
+    assert check(text) == ["Alert: Refunds fail"]
+    analyse()
+    assert check(text) == ["Alert: Refunds fail", "Resolved: Refunds fail"]
+
+
+@pytest.mark.parametrize(
+    "address", ["${NOT_SET}", "${EMPTY}", "json://127.0.0.1:1, json://127.0.0.1:2"]
+)
+def test_an_address_must_name_one_receiver(context, monkeypatch, address):
+    monkeypatch.setenv("EMPTY", "")
+    with pytest.raises(SetupError, match="Address 1 of `notify`"):
+        Watcher(context, None, AlertConfig(notify=address), "")

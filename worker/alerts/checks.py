@@ -5,7 +5,7 @@ A message holds the rule's name, counts and a link, and never a run's text.
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import urlencode
 
 import sqlalchemy as sa
@@ -20,6 +20,11 @@ from agentaudit.worker.context import WorkerContext
 
 QUIET = ""
 FIRING = "firing"
+
+_NEED_NO_ANALYSIS = {
+    *("since", "until", "status", "failed", "model_name", "tool", "q", "deep"),
+    *("scenario_id", "conversation_id", "user_id", "event_id"),
+}
 
 _WORDING = {
     "en": {
@@ -56,6 +61,13 @@ class Reading:
     level: Literal["info", "success", "failure"]
 
 
+class _Count(NamedTuple):
+    runs: int
+    is_complete: bool
+    undecided: int
+    """Runs that wait for analysis, and may yet meet the filters."""
+
+
 class Checks:
     def __init__(self, context: WorkerContext, config: AlertConfig, pages_url: str) -> None:
         self._context = context
@@ -67,21 +79,18 @@ class Checks:
         since = now - rule.window
         period = {"since": [since.isoformat()], "until": [now.isoformat()]}
         query = rule.among | rule.filter | period
-        matching, is_exact = self._count(connection, query)
-        runs, has_all_runs = self._count(connection, rule.among | period)
-        runs = max(runs, matching)  # one may have arrived between the two counts
-        rate = matching / (runs or 1)
-        if rule.rate is None:
-            is_firing = matching >= (rule.count or 0)
-        elif has_all_runs:
-            is_firing = runs >= rule.min_runs and rate >= rule.rate
-        else:
+        found, base = self._count(connection, query), self._count(connection, rule.among | period)
+        matching = found.runs
+        runs = max(base.runs, matching)  # one may have arrived between the two counts
+        if rule.rate is not None and not base.is_complete:
             return None
-        if not (is_firing or is_exact):
+        is_firing = rule.is_met(matching, runs)
+        may_fire = not found.is_complete or rule.is_met(matching + found.undecided, runs)
+        if may_fire and not is_firing:
             return None
-        counts = {"matching": matching, "runs": runs, "rate": rate}
+        counts = {"matching": matching, "runs": runs, "rate": matching / (runs or 1)}
         lines = [self._words["runs"].format(**counts, since=f"{since:%Y-%m-%d %H:%M}")]
-        if not (is_exact and has_all_runs):
+        if not (found.is_complete and base.is_complete):
             lines.append(self._words["partial"])
         lines.append(f"{self._list_url}?{urlencode(query, doseq=True)}")
         return self._reading(f"rule:{rule.name}", rule.name, is_firing, "\n".join(lines))
@@ -104,10 +113,11 @@ class Checks:
             )
         return Reading("checkpoint", day, title, jsontext.dump(vars(latest)), "info")
 
-    def _count(self, connection: sa.Connection, query: Query) -> tuple[int, bool]:
+    def _count(self, connection: sa.Connection, query: Query) -> _Count:
         reader = LogReader(connection, self._context.intake, EVERYTHING)
         with reader.tally(Filters.from_query(query)) as tally:
-            return tally.total.runs, tally.complete
+            undecided = 0 if query.keys() <= _NEED_NO_ANALYSIS else tally.pending
+            return _Count(tally.total.runs, tally.complete, undecided)
 
     def _reading(self, alert: str, name: str, is_firing: bool, body: str) -> Reading:
         if is_firing:

@@ -65,6 +65,11 @@ class Rule(_Table):
     rate: float | None = Field(None, gt=0, le=1)
     min_runs: int = Field(10, ge=1)
 
+    def is_met(self, matching: int, runs: int) -> bool:
+        if self.rate is None:
+            return matching >= (self.count or 0)
+        return runs >= self.min_runs and matching / runs >= self.rate
+
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         if (self.count is None) == (self.rate is None):

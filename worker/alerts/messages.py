@@ -38,7 +38,7 @@ def record(engine: sa.Engine, reading: Reading, at: datetime, receivers: Sequenc
 
 
 def claim(engine: sa.Engine, receiver: str) -> sa.Row[Any] | None:
-    """Take the receiver's oldest message, unless it is being sent or waits for a retry."""
+    """Take the receiver's oldest message, unless it is being sent."""
     with engine.connect() as connection:
         if _next_due(connection, receiver) is None:
             return None
@@ -49,12 +49,13 @@ def claim(engine: sa.Engine, receiver: str) -> sa.Row[Any] | None:
     return message
 
 
-def finish(engine: sa.Engine, message: sa.Row[Any], retry_in: timedelta | None) -> None:
+def finish(engine: sa.Engine, message: sa.Row[Any], is_sent: bool) -> None:
+    """Delete a message that was sent, or else give it back for the next round."""
     with write_transaction(engine) as connection:
-        if retry_in is None:
+        if is_sent:
             connection.execute(messages.delete().where(*_key_of(message)))
         else:
-            _postpone(connection, message, retry_in)
+            _postpone(connection, message, timedelta(0))
 
 
 def _is_change(connection: sa.Connection, reading: Reading, at: datetime) -> bool:

@@ -21,7 +21,6 @@ from agentaudit.worker.writer import is_outage
 
 log = logging.getLogger("agentaudit.worker")
 
-POLL_SECONDS = 2
 STOP_SECONDS = 2
 
 
@@ -42,16 +41,14 @@ class Watcher:
 
     def start(self) -> None:
         """Each receiver has a thread, so a dead one delays no other."""
-        every = self._config.every.total_seconds()
-        tasks = [(self._check, every)]
-        tasks += [(partial(self._send, key), min(every, POLL_SECONDS)) for key in self._receivers]
-        for task in tasks:
-            thread = threading.Thread(target=self._repeat, args=task, name="alerts", daemon=True)
-            self._threads.append(thread)
+        tasks = [self._keep_checking, *(partial(self._keep_sending, k) for k in self._receivers)]
+        self._threads = [threading.Thread(target=t, name="alerts", daemon=True) for t in tasks]
+        for thread in self._threads:
             thread.start()
 
     def stop(self) -> None:
         self._stopping.set()
+        self._wake_senders()
         for thread in self._threads:
             thread.join(STOP_SECONDS / len(self._threads))
 
@@ -60,9 +57,20 @@ class Watcher:
         for key in self._receivers:
             _attempt(partial(self._send, key))
 
-    def _repeat(self, task: Callable[[], None], seconds: float) -> None:
-        while not self._stopping.wait(seconds):
-            _attempt(task)
+    def _keep_checking(self) -> None:
+        while not self._stopping.wait(self._config.every.total_seconds()):
+            _attempt(self._check)
+            self._wake_senders()  # also for a retry, and for what another worker left
+
+    def _wake_senders(self) -> None:
+        for receiver in self._receivers.values():
+            receiver.is_due.set()
+
+    def _keep_sending(self, key: str) -> None:
+        is_due = self._receivers[key].is_due
+        while is_due.wait() and not self._stopping.is_set():
+            is_due.clear()
+            _attempt(partial(self._send, key))
 
     def _check(self) -> None:
         config, engine, now = self._config, self._context.engine, datetime.now(UTC)
@@ -79,10 +87,10 @@ class Watcher:
     def _send(self, key: str) -> None:
         engine = self._context.engine
         while message := messages.claim(engine, key):
-            if not self._receivers[key].send(message):
-                messages.finish(engine, message, retry_in=self._config.every)
+            is_sent = self._receivers[key].send(message)
+            messages.finish(engine, message, is_sent)
+            if not is_sent:
                 return
-            messages.finish(engine, message, retry_in=None)
 
 
 class _Receiver:
@@ -97,6 +105,7 @@ class _Receiver:
             ) from None
         logging.getLogger("apprise").disabled = True  # its lines may quote the address
         self.address = address
+        self.is_due = threading.Event()
         self._number = number
         self._is_failing = False
         self._apprise: Any = apprise.Apprise()
@@ -104,6 +113,10 @@ class _Receiver:
             raise SetupError(
                 f"Address {number} of `notify` in AUDIT_ALERTS is not one that Apprise knows,"
                 " or names a variable that is not set."
+            )
+        if len(self._apprise) > 1:  # a retry for one would repeat the message to the others
+            raise SetupError(
+                f"Address {number} of `notify` in AUDIT_ALERTS holds several. List each."
             )
 
     def send(self, message: Any) -> bool:
