@@ -24,6 +24,11 @@ x-database: &database
 x-queue: &queue
   AUDIT_REDIS_URL_FILE: /secrets/redis/url
   AUDIT_REDACT_PII: ${AUDIT_REDACT_PII:-}
+  AUDIT_REDACT_RULES: ${AUDIT_REDACT_RULES:+/run/configs/rules.toml}
+  AUDIT_MAX_EVENT_BYTES: ${AUDIT_MAX_EVENT_BYTES:-}
+  AUDIT_MAX_BODY_BYTES: ${AUDIT_MAX_BODY_BYTES:-}
+
+x-rules: &rules {source: rules, target: /run/configs/rules.toml}
 
 x-signing: &signing
   AUDIT_PRIVATE_KEY_DIR: /keys/private
@@ -125,6 +130,18 @@ services:
     environment:
       <<: [*database, *queue, *signing]
       AUDIT_RETENTION_DAYS: ${AUDIT_RETENTION_DAYS:-}
+      AUDIT_TRACE_QUIET_SECONDS: ${AUDIT_TRACE_QUIET_SECONDS:-}
+      AUDIT_TRACE_TIMEOUT_SECONDS: ${AUDIT_TRACE_TIMEOUT_SECONDS:-}
+      AUDIT_PRICES: ${AUDIT_PRICES:+/run/configs/prices.toml}
+      AUDIT_ALERTS: ${AUDIT_ALERTS:+/run/configs/alerts.toml}
+      NOTIFY_URL: ${NOTIFY_URL:-}  # for the alerts file, so that it need hold no secret
+      # For the links in alerts.
+      AUDIT_PORT: ${AUDIT_PORT:-8000}
+      AUDIT_URL_PREFIX: ${AUDIT_URL_PREFIX:-}
+    configs:
+      - *rules
+      - {source: prices, target: /run/configs/prices.toml}
+      - {source: alerts, target: /run/configs/alerts.toml}
     volumes:
       - worker-data:/data
       - postgres-password:/secrets/postgres:ro
@@ -148,12 +165,15 @@ services:
       AUDIT_HOST: 0.0.0.0
       AUDIT_PORT: "8000"
       AUDIT_PUBLIC_KEY_DIR: /keys/public
+      AUDIT_URL_PREFIX: ${AUDIT_URL_PREFIX:-}
+      AUDIT_PROXY_COUNT: ${AUDIT_PROXY_COUNT:-}
       AUDIT_OIDC_ISSUER: ${AUDIT_OIDC_ISSUER:-}
       AUDIT_OIDC_CLIENT_ID: ${AUDIT_OIDC_CLIENT_ID:-}
       AUDIT_OIDC_CLIENT_SECRET: ${AUDIT_OIDC_CLIENT_SECRET:-}
       AUDIT_OIDC_GROUPS: ${AUDIT_OIDC_GROUPS:-}
       AUDIT_OIDC_GROUPS_CLAIM: ${AUDIT_OIDC_GROUPS_CLAIM:-}
       AUDIT_OIDC_SCOPES: ${AUDIT_OIDC_SCOPES:-}
+    configs: [*rules]
     ports: ["127.0.0.1:${AUDIT_PORT:-8000}:8000"]
     volumes:
       - web-data:/data
@@ -182,6 +202,7 @@ services:
       LLM_BASE_URL: ${LLM_BASE_URL:-}
       LLM_MODEL: ${LLM_MODEL:-}
       LLM_API_KEY: ${LLM_API_KEY:-}
+    configs: [*rules]
     ports: ["127.0.0.1:${AUDIT_DEMO_PORT:-8001}:8001"]
     volumes:
       - demo-data:/data
@@ -194,6 +215,12 @@ services:
     depends_on:
       worker: {condition: service_healthy}
     restart: unless-stopped
+
+# Your own files. One that is not named has a stand-in, which nothing reads.
+configs:
+  rules: {file: "${AUDIT_REDACT_RULES:-Dockerfile}"}
+  prices: {file: "${AUDIT_PRICES:-Dockerfile}"}
+  alerts: {file: "${AUDIT_ALERTS:-Dockerfile}"}
 
 volumes:
   postgres-data:

@@ -17,6 +17,7 @@ import pytest
 import redis
 
 from agentaudit.shared.queue.health import durability_warnings
+from agentaudit.shared.settings import Settings, variable_name
 from tests.e2e.checkouts import ROOT
 from tests.e2e.visits import get, logs_at
 from tests.servers import PostgresServer, eventually, free_port, postgres_programs, stop
@@ -29,10 +30,9 @@ def missing(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
 
 
-@pytest.fixture(scope="module")
-def services(tmp_path_factory):
+def read_file(folder, **settings):
     variables = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
-    variables["DOCKER_HOST"] = f"unix://{tmp_path_factory.mktemp('engine')}/none"
+    variables |= {"DOCKER_HOST": f"unix://{folder}/none", **settings}
     for compose in ([os.environ.get("COMPOSE", "docker-compose")], ["docker", "compose"]):
         if not shutil.which(compose[0]):
             continue
@@ -42,8 +42,13 @@ def services(tmp_path_factory):
             reading = ["--env-file", os.devnull, "config", "--format", "json"]
             done = subprocess.run([*compose, *reading], **options)
             assert (done.returncode, done.stderr) == (0, "")
-            return json.loads(done.stdout.replace("$$", "$"))["services"]
+            return json.loads(done.stdout.replace("$$", "$"))
     missing("Docker Compose 2 or later")
+
+
+@pytest.fixture(scope="module")
+def services(tmp_path_factory):
+    return read_file(tmp_path_factory.mktemp("engine"))["services"]
 
 
 def mounts(services, volume):
@@ -88,6 +93,28 @@ def test_the_image_owns_each_folder_that_a_volume_is_mounted_on(services):
 def test_the_web_app_starts_once_a_token_exists(services):
     waits_for = services["web"]["depends_on"]["sign-in"]
     assert waits_for["condition"] == "service_completed_successfully"
+
+
+def test_a_file_that_a_setting_names_reaches_the_services_that_read_it(services, tmp_path):
+    readers = {
+        "AUDIT_PRICES": ["worker"],
+        "AUDIT_ALERTS": ["worker"],
+        "AUDIT_REDACT_RULES": ["worker", "web", "demo"],
+    }
+    given = read_file(tmp_path, **{setting: f"{setting}.toml" for setting in readers})
+    for setting, names in readers.items():
+        for name in names:
+            assert services[name]["environment"][setting] == ""
+            service = given["services"][name]
+            sources = {config["target"]: config["source"] for config in service["configs"]}
+            mounted = given["configs"][sources[service["environment"][setting]]]
+            assert Path(mounted["file"]) == ROOT / f"{setting}.toml"
+
+
+def test_each_variable_is_a_setting(services):
+    given = {name for service in services.values() for name in service.get("environment", ())}
+    ours = {name.removesuffix("_FILE") for name in given if name.startswith("AUDIT_")}
+    assert ours <= set(map(variable_name, Settings.model_fields))
 
 
 class LocalStack:
