@@ -1,5 +1,6 @@
 """The manifest of an evidence file, and the check of the whole file against it."""
 
+import struct
 import zipfile
 import zlib
 from collections import Counter
@@ -19,6 +20,18 @@ MANIFEST = "manifest.json"
 MANIFEST_PROOF = "manifest.proof.json"
 TRANSCRIPT = "transcript.html"
 MAX_MANIFEST_BYTES = 256 * MIB
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    EOFError,
+    OverflowError,
+    RuntimeError,
+    ValueError,
+)
+_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the extra field
+_MAX_DESCRIPTOR_BYTES = 24  # which may follow a part, and is too short to hold another
 
 
 class Part(BaseModel):
@@ -55,13 +68,29 @@ def check_evidence(file: BinaryIO, keys: TrustedKeys) -> tuple[Manifest, EntryPr
     """Return the manifest and its proof if every part is as sealed. Raises EvidenceError."""
     try:
         with zipfile.ZipFile(file) as archive:
+            _check_layout(file, archive)
             manifest, proof = _sealed_manifest(archive, keys)
             _check_names(archive, manifest)
             for name, part in manifest.parts.items():
                 _check_part(name, _read(archive, name, part.bytes), part, keys)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
+    except _DAMAGE:
         raise EvidenceError("it is damaged, or is not an evidence file") from None
     return manifest, proof
+
+
+def _check_layout(file: BinaryIO, archive: zipfile.ZipFile) -> None:
+    """Refuse what the zip's directory does not list. Some programs would unpack that instead."""
+    starts, ends = [], [0]
+    for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise EvidenceError(f"{info.filename!a} was packed by another method than Deflate")
+        file.seek(info.header_offset)
+        lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        starts.append(info.header_offset)
+        ends.append(file.tell() + sum(lengths) + info.compress_size)
+    for end, start in zip(ends, [*starts, archive.start_dir], strict=True):
+        if not 0 <= start - end <= _MAX_DESCRIPTOR_BYTES:
+            raise EvidenceError("it is damaged, or something was added between its parts")
 
 
 def _sealed_manifest(archive: zipfile.ZipFile, keys: TrustedKeys) -> tuple[Manifest, EntryProof]:
