@@ -2,14 +2,11 @@
 
 from datetime import UTC, datetime
 
-import sqlalchemy as sa
-
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.event.normalize import read_id
 from agentaudit.shared.event.text import clean_text
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.holds import Subject, read_holds
-from agentaudit.shared.store.tables import logs
+from agentaudit.shared.store.lookup import stored_spelling
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.records import NewRecord, add_record
@@ -18,17 +15,14 @@ from agentaudit.worker.removal.rows import remove_records
 
 def place_hold(context: WorkerContext, subject: Subject, given: str, reason: str, by: str) -> int:
     """Place a hold on a user or a conversation, and return its number."""
-    subject_id = read_id(given)
-    if not subject_id:  # it is what every log without one has
+    if not given:  # it is what every log without one has
         raise AuditError(f"The {subject} id is empty.")
     if not reason.strip():
         raise AuditError("The reason is empty. Say why these logs must be kept.")
     reason = context.redactor.text(clean_text(reason))
     with write_transaction(context.engine) as connection:
-        # A pseudonym would not match logs that were stored under the id itself.
-        if not connection.scalar(sa.exists().where(logs.c[f"{subject}_id"] == subject_id).select()):
-            subject_id = context.redactor.identifier(subject_id)
-        content = {"id": subject_id, "reason": reason, "by": by}
+        subject_id = stored_spelling(connection, context.redactor, f"{subject}_id", given)
+        content = {"id": subject_id, "reason": reason, "by": context.redactor.identifier(by)}
         ledger = Ledger(connection, context.signer)
         record = NewRecord("hold", content, datetime.now(UTC), value=subject)
         number = add_record(connection, ledger, record)

@@ -12,6 +12,7 @@ from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event.normalize import read_id
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.scope import Scope
+from agentaudit.shared.store.lookup import stored_spelling
 from agentaudit.shared.store.tables import logs, tokens
 from agentaudit.shared.store.tokens import PREFIX, Role, digest_of, read_tokens, stored_scenarios
 
@@ -44,6 +45,8 @@ def create_token(
     if any(token.name == name and token.is_active for token in read_tokens(connection)):
         raise AuditError(f"A token named {name} is in use. Revoke it, or pick another name.")
     scope = sorted({redactor.identifier(read_id(scenario)) for scenario in scenarios})
+    if conversation_id:
+        conversation_id = stored_spelling(connection, redactor, "conversation_id", conversation_id)
     secret = PREFIX + secrets.token_hex(32)
     connection.execute(
         tokens.insert().values(
@@ -53,7 +56,7 @@ def create_token(
             scenarios=jsontext.dump(scope or None),
             created_at=datetime.now(UTC),
             expires_at=expires_at,
-            conversation_id=conversation_id and _as_stored(connection, redactor, conversation_id),
+            conversation_id=conversation_id,
         )
     )
     return secret
@@ -72,14 +75,6 @@ def scope_warnings(connection: sa.Connection, scope: Scope) -> list[str]:
     if scope.conversation_id and not _has_conversation(connection, scope.conversation_id):
         warnings.append("No stored run has this conversation id yet.")
     return warnings
-
-
-def _as_stored(connection: sa.Connection, redactor: Redactor, conversation_id: str) -> str:
-    """Return an id as its logs spell it. The worker may redact less than this process does."""
-    given = read_id(conversation_id)
-    if connection.scalar(sa.select(logs.c.id).where(logs.c.conversation_id == given).limit(1)):
-        return given
-    return redactor.identifier(given)
 
 
 def _has_conversation(connection: sa.Connection, conversation_id: str) -> bool:

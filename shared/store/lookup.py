@@ -1,11 +1,13 @@
-"""Finding logs by their event ids."""
+"""Finding logs by their ids."""
 
 from collections.abc import Sequence
 
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import SetupError
+from agentaudit.shared.event.normalize import read_id
 from agentaudit.shared.outcomes import EventStatus
+from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import addition_prefix
 from agentaudit.shared.store.database import open_database
@@ -46,3 +48,11 @@ def stored_status(
             engine.dispose()
     except (SetupError, sa.exc.SQLAlchemyError):
         return None
+
+
+def stored_spelling(connection: sa.Connection, redactor: Redactor, field: str, given: str) -> str:
+    """Return an id as its logs spell it. The worker may redact less than this process does."""
+    given = read_id(given)
+    if connection.scalar(sa.exists().where(logs.c[field] == given).select()):
+        return given
+    return redactor.identifier(given)

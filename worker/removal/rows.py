@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -22,6 +21,7 @@ from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.removal.gaps import Turn, mark_gaps
 from agentaudit.worker.removal.selection import Selection, held_logs
+from agentaudit.worker.signing import Signer
 
 log = logging.getLogger("agentaudit.worker")
 
@@ -43,7 +43,8 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
         return 0
     entry = Removal(removed_at=datetime.now(UTC), kind=selection.kind, logs={})
     keys, event_ids, turns, size = [], [], [], 0
-    for row, state in _checked_logs(connection, context, logs.c.id.in_(log_ids)):
+    checker = _checker(connection, context)
+    for row, state in _checked_logs(connection, checker, logs.c.id.in_(log_ids)):
         keys.append(derived.LogKey(row["id"], row["position"]))
         event_ids.append(row["event_id"])
         if row["leaf_index"] is not None:
@@ -65,7 +66,7 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
     with any_text(connection):
         derived.remove(connection, keys)
     notes = connection.scalars(sa.select(records.c.id).where(records.c.log_id.in_(taken))).all()
-    index = _seal_removal(connection, context, entry, notes)
+    index = _seal_removal(connection, context.signer, checker, entry, notes)
     connection.execute(leaves.update().where(leaves.c.log_id.in_(taken)).values(erased_by=index))
     connection.execute(logs.delete().where(logs.c.id.in_(taken)))
     mark_gaps(connection, taken, turns)
@@ -77,7 +78,8 @@ def altered_logs(
     connection: sa.Connection, context: WorkerContext, selection: Selection
 ) -> list[int]:
     """Return the ids of the logs to be removed that are not what the ledger sealed."""
-    checked = _checked_logs(connection, context, selection.where & ~held_logs(connection))
+    where = selection.where & ~held_logs(connection)
+    checked = _checked_logs(connection, _checker(connection, context), where)
     return [row["id"] for row, state in checked if state == "changed"]
 
 
@@ -85,7 +87,7 @@ def remove_records(
     connection: sa.Connection, context: WorkerContext, kind: RemovalKind, ids: Sequence[int]
 ) -> None:
     entry = Removal(removed_at=datetime.now(UTC), kind=kind, logs={})
-    _seal_removal(connection, context, entry, ids)
+    _seal_removal(connection, context.signer, _checker(connection, context), entry, ids)
 
 
 def old_access_records(connection: sa.Connection, before: datetime) -> list[int]:
@@ -104,10 +106,9 @@ def remove_old_waiting_notes(connection: sa.Connection, before: datetime) -> Non
 
 
 def _checked_logs(
-    connection: sa.Connection, context: WorkerContext, where: sa.ColumnElement[bool]
+    connection: sa.Connection, checker: IntegrityChecker, where: sa.ColumnElement[bool]
 ) -> Iterator[tuple[sa.RowMapping, str]]:
     """Yield each log with the state of its integrity."""
-    checker = _checker(connection, context)
     query = logs_with_leaves(connection.dialect.name).where(where).order_by(logs.c.id)
     with any_text(connection), connection.execute(query.execution_options(yield_per=8)) as rows:
         for row in rows.mappings():
@@ -115,10 +116,13 @@ def _checked_logs(
 
 
 def _seal_removal(
-    connection: sa.Connection, context: WorkerContext, entry: Removal, record_ids: Sequence[Any]
+    connection: sa.Connection,
+    signer: Signer,
+    checker: IntegrityChecker,
+    entry: Removal,
+    record_ids: Sequence[int],
 ) -> int:
     """Delete the records, seal the entry with their ids in it, and return its index."""
-    checker = _checker(connection, context)
     with any_text(connection):
         states = {each: checker.check_record(each) for each in record_ids}
         for each, found in states.items():
@@ -127,7 +131,7 @@ def _seal_removal(
     # A forged row may have taken the index of another leaf, which must stay as it is.
     entry.records = [each for each, found in states.items() if found.reason != "unsigned"]
     entry.altered_records = [each for each, found in states.items() if found.state == "changed"]
-    ledger = Ledger(connection, context.signer)
+    ledger = Ledger(connection, signer)
     index = ledger.add_entry(entry)
     ledger.seal()
     if record_ids:

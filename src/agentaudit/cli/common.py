@@ -1,12 +1,13 @@
-"""What several commands need: a snapshot to read, a file to write, and a record of who looked."""
+"""What several commands need: the database, a file to write, and the terminal."""
 
 import getpass
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import click
 import sqlalchemy as sa
@@ -20,16 +21,34 @@ from agentaudit.shared.store.database import (
 )
 from agentaudit.shared.store.holds import Subject
 
+if TYPE_CHECKING:
+    from click._termui_impl import ProgressBar
+
+
+LOCK_WAIT_SECONDS = 60  # a command outwaits a busy worker
+
+
+def open_engine(settings: Settings, *, readonly: bool = False, create: bool = False) -> sa.Engine:
+    """Return an engine that is closed when the command ends."""
+    engine = open_database(settings, readonly=readonly, create=create, lock_wait=LOCK_WAIT_SECONDS)
+    click.get_current_context().call_on_close(engine.dispose)
+    return engine
+
 
 @contextmanager
 def read_snapshot(settings: Settings) -> Iterator[sa.Connection]:
-    engine = open_database(settings, readonly=True, lock_wait=60)
-    try:
-        check_ready(engine)
-        with translate_db_errors(engine), snapshot(engine) as connection:
-            yield connection
-    finally:
-        engine.dispose()
+    engine = open_engine(settings, readonly=True)
+    check_ready(engine)
+    with translate_db_errors(engine), snapshot(engine) as connection:
+        yield connection
+
+
+def progress_bar(label: str, length: int) -> "ProgressBar[int]":
+    """Return a bar on standard error, which shows only on a terminal."""
+    hidden, step = not sys.stderr.isatty(), max(length // 500, 1)
+    return click.progressbar(
+        length=length, label=label, file=sys.stderr, hidden=hidden, update_min_steps=step
+    )
 
 
 @contextmanager

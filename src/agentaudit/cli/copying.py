@@ -1,18 +1,17 @@
 """`backup` and `copy`."""
 
-import sys
 from pathlib import Path
 
 import click
 import sqlalchemy as sa
 
+from agentaudit.cli.common import open_engine, progress_bar
 from agentaudit.shared.errors import AuditError, SetupError
 from agentaudit.shared.ledger.checkpoint import Checkpoint
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import (
     check_exists,
     describe,
-    open_database,
     translate_db_errors,
 )
 from agentaudit.shared.store.integrity.stored import last_checkpoint
@@ -22,11 +21,11 @@ from agentaudit.worker.copying import back_up, copy_database
 
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@click.pass_context
-def backup(context: click.Context, file: Path) -> None:
+def backup(file: Path) -> None:
     """Write the SQLite database to a new FILE, while everything runs."""
     settings = Settings.load()
-    engine = _source(context, settings)
+    engine = open_engine(settings, readonly=True)
+    check_exists(engine)
     if engine.name != "sqlite":
         raise AuditError("This command is for SQLite. Back up PostgreSQL with pg_dump.")
     back_up(engine, file)
@@ -38,24 +37,20 @@ def backup(context: click.Context, file: Path) -> None:
 
 @click.command()
 @click.argument("url")
-@click.pass_context
-def copy(context: click.Context, url: str) -> None:
+def copy(url: str) -> None:
     """Copy the database into the empty one at URL, as from SQLite to PostgreSQL.
 
     Stop the workers first. Give a password as PGPASSWORD, so that no process list shows it.
     """
     settings = Settings.load()
-    source = _source(context, settings)
+    source = open_engine(settings, readonly=True)
+    check_exists(source)
     try:
         elsewhere = settings.model_copy(update={"database_url": url or "none"})
-        target = open_database(elsewhere, create=True)
-        context.call_on_close(target.dispose)
+        target = open_engine(elsewhere, create=True)
         with translate_db_errors(source), source.connect() as connection:
             total = connection.execute(sa.select(sa.func.count()).select_from(logs)).scalar_one()
-        hidden = not sys.stderr.isatty()
-        with click.progressbar(
-            length=total, label="Copying", file=sys.stderr, hidden=hidden
-        ) as bar:
+        with progress_bar("Copying", total) as bar:
             copy_database(source, target, bar.update)
     except SetupError as error:
         raise SetupError(str(error).replace("AUDIT_DATABASE_URL", "the URL")) from None
@@ -68,13 +63,6 @@ def copy(context: click.Context, url: str) -> None:
         f"Copied to {describe(target)}. Logs: {total}. Set AUDIT_DATABASE_URL to it, keep the"
         " same keys, and run `agentaudit verify`."
     )
-
-
-def _source(context: click.Context, settings: Settings) -> sa.Engine:
-    engine = open_database(settings, readonly=True, lock_wait=60)
-    context.call_on_close(engine.dispose)
-    check_exists(engine)
-    return engine
 
 
 def _head(engine: sa.Engine) -> Checkpoint | None:

@@ -19,7 +19,7 @@ from agentaudit.demo.samples import record_samples
 from agentaudit.shared.disk import create_once
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.settings import Settings
-from agentaudit.stack.ports import is_listening, listen, url_of
+from agentaudit.stack.ports import is_listening, listen, pages_url_of, url_of
 from agentaudit.stack.running import running_stack
 from agentaudit.stack.supervisor import Part, our_command
 
@@ -42,8 +42,7 @@ def demo(chat_only: bool, chat_host: str, pages_url: str | None) -> None:
     port = settings.demo_port or settings.port + 1
     if port > LAST_PORT or (port == settings.port and not chat_only):
         raise SetupError("The chat needs a port of its own. Set AUDIT_DEMO_PORT to a free one.")
-    prefix = f"/{settings.url_prefix.strip('/')}"
-    pages_url = (pages_url or url_of(settings.host, settings.port) + prefix).rstrip("/")
+    pages_url = (pages_url or pages_url_of(settings)).rstrip("/")
     if chat_only:
         _serve_chat(settings, model, chat_host, port, pages_url)
         return
@@ -81,7 +80,7 @@ def _record_samples_once(audit: AuditClient, folder: Path) -> None:
     short is followed by the very same runs, which are stored once.
     """
     pending, done = folder / "demo-samples.pending", folder / "demo-samples"
-    if done.exists() and done.read_bytes().isdigit():  # version 1.0 wrote a sentence there
+    if done.exists() and done.read_bytes().isdigit():  # the mark of 1.0's samples is a sentence
         return
     end = int(create_once(pending, b"%d" % time.time()))
     last = record_samples(audit, datetime.fromtimestamp(end, UTC))

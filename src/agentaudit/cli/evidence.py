@@ -35,7 +35,12 @@ MAX_IDS_PRINTED = 20
 @click.option("--conversation", metavar="ID", help="Every log with this conversation_id.")
 @click.option("--user", metavar="ID", help="Every log with this user_id.")
 @click.option(
-    "--output", "-o", required=True, type=click.Path(dir_okay=False, path_type=Path), metavar="FILE"
+    "--output",
+    "-o",
+    required=True,
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    metavar="FILE",
+    help="The zip file to write, or - for standard output.",
 )
 def evidence(conversation: str | None, user: str | None, output: Path) -> None:
     """Write one zip file of logs, notes, proofs and a transcript, which `check-proof` checks."""

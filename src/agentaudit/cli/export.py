@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import click
 
-from agentaudit.cli.common import open_output, operator_name
+from agentaudit.cli.common import open_engine, open_output, operator_name
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import Intake
 from agentaudit.shared.ledger.trust import TrustedKeys
@@ -17,7 +17,7 @@ from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.scope import EVERYTHING
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.store.database import check_ready, open_database, translate_db_errors
+from agentaudit.shared.store.database import check_ready, translate_db_errors
 from agentaudit.shared.store.facts import META
 from agentaudit.shared.store.queries import FilterError, Filters, LogReader
 from agentaudit.shared.store.queries.exporting import FORMATS
@@ -83,7 +83,7 @@ def export(format_name: str, output: Path, **query: Any) -> None:
     A repeated filter means any of its values.
     """
     filters, settings = _read_filters(query), Settings.load()
-    engine = open_database(settings, readonly=True)
+    engine = open_engine(settings, readonly=True)
     check_ready(engine)
     redactor, keys = Redactor(settings), TrustedKeys.read_or_empty(settings.public_key_path)
     name = redactor.identifier(operator_name())

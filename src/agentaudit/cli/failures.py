@@ -3,6 +3,7 @@
 import click
 from redis import Redis
 
+from agentaudit.cli.common import printable
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import id_key
@@ -97,5 +98,4 @@ def _chosen(redis: Redis, ids: tuple[str, ...]) -> list[DeadLetter]:
 
 
 def _plain(text: str) -> str:
-    """Users' text must not break the line or steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) or "-"
+    return printable(text) or "-"

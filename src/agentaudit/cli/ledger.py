@@ -1,7 +1,6 @@
 """`verify`, `checkpoint` and `check-proof`."""
 
 import io
-import sys
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,7 +8,7 @@ import click
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from agentaudit.cli.common import read_snapshot
+from agentaudit.cli.common import progress_bar, read_snapshot
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event.decoding import bytes_as_text
@@ -48,19 +47,13 @@ def verify(saved_file: BinaryIO | None, public_key: Path | None) -> None:
         total = connection.execute(sa.select(sa.func.count()).select_from(leaves)).scalar_one()
         path = public_key or settings.public_key_path
         keys = TrustedKeys.read(path) if total or public_key or path.exists() else TrustedKeys()
-        with click.progressbar(
-            length=total,
-            label="Verifying",
-            file=sys.stderr,
-            hidden=not sys.stderr.isatty(),
-            update_min_steps=max(total // 500, 1),
-        ) as bar:
+        with progress_bar("Verifying", total) as bar:
             check = Verification(connection, keys, saved, on_leaf=lambda: bar.update(1))
             count = 0
-            for finding in check.violations():
+            for violation in check.violations():
                 if not bar.hidden:
                     click.echo("\r\x1b[K", nl=False, err=True)
-                click.echo(finding)
+                click.echo(violation)
                 count += 1
     if saved and not public_key and check.signers - {saved.public_key}:
         click.echo(

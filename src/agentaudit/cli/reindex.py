@@ -1,20 +1,19 @@
 """`reindex`."""
 
-import sys
 import time
 
 import click
 import sqlalchemy as sa
 
+from agentaudit.cli.common import open_engine, progress_bar
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.store.database import check_exists, open_database, translate_db_errors
+from agentaudit.shared.store.database import check_exists, translate_db_errors
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker.derived import KINDS
 from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.migrations import migrate
 
-LOCK_WAIT_SECONDS = 60  # storing comes first
 POLL_SECONDS = 0.2
 
 _SIZE = sa.select(sa.func.count(), sa.func.max(logs.c.id))
@@ -27,8 +26,7 @@ def reindex() -> None:
     If it is interrupted, the worker finishes the job.
     """
     settings = Settings.load()
-    engine = open_database(settings, lock_wait=LOCK_WAIT_SECONDS)
-    click.get_current_context().call_on_close(engine.dispose)
+    engine = open_engine(settings)
     check_exists(engine)
     with translate_db_errors(engine):
         migrate(engine)
@@ -46,8 +44,7 @@ def reindex() -> None:
 
 
 def _build_all(builder: Builder, last_id: int, steps: int) -> None:
-    hidden = not sys.stderr.isatty()
-    with click.progressbar(length=steps, label="Rebuilding", file=sys.stderr, hidden=hidden) as bar:
+    with progress_bar("Rebuilding", steps) as bar:
         while builder.is_pending(last_id):
             before = builder.built
             if not builder.build_some():  # a worker has claimed the rest

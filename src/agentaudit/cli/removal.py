@@ -1,12 +1,11 @@
 """`erase` and `prune`."""
 
 import math
-import sys
 from datetime import UTC, datetime
 
 import click
 
-from agentaudit.cli.common import printable
+from agentaudit.cli.common import printable, progress_bar
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.stack.purge import Purge
@@ -84,10 +83,7 @@ def _remove(context: WorkerContext, selection: Selection, yes: bool, rewrite: bo
     if not yes and (count or selection.owner):
         click.confirm("Go on?", abort=True)
     with Purge(context, selection) as purge:
-        hidden = not sys.stderr.isatty()
-        with click.progressbar(
-            length=count, label="Removing", file=sys.stderr, hidden=hidden
-        ) as bar:
+        with progress_bar("Removing", count) as bar:
             for removed in purge.remove_logs():
                 bar.update(removed)
         click.echo(f"Logs removed: {purge.logs}.")

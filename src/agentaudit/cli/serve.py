@@ -19,7 +19,7 @@ from agentaudit.shared.store.database import (
     translate_db_errors,
 )
 from agentaudit.shared.store.tables import tokens
-from agentaudit.stack.ports import listen, url_of
+from agentaudit.stack.ports import listen, pages_url_of
 
 log = logging.getLogger("agentaudit.api")
 
@@ -39,7 +39,7 @@ def serve() -> None:
     if made is None:
         log.warning("No database has been set up yet. Run `agentaudit migrate`, or a worker.")
     _warn_without_redis(settings)
-    log.info("Serving %s/audit/", url_of(settings.host, settings.port))
+    log.info("Serving %s/audit/", pages_url_of(settings))
     run_server(app, settings, listener)
 
 

@@ -10,12 +10,12 @@ from unicodedata import east_asian_width
 import click
 import sqlalchemy as sa
 
+from agentaudit.cli.common import open_engine
 from agentaudit.shared import jsontext
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import (
     check_ready,
-    open_database,
     translate_db_errors,
     write_transaction,
 )
@@ -24,7 +24,6 @@ from agentaudit.worker.migrations import migrate
 from agentaudit.worker.tokens import create_token, revoke_token, scope_warnings
 
 MAX_DAYS = 36_500
-LOCK_WAIT_SECONDS = 30  # a revocation should outwait a busy worker
 
 
 @click.group()
@@ -115,13 +114,13 @@ def revoke(name: str) -> None:
 
 @contextmanager
 def _database(set_up: bool = False) -> Iterator[sa.Engine]:
-    engine = open_database(Settings.load(), create=set_up, lock_wait=LOCK_WAIT_SECONDS)
-    try:
-        with translate_db_errors(engine):
-            (migrate if set_up else check_ready)(engine)
-            yield engine
-    finally:
-        engine.dispose()
+    engine = open_engine(Settings.load(), create=set_up)
+    with translate_db_errors(engine):
+        if set_up:
+            migrate(engine)
+        else:
+            check_ready(engine)
+        yield engine
 
 
 def _row(found: Token) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import click
 
 from agentaudit.shared.settings import Settings
-from agentaudit.stack.ports import url_of
+from agentaudit.stack.ports import pages_url_of
 from agentaudit.stack.running import running_stack
 
 
@@ -12,7 +12,7 @@ def up() -> None:
     """Run Redis, a worker and the web app, until Ctrl-C."""
     settings = Settings.load()
     with running_stack(settings) as supervisor:
-        click.echo(f"Audit pages: {url_of(settings.host, settings.port)}/audit/")
+        click.echo(f"Audit pages: {pages_url_of(settings)}/audit/")
         click.echo(f"Data folder: {settings.data_dir}")
         click.echo("Ready. Ctrl-C stops everything.")
         supervisor.watch()

@@ -9,7 +9,7 @@ from agentaudit.shared.queue.connection import check_server, open_redis, transla
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import describe, open_database, translate_db_errors
-from agentaudit.stack.ports import url_of
+from agentaudit.stack.ports import pages_url_of
 from agentaudit.worker import migrations
 from agentaudit.worker.alerts.config import load_config
 from agentaudit.worker.alerts.watcher import Watcher
@@ -30,11 +30,7 @@ def worker(burst: bool) -> None:
         batch_worker = BatchWorker(context, redis)
     alerts = None
     if settings.alerts:
-        config, pages_url = (
-            load_config(settings.alerts),
-            f"{url_of(settings.host, settings.port)}/{settings.url_prefix.strip('/')}",
-        )
-        alerts = Watcher(context, redis, config, pages_url)
+        alerts = Watcher(context, redis, load_config(settings.alerts), pages_url_of(settings))
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, batch_worker.request_stop)
     outbox = Outbox(settings)  # its thread drains the spool for as long as it lives

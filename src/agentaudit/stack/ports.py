@@ -4,6 +4,7 @@ import errno
 import socket
 
 from agentaudit.shared.errors import SetupError
+from agentaudit.shared.settings import Settings
 
 
 def listen(host: str, port: int, setting: str = "AUDIT_PORT") -> socket.socket:
@@ -33,6 +34,11 @@ def url_of(host: str, port: int) -> str:
     """The address to open on this machine."""
     name = _local(host)
     return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
+
+
+def pages_url_of(settings: Settings) -> str:
+    """Return the web app's address on this machine, with its sub-path and no final slash."""
+    return f"{url_of(settings.host, settings.port)}/{settings.url_prefix.strip('/')}".rstrip("/")
 
 
 def _local(host: str) -> str:
