@@ -4,6 +4,7 @@ import zlib
 
 from flask import request
 
+from agentaudit.api.access.guard import bearer_token
 from agentaudit.api.admission import admit_large_body
 from agentaudit.api.context import services
 from agentaudit.api.problems import Problem
@@ -30,6 +31,9 @@ def body_limit(settings: Settings, path: str) -> int:
 
 def read_json() -> Json:
     """Return the body as JSON. As objects, a dense body takes 50 times the memory of its text."""
+    # Any site's page can make a browser post a form, but not JSON and not with a token.
+    if not (request.is_json or bearer_token()):
+        raise Problem(415, "unsupported_type", "Send it as `Content-Type: application/json`.")
     max_values = max(_MIN_VALUES, services().settings.max_body_bytes // _BYTES_FOR_A_VALUE)
     return parse_json(read_body(), max_values)
 

@@ -10,7 +10,7 @@ from agentaudit.shared.event import Intake
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.redaction import Redactor
-from agentaudit.shared.scope import Scope
+from agentaudit.shared.scope import EVERYTHING, Scope
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.history import load_history
 from agentaudit.shared.store.queries import LogReader
@@ -41,10 +41,15 @@ class Caller:
     role: str | None
     """None for someone who has not signed in."""
     scope: Scope
+    review_scope: Scope = EVERYTHING
+    """A further limit on what they may review. A person's groups may read more than that."""
 
     @property
     def may_review(self) -> bool:
         return self.role == "review"
+
+    def may_review_log(self, log: AgentAuditLog) -> bool:
+        return self.may_review and self.review_scope.allows(log.scenario_id, log.conversation_id)
 
 
 def services() -> Services:

@@ -10,7 +10,7 @@ from agentaudit.api.access.access_log import note_shown
 from agentaudit.api.admission import give_up_turn
 from agentaudit.api.context import caller, services
 from agentaudit.api.problems import Problem
-from agentaudit.shared.errors import AuditError
+from agentaudit.api.replies import file_reply
 from agentaudit.shared.queue.payloads import EvidencePayload, job_for
 from agentaudit.shared.settings import MIB
 from agentaudit.shared.store.database import snapshot
@@ -35,23 +35,16 @@ def download_evidence() -> Response:
         try:
             with snapshot(app.engine) as connection:
                 writer.collect(connection, app.intake, caller().scope, ids, caller().name or "")
-            is_sealed = _seal(writer)
         except NoLogsError:
             raise Problem(404, "not_found", "There is no such conversation.") from None
         except EvidenceTooLargeError as error:
             raise Problem(413, "too_large", str(error)) from None
-        except AuditError as error:
-            raise Problem(409, "no_proof", str(error)) from None
-    if not is_sealed:
-        detail = "A worker must seal the evidence, and none has answered. Try again soon."
-        raise Problem(503, "not_sealed", detail)
+        if not _seal(writer):
+            detail = "A worker must seal the evidence, and none has answered. Try again soon."
+            raise Problem(503, "not_sealed", detail)
     note_shown(writer.log_ids, "evidence")
     name = f"evidence-{datetime.now(UTC):%Y%m%d-%H%M%S}.zip"
-    return Response(
-        file.getvalue(),
-        mimetype="application/zip",
-        headers={"Content-Disposition": f'attachment; filename="{name}"'},
-    )
+    return file_reply(file.getvalue(), name, "application/zip")
 
 
 def _seal(writer: EvidenceWriter) -> bool:

@@ -9,6 +9,7 @@ from flask import Response
 from agentaudit.api.access.access_log import recorder
 from agentaudit.api.context import Services, caller, services
 from agentaudit.api.problems import Problem
+from agentaudit.api.replies import file_reply
 from agentaudit.shared.queue.accesses import AccessRecorder
 from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.queries import Filters, LogReader
@@ -25,11 +26,7 @@ def download(format_name: str, filters: Filters) -> Response:
     pieces = _stream(services(), caller().scope, recorder(), chosen, filters)
     next(pieces)  # a database that is unavailable must be an error, while there is time to say so
     name = f"audit-logs-{datetime.now(UTC):%Y%m%d-%H%M%S}.{format_name}"
-    return Response(
-        pieces,
-        content_type=f"{chosen.media_type}; charset=utf-8",
-        headers={"Content-Disposition": f'attachment; filename="{name}"'},
-    )
+    return file_reply(pieces, name, f"{chosen.media_type}; charset=utf-8")
 
 
 def _stream(

@@ -13,6 +13,7 @@ from agentaudit.api.access.guard import guard_of
 from agentaudit.api.context import caller, log_reader, services
 from agentaudit.api.otlp import refusal_counts
 from agentaudit.api.problems import RETRY_SECONDS, Problem
+from agentaudit.api.replies import json_reply
 from agentaudit.shared.analysis import FINDING_NAMES
 from agentaudit.shared.store.queries import Filters
 
@@ -66,13 +67,14 @@ def readyz() -> Response:
     """Answer 200 if logs can be read, and 503 if not."""
     database, redis = _database_is_up(), services().outbox.health() is not None
     state = Readiness(status="ready", database=database, redis=redis)
-    status, headers = 200, {}
     if not database:
         state.status = "unready"
-        status, headers = 503, {"Retry-After": str(RETRY_SECONDS)}
-    elif not redis:
+        reply = json_reply(state, 503)
+        reply.headers["Retry-After"] = str(RETRY_SECONDS)
+        return reply
+    if not redis:
         state.status = "degraded"
-    return Response(state.model_dump_json(), status, headers, mimetype="application/json")
+    return json_reply(state)
 
 
 @blueprint.get("/metrics")

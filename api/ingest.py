@@ -8,10 +8,10 @@ from pydantic import BaseModel, Field
 from werkzeug.routing import PathConverter
 
 from agentaudit.api.access import any_role, writes
-from agentaudit.api.access.guard import bearer_token
 from agentaudit.api.bodies import read_json
 from agentaudit.api.context import caller, database, log_reader, services
 from agentaudit.api.problems import Problem
+from agentaudit.api.replies import json_reply
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import Event, is_unread, unread_warning
 from agentaudit.shared.jsontext import Json
@@ -76,9 +76,6 @@ def _add_converter(state: BlueprintSetupState) -> None:
 @writes
 def send_events() -> Response:
     """Take an event, or an array of them: all or none."""
-    # Any site's page can make a browser post a form, but not JSON and not with a token.
-    if not (request.is_json or bearer_token()):
-        raise Problem(415, "unsupported_type", "Send it as `Content-Type: application/json`.")
     events = _read_events(read_json())
     if events:
         services().outbox.send([Job.for_event(event) for event in events])
@@ -87,7 +84,7 @@ def send_events() -> Response:
     if unread:
         accepted.unread = [event["event_id"] for event in unread]
         accepted.warning = unread_warning(unread[0])
-    return _reply(accepted, 202)
+    return json_reply(accepted.model_dump(exclude_unset=True), 202)
 
 
 @blueprint.get("/events/<text:event_id>", merge_slashes=False)
@@ -96,7 +93,7 @@ def event_status(event_id: str) -> Response:
     """Tell where an event is."""
     status = _find(event_id)
     shown = services().redactor.identifier(event_id)
-    return _reply(
+    return json_reply(
         StatusReply(event_id=shown, state=status.state, log_id=status.log_id, error=status.error)
     )
 
@@ -116,7 +113,7 @@ def failures() -> Response:
     allowed = [item for item in found if scope.allows(item.scenario_id, conversation_id)]
     items = [FailureReply(**vars(item)) for item in allowed]
     # A cursor that moved with nothing to show would tell of another scenario's failure.
-    return _reply(FailuresReply(items=items, next_cursor=end if items else cursor))
+    return json_reply(FailuresReply(items=items, next_cursor=end if items else cursor))
 
 
 def _read_events(body: Json) -> list[Event]:
@@ -161,7 +158,3 @@ def _find(event_id: str) -> EventStatus:
 def _require_redis() -> None:
     if not services().outbox.is_available:
         raise Problem(503, "queue_away", "Redis is unavailable. Try again soon.")
-
-
-def _reply(model: BaseModel, status: int = 200) -> Response:
-    return Response(model.model_dump_json(exclude_unset=True), status, mimetype="application/json")

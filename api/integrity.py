@@ -1,10 +1,11 @@
 """A log's proof, as a download. Only the public key is read."""
 
-from flask import Blueprint, Response, abort
+from flask import Blueprint, Response
 
 from agentaudit.api.context import database, services
 from agentaudit.api.lookup import find_log
-from agentaudit.shared.store.integrity.lookup import proof_of
+from agentaudit.api.replies import file_reply
+from agentaudit.shared.store.integrity.lookup import NoProofError, proof_of
 
 blueprint = Blueprint("integrity", __name__)
 
@@ -15,9 +16,6 @@ def proof(log_id: int) -> Response:
     find_log(log_id)
     found = proof_of(database(), services().keys(), log_id)
     if found is None:
-        abort(409, "The ledger gives no valid proof for this log. Run `agentaudit verify`.")
-    return Response(
-        found.model_dump_json(indent=2),
-        mimetype="application/json",
-        headers={"Content-Disposition": f'attachment; filename="log-{log_id}.proof.json"'},
-    )
+        raise NoProofError("this log")
+    name = f"log-{log_id}.proof.json"
+    return file_reply(found.model_dump_json(indent=2), name, "application/json")

@@ -8,8 +8,8 @@ from agentaudit.api.context import database, history_of, log_reader, services
 from agentaudit.api.export import download
 from agentaudit.api.lookup import find_log
 from agentaudit.api.problems import Problem
+from agentaudit.api.replies import json_reply
 from agentaudit.api.stats import stats_reply
-from agentaudit.shared import jsontext
 from agentaudit.shared.analysis import Finding, analyze
 from agentaudit.shared.explain import Argument, Sentence
 from agentaudit.shared.store.integrity.lookup import check_log
@@ -41,7 +41,7 @@ def list_logs() -> Response:
     """List the logs that meet the filters, newest first."""
     page = log_reader().page(_filters())
     note_shown([item.id for item in page.items], "list")
-    return _reply(jsontext.dump_bytes(page))
+    return json_reply(page)
 
 
 @blueprint.get("/logs/<int:log_id>")
@@ -50,7 +50,7 @@ def get_log(log_id: int) -> Response:
     log = find_log(log_id)
     log.integrity = check_log(database(), services().settings, log_id).state
     log.notes = notes_as_json(database(), services().keys(), [log_id])[log_id]
-    return _reply(log_json(log))
+    return Response(log_json(log), mimetype="application/json")
 
 
 @blueprint.get("/logs/<int:log_id>/explain")
@@ -59,8 +59,7 @@ def explain_log(log_id: int) -> Response:
     log = find_log(log_id)
     analysis = analyze(log, history_of(log))
     values = vars(analysis) | {"earlier_ids": [turn.id for turn in analysis.earlier]}
-    found = {name: values[name] for name in Explanation.model_fields}
-    return _reply(jsontext.dump_bytes(found))
+    return json_reply({name: values[name] for name in Explanation.model_fields})
 
 
 @blueprint.get("/stats")
@@ -71,7 +70,7 @@ def stats() -> Response:
         detail = f"group_by: should be {', '.join(GROUP_BY)} or meta.KEY"
         raise Problem(400, "bad_request", detail, place="group_by")
     with log_reader().tally(filters) as tally:
-        return _reply(jsontext.dump_bytes(stats_reply(tally, group_by)))
+        return json_reply(stats_reply(tally, group_by))
 
 
 @blueprint.get("/export")
@@ -85,7 +84,3 @@ def _filters() -> Filters:
         return Filters.from_query(request.args)
     except FilterError as error:
         raise Problem(400, "bad_request", str(error), place=error.parameter) from None
-
-
-def _reply(body: bytes) -> Response:
-    return Response(body, mimetype="application/json")

@@ -3,16 +3,14 @@
 from datetime import datetime
 from typing import Literal, TypeVar
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from agentaudit.api.access import reviews, writes
-from agentaudit.api.access.guard import bearer_token
 from agentaudit.api.bodies import read_json
 from agentaudit.api.context import caller, database, services
 from agentaudit.api.lookup import find_log
-from agentaudit.api.problems import Problem
-from agentaudit.shared import jsontext
+from agentaudit.api.replies import json_reply
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.notes import NOTE_ID, Note, make_note
 from agentaudit.shared.queue.payloads import NotePayload, job_for
@@ -104,7 +102,7 @@ def list_notes(log_id: int) -> Response:
     """List a log's feedback and reviews, oldest first."""
     find_log(log_id)
     items = notes_as_json(database(), services().keys(), [log_id])[log_id]
-    return Response(jsontext.dump_bytes({"items": items}), mimetype="application/json")
+    return json_reply({"items": items})
 
 
 def enqueue_review(log: AgentAuditLog, verdict: object, text: object) -> Note:
@@ -119,9 +117,6 @@ def _enqueue(note: Note) -> None:
 
 
 def _read_body(model: type[_Body]) -> _Body:
-    # Any site's page can make a browser post a form, but not JSON and not with a token.
-    if not (request.is_json or bearer_token()):
-        raise Problem(415, "unsupported_type", "Send it as `Content-Type: application/json`.")
     try:
         return model.model_validate(read_json())
     except ValidationError as error:
@@ -134,5 +129,4 @@ def _read_body(model: type[_Body]) -> _Body:
 
 
 def _accepted(note: Note) -> Response:
-    body = NoteAccepted(note_id=note["note_id"]).model_dump_json()
-    return Response(body, 202, mimetype="application/json")
+    return json_reply(NoteAccepted(note_id=note["note_id"]), 202)

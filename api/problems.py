@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import sqlalchemy as sa
-from flask import Flask, Response, render_template, request
+from flask import Flask, Response, g, render_template, request
 from pydantic import BaseModel, Field
 from werkzeug.exceptions import HTTPException
 
 from agentaudit.api.context import services
 from agentaudit.shared.errors import AuditWriteError, EventTooLargeError, InvalidEventError
 from agentaudit.shared.store.database import cause_of
+from agentaudit.shared.store.integrity.lookup import NoProofError
 
 log = logging.getLogger("agentaudit.api")
 
@@ -78,6 +79,8 @@ def problem_of(error: Exception) -> HTTPException:
             return Problem(413, "too_large", str(error), place=error.place or None)
         case InvalidEventError():
             return Problem(400, "invalid_event", str(error), place=error.place or None)
+        case NoProofError():
+            return Problem(409, "error", str(error))  # clients may rely on this reason
         case AuditWriteError():
             log.error("%s", error)  # it names hosts and folders, which are the operator's business
             detail = "Nothing can be kept now: neither Redis nor the spool takes it. Send it again."
@@ -113,6 +116,7 @@ def register_error_handler(app: Flask) -> None:
 
 
 def error_response(error: Exception) -> Response:
+    g.pop("shown", None)  # an error shows no log, so it is no access
     problem = problem_of(error)
     status = problem.code or 500
     details = ProblemDetails(

@@ -13,7 +13,7 @@ from agentaudit.demo.languages import WORDING, language_of
 from agentaudit.demo.model import Model
 
 MAX_TEXT_LENGTH = 2000
-LOG_PATIENCE_SECONDS = 10
+LOG_TIMEOUT_SECONDS = 10
 DELAYS = ("spooled", "queued", "unknown")
 POLICY = "default-src 'self'; base-uri 'none'; frame-ancestors 'none'"
 
@@ -33,7 +33,7 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
             wording=WORDING,
             suggestions=suggestions(language),
             conversation_id=new_conversation(),
-            longest=MAX_TEXT_LENGTH,
+            max_length=MAX_TEXT_LENGTH,
             model=model,
             pages_url=pages_url,
         )
@@ -89,7 +89,7 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
         if audit.status(event_id).state == "unknown":  # Redis forgets, so let the list look
             query = urlencode({"event_id": event_id, "lang": _language()})
             return redirect(f"{pages_url}/audit/?{query}")
-        status = audit.wait(event_id, timeout=LOG_PATIENCE_SECONDS)
+        status = audit.wait(event_id, timeout=LOG_TIMEOUT_SECONDS)
         if status.state == "stored":
             return redirect(f"{pages_url}/audit/{status.log_id}/?lang={_language()}")
         notice = _notice(_cause_of(status), status.error)

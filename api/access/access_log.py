@@ -19,6 +19,7 @@ from agentaudit.shared.queue.accesses import AccessRecorder
 
 log = logging.getLogger("agentaudit.access")
 
+_SHOWS_NOTHING = (202, 302, 303)
 _PARAMETER = re.compile(r"[a-z_]{1,16}")
 
 
@@ -30,7 +31,8 @@ def note_shown(log_ids: Iterable[int], action: Action = "view") -> None:
 
 def record_access(response: Response) -> Response:
     """Enqueue the record of what a request shows, before the reply leaves."""
-    if "shown" in g and response.status_code == 200:
+    # A form that is refused comes back on the log's page, with a status of 400 or 503.
+    if "shown" in g and response.status_code not in _SHOWS_NOTHING:
         recorder().record(g.action, g.shown)
     return response
 

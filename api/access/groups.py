@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from agentaudit.api.context import Caller
 from agentaudit.shared.errors import SetupError
-from agentaudit.shared.scope import EVERYTHING, NOTHING, Scope
+from agentaudit.shared.scope import EVERYTHING, Scope
 
 _EXAMPLE = '{"auditors": {"role": "review"}, "hr-team": {"role": "read", "scenarios": ["hr"]}}'
 
@@ -42,14 +42,16 @@ def caller_in(
     own = [grant for group, grant in grants.items() if group in groups]
     if not own:
         return None
-    role = "read"
-    if any(grant.role == "review" for grant in own):
-        role = "review"
-    scope = NOTHING
-    for grant in own:
-        if grant.role not in roles:
-            continue
+    reviewing = [grant for grant in own if grant.role == "review"]
+    role = "review" if reviewing else "read"
+    scope = _scope_of([grant for grant in own if grant.role in roles])
+    return Caller(name, role, scope, review_scope=_scope_of(reviewing))
+
+
+def _scope_of(grants: Sequence[Grant]) -> Scope:
+    scenarios: list[str] = []
+    for grant in grants:
         if grant.scenarios is None:
-            return Caller(name, role, EVERYTHING)
-        scope = Scope(tuple(dict.fromkeys([*(scope.scenarios or ()), *grant.scenarios])))
-    return Caller(name, role, scope)
+            return EVERYTHING
+        scenarios += grant.scenarios
+    return Scope.of(dict.fromkeys(scenarios))

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from agentaudit.api.access.groups import read_grants
 from agentaudit.api.access.origins import is_loopback
 from agentaudit.shared.errors import SetupError
-from agentaudit.shared.event import clean
+from agentaudit.shared.event.text import clean_text
 from agentaudit.shared.formats.values import Aliases, as_list
 from agentaudit.shared.settings import Settings
 
@@ -112,10 +112,10 @@ def _check(settings: Settings) -> None:
 
 def _name_in(claims: Mapping[str, Any]) -> str:
     """Return the name for reviews and access records. An unverified address may be anyone's."""
-    names = ["email", "preferred_username", "sub"]
-    if claims.get("email_verified") in (False, "false"):
-        names.remove("email")
-    return str(clean(Aliases(" ".join(names)).label(dict(claims))))[:MAX_NAME_LENGTH]
+    name = claims.get("email")
+    if not name or claims.get("email_verified") in (False, "false"):
+        name = claims.get("preferred_username") or claims["sub"]
+    return clean_text(str(name))[:MAX_NAME_LENGTH]
 
 
 @contextmanager

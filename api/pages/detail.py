@@ -9,7 +9,7 @@ from markupsafe import Markup
 from agentaudit.api.context import history_of
 from agentaudit.api.pages.answer import draw_answer
 from agentaudit.api.pages.sources import Sources
-from agentaudit.api.pages.steps import Story, Timeline, build_story, call_timeline
+from agentaudit.api.pages.steps import StepList, Timeline, build_step_list, call_timeline
 from agentaudit.shared.analysis import MAX_ANSWER_LENGTH, Analysis, Finding, analyze
 from agentaudit.shared.attachments import without_base64
 from agentaudit.shared.formats import Usage, read_usage
@@ -50,7 +50,7 @@ class DetailView:
     answer: Markup
     answer_left_out: int
     sources: Sources
-    story: Story
+    steps: StepList
     timeline: Timeline
     findings: dict[str, str]
     """Each finding's name, and the id of the first place that it concerns."""
@@ -96,7 +96,7 @@ def build_detail_view(log: AgentAuditLog, finding: str = "") -> DetailView:
         answer=draw_answer(answer, sources.statements, focus=focus),
         answer_left_out=len(analysis.run.final_answer) - len(answer),
         sources=sources,
-        story=build_story(shown, sources),
+        steps=build_step_list(shown, sources),
         timeline=call_timeline(shown, sources.calls),
         findings=findings,
         focus=focus,

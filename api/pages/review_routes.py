@@ -6,6 +6,7 @@ from flask import abort, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from agentaudit.api.access import reviews
+from agentaudit.api.admission import give_up_turn
 from agentaudit.api.context import database, log_reader
 from agentaudit.api.lookup import find_log
 from agentaudit.api.notes import enqueue_review
@@ -13,6 +14,7 @@ from agentaudit.api.pages import preferences
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.detail_routes import RejectedReview, next_to_review, render_detail
 from agentaudit.api.pages.notes import remember_review, sent_reviews, take_sent_reviews
+from agentaudit.api.problems import problem_of
 from agentaudit.shared.errors import AuditWriteError, InvalidEventError
 from agentaudit.shared.store.notes import read_notes
 from agentaudit.shared.store.queries import FilterError, Filters
@@ -28,10 +30,11 @@ def post_review(log_id: int) -> ResponseReturnValue:
     text = request.form.get("note", "").replace("\r\n", "\n").strip()
     try:
         note = enqueue_review(log, request.form.get("verdict"), text)
-    except InvalidEventError as error:
-        return render_detail(log, RejectedReview(text, str(error))), 400
-    except AuditWriteError as error:
-        return render_detail(log, RejectedReview(text, str(error))), 503
+    except (InvalidEventError, AuditWriteError) as error:
+        problem = problem_of(error)
+        rejected = RejectedReview(text, problem.description or "")
+        return render_detail(log, rejected), problem.code or 500
+    give_up_turn()
     remember_review(log_id, note)
     return redirect(next_to_review(log) or url_for(".detail", log_id=log_id, _anchor="notes"), 303)
 

@@ -18,7 +18,7 @@ MIN_FOLDED = 4
 
 
 class Bar(NamedTuple):
-    """A stretch of the run's time. `left` and `width` are percentages."""
+    """A part of the run's time. `left` and `width` are percentages."""
 
     start_ms: float
     left: float
@@ -45,7 +45,7 @@ class StepView:
         return {name: display(value) for name, value in values.items() if value not in _EMPTY}
 
 
-class Stretch(NamedTuple):
+class StepGroup(NamedTuple):
     """Consecutive steps that are all shown, all folded or all left out."""
 
     state: str
@@ -65,18 +65,18 @@ class Stretch(NamedTuple):
         return list(dict.fromkeys(view.step.agent for view in self.steps if view.step.agent))
 
 
-class Story(NamedTuple):
-    """All the steps, and the stretches in which the page shows them."""
+class StepList(NamedTuple):
+    """All the steps, and the groups in which the page shows them."""
 
-    whole: Stretch
-    stretches: list[Stretch]
+    whole: StepGroup
+    groups: list[StepGroup]
     max_text: int
 
 
 _EMPTY: tuple[object, ...] = (None, "", {}, [])
 
 
-def build_story(log: AgentAuditLog, sources: Sources) -> Story:
+def build_step_list(log: AgentAuditLog, sources: Sources) -> StepList:
     steps = [_with_call(step, sources) for step in read_steps(log.steps)]
     times = {
         n: (s.offset_ms, s.duration_ms) for n, s in enumerate(steps) if s.offset_ms is not None
@@ -88,7 +88,7 @@ def build_story(log: AgentAuditLog, sources: Sources) -> Story:
         cards = [card for card in _cards(step, sources) if card in shown]
         views.append(StepView(n + 1, step, cards, bars.get(n)))
     max_text = MAX_TEXT_TOTAL // min(max(len(views), 10), MAX_STEPS) // 3
-    return Story(Stretch("shown", views), _stretches(views), max_text)
+    return StepList(StepGroup("shown", views), _groups(views), max_text)
 
 
 def call_timeline(log: AgentAuditLog, cards: list[Card]) -> Timeline:
@@ -146,7 +146,7 @@ def _with_call(step: Step, sources: Sources) -> Step:
     )
 
 
-def _stretches(views: list[StepView]) -> list[Stretch]:
+def _groups(views: list[StepView]) -> list[StepGroup]:
     """Fold the routine middle of a long run, and leave in sight what needs a look."""
     notable = [v.number for v in views if v.step.error or v.step.kind in ("guardrail", "approval")]
     in_sight = {view.number for view in views[:OPEN_AT_ENDS] + views[-OPEN_AT_ENDS:]}
@@ -157,13 +157,13 @@ def _stretches(views: list[StepView]) -> list[Stretch]:
             return "shown"
         return "folded" if view.number <= MAX_STEPS else "left_out"
 
-    stretches: list[Stretch] = []
-    for name, group in groupby(views, state):
-        steps = list(group)
+    groups: list[StepGroup] = []
+    for name, members in groupby(views, state):
+        steps = list(members)
         if len(steps) < MIN_FOLDED:
             name = "shown"
-        if stretches and stretches[-1].state == name:
-            stretches[-1].steps.extend(steps)
+        if groups and groups[-1].state == name:
+            groups[-1].steps.extend(steps)
         else:
-            stretches.append(Stretch(name, steps))
-    return stretches
+            groups.append(StepGroup(name, steps))
+    return groups

@@ -16,7 +16,7 @@ from agentaudit.shared.ledger.entry import Evidence, dump_entry
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.scope import Scope
 from agentaudit.shared.store.holds import read_holds
-from agentaudit.shared.store.integrity.lookup import entry_proof_of, proof_of
+from agentaudit.shared.store.integrity.lookup import NoProofError, entry_proof_of, proof_of
 from agentaudit.shared.store.notes import read_notes
 from agentaudit.shared.store.tables import leaves, logs
 
@@ -97,21 +97,21 @@ class EvidenceWriter:
             return False
         proof = entry_proof_of(connection, self._keys, index)
         if proof is None:
-            raise _no_proof("the manifest")
+            raise NoProofError("the manifest")
         self._archive.writestr(MANIFEST_PROOF, proof.model_dump_json(indent=2))
         return True
 
     def _add_log(self, connection: sa.Connection, log_id: int) -> dict[str, str | None]:
         proof = proof_of(connection, self._keys, log_id)
         if proof is None:
-            raise _no_proof(f"log {log_id}")
+            raise NoProofError(f"log {log_id}")
         self._add(f"logs/{log_id}.json", proof.model_dump_json(indent=2))
         return proof.log
 
     def _add_note(self, connection: sa.Connection, note_id: int) -> dict[str, str | None]:
         proof = entry_proof_of(connection, self._keys, note_id)
         if proof is None or proof.record is None:
-            raise _no_proof(f"note {note_id}")
+            raise NoProofError(f"note {note_id}")
         self._add(f"notes/{note_id}.json", proof.model_dump_json(indent=2))
         return proof.record
 
@@ -124,7 +124,3 @@ class EvidenceWriter:
             )
         self._parts[name] = Part(bytes=len(data), sha256=sha256(data).hexdigest())
         self._archive.writestr(name, data)
-
-
-def _no_proof(what: str) -> AuditError:
-    return AuditError(f"The ledger gives no valid proof for {what}. Run `agentaudit verify`.")

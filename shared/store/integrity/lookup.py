@@ -5,6 +5,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
+from agentaudit.shared.errors import AuditError
 from agentaudit.shared.ledger.leaf import LOG_FIELDS, RECORD_FIELDS, canonical_text, leaf_format
 from agentaudit.shared.ledger.proof import EntryProof, Proof
 from agentaudit.shared.ledger.trust import TrustedKeys
@@ -22,6 +23,11 @@ from agentaudit.shared.store.integrity.stored import (
 from agentaudit.shared.store.integrity.tree import inclusion_path
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import IntegrityState, leaves, logs
+
+
+class NoProofError(AuditError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"The ledger gives no valid proof for {what}. Run `agentaudit verify`.")
 
 
 def check_log(connection: sa.Connection, settings: Settings, log_id: int) -> Integrity:

@@ -100,3 +100,12 @@ def test_pruning_bounds_the_records_but_keeps_those_of_a_held_log(web, run, look
     assert len(looks("--id", 3)) == 1
     run("prune", "--older-than", 0, "--yes")
     assert (len(looks("--id", 1)), looks("--id", 3), findings(engine)) == (1, [], [])
+
+
+def test_a_refused_review_shows_the_log_and_so_is_an_access(web, run, looks):
+    token = run("token", "create", "mei", "--role", "review").stdout.strip()
+    web.environ_base["HTTP_AUTHORIZATION"] = f"Bearer {token}"
+    assert web.post("/api/v1/logs/3/reviews", json={"verdict": "maybe"}).status_code == 400
+    assert looks("--id", 3) == []
+    assert "marker3" in web.post("/audit/3/reviews", data={"verdict": "maybe"}).text
+    assert looks("--id", 3) == [("mei", "web", "view", [3])]

@@ -1,23 +1,30 @@
 import io
 import json
 import shutil
+import subprocess
 import threading
 import zipfile
+from contextlib import suppress
 from hashlib import sha256
+from types import SimpleNamespace
 
 import pytest
 from bs4 import BeautifulSoup
 
 from agentaudit.api.app import create_app
+from agentaudit.shared.errors import AuditWriteError
+from agentaudit.shared.evidence.manifest import EvidenceError, check_evidence
+from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.notes import make_note
 from agentaudit.shared.queue.connection import open_redis
 from agentaudit.shared.queue.health import read_health
+from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.queue.payloads import NotePayload
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.worker.notes import write_notes
 from agentaudit.worker.worker import BatchWorker
 from tests.events import event
-from tests.servers import eventually
+from tests.servers import AGENTAUDIT, eventually
 from tests.trails import findings
 
 HOSTILE = '<script>alert(1)</script> 2*150+3*20 <img src="http://127.0.0.1:1/x">'
@@ -143,3 +150,50 @@ def test_the_download_is_sealed_by_a_worker(redis_server, conversation, context,
         worker.request_stop()
         thread.join()
     assert "Intact. Logs: 2." in check(unpacked(reply.data)).stdout
+
+
+def test_a_zip_that_other_programs_would_unpack_differently_is_refused(parts, run, tmp_path):
+    forged = io.BytesIO()
+    with zipfile.ZipFile(forged, "w") as archive:
+        archive.writestr("transcript.html", "forged")
+    (tmp_path / "joined.zip").write_bytes(forged.getvalue() + (tmp_path / "e.zip").read_bytes())
+    with zipfile.ZipFile(tmp_path / "unlisted.zip", "w") as archive:
+        for name, data in [*parts.items(), ("readme.txt", b"forged")]:
+            archive.writestr(name, data)
+        archive.filelist.pop()
+    for name in ("joined.zip", "unlisted.zip"):
+        result = run("check-proof", tmp_path / name)
+        assert (result.exit_code, "added between its parts" in result.stderr) == (1, True)
+
+
+def test_any_damaged_byte_is_refused_or_harmless(parts, tmp_path, data_dir):
+    keys, data = TrustedKeys.read(data_dir / "keys/signing.pub"), (tmp_path / "e.zip").read_bytes()
+    for place in [*range(60), *range(len(data) - 200, len(data))]:
+        for value in (12, 255):
+            damaged = data[:place] + bytes([value]) + data[place + 1 :]
+            with suppress(EvidenceError):
+                check_evidence(io.BytesIO(damaged), keys)
+                assert unpacked(damaged) == parts
+
+
+def test_evidence_written_to_a_pipe_checks(conversation, run):
+    command = [*AGENTAUDIT, "evidence", "--user", "han", "--output", "-"]
+    piped = subprocess.check_output(command)
+    assert "Intact. Logs: 1." in run("check-proof", "-", input=piped).stdout
+
+
+def test_a_failed_download_says_why_and_names_no_folder(
+    redis_server, conversation, sql, monkeypatch
+):
+    def refuse(self, jobs):
+        raise AuditWriteError("/private/spool is full.")
+
+    web = create_app().test_client()
+    monkeypatch.setattr(Outbox, "health", lambda self: SimpleNamespace(workers=1))
+    monkeypatch.setattr(Outbox, "send", refuse)
+    reply = web.get("/api/v1/evidence?conversation_id=c-1")
+    assert (reply.status_code, "/private" in reply.text) == (503, False)
+    sql("UPDATE agent_audit_log SET final_answer = '' WHERE id = 3")
+    for path in ("/api/v1/evidence?conversation_id=c-1", "/api/v1/logs/3/proof"):
+        assert (web.get(path).status_code, web.get(path).json["reason"]) == (409, "error")
+        assert "cannot be proved" in web.get(path, headers={"Accept": "text/html"}).text

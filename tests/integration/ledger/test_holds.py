@@ -1,5 +1,6 @@
 import pytest
 
+from agentaudit.api.app import create_app
 from agentaudit.shared.queue.jobs import Job, enqueue
 from agentaudit.shared.settings import Settings
 from agentaudit.worker.context import WorkerContext
@@ -109,3 +110,12 @@ def test_a_hold_deleted_in_the_database_is_named(runs, hold, sql, engine):
 @pytest.mark.parametrize("subject", [(), ("--user", ""), ("--user", "a", "--conversation", "b")])
 def test_a_hold_needs_exactly_one_id(runs, run, subject):
     assert run("hold", "add", *subject, "--reason", "why").exit_code == 2
+
+
+def test_a_restricted_reader_is_not_told_why_a_user_is_held(runs, hold, run):
+    hold("--user", "李雷", reason="a dispute elsewhere")
+    web = create_app().test_client()
+    for name, limits in (("all", ()), ("outside", ("--conversation", "c-1"))):
+        token = run("token", "create", name, "--role", "read", *limits).stdout.strip()
+        page = web.get("/audit/1/", headers={"Authorization": f"Bearer {token}"}).text
+        assert ("On hold." in page, "a dispute elsewhere" in page) == (True, not limits)

@@ -283,3 +283,10 @@ def test_a_redis_snapshot_is_rewritten_too(engine, run, job, redis_server):
     assert "dump.rdb" in files_holding(redis_server.folder, "quokka")
     assert run("erase", "--user", "u", "--yes").exit_code == 0
     assert not files_holding(redis_server.folder, "quokka")
+
+
+def test_feedback_does_not_outlive_a_run_that_was_erased_on_arrival(store, run, add_note, sql):
+    run("erase", "--user", "gone", "--yes")
+    assert store(event("late", user_id="gone", created_at=days_ago(1))) == [None]
+    add_note("late", "feedback", "down")
+    assert sql("SELECT * FROM waiting_note") == []

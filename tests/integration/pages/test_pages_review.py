@@ -98,7 +98,7 @@ def test_a_review_that_cannot_be_enqueued_comes_back_in_its_form(review, monkeyp
     reply = review(note="Keep me")
     page = BeautifulSoup(reply.text, "html.parser")
     assert (reply.status_code, page.textarea.text) == (503, "Keep me")
-    assert "could not be kept" in page.text
+    assert "could not be kept" in page.text and "spool is full" not in page.text
 
 
 def test_long_notes_never_outgrow_a_cookie(review, visit):

@@ -64,6 +64,14 @@ def test_reading_all_and_reviewing_some_is_not_reviewing_all(web):
     assert (web.get("/api/read").text, web.get("/api/judge").text) == ("null", '["refunds"]')
 
 
+def test_the_review_form_is_offered_only_where_it_will_be_taken(web, store):
+    own, other = store(event(), event("e-2", scenario_id="hr"))
+    sign_in(web, "both")
+    assert 'name="verdict"' in web.get(f"/audit/{own}/").text
+    page = web.get(f"/audit/{other}/")
+    assert (page.status_code, 'name="verdict"' in page.text) == (200, False)
+
+
 def test_nobody_is_let_in_by_default(web, open_app, monkeypatch):
     assert (sign_in(web, "outsider").status_code, is_signed_in(web)) == (403, False)
     monkeypatch.delenv("AUDIT_OIDC_GROUPS")
