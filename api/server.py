@@ -5,6 +5,7 @@ it. It stays in memory, which is bounded for one request and for all of them tog
 """
 
 import ctypes
+import gc
 import heapq
 import logging
 import platform
@@ -65,6 +66,7 @@ def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
     server.channel_class = type("Channel", (_Channel,), {"settings": settings})
     threading.Thread(target=guard_of(app).token_cache.watch, name="tokens", daemon=True).start()
 
+    gc.freeze()  # or else a page now and then waits for a walk of all that the imports made
     sys.setswitchinterval(0.001)  # a sender waits this long for a busy page, at each read and write
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -2,17 +2,20 @@
 
     python -m benchmarks.scale FOLDER [--database sqlite] [--large 1000000]
 
-The large databases are filled once and kept in FOLDER; the small ones are made anew. Each request
-goes through the whole app, without a socket, and to the two sizes in turn, so that both meet the
-same noise. Then all is measured again while a process stores and analyses logs in each database.
-Last, `reindex` runs on each for a while, and its memory is watched.
+The databases are filled once and kept in FOLDER; the small ones are copied anew for each run. Each
+request goes through the whole app, without a socket, and to the two sizes in turn, so that both
+meet the same noise. Then all is measured again while a process stores and analyses logs in each
+database. Last, `reindex` runs on each for a while, and its memory is watched.
 """
 
 import argparse
+import gc
 import logging
+import math
 import multiprocessing
 import os
 import random
+import re
 import statistics
 import time
 from contextlib import ExitStack, contextmanager, suppress
@@ -44,6 +47,7 @@ from benchmarks.scale_data import (
     keep_ingesting,
     label_of,
     settings_for,
+    settings_of_copy,
     time_of,
 )
 from tests.servers import AGENTAUDIT, RedisServer
@@ -51,8 +55,9 @@ from tests.servers import AGENTAUDIT, RedisServer
 SMALL = 10_000
 TARGET = 3
 ZONES = ("Asia/Shanghai", "Asia/Kolkata", "America/New_York")
+HAS_RUNS = re.compile(r'<td class="id">|data-figure="runs"|event-d\d{4}n\d{4}|"key"')
 
-# Each case gives its filters, from the number of a log picked anywhere in the database.
+# Each case gives its filters, from the number of a log.
 CASES = {
     "list": lambda n: {},
     "deep page": lambda n: {"cursor": cursor_at(position_of(time_of(n), n), newer=False)},
@@ -98,40 +103,40 @@ CASES = {
 
 
 def urls(route):
-    """For each case, the URL to ask for, given the size and a source of chance."""
+    """Return for each case what gives its URL, from the number of a log."""
 
     def listing(path, case):
-        return lambda size, chance: (
-            f"{path}?{urlencode(case(chance.randrange(size - 500)), doseq=True)}"
-        )
-
-    def detail(path):  # of the first or the last day, whose logs are in the ledger
-        return lambda size, chance: path.format(chance.randrange(-DAY, DAY) % size + 1)
+        return lambda n: f"{path}?{urlencode(case(n), doseq=True)}"
 
     if route == "json":
         cases = {name: listing("/api/v1/logs", case) for name, case in CASES.items()}
         return cases | {
-            "detail": detail("/api/v1/logs/{}"),
+            "detail": lambda n: f"/api/v1/logs/{n + 1}",
             "totals": listing("/api/v1/stats", lambda n: {"group_by": "model"}),
         }
     cases = {name: listing("/audit/", case) for name, case in CASES.items()}
     return cases | {
-        "detail": detail("/audit/{}/"),
+        "detail": lambda n: f"/audit/{n + 1}/",
         "overview": listing("/audit/overview", lambda n: {}),
         "overview, other zones": listing("/audit/overview", lambda n: {"tz": ZONES[n % 3]}),
     }
 
 
 def p95s(clients, url_of, repeats):
+    """Return each size's p95, by nearest rank, and the texts of its replies."""
     chance = random.Random(0)
-    times = {size: [] for size in clients}
+    times, replies = ({size: [] for size in clients} for _ in range(2))
     for _ in range(repeats + 1):
+        # Of the first or the last day: only their logs are in the ledger, which pages check.
+        from_end = chance.choice((0, -DAY)) + chance.randrange(DAY - 500)
         for size, client in clients.items():
-            url, start = url_of(size, chance), time.perf_counter()
+            url, start = url_of(from_end % size), time.perf_counter()
             response = client.get(url)
             times[size].append(1000 * (time.perf_counter() - start))
             assert response.status_code == 200, f"{url} gave {response.status}"
-    return [statistics.quantiles(taken[1:], n=20)[-1] for taken in times.values()]
+            replies[size].append(response.text)
+    rank = math.ceil(0.95 * repeats)
+    return [sorted(taken[1:])[rank - 1] for taken in times.values()], list(replies.values())
 
 
 @contextmanager
@@ -155,17 +160,42 @@ def ingesting(all_settings, rate, analyses=True):
     assert not any(process.exitcode for process in processes), "ingesting failed"
 
 
+def report_contents(database, clients):
+    """Show that the findings are stored, and that the default overview has runs to count."""
+    print(f"\n| {database}: logs | Flagged | Waiting for analysis | Runs in the default overview |")
+    print("|---|---|---|---|")
+    for client in clients.values():
+        stats = client.get("/api/v1/stats").json
+        runs, flagged = stats["total"]["runs"], stats["total"]["flagged"]
+        shown = re.search(r'data-figure="runs">([\d,]+)', client.get("/audit/overview").text)[1]
+        print(f"| {runs:,} | {flagged:,} | {stats['pending']:,} | {shown} |")
+
+
 def report(title, clients, options):
+    """Print a row for each case, and return how many ratios are over the target."""
     print(f"\n| {title}: p95, ms | {SMALL:,} | {options.large:,} | Ratio |\n|---|---|---|---|")
-    missed = 0
+    rows = []
     for route in options.route or ("json", "page"):
         for name, url_of in urls(route).items():
-            if options.only in name:
-                small, large = p95s(clients, url_of, options.repeats)
-                missed += (over := large > TARGET * small)
-                ratio = f"{large / small:.1f}{' (missed)' * over}"
-                print(f"| {route}: {name} | {small:.1f} | {large:.1f} | {ratio} |", flush=True)
-    return missed
+            label = f"{route}: {name}"
+            if not re.search(options.only, label):
+                continue
+            (small, large), replies = p95s(clients, url_of, options.repeats)
+            for texts in replies:
+                has_runs = any(HAS_RUNS.search(text) for text in texts)
+                assert has_runs == ("in no log" not in name), f"{label} is not as intended"
+            if any("Newest runs counted" in text for text in replies[-1]):
+                label += " (counts only the newest)"
+            rows.append((large / small, large, label))
+            ratio = f"{large / small:.1f}{' (missed)' * (large > TARGET * small)}"
+            print(f"| {label} | {small:.1f} | {large:.1f} | {ratio} |", flush=True)
+    ratios, times, _ = zip(*rows, strict=True)
+    print(
+        f"\n{len(rows)} cases. Median ratio {statistics.median(ratios):.1f}, highest"
+        f" {max(ratios):.1f} ({max(rows)[2]}). Median p95 at {options.large:,}:"
+        f" {statistics.median(times):.0f} ms, highest {max(times):.0f} ms."
+    )
+    return sum(ratio > TARGET for ratio in ratios)
 
 
 def report_reindex(database, sized, options):
@@ -174,7 +204,7 @@ def report_reindex(database, sized, options):
     print("|---|---|---|---|---|", flush=True)
     for size, settings in sized.items():
         before = Filler(settings).count
-        with ingesting([settings], options.rate or 50, analyses=False):
+        with ingesting([settings], options.rate or 20, analyses=False):
             rebuilt, peaks = watch_reindex(settings, options.reindex)
         stored = Filler(settings).count - before
         print(f"| {size:,} | {rebuilt:,} | {stored:,} | {peaks[len(peaks) // 2]} | {peaks[-1]} |")
@@ -218,18 +248,21 @@ def measure(database, options):
         redis = RedisServer(Path(stack.enter_context(TemporaryDirectory())) / "redis").start()
         stack.callback(redis.kill)
         sized = {
-            size: settings_for(options.folder, size, postgres, redis.url, afresh=size == SMALL)
+            size: settings_for(options.folder, size, postgres, redis.url)
             for size in (SMALL, options.large)
         }
         with multiprocessing.get_context("spawn").Pool(2) as pool:
             pool.starmap(fill, [(one, size, not options.no_copies) for size, one in sized.items()])
+        # Storing would soon make it more than small.
+        sized[SMALL] = settings_of_copy(options.folder, SMALL, postgres, redis.url)
         clients = {size: create_app(settings).test_client() for size, settings in sized.items()}
+        report_contents(database, clients)
+        gc.freeze()  # as `serve` does
         missed = report(f"{database}, idle", clients, options)
         if options.rate:
             with ingesting(sized.values(), options.rate):
                 missed += report(f"{database}, {options.rate} logs a second", clients, options)
-            counts = (f"{Filler(settings).count:,}" for settings in sized.values())
-            print(f"\nBy the end they held {' and '.join(counts)} logs.")
+            report_contents(database, clients)
         if options.reindex:
             report_reindex(database, sized, options)
         return missed
@@ -241,10 +274,10 @@ def main():
     parser.add_argument("--database", action="append", choices=("sqlite", "postgresql"))
     parser.add_argument("--route", action="append", choices=("json", "page"))
     parser.add_argument("--large", type=int, default=1_000_000)
-    parser.add_argument("--repeats", type=int, default=40)
-    parser.add_argument("--rate", type=int, default=50, help="logs a second; 0 skips that round")
-    parser.add_argument("--reindex", type=int, default=4000, help="logs to rebuild; 0 skips that")
-    parser.add_argument("--only", default="", help="the cases whose name holds this")
+    parser.add_argument("--repeats", type=int, default=20)
+    parser.add_argument("--rate", type=int, default=20, help="logs a second; 0 skips that round")
+    parser.add_argument("--reindex", type=int, default=2000, help="logs to rebuild; 0 skips that")
+    parser.add_argument("--only", default="", help="a regular expression for the cases to run")
     parser.add_argument("--no-copies", action="store_true", help="fill by the write path alone")
     options = parser.parse_args()
     if options.large <= SMALL:

@@ -8,6 +8,7 @@ import shutil
 import string
 import sys
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
@@ -264,22 +265,32 @@ class KeptPostgres(PostgresServer):
             f"-c listen_addresses=127.0.0.1 -c port={self.port} -c unix_socket_directories="
         )
 
-    def database(self, name, afresh):
+    def database(self, name, copy_of=None):
+        """Return the URL of a database, which is made if it is missing or is to be a new copy."""
         import psycopg
 
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            if afresh:
+            if copy_of:
                 connection.execute(f"DROP DATABASE IF EXISTS {name}")
-            if not connection.execute(
-                "SELECT 1 FROM pg_database WHERE datname = %s", [name]
-            ).rowcount:
+                connection.execute(f"CREATE DATABASE {name} TEMPLATE {copy_of}")
+            with suppress(psycopg.errors.DuplicateDatabase):
                 connection.execute(f"CREATE DATABASE {name}")
         return self._url(name)
 
 
-def settings_for(folder, size, postgres, redis_url, afresh):
-    data_dir = folder / f"{'postgresql' if postgres else 'sqlite'}-{size}"
-    if afresh:
-        shutil.rmtree(data_dir, ignore_errors=True)
-    url = postgres.database(f"logs_{size}", afresh) if postgres else ""
+def settings_for(folder, size, postgres, redis_url):
+    url = postgres.database(f"logs_{size}") if postgres else ""
+    data_dir = _data_dir(folder, size, postgres)
     return Settings(data_dir=data_dir, database_url=url, redis_url=redis_url)
+
+
+def settings_of_copy(folder, size, postgres, redis_url):
+    data_dir = _data_dir(folder, "copy", postgres)
+    shutil.rmtree(data_dir, ignore_errors=True)
+    shutil.copytree(_data_dir(folder, size, postgres), data_dir)
+    url = postgres.database("logs_copy", copy_of=f"logs_{size}") if postgres else ""
+    return Settings(data_dir=data_dir, database_url=url, redis_url=redis_url)
+
+
+def _data_dir(folder, name, postgres):
+    return folder / f"{'postgresql' if postgres else 'sqlite'}-{name}"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import sqlalchemy as sa
 
@@ -35,6 +35,9 @@ FLAGS = ("failed", "flagged", "unpriced")
 _LABELS = ("finding", "document", "relied_on", "instructions", "feedback", "review")
 _SAMPLE = 200  # index entries read to judge how common a value is
 _STATUSES = distinct_values(logs.c.status)
+_ALIASES: dict[sa.FromClause, sa.FromClause] = {
+    table: table.alias() for table in (logs, log_tools, log_labels)
+}
 
 
 @dataclass(frozen=True)
@@ -69,16 +72,30 @@ class PositionRange:
 class Lookup:
     """An index that lists, in order of position, the logs which have one of some values."""
 
-    table: sa.TableClause
-    column: sa.ColumnElement[Any]
+    table: sa.FromClause
+    column: str
     values: tuple[str, ...]
-    where: tuple[Condition, ...] = ()
+    dimension: str = ""
+    """Of a label."""
+
+    def chosen(self, table: sa.FromClause, values: tuple[str, ...]) -> list[Condition]:
+        """Return the tests of a row of the index's table, or of an alias of it."""
+        column = table.c[self.column]
+        tests = [column == values[0] if len(values) == 1 else column.in_(values)]
+        if self.dimension:
+            tests.append(table.c.dimension == self.dimension)
+        return tests
+
+    def has(self, position: sa.ColumnElement[int]) -> Condition:
+        """Return the test that the index lists this position."""
+        alias = _ALIASES[self.table]
+        return has_row(alias, position, *self.chosen(alias, self.values))
 
     def condition(self) -> Condition:
         """Return the test of a row of `logs`, written so that it cannot drive the query."""
         if self.table is logs:
-            return self.column.concat("").in_(self.values)
-        return has_row(self.table, logs.c.position, *self.where, self.column.in_(self.values))
+            return logs.c[self.column].concat("").in_(self.values)
+        return self.has(logs.c.position)
 
 
 class LogFinder:
@@ -95,10 +112,10 @@ class LogFinder:
         self._checks: list[Condition] = []
         for name, values in self.values.items():
             self._add(name, values)
-
-    @property
-    def is_everything(self) -> bool:
-        return not (self.values or self.filters.since or self.filters.until)
+        if filters.since:  # a position has only the second
+            self._checks.append(logs.c.created_at >= filters.since)
+        if filters.until:
+            self._checks.append(logs.c.created_at <= filters.until)
 
     def bounds(self, beyond: int | None = None, ascending: bool = False) -> PositionRange:
         """Return the positions of the filters' period, beyond a position if one is given."""
@@ -111,25 +128,37 @@ class LogFinder:
             return bounds
         return bounds.beyond(beyond)
 
-    def conditions(self, without: Lookup | None = None) -> list[Condition]:
+    def conditions(self) -> list[Condition]:
         """Return tests of a row of `logs`, written so that no planner uses an index for them."""
-        found = [lookup.condition() for lookup in self._lookups if lookup is not without]
-        found += self._checks
-        if self.filters.since:
-            found.append(logs.c.created_at >= self.filters.since)
-        if self.filters.until:
-            found.append(logs.c.created_at <= self.filters.until)
-        return found
+        return [lookup.condition() for lookup in self._lookups] + self._checks
+
+    def conditions_at(
+        self, position: sa.ColumnElement[int], without: Lookup | None = None
+    ) -> list[Condition]:
+        """Return tests of the log at a position. An index is asked first, as its rows are small."""
+        of_indexes, of_row = [], list(self._checks)
+        for lookup in self._lookups:
+            if lookup is without:
+                continue
+            if lookup.table is logs and len(lookup.values) > 1:  # the row is one read for all
+                of_row.append(lookup.condition())
+            else:
+                of_indexes.append(lookup.has(position))
+        if of_row and position is not logs.c.position:
+            of_row = [has_row(logs, position, *of_row)]
+        return of_indexes + of_row
 
     def positions(self, bounds: PositionRange, limit: int) -> list[int]:
         """Return the first positions within the bounds that meet the filters."""
-        return self._walk(self._driver, self.conditions(without=self._driver), bounds, limit)
+        driver = self._driver
+        table = driver.table if driver else logs
+        return self._walk(driver, self.conditions_at(table.c.position, driver), bounds, limit)
 
     def _add(self, name: str, values: tuple[str, ...]) -> None:
         if name in logs.c and name != "instructions":
-            self._lookups.append(Lookup(logs, logs.c[name], values))
+            self._lookups.append(Lookup(logs, name, values))
         elif name == "tool":
-            self._lookups.append(Lookup(log_tools, log_tools.c.name, values))
+            self._lookups.append(Lookup(log_tools, "name", values))
         elif name == "failed":
             self._add_failed(values == (YES,))
         elif name == UNREVIEWED.dimension and UNREVIEWED.value in values:  # no label says so
@@ -138,8 +167,7 @@ class LogFinder:
         elif name in ("flagged", "unpriced") and values != (YES,):
             self._checks.append(has_row(log_facts, logs.c.position, log_facts.c[name] == 0))
         else:
-            dimension = (log_labels.c.dimension == name,)
-            self._lookups.append(Lookup(log_labels, log_labels.c.value, values, dimension))
+            self._lookups.append(Lookup(log_labels, "value", values, dimension=name))
 
     def _add_failed(self, failed: bool) -> None:
         if not failed:
@@ -149,7 +177,7 @@ class LogFinder:
         statuses = self.connection.scalars(_STATUSES).all()
         if len(statuses) < MAX_CHOICES:  # then these are all, and their index can drive
             suspects = tuple(status for status in statuses if status not in NEVER_FAILED)
-            self._lookups.append(Lookup(logs, logs.c.status, suspects))
+            self._lookups.append(Lookup(logs, "status", suspects))
 
     @cached_property
     def _driver(self) -> Lookup | None:
@@ -168,8 +196,6 @@ class LogFinder:
     ) -> list[int]:
         table = driver.table if driver else logs
         position = table.c.position
-        if table is not logs and conditions:
-            conditions = [has_row(logs, position, *conditions)]
         query = sa.select(position).where(bounds.holds(position), *conditions)
         query = query.order_by(bounds.order(position)).limit(limit)
         if driver is None:
@@ -177,13 +203,13 @@ class LogFinder:
         # One walk for each value: given `IN`, PostgreSQL would read all their logs and sort them.
         found: set[int] = set()
         for value in driver.values:
-            one_value = query.where(*driver.where, driver.column == value)
+            one_value = query.where(*driver.chosen(table, (value,)))
             found.update(self.connection.scalars(one_value).all())
         return sorted(found, reverse=not bounds.ascending)[:limit]
 
 
 def has_row(
-    table: sa.TableClause, position: sa.ColumnElement[int], *conditions: Condition
+    table: sa.FromClause, position: sa.ColumnElement[int], *conditions: Condition
 ) -> Condition:
     """Test for a row by one lookup. Given a join or EXISTS, a planner may scan the table."""
     found = sa.select(table.c.position).where(table.c.position == position, *conditions)

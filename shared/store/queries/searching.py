@@ -150,8 +150,10 @@ def _ask_index(
             bounds.holds(position),
         )
     else:
-        terms = _terms(words, "'{}'", ":*")
-        asked = sa.literal(f"{' & '.join(terms)} | '{PART}' & {terms[0]}").cast(TSQUERY)
+        wanted, *others = _terms(words, "'{}'", ":*")
+        if others:  # a long log has them in its other rows
+            wanted += f" & ({' & '.join(others)} | '{PART}')"
+        asked = sa.literal(wanted).cast(TSQUERY)
         candidates = (
             sa.select(log_terms.c.position)
             .where(log_terms.c.terms.bool_op("@@")(asked), bounds.holds(log_terms.c.position))
@@ -161,8 +163,7 @@ def _ask_index(
         ordered = sa.select(candidates).distinct()
         position = ordered.order_by(bounds.order(candidates.c.position)).subquery().c.position
         query = sa.select(position)
-    if not finder.is_everything:
-        query = query.where(has_row(logs, position, *finder.conditions()))
+    query = query.where(*finder.conditions_at(position))
     query = query.where(has_row(log_words, position, holds_words(connection, search_query)))
     return list(connection.scalars(query.order_by(bounds.order(position)).limit(limit)))
 

@@ -137,6 +137,8 @@ def add_snippets(
 
 
 def _opening(text: str, room: int = _VISIBLE) -> str:
+    if text.isascii():
+        return text[:room]
     widths = accumulate(1 + (east_asian_width(letter) in "WF") for letter in text[:room])
     return text[: sum(width <= room for width in widths)]
 
