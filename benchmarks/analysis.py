@@ -8,6 +8,7 @@ analysis stored, so tuning must not change it.
 """
 
 import argparse
+import gc
 import json
 import random
 import time
@@ -39,6 +40,8 @@ def measure(events: list[dict[str, Any]]) -> str:
         migrate(engine)
         context, builder = WorkerContext(settings, engine), Builder(settings, engine)
         builder.start_rebuilds()
+        gc.freeze()  # as the worker does
+        gc.set_threshold(50_000)
         started = time.process_time()
         for first in range(0, len(events), 100):
             batch = map(context.intake.from_outside, events[first : first + 100])

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Literal, get_args
 
+from agentaudit.shared import jsontext
 from agentaudit.shared.attachments import without_attachments
 from agentaudit.shared.event import instructions_of, is_unread
-from agentaudit.shared.explain import Argument, Sentence, explain_run
-from agentaudit.shared.formats import Chunk, ToolCall, read_chunks, read_tool_calls
-from agentaudit.shared.jsontext import Json
+from agentaudit.shared.explain import Argument, Run, Sentence, explain_run
+from agentaudit.shared.explain.cache import TextCache
+from agentaudit.shared.formats import Chunk
 
 VERSION = 3  # raise it when findings would change, so that stored ones are rebuilt
 MAX_ANSWER_LENGTH = 50_000  # characters
@@ -55,26 +55,6 @@ class History:
     """An earlier turn was erased or pruned."""
     changed: frozenset[int] = frozenset()
     """The ids of the turns that differ from what the ledger sealed."""
-
-
-@dataclass(frozen=True)
-class Run:
-    """The parts of a log that are traced. All offsets in an analysis refer to these values."""
-
-    id: int
-    user_input: str
-    retrieved_chunks: list[Json]
-    tool_calls: list[Json]
-    final_answer: str = ""  # left out of an earlier turn, as are its instructions
-    instructions: str = ""
-
-    @cached_property
-    def chunks(self) -> list[Chunk]:
-        return read_chunks(self.retrieved_chunks)
-
-    @cached_property
-    def calls(self) -> list[ToolCall]:
-        return read_tool_calls(self.tool_calls)
 
 
 @dataclass(frozen=True)
@@ -140,21 +120,19 @@ def analyze(log: Any, earlier: History | Iterable[Any] = ()) -> Analysis:
 
 def _read_turn(log: Any) -> Run:
     """Replace attachments by stand-ins, and repair values that an edit left of a wrong type."""
-    return Run(
-        id=log.id,
-        user_input=_text(log.user_input),
-        retrieved_chunks=_list(log.retrieved_chunks),
-        tool_calls=_list(log.tool_calls),
-    )
+    lists = [log.retrieved_chunks, log.tool_calls]
+    texts = [jsontext.dump(items) if isinstance(items, list) else "[]" for items in lists]
+    return _parse_turn(str(log.id), _text(log.user_input), *texts)
+
+
+@TextCache  # each later turn of its conversation needs it again
+def _parse_turn(log_id: str, user_input: str, chunks: str, calls: str) -> Run:
+    lists = [without_attachments(jsontext.load(text)) for text in (chunks, calls)]
+    return Run(int(log_id), user_input, lists[0], lists[1])
 
 
 def _text(value: Any) -> str:
     return str(without_attachments(value))
-
-
-def _list(value: Any) -> list[Json]:
-    items = without_attachments(value)
-    return items if isinstance(items, list) else []
 
 
 def _has_evidence(run: Run) -> bool:

@@ -1,5 +1,6 @@
 """Traces an answer's sentences and a run's tool calls to their sources. It calls no model."""
 
+from agentaudit.shared.explain.documents import Run
 from agentaudit.shared.explain.engine import explain, explain_run
 from agentaudit.shared.explain.results import (
     Argument,
@@ -17,6 +18,7 @@ __all__ = [
     "Calculation",
     "Citation",
     "Operand",
+    "Run",
     "Sentence",
     "Source",
     "TextRange",

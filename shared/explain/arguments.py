@@ -1,13 +1,13 @@
 """Traces each id and figure among a tool call's arguments to what gave it, before the call."""
 
 import re
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator
 from itertools import islice
+from string import ascii_lowercase, digits
 from typing import Literal
 
 from agentaudit.shared.explain.matching import FREE_TEXT, IDENTIFYING, Evidence
-from agentaudit.shared.explain.passages import Document, Passage, read_passages
+from agentaudit.shared.explain.passages import Document, Passage, read_passages, without_separators
 from agentaudit.shared.explain.results import Argument, Source
 from agentaudit.shared.explain.terms import Term
 
@@ -17,19 +17,22 @@ _SEARCHED_CHARACTERS = 500_000_000  # the sources' length times the number of id
 _VALUE = re.compile(r"""(?:["'][^"']*["']\s*:\s*)?["']?(.*?)["']?""", re.DOTALL)
 _TOKEN = re.compile(r"[\w@.+#-]{3,100}", re.ASCII)
 _WHOLE = re.compile(r"^(\d+)\.0+$")  # a table's reader may give the id 551 as 551.0
+_LETTERS_AND_DIGITS = frozenset(ascii_lowercase + digits)
 _SURE_ID = re.compile(r"(?=.*[A-Za-z])(?:\D*\d){3}|.+@.+\.")
 
 
 def find_arguments(documents: list[Document]) -> list[tuple[Passage, Term]]:
     """Return the ids and figures in this run's arguments, with offsets in the arguments' text."""
     own = [one for one in documents if one.is_arguments and one.place.turn is None]
-    passages = (
-        p
-        for one in own[:_MAX_ARGUMENTS]
-        for p in read_passages(one, 0, min(len(one.text), _MAX_LENGTH))
-    )
+    passages = (passage for one in own[:_MAX_ARGUMENTS] for passage in _first_passages(one))
     found = ((passage, term) for passage in passages for term in _terms(passage))
     return list(islice(found, _MAX_ARGUMENTS))
+
+
+def _first_passages(arguments: Document) -> Iterable[Passage]:
+    if len(arguments.text) <= _MAX_LENGTH:
+        return arguments.passages
+    return read_passages(arguments, 0, _MAX_LENGTH)
 
 
 def _terms(passage: Passage) -> Iterator[Term]:
@@ -60,7 +63,6 @@ def trace_arguments(
     """Give an id the first text that had it, and a figure the latest that fits its field."""
     sources = [one for one in documents if not one.is_arguments]
     sources.sort(key=lambda one: (one.order[0] < 0, one.order))  # the instructions last
-    lowered = cache(lambda document: document.text.lower())
     searches = _SEARCHED_CHARACTERS // (sum(len(one.text) for one in sources) + 1)
     for passage, term in terms[: max(searches, 1)]:
         call = passage.document
@@ -70,7 +72,7 @@ def trace_arguments(
         else:
             # An error that repeats a made-up id does not make it real.
             earlier = (one for one in sources if one.order < call.order and not _echoes(one, term))
-            found = (_find_id(term.needs[0], one, lowered(one)) for one in earlier)
+            found = (_find_id(term.needs[0], one) for one in earlier)
             source = next(filter(None, found), None)
         kind: Literal["id", "figure"] = "figure" if term.figure else "id"
         yield Argument(call.place.step, term.start, term.end, kind, source)
@@ -78,16 +80,24 @@ def trace_arguments(
 
 def _echoes(document: Document, term: Term) -> bool:
     arguments = document.arguments
-    return document.failed and arguments is not None and term.needs[0] in arguments.text.lower()
+    return document.failed and arguments is not None and term.needs[0] in arguments.lowered
 
 
-def _find_id(wanted: str, document: Document, lowered: str) -> Source | None:
-    pattern = re.escape(wanted)
-    if document.is_users:  # people write "#W123" as "w 123", and group a phone number's digits
-        pattern = "[-_ .]?".join(map(re.escape, wanted.lstrip("#+").replace("-", "")))
-    elif wanted not in lowered:
+def _find_id(wanted: str, document: Document) -> Source | None:
+    text = document.lowered
+    if document.is_users:
+        wanted = wanted.lstrip("#+")
+    start = text.find(wanted)
+    while start >= 0:
+        end = start + len(wanted)
+        if _LETTERS_AND_DIGITS.isdisjoint((text[start - 1 : start], text[end : end + 1])):
+            return document.source(start, end)
+        start = text.find(wanted, start + 1)
+    # People write "#W123" as "w 123", and group a phone number's digits. A pattern is slow to make.
+    if not document.is_users or without_separators(wanted) not in document.unseparated:
         return None
-    found = re.search(rf"(?<![a-z0-9]){pattern}(?![a-z0-9])", document.text, re.IGNORECASE)
+    pattern = "[-_ .]?".join(map(re.escape, wanted.replace("-", "")))
+    found = re.search(rf"(?<![a-z0-9]){pattern}(?![a-z0-9])", text)
     return found and document.source(*found.span())
 
 

@@ -1,14 +1,16 @@
 """Gathers the texts that an answer may have come from: this run's first, then earlier turns'."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from agentaudit.shared.event import clean
+from agentaudit.shared.explain.cache import TextCache
 from agentaudit.shared.explain.passages import Document
 from agentaudit.shared.explain.results import Part, Source
-from agentaudit.shared.formats import read_chunks, read_tool_calls
+from agentaudit.shared.formats import Chunk, ToolCall, read_chunks, read_tool_calls
 from agentaudit.shared.formats.values import display
 from agentaudit.shared.jsontext import Json
 
@@ -17,33 +19,64 @@ _ENOUGH_DOCUMENTS = 5_000  # past this, or the next, no further turn is opened
 _ENOUGH_CHARACTERS = 10_000_000
 
 
+@dataclass(frozen=True)
+class Run:
+    """The parts of a run that are traced. All offsets in an analysis refer to these values."""
+
+    id: int
+    user_input: str
+    retrieved_chunks: list[Json]
+    tool_calls: list[Json]
+    final_answer: str = ""  # left out of an earlier turn, as are its instructions
+    instructions: str = ""
+    documents: dict[int, list[Document]] = field(default_factory=dict, compare=False, repr=False)
+    """What it gave as an earlier turn, by its position. Each later turn needs the same again."""
+
+    @classmethod
+    def of(cls, run: Any) -> "Run":
+        """Read a mapping or an object, whose values may be of any type."""
+        return cls(
+            id=0,
+            user_input=as_text(_get(run, "user_input")),
+            retrieved_chunks=_items(_get(run, "references", "retrieved_chunks")),
+            tool_calls=_items(_get(run, "tool_calls")),
+            instructions=as_text(_get(run, "instructions")),
+        )
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        return read_chunks(self.retrieved_chunks)
+
+    @cached_property
+    def calls(self) -> list[ToolCall]:
+        return read_tool_calls(self.tool_calls)
+
+
 @dataclass
 class Gathered:
     documents: list[Document] = field(default_factory=list)
-    references: int = 0  # how many this run has
     complete: bool = True
 
 
-def gather(run: Any, earlier: Iterable[Any]) -> Gathered:
-    """Return the documents of a run and its earlier turns, each a mapping or an object."""
-    turns: list[tuple[int | None, Any]] = [*enumerate(earlier or ()), (None, run)]
+def gather(run: Run, earlier: Sequence[Run]) -> Gathered:
+    """Return the documents of a run and its earlier turns."""
     found, size = Gathered(), 0
-    if instructions := as_text(_get(run, "instructions")):
-        found.documents.append(Document(Source("instructions", 0, 0, 0), instructions, (-1, 0)))
-    for number, (turn, one) in reversed(list(enumerate(turns))):
+    if run.instructions:
+        found.documents.append(_instructions(run.instructions))
+    for number, one in reversed(list(enumerate([*earlier, run]))):
         if size > _ENOUGH_CHARACTERS or len(found.documents) > _ENOUGH_DOCUMENTS:
             found.complete = False
             break
-        chunks = _items(_get(one, "references", "retrieved_chunks"))
-        calls = _items(_get(one, "tool_calls"))
-        if max(len(chunks), len(calls)) > _MAX_ITEMS:
+        if max(len(one.retrieved_chunks), len(one.tool_calls)) > _MAX_ITEMS:
             found.complete = False
-        if turn is None:
-            found.references = len(chunks)
-        question = as_text(_get(one, "user_input"))
-        for document in _documents(chunks, calls, question, turn, number):
-            found.documents.append(document)
-            size += len(document.text)
+        if number == len(earlier):
+            documents = list(_documents(one, None, number))
+        elif not (documents := one.documents.get(number, [])):
+            documents = list(_documents(one, number, number))
+            one.documents.clear()
+            one.documents[number] = documents
+        found.documents += documents
+        size += sum(len(document.text) for document in documents)
     return found
 
 
@@ -67,14 +100,19 @@ def _items(value: Any) -> list[Json]:
     ]
 
 
-def _documents(
-    references: list[Json], tool_calls: list[Json], question: str, turn: int | None, number: int
-) -> Iterator[Document]:
-    yield Document(Source("user_input", 0, 0, 0, "text", turn), question, (number, -2))
-    for chunk in read_chunks(references):
+@TextCache
+def _instructions(text: str) -> Document:
+    return Document(Source("instructions", 0, 0, 0), text, (-1, 0))
+
+
+def _documents(run: Run, turn: int | None, number: int) -> Iterator[Document]:
+    yield Document(Source("user_input", 0, 0, 0, "text", turn), run.user_input, (number, -2))
+    for chunk in run.chunks[: _MAX_ITEMS + 1]:
         place = Source("reference", chunk.index, 0, 0, "text", turn)
         yield Document(place, chunk.text, (number, -1), chunk.title)
-    for step, call in enumerate(read_tool_calls(tool_calls)):
+    for step, call in enumerate(run.calls):
+        if call.index > _MAX_ITEMS:
+            return
         texts: dict[Part, str] = {"arguments": call.arguments_text}
         if call.error:
             texts["error"] = call.error

@@ -1,9 +1,9 @@
 """Follows each sentence of an answer, and each argument of a tool call, to its sources."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice, starmap
 from operator import or_
 from typing import Any
 
@@ -11,10 +11,10 @@ from agentaudit.shared.explain import prefilter, scoring
 from agentaudit.shared.explain.arguments import find_arguments, trace_arguments
 from agentaudit.shared.explain.citations import Mark
 from agentaudit.shared.explain.claims import Claim, read_claim
-from agentaudit.shared.explain.documents import as_text, gather
+from agentaudit.shared.explain.documents import Run, as_text, gather
 from agentaudit.shared.explain.failures import Failures
 from agentaudit.shared.explain.matching import Evidence, Match, Thread, find_match
-from agentaudit.shared.explain.passages import read_passages
+from agentaudit.shared.explain.passages import read_passages, unread_copies
 from agentaudit.shared.explain.results import Citation, Explanation, Sentence
 from agentaudit.shared.explain.sentences import Piece, shortened, split_answer
 from agentaudit.shared.explain.terms import WORD
@@ -50,16 +50,20 @@ def explain(
         "user_input": user_input,
         "instructions": instructions,
     }
-    return explain_run(answer, run, earlier).sentences
+    return explain_run(as_text(answer), Run.of(run), list(map(Run.of, earlier or ()))).sentences
 
 
-def explain_run(answer: str, run: Any, earlier: Iterable[Any] = ()) -> Explanation:
-    """Trace an answer and its run's tool calls. `run` is like a turn, with its `instructions`."""
-    answer = as_text(answer)
+def explain_run(answer: str, run: Run, earlier: Sequence[Run] = ()) -> Explanation:
+    """Trace an answer and its run's tool calls."""
     claims, unread = _read_claims(answer)
     found = gather(run, earlier)
-    excerpts = prefilter.excerpts(found.documents, list(claims.values()))
-    reader = (passage for excerpt in excerpts for passage in read_passages(*excerpt))
+    fits = prefilter.fits(found.documents)
+    if fits:
+        reader = chain.from_iterable(document.passages for document in found.documents)
+    else:
+        found.documents = unread_copies(found.documents)
+        excerpts = prefilter.excerpts(found.documents, list(claims.values()))
+        reader = chain.from_iterable(starmap(read_passages, excerpts))
     passages = list(islice(reader, _MAX_PASSAGES))
     arguments = find_arguments(found.documents)
     terms = [term for claim in claims.values() for term in claim.terms]
@@ -70,10 +74,10 @@ def explain_run(answer: str, run: Any, earlier: Iterable[Any] = ()) -> Explanati
     for assessment in assess(list(_matches(claims, evidence)), evidence, Failures(found.documents)):
         sentence = decide(assessment, scoring.MODEL)
         if assessment.match.claim.marks:
-            citations = _citations(assessment.match, sentence, found.references, from_zero)
+            citations = _citations(assessment.match, sentence, len(run.retrieved_chunks), from_zero)
             sentence = replace(sentence, citations=tuple(citations))
         sentences.append(sentence)
-    if next(reader, None) or not (found.complete and prefilter.fits(found.documents)):
+    if next(reader, None) or not (found.complete and fits):
         sentences = list(map(_in_doubt, sentences))
     if answer[unread:].strip():
         sentences.append(Sentence(unread, len(answer), "no_claim", complete=False))

@@ -65,6 +65,7 @@ _BACKWARDS = re.compile(
     r"|[- ](?P<name>[a-z]{1,12})(?![a-z]))?"
 )
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF10, 0xFF5B) if chr(code).isalnum()}
+_HAS_FULL_WIDTH = re.compile("[０-９Ａ-Ｚａ-ｚ]")  # noqa: RUF001
 _SEASON = re.compile(r"[12]\d{3}[-–/]")
 _EPOCH = re.compile(r"1\d{9}(?:\d{3})?")
 
@@ -268,7 +269,7 @@ _OPENING = re.compile(rf"{_SIGN.pattern}|{_START}[A-Za-z]")
 
 def find_figures(text: str, words: Iterable[str]) -> list[Figure]:
     """Return the figures of a text. `words` are those of `WORDS` that it holds."""
-    if not text.isascii():
+    if not text.isascii() and _HAS_FULL_WIDTH.search(text):
         text = text.translate(_FULL_WIDTH)
     signs = [sign.start() for sign in _SIGN.finditer(text)]
     for word in words:

@@ -26,24 +26,36 @@ class Evidence:
     def __init__(self, passages: list[Passage], terms: list[Term]) -> None:
         self.passages = [p for p in passages if not p.document.is_arguments or _is_topic(p)]
         self.documents = list({passage.document: None for passage in self.passages})
-        self.keys = set[str]().union(*[passage.values for passage in self.passages])
+        self.fields: defaultdict[Name, list[Passage]] = defaultdict(list)
+        for passage in self.passages:
+            if passage.record and not passage.document.is_arguments:
+                self.fields[passage.name].append(passage)
+        self.keys: set[str] = set()  # of those that the terms look for, the ones that are there
+        self.postings: defaultdict[str, list[Passage]] = defaultdict(list)
+        wanted = {key for term in terms for key in term.needs}
+        self._index(wanted, {term.hint for term in terms})
         for term in terms:
             if term.figure and term.figure.step and self.keys.isdisjoint(term.needs):
                 term.needs += self._rounding_to(term.figure)
-        wanted = {key for term in terms for key in term.needs}
-        self.postings: defaultdict[str, list[Passage]] = defaultdict(list)
-        self.fields: defaultdict[Name, list[Passage]] = defaultdict(list)
-        for passage in self.passages:
-            keys = wanted & passage.values
-            if passage.flag:  # "has parking" names only the field
-                keys |= wanted & (passage.name.head or passage.label)
-            for key in keys:
-                if len(self.postings[key]) < MAX_HOLDERS:
-                    self.postings[key].append(passage)
-            if passage.record and not passage.document.is_arguments:
-                self.fields[passage.name].append(passage)
+        if rounded := {key for term in terms if term.figure for key in term.needs} - wanted:
+            self._index(rounded, set())
         self.keys.update(*{passage.label for passage in self.passages})
-        self.keys.update(*(read_name(one.topic).keys for one in self.documents if not one.failed))
+        topics = {one.topic for one in self.documents if not one.failed}
+        self.keys.update(*(read_name(topic).keys for topic in topics))
+
+    def _index(self, wanted: set[str], hints: set[str]) -> None:
+        asked, postings = wanted | hints, self.postings
+        for passage in self.passages:
+            keys = asked.intersection(passage.values)
+            if not (keys or passage.flag):
+                continue
+            self.keys |= keys
+            if passage.flag:  # "has parking" names only the field
+                keys |= passage.name.head or passage.label
+            for key in keys & wanted:
+                postings[key].append(passage)
+        for holders in postings.values():
+            del holders[MAX_HOLDERS:]
 
     @cached_property
     def is_mostly_prose(self) -> bool:

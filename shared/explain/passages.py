@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from agentaudit.shared.explain import lexicon
+from agentaudit.shared.explain.cache import TextCache
 from agentaudit.shared.explain.claims import PLACEHOLDER
 from agentaudit.shared.explain.figures import Figure
 from agentaudit.shared.explain.results import Source
@@ -16,7 +17,6 @@ from agentaudit.shared.explain.terms import NEGATION, read_keys, read_terms
 _MAX_DEPTH = 8  # of the records around a field that say what it is about
 _MAX_LENGTH = 400
 _MAX_VALUE_LENGTH = 60
-_MAX_CACHED_LENGTH = 10_000
 _OPENS_JSON = re.compile(r"""\s*(?:\[\s*)*(?:\{\s*["']|\[\s*["'\d-]|[\[{]\s*[\]}]\s*$)""")
 # Python's repr is read too, and a string may be cut off by the end of what is read.
 _STRING = "|".join(rf"{q}[^{q}\\]*+(?:\\.[^{q}\\]*+)*+(?:{q}|\\?\Z)" for q in "\"'")
@@ -97,6 +97,18 @@ class Document:
         if self.place.turn is not None:
             self.rank *= 0.75 + self.order[0] / 10_000
 
+    @cached_property
+    def passages(self) -> "list[Passage]":
+        return list(read_passages(self, 0, len(self.text)))
+
+    @cached_property
+    def lowered(self) -> str:
+        return self.text.replace("İ", "i").lower()  # no other letter changes its length
+
+    @cached_property
+    def unseparated(self) -> str:
+        return without_separators(self.lowered)
+
     @property
     def call(self) -> tuple[str, str]:
         return self.topic, self.arguments.text if self.arguments else ""
@@ -158,6 +170,18 @@ class Passage:
         return len(self.figures), words.difference(lexicon.WEEKDAYS)
 
 
+def without_separators(text: str) -> str:
+    return text.replace("-", "").replace("_", "").replace(" ", "").replace(".", "")
+
+
+def unread_copies(documents: list[Document]) -> list[Document]:
+    """Return copies to read in part. Reading fills a document's `root`, which others may share."""
+    copies: dict[Document | None, Document] = {}
+    for document in documents:
+        copies[document] = replace(document, arguments=copies.get(document.arguments))
+    return list(copies.values())
+
+
 @lru_cache(maxsize=4000)
 def read_name(text: str) -> Name:
     """Read a field's or a tool's name. "TakeOut" is two words, and is also "takeout"."""
@@ -194,21 +218,20 @@ def _blank(match: re.Match[str]) -> str:
 
 
 def _sentences(doc: Document, text: str, offset: int, label: frozenset[str]) -> list[Passage]:
-    read = _read_prose if len(text) <= _MAX_CACHED_LENGTH else _read_prose.__wrapped__
     return [
         Passage(doc, offset + start, offset + end, keys, figures, label)
-        for start, end, keys, figures in read(text)
+        for start, end, keys, figures in _read_prose(text)
     ]
 
 
-@lru_cache(maxsize=32)  # instructions, and a conversation's earlier turns, come again and again
+@TextCache  # a turn is read again as an earlier one, and a document is retrieved again
 def _read_prose(text: str) -> list[tuple[int, int, set[str], list[Figure]]]:
     spans = (span for one in split_prose(text) for span in shortened(text, *one, _MAX_LENGTH))
     return [(start, end, *read_keys(text[start:end])) for start, end in spans]
 
 
 def _fields(document: Document, text: str, offset: int) -> Iterator[Passage]:
-    record, named = Record(document.root), Name()
+    record, named = Record(document.root), _NO_NAME
     for token in _JSON.finditer(text):
         item, key, value, opening = token.groups()
         start, end = offset + token.start("item"), offset + token.end()
@@ -216,9 +239,9 @@ def _fields(document: Document, text: str, offset: int) -> Iterator[Passage]:
         if opening or value:
             record.items += 1
         if opening:
-            record, named = Record(record, name if key else record.name, start), Name()
+            record, named = Record(record, name if key else record.name, start), _NO_NAME
             if any(one[0] in "#=@" for one in name.keys):  # {"A1001": {...}}
-                yield _field(document, (start, start + len(key)), key, record, Name())
+                yield _field(document, (start, start + len(key)), key, record, _NO_NAME)
         elif value is None and item:
             if record.name.keys and (item == "]" or _is_week(record)):
                 yield _count(document, (record.start, end), record)
@@ -238,19 +261,23 @@ def _fields(document: Document, text: str, offset: int) -> Iterator[Passage]:
 
 
 def _field(doc: Document, span: tuple[int, int], value: str, record: Record, name: Name) -> Passage:
-    keys, figures = _read_value(value)
+    keys, figures, flag = _read_value(value)
     record.values |= keys
-    label, flag = name.keys | record.name.keys, _FLAGS.get(value.lower())
-    record.fields.append(Passage(doc, *span, keys, figures, label, record, name, flag))
-    return record.fields[-1]
+    label = _union(name.keys, record.name.keys)
+    passage = Passage(doc, span[0], span[1], keys, figures, label, record, name, flag)
+    record.fields.append(passage)
+    return passage
 
 
-@lru_cache(maxsize=2000)
-def _read_value(value: str) -> tuple[Set[str], list[Figure]]:
+_union = lru_cache(maxsize=2000)(frozenset[str].union)  # most fields then share their label
+
+
+@lru_cache(maxsize=5000)
+def _read_value(value: str) -> tuple[Set[str], list[Figure], Flag | None]:
     keys, figures = read_keys(value)
     if value.isalpha() and not value.islower() and not value.istitle():  # inProgress
         keys |= read_name(value).keys
-    return keys, figures
+    return keys, figures, _FLAGS.get(value.lower())
 
 
 def _is_week(record: Record) -> bool:

@@ -27,8 +27,6 @@ def fits(documents: list[Document]) -> bool:
 
 
 def excerpts(documents: list[Document], claims: list[Claim]) -> list[Excerpt]:
-    if fits(documents):
-        return [(document, 0, len(document.text)) for document in documents]
     hits = (block for block, _ in _blocks_with_wording(documents, claims).most_common())
     # What room is left goes to the beginning of each text, then to its next block, and so on.
     sizes = (min(len(document.text), _MAX_CHARACTERS) for document in documents)
