@@ -65,7 +65,7 @@ _BACKWARDS = re.compile(
     r"|[- ](?P<name>[a-z]{1,12})(?![a-z]))?"
 )
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF10, 0xFF5B) if chr(code).isalnum()}
-_HAS_FULL_WIDTH = re.compile("[０-９Ａ-Ｚａ-ｚ]")  # noqa: RUF001
+_HAS_FULL_WIDTH = re.compile("[０-９Ａ-Ｚａ-ｚ]")
 _SEASON = re.compile(r"[12]\d{3}[-–/]")
 _EPOCH = re.compile(r"1\d{9}(?:\d{3})?")
 
