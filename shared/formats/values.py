@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from functools import lru_cache
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.jsontext import Json
@@ -18,25 +17,23 @@ class Aliases:
     """The names that one field goes by, best first. A dot steps into a nested object."""
 
     def __init__(self, names: str) -> None:
-        paths = [(name, *name.split(".")) for name in names.split()]
-        self.keys = frozenset(key for path in paths for key in path[:2])
-        # The worker reads every event's chunks and calls, and senders repeat a few shapes.
-        self._paths_among = lru_cache(maxsize=256)(
-            lambda keys: [path for path in paths if not keys.isdisjoint(path[:2])]
-        )
+        paths = {name: name.split(".") for name in names.split()}
+        self._paths = [(name, head, rest) for name, (head, *rest) in paths.items()]
+        self.keys = frozenset(paths).union(path[0] for path in paths.values())
 
     def values(self, item: dict[str, Json]) -> list[Json]:
         found: list[Json] = []
-        keys = self.keys.intersection(item)
-        if not keys:
+        if self.keys.isdisjoint(item):
             return found
-        for path in self._paths_among(keys):
-            if path[0] in item:  # OpenInference keeps the dots in its keys
-                value = item[path[0]]
-            else:
-                value = item
-                for key in path[1:]:
+        for name, head, rest in self._paths:
+            if name in item:  # OpenInference keeps the dots in its keys
+                value = item[name]
+            elif rest and head in item:
+                value = item[head]
+                for key in rest:
                     value = value.get(key) if isinstance(value, dict) else None
+            else:
+                continue
             if value is not None:
                 found.append(value)
         return found

@@ -98,7 +98,7 @@ class TracePayload:
         key, *sender = (read_id(unread.content.get(field.name)) for field in fields(cls))
         if not TRACE_KEY.fullmatch(key):
             raise _unknown_kind()
-        return cls(key, *unread.redactor.identifiers(sender))
+        return cls(key, *(text and unread.redactor.identifier(text) for text in sender))
 
     @property
     def sender(self) -> Sender:

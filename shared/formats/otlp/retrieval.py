@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from agentaudit.shared import jsontext
 from agentaudit.shared.formats.chunks import Chunk, read_chunks
 from agentaudit.shared.formats.otlp.tree import Node
 from agentaudit.shared.formats.values import as_list, decoded
@@ -19,16 +18,16 @@ class Retrieval:
 def read_retrieval(nodes: list[Node]) -> Retrieval:
     """Return each chunk once. A retriever that wraps another has the last word."""
     retrieval = Retrieval()
-    known: dict[str, int] = {}
+    known: dict[tuple[str, str, str], int] = {}
     for node in nodes:
+        if node.kind not in ("model", "retriever"):
+            continue
         if any(n.kind == node.kind and n in retrieval.positions for n in node.ancestors()):
             continue
         positions = []
         for chunk in read_chunks(_documents(node)):
             item = _as_json(chunk)
-            position = known.setdefault(
-                jsontext.dump([item["id"], chunk.source, chunk.text]), len(known)
-            )
+            position = known.setdefault((repr(item["id"]), chunk.source, chunk.text), len(known))
             if position == len(retrieval.chunks):
                 retrieval.chunks.append(item)
             elif chunk.score is not None:  # a reranker's, which came later
@@ -42,13 +41,15 @@ def read_retrieval(nodes: list[Node]) -> Retrieval:
 def _documents(node: Node) -> list[Json]:
     if node.kind == "model":
         return [chunk for message in node.outputs for chunk in message.chunks]
-    if node.kind != "retriever":
-        return []
     for value in map(decoded, node.values("documents")):
-        # Some instrumentations print the objects, as "<NodeWithScore(…)>".
-        if isinstance(value, list) and not any(str(item).startswith("<") for item in value[:1]):
+        if isinstance(value, list) and not any(map(_is_printed_object, value[:1])):
             return value
     return node.search_results or _ranked(node)
+
+
+def _is_printed_object(item: Json) -> bool:
+    """Some instrumentations print their documents, as "<NodeWithScore(…)>"."""
+    return isinstance(item, str) and item.startswith("<")
 
 
 def _ranked(node: Node) -> list[Json]:

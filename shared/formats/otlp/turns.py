@@ -40,6 +40,8 @@ class _Exchange:
 
 def split_turns(nodes: list[Node], side_calls: set[Node]) -> list[Turn]:
     """Return the turns in order. With several, each one's top nodes lose their parent."""
+    if sum(node.kind == "model" for node in nodes) < 2:
+        return [Turn(nodes)]
     groups = _group(_exchanges(nodes, side_calls))
     if len(groups) < 2:
         return [Turn(nodes)]
