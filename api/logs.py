@@ -28,7 +28,7 @@ class Explanation(BaseModel):
     earlier_ids: list[int] = Field(description="The logs that a source's `turn` is an index into.")
     arguments: list[Argument] = Field(description="Where each id and figure of a call came from.")
     findings: list[Finding]
-    retrieved: list[str] = Field(description="This run's documents, by source or else title.")
+    retrieved: list[str] = Field(description="Its documents, by source, title or first words.")
     relied_on: list[str] = Field(description="The documents that a supported sentence rests on.")
     nothing_to_compare: bool = Field(description="No turn has a chunk or a tool result.")
     earlier_unread: bool = Field(description="A limit left earlier turns out.")

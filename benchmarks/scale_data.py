@@ -146,9 +146,8 @@ class Filler:
         with self.engine.connect() as connection:
             if self.count and connection.scalar(sa.select(sa.func.max(progress.c.rebuild_id))):
                 raise RuntimeError("Another version filled this folder. Use a new one.")
-        if self.count >= size:
-            self.add(0)  # which analyses what an earlier run left waiting
-            return
+        self.add(0)  # which analyses what an earlier run left waiting
+        was_short = self.count < size
         while self.count < size:
             if copying and self.count % DAY == 0 and DAY <= self.count <= size - 2 * DAY:
                 self._copy_first_day()
@@ -158,7 +157,7 @@ class Filler:
         print(file=sys.stderr)
         if self.engine.name == "postgresql":  # as autovacuum would within a minute
             with self.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
-                db.exec_driver_sql("VACUUM ANALYZE")
+                db.exec_driver_sql("VACUUM ANALYZE" if was_short else "VACUUM")
 
     def _copy_first_day(self):
         """Add a day with its own ids, times and labels, and all derived data, but in no ledger."""

@@ -67,7 +67,7 @@ class Analysis:
     arguments: list[Argument]
     findings: list[Finding]
     retrieved: list[str]
-    """This run's documents, each by its chunk's source, else its title."""
+    """This run's documents, each by its name in `Chunk.document`."""
     relied_on: list[str]
     """The documents that a supported sentence rests on, an earlier turn's included."""
     nothing_to_compare: bool
@@ -176,5 +176,5 @@ def _chunks_relied_on(sentences: list[Sentence], run: Run, turns: list[Run]) -> 
 
 
 def _document_names(chunks: Iterable[Chunk]) -> list[str]:
-    names = (chunk.source or chunk.title for chunk in chunks)
+    names = (chunk.document for chunk in chunks)
     return list(dict.fromkeys(filter(None, names)))

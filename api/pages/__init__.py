@@ -19,6 +19,7 @@ from agentaudit.api.pages.markdown import preview
 from agentaudit.api.pages.marking import plain, with_matches
 from agentaudit.api.pages.queue_banner import QueueMonitor
 from agentaudit.shared.analysis import FINDING_NAMES
+from agentaudit.shared.store.facts import label_value
 
 # Importing a routes module registers it.
 __all__ = [
@@ -42,7 +43,7 @@ def init_app(app: Flask) -> None:
         newstyle=True,
     )
     jinja.filters.update(humanize.FILTERS, plain=plain, with_matches=with_matches)
-    jinja.filters.update(unmarked=preview, error_causes=error_causes)
+    jinja.filters.update(unmarked=preview, error_causes=error_causes, label_value=label_value)
     jinja.globals.update(preferences.GLOBALS, FINDING_NAMES=FINDING_NAMES)
     jinja.globals["N_"] = str  # marks a message that is translated later, as in gettext
     app.extensions["agentaudit.queue_monitor"] = QueueMonitor()

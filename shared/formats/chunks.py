@@ -1,9 +1,12 @@
 """Reads retrieved chunks: their text, title, source and score."""
 
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 from agentaudit.shared.formats.values import Aliases, as_list, as_number, as_text, decoded, display
 from agentaudit.shared.jsontext import Json
+
+_OPENING_LENGTH = 80  # characters
 
 # Where frameworks put the chunk itself, when the item is only its envelope.
 _INNER = Aliases("node document doc segment kwargs payload _source entity chunk")
@@ -39,6 +42,17 @@ class Chunk:
     score: float | None = None
     known: bool = True
     raw: Json = field(default=None, repr=False, hash=False)
+
+    @property
+    def document(self) -> str:
+        """The source, or else the title, or else the opening words and a digest of all words."""
+        if self.source or self.title:
+            return self.source or self.title
+        words = " ".join(self.text.split())
+        if len(words) <= _OPENING_LENGTH:
+            return words
+        digest = sha256(words.encode(errors="replace")).hexdigest()[:8]
+        return f"{words[:_OPENING_LENGTH].rstrip()}… #{digest}"
 
 
 def read_chunks(references: list[Json]) -> list[Chunk]:

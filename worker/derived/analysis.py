@@ -206,7 +206,7 @@ def _document_labels(found: Analysis, other_scenarios: set[int]) -> Iterator[Lab
     turns = [turn for turn in found.earlier if turn.id not in other_scenarios]
     relied_on = found.relied_on
     if other_scenarios:
-        visible = {c.source or c.title for run in (found.run, *turns) for c in run.chunks}
+        visible = {c.document for run in (found.run, *turns) for c in run.chunks}
         relied_on = [name for name in relied_on if name in visible]
     for name in relied_on[:MAX_LABELS]:
         yield Label("relied_on", label_value(name))

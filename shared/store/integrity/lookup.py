@@ -1,6 +1,6 @@
 """What the ledger says of one log or record: whether it is intact or erased, and its proof."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -16,13 +16,11 @@ from agentaudit.shared.store.integrity.stored import (
     Leaf,
     any_text,
     is_index,
-    logs_with_leaves,
     stored_log,
     stored_record,
 )
 from agentaudit.shared.store.integrity.tree import inclusion_path
-from agentaudit.shared.store.rows import among
-from agentaudit.shared.store.tables import IntegrityState, leaves, logs
+from agentaudit.shared.store.tables import leaves, logs
 
 
 class NoProofError(AuditError):
@@ -41,17 +39,6 @@ def check_log(connection: sa.Connection, settings: Settings, log_id: int) -> Int
     if found.reason == "unknown_key" and not keys:
         return Integrity("unverifiable", "no_key")
     return found
-
-
-def check_rows(
-    connection: sa.Connection, keys: TrustedKeys, positions: Sequence[int]
-) -> dict[int, IntegrityState]:
-    """Return the state of the logs at these positions, by id."""
-    checker = IntegrityChecker(connection, keys)
-    query = logs_with_leaves(connection.dialect.name)
-    query = query.where(among(connection, logs.c.position, positions))
-    with any_text(connection), connection.execute(query) as rows:
-        return {row["id"]: checker.check_log(row).state for row in rows.mappings()}
 
 
 def is_missing(connection: sa.Connection, log_id: int) -> bool:

@@ -75,7 +75,7 @@ class Filters(BaseModel):
     unpriced: bool | None = Field(None, description="Whether a model call has no known price.")
     finding: Annotated[tuple[FindingName, ...], _AnyOf] = Field((), description="A finding.")
     tool_error: Texts = Field((), description="The whole name of a tool whose call failed.")
-    document: Texts = Field((), description="A retrieved chunk's source, or else its title.")
+    document: Texts = Field((), description="A chunk's source, else title, else opening words.")
     relied_on: Texts = Field((), description="A document that a sentence of the answer rests on.")
     instructions: Texts = Field((), description="The digest of the run's instructions.")
     meta: dict[str, Texts] = Field({}, description="A value in the run's metadata, under KEY.")

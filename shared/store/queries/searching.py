@@ -154,14 +154,14 @@ def _ask_index(
         if others:  # a long log has them in its other rows
             wanted += f" & ({' & '.join(others)} | '{PART}')"
         asked = sa.literal(wanted).cast(TSQUERY)
+        unindexed = log_terms.c.position + sa.literal_column("0")  # or all are walked in order
         candidates = (
-            sa.select(log_terms.c.position)
+            sa.select(unindexed.label("position"))
             .where(log_terms.c.terms.bool_op("@@")(asked), bounds.holds(log_terms.c.position))
-            .cte()
-            .prefix_with("MATERIALIZED")  # or the planner walks all positions, hoping for a match
+            .distinct()
+            .order_by(bounds.order(unindexed))
         )
-        ordered = sa.select(candidates).distinct()
-        position = ordered.order_by(bounds.order(candidates.c.position)).subquery().c.position
+        position = candidates.subquery().c.position
         query = sa.select(position)
     query = query.where(*finder.conditions_at(position))
     query = query.where(has_row(log_words, position, holds_words(connection, search_query)))

@@ -33,6 +33,16 @@ def test_each_finding_names_its_sentence_or_call():
     assert (analysis.retrieved, analysis.relied_on) == (["refunds.md", "Shipping"], ["refunds.md"])
 
 
+def test_a_chunk_with_no_source_or_title_is_named_by_its_words():
+    long = "Parcels leave our warehouse on weekdays. " * 3
+    chunks = ["Refunds are allowed\nwithin 30 days.", f"{long}By air.", f"{long}By sea.", " "]
+    analysis = analyze(log("Refunds are allowed within 30 days.", retrieved_chunks=chunks))
+    short, by_air, by_sea = analysis.retrieved
+    assert analysis.relied_on == [short] == ["Refunds are allowed within 30 days."]
+    assert by_air != by_sea
+    assert by_air.startswith(f"{long[:80]}… #")
+
+
 def test_a_run_with_nothing_to_compare_against_has_no_findings():
     alone = analyze(log("The fee is $75.", instructions="Be brief."))
     assert (alone.nothing_to_compare, alone.findings) == (True, [])
