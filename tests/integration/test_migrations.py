@@ -4,12 +4,12 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-import agentaudit.worker.traces.tables  # noqa: F401 (it adds its tables to the schema)
+import agentaudit.worker.traces.tables
 from agentaudit import SetupError
 from agentaudit.shared.store.database import REVISION
 from agentaudit.shared.store.tables import schema
 from agentaudit.worker.migrations import migrate
-from tests.servers import AGENTAUDIT
+from tests.servers import AGENTAUDIT, agentaudit
 
 
 def test_the_migrations_build_the_models_schema(both_databases, engine):
@@ -28,6 +28,13 @@ def test_the_migrations_build_the_models_schema(both_databases, engine):
 def test_processes_may_migrate_at_once(both_databases):
     processes = [subprocess.Popen([*AGENTAUDIT, "migrate"]) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
+
+
+def test_a_worker_starts_without_alembic_on_a_current_database(engine, redis_server, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    done = agentaudit("worker", "--burst")
+    assert done.returncode == 0 and "sqlalchemy" in done.stderr
+    assert "alembic" not in done.stderr
 
 
 def test_a_database_from_a_later_version_is_refused(engine):

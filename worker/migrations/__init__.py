@@ -5,12 +5,26 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import SetupError
-from agentaudit.shared.store.database import check_server, describe, write_transaction
+from agentaudit.shared.store.database import REVISION, check_server, describe, write_transaction
 
 
 def migrate(engine: sa.Engine) -> None:
     """Bring the database to this version's schema. Any number of processes may do so at once."""
-    from alembic import command  # slow to import, and only needed here
+    if not _is_current(engine):
+        _upgrade(engine)
+    check_server(engine)  # last, since only a database that is up to date can be copied
+
+
+def _is_current(engine: sa.Engine) -> bool:
+    with engine.connect() as connection:
+        if not sa.inspect(connection).has_table("agentaudit_version"):
+            return False
+        revision = connection.exec_driver_sql("SELECT version_num FROM agentaudit_version")
+        return revision.scalar() == REVISION
+
+
+def _upgrade(engine: sa.Engine) -> None:
+    from alembic import command  # slow to import, so an ordinary start does without it
     from alembic.config import Config
     from alembic.util import CommandError
 
@@ -25,4 +39,3 @@ def migrate(engine: sa.Engine) -> None:
                 f"The database at {describe(engine)} was made by a newer agentaudit."
                 " Upgrade this one."
             ) from None
-    check_server(engine)  # last, since only a database that is up to date can be copied
