@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -14,6 +15,7 @@ from agentaudit.worker.migrations import migrate
 from agentaudit.worker.notes import write_notes
 from agentaudit.worker.worker import BatchWorker
 from agentaudit.worker.writer import Draft, store_logs
+from tests import speedups
 from tests.servers import (
     AGENTAUDIT,
     PostgresServer,
@@ -36,6 +38,13 @@ def data_dir(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quicker():
+    with pytest.MonkeyPatch.context() as patch:
+        speedups.apply(patch)
+        yield
+
+
 @pytest.fixture
 def redis_server(tmp_path, monkeypatch):
     server = RedisServer(tmp_path / "redis").start()
@@ -54,19 +63,50 @@ def postgres():
     server.remove()
 
 
+def migrated(settings):
+    engine = open_database(settings, create=True)
+    migrate(engine)
+    engine.dispose()
+    return settings
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    """The path of a migrated database. Copying it is much quicker than migrating."""
+    return migrated(Settings(data_dir=tmp_path_factory.mktemp("template"))).sqlite_path
+
+
+@pytest.fixture(scope="session")
+def postgres_template(postgres):
+    """The URL of a migrated database."""
+    return migrated(Settings(database_url=postgres.new_database())).database_url
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def both_databases(request, monkeypatch):
-    if request.param == "postgresql":
-        monkeypatch.setenv("AUDIT_DATABASE_URL", request.getfixturevalue("postgres").new_database())
-    return request.param
+    """Each kind of database in turn. It is empty, unless the test uses `engine`."""
+    if request.param == "sqlite":
+        yield request.param
+        return
+    postgres = request.getfixturevalue("postgres")
+    if "engine" in request.fixturenames:
+        url = postgres.new_database(like=request.getfixturevalue("postgres_template"))
+    else:
+        url = postgres.new_database()
+    monkeypatch.setenv("AUDIT_DATABASE_URL", url)
+    yield request.param
+    postgres.drop_database(url)
 
 
 @pytest.fixture
-def engine(request):
+def engine(request, sqlite_template):
     """A migrated database: SQLite or, in a test that uses `both_databases`, each in turn."""
     if "both_databases" in request.fixturenames:
         request.getfixturevalue("both_databases")
-    engine = open_database(Settings.load(), create=True)
+    settings = Settings.load()
+    if not settings.database_url and not settings.sqlite_path.exists():
+        shutil.copy(sqlite_template, settings.sqlite_path)
+    engine = open_database(settings, create=True)
     migrate(engine)
     yield engine
     engine.dispose()

@@ -28,9 +28,11 @@ def free_port():
 def eventually(check, seconds=60):
     """Wait for `check` to give something true. The limit ends a hang; it claims no speed."""
     deadline = time.monotonic() + seconds
+    pause = 0.004
     while not (result := check()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.03)
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.05)
     return result
 
 
@@ -209,13 +211,20 @@ class PostgresServer:
             self.stop()
         shutil.rmtree(self.folder)
 
-    def new_database(self):
+    def new_database(self, like="template1"):
+        """Return the URL of an empty database, or of a copy of the one at the URL `like`."""
+        name = f"audit_{uuid.uuid4().hex[:12]}"
+        self._execute(f"CREATE DATABASE {name} TEMPLATE {like.rpartition('/')[2]}")
+        return self._url(name)
+
+    def drop_database(self, url):
+        self._execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+    def _execute(self, statement):
         import psycopg
 
-        name = f"audit_{uuid.uuid4().hex[:12]}"
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self._url(name)
+            connection.execute(statement)
 
     def _url(self, name):
         return f"postgresql://audit@127.0.0.1:{self.port}/{name}"
