@@ -38,25 +38,36 @@ class BatchHandler:
 
     def handle(self, jobs: Sequence[ClaimedJob]) -> None:
         """Store each job or make it a dead letter. An outage raises, and leaves it leased."""
-        batch = []
+        # One step for all jobs, then the next, keeps each step's code in the CPU's cache.
+        read: list[tuple[ClaimedJob, Payload]] = []
         for job in jobs:
             if job.crashes >= MAX_CRASHES:
                 self.dead_letter(job, f"A worker died {job.crashes} times while it held this job.")
                 continue
             try:
-                batch.append(self._prepare(job))
+                read.append((job, self._read(job)))
             except Exception as error:
-                if is_outage(error):
-                    raise
-                self.dead_letter(job, self._cause(error))
+                self._refuse(job, error)
+        batch = []
+        for job, payload in read:
+            try:
+                prepared = HANDLERS[type(payload)].prepare(self._context, payload)
+            except Exception as error:
+                self._refuse(job, error)
+            else:
+                batch.append(_ReadyJob(job, payload, prepared))
         if batch:
             self._store(batch)
 
-    def _prepare(self, job: ClaimedJob) -> _ReadyJob:
+    def _read(self, job: ClaimedJob) -> Payload:
         context = self._context
         call = unpack(job.data, context.settings)
-        payload = read_payload(call, job.id, context.intake, context.redactor)
-        return _ReadyJob(job, payload, HANDLERS[type(payload)].prepare(context, payload))
+        return read_payload(call, job.id, context.intake, context.redactor)
+
+    def _refuse(self, job: ClaimedJob, error: Exception) -> None:
+        if is_outage(error):
+            raise error
+        self.dead_letter(job, self._cause(error))
 
     def _store(self, batch: Sequence[_ReadyJob]) -> None:
         try:

@@ -11,6 +11,7 @@ from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.event.coerce import read_latency, read_status
 from agentaudit.shared.event.fields import ResultFields, is_empty
 from agentaudit.shared.event.model import UNREAD, Event, Result, is_unread
+from agentaudit.shared.event.plain import is_clean
 from agentaudit.shared.event.serializer import Serializer
 from agentaudit.shared.event.text import clean_text, free_name
 from agentaudit.shared.formats.messages import read_reply, split_reasoning
@@ -62,7 +63,7 @@ class Normalizer:
             "metadata": self._dict(get("metadata"), "metadata"),
             "created_at": self._time(get("created_at")),
         }
-        metadata = event["metadata"]
+        metadata = event["metadata"] = event["metadata"].copy()
         for pair in self._extras:
             for name, value in self._value(dict([pair]), "metadata").items():
                 metadata[free_name(name, metadata)] = value
@@ -156,12 +157,17 @@ class Normalizer:
         return dict(self._value({"value": value}, place))
 
     def _text(self, value: Any, place: str) -> str:
+        if type(value) is str:
+            return clean_text(value)
         text = self._serializer.text(value)
         if self._serializer.too_deep:
             self._refuse_depth(place)
         return text
 
     def _value(self, value: Any, place: str) -> Json:
+        # An agent's values are always copied, since it may change them after they are redacted.
+        if value is None or (self._strict and is_clean(value, self._settings.max_depth)):
+            return value
         cleaned = self._serializer.value(value)
         if self._serializer.too_deep:
             self._refuse_depth(place)

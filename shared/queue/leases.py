@@ -32,7 +32,7 @@ class ClaimedJob:
 _STEPS = f"""{EVEN_WHEN_FULL}
 local now = redis.call('TIME')
 now = now[1] + now[2] / 1e6
-local expires_at = now + {LEASE_SECONDS}
+local expires_at = tostring(now + {LEASE_SECONDS})
 
 local function unlease(id)
   redis.call('ZREM', STARTED, id .. ':batch')
@@ -74,26 +74,28 @@ for _, id in ipairs(expired) do
   requeue(id, again and 'RPUSH' or 'LPUSH')
 end
 
-local claims, bytes = {{}}, 0
-while #claims < {BATCH_JOBS} and bytes < {BATCH_BYTES} do
-  local id = redis.call('LPOP', QUEUE)
-  if not id then break end
-  if redis.call('TYPE', JOB .. id).ok == 'hash' then
-    local job = redis.call('HMGET', JOB .. id,
-      'data', 'audit_crashes', 'audit_event', 'audit_scenario', 'audit_conversation')
-    local crashes = tonumber(job[2]) or 0
-    if crashes > 0 and #claims > 0 then
-      redis.call('LPUSH', QUEUE, id)
-      break
-    end
-    redis.call('ZADD', LEASES, expires_at, id)
-    redis.call('ZADD', STARTED, '+inf', id .. ':batch')
+local claims, leases, started, bytes, taken = {{}}, {{}}, {{}}, 0, 0
+for _, id in ipairs(redis.call('LRANGE', QUEUE, 0, {BATCH_JOBS - 1})) do
+  local job = redis.pcall('HMGET', JOB .. id,
+    'data', 'audit_crashes', 'audit_event', 'audit_scenario', 'audit_conversation')
+  local crashes = tonumber(job[2]) or 0
+  if crashes > 0 and #claims > 0 then break end
+  taken = taken + 1
+  if job[1] or redis.call('TYPE', JOB .. id).ok == 'hash' then
     redis.call('HSET', JOB .. id, 'status', 'started')
-    claims[#claims + 1] = {{id, job[1] or '', crashes, job[3] or '', job[4] or '', job[5] or ''}}
+    local n = #claims + 1
+    claims[n] = {{id, job[1] or '', crashes, job[3] or '', job[4] or '', job[5] or ''}}
+    leases[2 * n - 1], leases[2 * n] = expires_at, id
+    started[2 * n - 1], started[2 * n] = '+inf', id .. ':batch'
     bytes = bytes + #(job[1] or '')
-    if crashes > 0 then break end
+    if crashes > 0 or bytes >= {BATCH_BYTES} then break end
   end
 end
+if #claims > 0 then
+  redis.call('ZADD', LEASES, unpack(leases))
+  redis.call('ZADD', STARTED, unpack(started))
+end
+if taken > 0 then redis.call('LTRIM', QUEUE, taken, -1) end
 if redis.call('EXISTS', QUEUE, LEASES) == 0 then redis.call('DEL', NOT_RUNS) end
 return claims
 """)
@@ -107,13 +109,18 @@ for i = #ARGV, 1, -1 do requeue(ARGV[i], 'LPUSH') end
 """)
 
 _ACKNOWLEDGE = Script(f"""{_STEPS}
-local counts = {{}}
+local counts, ids, started, jobs = {{}}, {{}}, {{}}, {{}}
+for i = 2, #ARGV, 4 do
+  local id, n = ARGV[i], #ids + 1
+  ids[n], started[n], jobs[n] = id, id .. ':batch', JOB .. id
+end
+redis.call('ZREM', STARTED, unpack(started))
+redis.call('ZREM', LEASES, unpack(ids))
+redis.call('ZREM', DEAD, unpack(ids))
+redis.call('SREM', NOT_RUNS, unpack(ids))
+redis.call('DEL', unpack(jobs))
 for i = 2, #ARGV, 4 do
   local id, counter, event_key, status = unpack(ARGV, i, i + 3)
-  unlease(id)
-  redis.call('ZREM', DEAD, id)
-  redis.call('SREM', NOT_RUNS, id)
-  redis.call('DEL', JOB .. id)
   if counter == 'settled' then
     redis.call('DEL', STATUS .. event_key)
     for name, count in pairs(cjson.decode(status)) do counts[name] = (counts[name] or 0) + count end
@@ -208,7 +215,8 @@ class Leases:
             if outcome.kind == "settled":
                 note = jsontext.dump_bytes(dict(outcome.counts))
             arguments += (job_id, outcome.kind, sender.event_id and id_key(sender.event_id), note)
-        _ACKNOWLEDGE(self._redis, self._notice_seconds, *arguments)
+        if done:
+            _ACKNOWLEDGE(self._redis, self._notice_seconds, *arguments)
 
     def dead_letter(
         self, job_id: bytes, sender: Sender, data: bytes, error: str, log_id: int | None = None

@@ -7,7 +7,7 @@ of Python: SQLite can only remove a log from its index by being told those terms
 import re
 import unicodedata
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Scripts in which a word may begin anywhere: Thai, Lao, Burmese, Khmer, Japanese, Chinese, Korean
 # and emoji. A run of them is kept whole, and any part of it can be found.
@@ -44,7 +44,7 @@ def fold(text: str) -> str:
 def words_of(texts: Iterable[str]) -> list[str]:
     """Return the distinct words, folded."""
     words: list[str] = []
-    for text in map(fold, texts):
+    for text in map(fold, filter(None, texts)):
         if text.isascii():
             words += text.encode().translate(_ASCII_WORDS).decode().split()
         else:
@@ -52,8 +52,11 @@ def words_of(texts: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(words))
 
 
-def terms_of(words: Iterable[str]) -> str:
+def terms_of(words: Sequence[str]) -> str:
     """Return the index terms: each word itself, and `ab bc c` for an unspaced run `abc`."""
+    joined = " ".join(words)
+    if joined.isascii() and max(map(len, words), default=0) <= MAX_TERM_LENGTH:
+        return joined
     terms, runs = [], []
     for word in words:
         if word.isascii() or not is_unspaced(word):
