@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, lru_cache
+from itertools import filterfalse
 from typing import TypeVar
 
 from agentaudit.shared.errors import AuditError
@@ -45,8 +46,9 @@ class Redactor:
 
     def identifiers(self, texts: list[str]) -> list[str]:
         """Apply `identifier` to each id. One scan is enough when all are clean."""
+        plain = set(filterfalse(is_pseudonym, texts))
         short = max(map(len, texts)) <= MAX_ID_LENGTH
-        if short and not _translate_errors(lambda: self._engine.scanner().redact_all(set(texts))):
+        if short and not _translate_errors(lambda: self._engine.scanner().redact_all(plain)):
             return texts
         return [self.identifier(text) for text in texts]
 
