@@ -37,7 +37,10 @@ _DESCRIPTIVE_KEYS = ("type", "source_type", "detail", "format", *_MIME_KEYS)
 def without_base64(value: Json) -> Json:
     """Replace files that are given in base64, and keep the value's structure."""
     if isinstance(value, str):
-        return _BARE_FILE.sub(_for_bare_file, _DATA_URL.sub(_for_data_url, value))
+        value = _DATA_URL.sub(_for_data_url, value)
+        if any(start in value for start in _SIGNATURES):  # far quicker than the pattern
+            value = _BARE_FILE.sub(_for_bare_file, value)
+        return value
     if not isinstance(value, list | dict):
         return value
     text = jsontext.dump(value)

@@ -1,5 +1,6 @@
 """Loads the earlier turns of a log's conversation, for the page, the JSON route and the worker."""
 
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -8,14 +9,24 @@ from agentaudit.shared.analysis import History
 from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.scope import EVERYTHING, Scope
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
-from agentaudit.shared.store.rows import among, read_rows, read_sizes
+from agentaudit.shared.store.rows import size_of
 from agentaudit.shared.store.tables import history_gaps, logs, position_of
 
 MAX_TURNS = 200
 MAX_BYTES = 2 * 1024 * 1024
 
 # What an earlier turn gives to `analyze`. Its answer and its instructions are never sources.
-_COLUMNS = [logs.c.id, logs.c.user_input, logs.c.retrieved_chunks, logs.c.tool_calls]
+_SOURCES = [logs.c.user_input, logs.c.retrieved_chunks, logs.c.tool_calls]
+
+# The worker loads every log's history, and building a statement takes longer than running it.
+_TURNS = (
+    sa.select(logs.c.id, logs.c.scenario_id, logs.c.status, *_SOURCES)
+    .where(logs.c.position.in_(sa.bindparam("positions", expanding=True)))
+    .order_by(logs.c.position)
+)
+_GAPS = sa.select(history_gaps).where(
+    history_gaps.c.log_id.in_(sa.bindparam("ids", expanding=True))
+)
 
 
 def load_history(
@@ -30,24 +41,26 @@ def load_history(
     """
     if not log.conversation_id:
         return History()
-    before = logs.c.position < position_of(log.created_at, log.id)
-    query = sa.select(logs.c.id, logs.c.position).where(before, *same_conversation(log, scope))
-    query = query.order_by(logs.c.position.desc()).limit(MAX_TURNS + 1)
-    earlier = connection.execute(query).all()
-    positions = [row.position for row in earlier]
-    erased = _has_gap(connection, log.id, [row.id for row in earlier])
-    if not positions:
+    query = _earlier(connection.dialect.name, bool(log.user_id))
+    if scope is not EVERYTHING:
+        query = query.where(*_within(scope))
+    given = {"conversation_id": log.conversation_id, "user_id": log.user_id, "limit": MAX_TURNS + 1}
+    given["before"] = position_of(log.created_at, log.id)
+    earlier = connection.execute(query, given).all()
+    gaps = connection.execute(_GAPS, {"ids": [log.id, *(row.id for row in earlier)]}).all()
+    erased = any(tuple(gap) != (log.id, "after") for gap in gaps)
+    if not earlier:
         return History(erased=erased)
 
     kept, room = [], MAX_BYTES
-    for size, position in read_sizes(connection, _COLUMNS, positions[:MAX_TURNS]):
+    for _, position, size in earlier[:MAX_TURNS]:
         if size <= room:
             kept.append(position)
             room -= size
     states = IntegrityChecker(connection, keys).check_logs(kept) if keys is not None else {}
     return History(
-        turns=read_rows(connection, _COLUMNS, kept[::-1]),
-        unread=len(kept) < len(positions),
+        turns=connection.execute(_TURNS, {"positions": kept}).all(),
+        unread=len(kept) < len(earlier),
         erased=erased,
         changed=frozenset(log_id for log_id, state in states.items() if state == "changed"),
     )
@@ -55,17 +68,27 @@ def load_history(
 
 def same_conversation(log: Any, scope: Scope = EVERYTHING) -> list[sa.ColumnElement[bool]]:
     """Return the conditions for a log's other turns. Another user's are never among them."""
-    # `concat` keeps the planner on the conversation's index.
-    conditions = [logs.c.conversation_id == log.conversation_id]
+    conditions = [logs.c.conversation_id == log.conversation_id, *_within(scope)]
     if log.user_id:
-        conditions.append(logs.c.user_id.concat("").in_(["", log.user_id]))
-    for name, allowed in scope.column_values().items():
-        conditions.append(logs.c[name].concat("").in_(allowed))
+        conditions.append(_is_own(log.user_id))
     return conditions
 
 
-def _has_gap(connection: sa.Connection, log_id: int, earlier_ids: list[int]) -> bool:
-    query = sa.select(history_gaps).where(
-        among(connection, history_gaps.c.log_id, [log_id, *earlier_ids])
+@cache
+def _earlier(dialect: str, has_user: bool) -> sa.Select[Any]:
+    query = sa.select(logs.c.id, logs.c.position, size_of(dialect, *_SOURCES)).where(
+        logs.c.conversation_id == sa.bindparam("conversation_id"),
+        logs.c.position < sa.bindparam("before"),
     )
-    return any(tuple(gap) != (log_id, "after") for gap in connection.execute(query).all())
+    if has_user:
+        query = query.where(_is_own(sa.bindparam("user_id")))
+    return query.order_by(logs.c.position.desc()).limit(sa.bindparam("limit"))
+
+
+def _is_own(user_id: Any) -> sa.ColumnElement[bool]:
+    # `concat` keeps the planner on the conversation's index.
+    return (logs.c.user_id.concat("") == "") | (logs.c.user_id.concat("") == user_id)
+
+
+def _within(scope: Scope) -> list[sa.ColumnElement[bool]]:
+    return [logs.c[name].concat("").in_(values) for name, values in scope.column_values().items()]

@@ -59,11 +59,11 @@ def read_sizes(
     connection: sa.Connection, columns: Iterable[sa.ColumnElement[Any]], positions: Sequence[int]
 ) -> list[Sequence[Any]]:
     """Return each log's bytes of text in those columns, and its position."""
-    return read_rows(connection, [_size_of(connection.dialect.name, *columns)], positions)
+    return read_rows(connection, [size_of(connection.dialect.name, *columns)], positions)
 
 
 @lru_cache(16)  # building it takes longer than running it
-def _size_of(database: str, *columns: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
+def size_of(database: str, *columns: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
     texts = [c for c in columns if isinstance(getattr(c.type, "impl", c.type), sa.Text)]
     if database == "sqlite":
         sizes = [sa.func.length(text.cast(sa.LargeBinary)) for text in texts]

@@ -1,18 +1,18 @@
 """The analysis of each log, as derived data: its findings, labels, tokens and cost."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from decimal import Decimal
 from functools import cache
 from hashlib import sha256
 from itertools import islice
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from agentaudit.shared import analysis, jsontext
 from agentaudit.shared.analysis import Analysis, History, analyze
-from agentaudit.shared.formats import ToolCall, Usage, read_steps, read_usage
+from agentaudit.shared.formats import ToolCall, Usage, read_steps, read_tool_calls, read_usage
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.prices import Prices
 from agentaudit.shared.settings import Settings
@@ -29,9 +29,9 @@ from agentaudit.shared.store.facts import (
     read_plain_facts,
 )
 from agentaudit.shared.store.history import MAX_TURNS, load_history
-from agentaudit.shared.store.rows import LOG_COLUMNS, among, log_values
+from agentaudit.shared.store.rows import LOG_COLUMNS, among, readable
 from agentaudit.shared.store.search.documents import MAX_TOOL_NAME_LENGTH
-from agentaudit.shared.store.tables import AgentAuditLog, logs
+from agentaudit.shared.store.tables import logs
 from agentaudit.shared.totals import NANO, Totals
 from agentaudit.worker.derived import totals
 from agentaudit.worker.derived.kind import DerivedKind, LogKey
@@ -44,14 +44,13 @@ DIGEST_LENGTH = 12
 
 _INSTRUCTIONS_KEYS = ("instructions", "system_prompt")  # where the first release kept them
 
+_UNUSED = ("stored_at", "scenario_name", "structured_output", "raw_output", "error_message")
 # Built once, since building a statement takes longer than running it.
-_LOG = sa.select(logs.c.position, IS_FAILED, *LOG_COLUMNS).where(
-    logs.c.id == sa.bindparam("log_id")
-)
-_IN_OTHER_SCENARIOS = sa.select(logs.c.id).where(
-    logs.c.id.in_(sa.bindparam("ids", expanding=True)),
-    logs.c.scenario_id != sa.bindparam("scenario_id"),
-)
+_LOG = sa.select(
+    logs.c.position,
+    IS_FAILED.label("failed"),
+    *(column for column in LOG_COLUMNS if column.name not in _UNUSED),
+).where(logs.c.id == sa.bindparam("log_id"))
 _later = logs.alias("later")
 _IS_LATER = sa.and_(
     _later.c.conversation_id == logs.c.conversation_id,
@@ -70,12 +69,15 @@ load_prices = cache(Prices)
 """The price file is read once, so that all results of a process belong to one version."""
 
 
+Log = SimpleNamespace
+"""The columns of `_LOG`."""
+
+
 class Input(NamedTuple):
-    log: AgentAuditLog
-    plain: Facts
+    log: Log
     history: History
-    other_scenarios: set[int]
-    """The ids of the earlier turns that belong to another scenario."""
+    paused: Log | None
+    """The turn just before it, if that was paused."""
     prices: Prices
 
 
@@ -87,20 +89,19 @@ class LogAnalysis(DerivedKind[Input, Facts]):
         return f"{VERSION}-{analysis.VERSION}-{load_prices(settings.prices).version}"
 
     def read(self, connection: sa.Connection, settings: Settings, log_id: int) -> Input:
-        position, failed, *columns = connection.execute(_LOG, {"log_id": log_id}).one()
-        log = AgentAuditLog(**log_values(columns))
-        history = load_history(connection, log)
-        others: set[int] = set()
-        if history.turns:
-            turns = {"ids": [turn.id for turn in history.turns], "scenario_id": log.scenario_id}
-            others.update(connection.scalars(_IN_OTHER_SCENARIOS, turns))
-        sums = Totals.of_run(failed=bool(failed), latency_ms=log.latency_ms)
-        plain = Facts(position, log.scenario_id, log.model_name, log.status, sums)
-        return Input(log, plain, history, others, load_prices(settings.prices))
+        log = _read_log(connection, log_id)
+        history, paused = load_history(connection, log), None
+        if history.turns and history.turns[-1].status == "paused":
+            paused = _read_log(connection, history.turns[-1].id)
+        return Input(log, history, paused, load_prices(settings.prices))
 
     def compute(self, given: Input) -> Facts:
-        found = analyze(given.log, given.history)
-        sums = given.plain.totals.plus(_spending(given.log, given.prices))
+        log, paused = given.log, given.paused
+        found = analyze(log, given.history)
+        spent = _spending(log, given.prices)
+        if paused and _repeats(log, paused):
+            spent = _spent_since(spent, _spending(paused, given.prices))
+        sums = Totals.of_run(failed=bool(log.failed), latency_ms=log.latency_ms).plus(spent)
         labels = [Label("finding", name) for name in found.finding_names]
         if labels:
             sums = sums._replace(flagged=1)
@@ -109,10 +110,12 @@ class LogAnalysis(DerivedKind[Input, Facts]):
             labels.append(Label("unpriced", YES))
         if found.run.instructions:
             labels.append(Label("instructions", digest_of(found.run.instructions)))
-        labels += _document_labels(found, given.other_scenarios)
-        labels += islice(_metadata_labels(given.log.metadata), MAX_LABELS)
-        counted = dict.fromkeys(labels, Calls()) | _tool_labels(found.run.calls)
-        return replace(given.plain, totals=sums, labels=counted)
+        others = {turn.id for turn in given.history.turns if turn.scenario_id != log.scenario_id}
+        labels += _document_labels(found, others)
+        labels += islice(_metadata_labels(log.metadata), MAX_LABELS)
+        before_pause = found.earlier[-1].calls if paused else []
+        counted = dict.fromkeys(labels, Calls()) | _tool_labels(found.run.calls, before_pause)
+        return Facts(log.position, log.scenario_id, log.model_name, log.status, sums, counted)
 
     def fallback(self, connection: sa.Connection, log_id: int) -> Facts:
         """Count the run, and mark it as unread, so that it does not look clean."""
@@ -151,7 +154,35 @@ def digest_of(instructions: str) -> str:
     return sha256(instructions.encode()).hexdigest()[:DIGEST_LENGTH]
 
 
-def _spending(log: AgentAuditLog, prices: Prices) -> Totals:
+def _read_log(connection: sa.Connection, log_id: int) -> Log:
+    row = connection.execute(_LOG, {"log_id": log_id}).mappings().one()
+    return Log(**{name: readable(name, value) for name, value in row.items()})
+
+
+def _repeats(resumed: Log, paused: Log) -> bool:
+    """Return whether a run begins with the work of a paused one, as some frameworks' results do."""
+    before = _work(paused)
+    return any(mark for _, mark in before) and _work(resumed)[: len(before)] == before
+
+
+def _work(log: Log) -> list[tuple[str, object]]:
+    """Return what tells each step from another like it: a model's tokens, or a call's id."""
+    ids = dict(enumerate(call.call_id for call in read_tool_calls(log.tool_calls)))
+    work: list[tuple[str, object]] = []
+    for step in read_steps(log.steps):
+        if step.kind == "model":
+            work.append((step.kind, step.usage))
+        elif step.tool_call is not None:
+            work.append((step.kind, ids.get(step.tool_call)))
+    return work
+
+
+def _spent_since(whole: Totals, before: Totals) -> Totals:
+    tokens, cost = whole.tokens - before.tokens, whole.cost_nano_usd - before.cost_nano_usd
+    return whole._replace(tokens=max(tokens, 0), cost_nano_usd=max(cost, 0))
+
+
+def _spending(log: Log, prices: Prices) -> Totals:
     """Return a run's tokens and cost, each model call at its own model's price."""
     tokens, cost, priced, unpriced = 0, Decimal(0), False, False
     for model, usage in _model_calls(log):
@@ -167,7 +198,7 @@ def _spending(log: AgentAuditLog, prices: Prices) -> Totals:
     return Totals(tokens=tokens, cost_nano_usd=nano, priced=int(priced), unpriced=int(unpriced))
 
 
-def _model_calls(log: AgentAuditLog) -> list[tuple[str, Usage]]:
+def _model_calls(log: Log) -> list[tuple[str, Usage]]:
     """Return the model and tokens of each step that has them, or else of the whole run."""
     steps = [step for step in read_steps(log.steps) if step.kind == "model"]
     calls = [(step.model or log.model_name, step.usage) for step in steps if step.usage]
@@ -186,14 +217,19 @@ def _without(whole: Usage, part: Usage) -> Usage:
     return Usage(**{name: max(0, getattr(whole, name) - getattr(part, name)) for name in names})
 
 
-def _tool_labels(calls: list[ToolCall]) -> dict[Label, Calls]:
+def _tool_labels(calls: list[ToolCall], before_pause: list[ToolCall]) -> dict[Label, Calls]:
+    """Count each tool's calls and errors, except those that the paused run has counted."""
+    counted = {(call.call_id, call.name): call for call in before_pause if call.call_id}
     labels: dict[Label, Calls] = {}
     for call in calls:
         if not call.name:
             continue
+        earlier = counted.pop((call.call_id, call.name), None)
+        is_new = earlier is None
+        has_new_error = bool(call.error) and not (earlier and earlier.error)
         name = call.name[:MAX_TOOL_NAME_LENGTH]
         before = labels.get(Label("tool", name), Calls())
-        labels[Label("tool", name)] = Calls(before.calls + 1, before.errors + bool(call.error))
+        labels[Label("tool", name)] = Calls(before.calls + is_new, before.errors + has_new_error)
         if call.error:
             labels[Label("tool_error", name)] = Calls()
     return labels

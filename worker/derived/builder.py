@@ -7,7 +7,8 @@ that has been tried too often is passed over.
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
@@ -23,7 +24,8 @@ from agentaudit.worker.writer import is_outage
 log = logging.getLogger("agentaudit.worker")
 
 MAX_ATTEMPTS = 3  # one in its batch, which may be another log's fault, and two alone
-MIN_BATCH_SECONDS = 0.05  # so that a steady trickle of events does not stop all progress
+SLICE_SECONDS = 0.05  # between two looks at the queue, so that a trickle does not stop all progress
+READ_SECONDS = 0.005  # logs are read ahead for this long, which also limits the memory they take
 MAX_BATCH_SECONDS = 1.0
 
 Kind = DerivedKind[Any, Any]
@@ -90,30 +92,34 @@ class Builder:
 
     def _compute_batch(self, kind: Kind, tasks: Sequence[Task]) -> dict[int, Any]:
         """Return the results of the first tasks, by log id: as many as there is time for."""
-        results = {}
-        started = time.monotonic()
-        for task in tasks:
-            results[task.log_id] = self._compute(kind, task)
-            spent = time.monotonic() - started
-            if spent > MAX_BATCH_SECONDS or (spent > MIN_BATCH_SECONDS and self._events_wait()):
-                break
+        results: dict[int, Any] = {}
+        started = checked = time.monotonic()
+        while len(results) < len(tasks):
+            for log_id, given in self._read_some(kind, tasks[len(results) :]).items():
+                results[log_id] = None
+                if given is not None:
+                    with _passing_over(kind, log_id):
+                        results[log_id] = kind.compute(given)
+                if time.monotonic() - checked > SLICE_SECONDS:
+                    checked = time.monotonic()
+                    if checked - started > MAX_BATCH_SECONDS or self._events_wait():
+                        return results
         return results
 
-    def _compute(self, kind: Kind, task: Task) -> Any:
-        """Return one log's result, or None if it is to be passed over."""
-        if task.attempts >= MAX_ATTEMPTS:
-            return None
-        try:
-            with snapshot(self._engine) as connection, any_text(connection):
-                given = kind.read(connection, self._settings, task.log_id)
-            return kind.compute(given)
-        except sa.exc.NoResultFound:  # it has just been erased
-            return None
-        except Exception as error:
-            if is_outage(error):
-                raise
-            log.error("The %s of log %d failed: %s", kind.name, task.log_id, type(error).__name__)
-            return None
+    def _read_some(self, kind: Kind, tasks: Sequence[Task]) -> dict[int, Any]:
+        """Read the input of the first tasks. It is None for a log that is to be passed over."""
+        inputs: dict[int, Any] = {}
+        until = time.monotonic() + READ_SECONDS
+        with snapshot(self._engine) as connection, any_text(connection):
+            for task in tasks:
+                inputs[task.log_id] = None
+                if task.attempts < MAX_ATTEMPTS:
+                    with _passing_over(kind, task.log_id):
+                        inputs[task.log_id] = kind.read(connection, self._settings, task.log_id)
+                # An error may have ended the transaction.
+                if inputs[task.log_id] is None or time.monotonic() > until:
+                    break
+        return inputs
 
     def _store(
         self, kind: Kind, begun: Sequence[Task], not_begun: Sequence[Task], results: dict[int, Any]
@@ -136,3 +142,16 @@ class Builder:
             kind.remove(connection, list(storing))
             kind.store(connection, storing)
         self.built += len(storing)
+
+
+@contextmanager
+def _passing_over(kind: Kind, log_id: int) -> Iterator[None]:
+    """Report and suppress any error but an outage."""
+    try:
+        yield
+    except sa.exc.NoResultFound:  # it has just been erased
+        pass
+    except Exception as error:
+        if is_outage(error):
+            raise
+        log.error("The %s of log %d failed: %s", kind.name, log_id, type(error).__name__)

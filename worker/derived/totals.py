@@ -1,11 +1,12 @@
 """Keeping the facts of logs, and the rollups that add them up. All of it needs the write lock."""
 
 import json
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from operator import add, neg
+from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from agentaudit.shared.notes import VALUES as NOTE_VALUES
 from agentaudit.shared.store.facts import (
@@ -20,29 +21,24 @@ from agentaudit.shared.store.facts import (
     log_labels,
     read_facts,
 )
-from agentaudit.shared.store.rollups import TOTALS_COLUMNS, WIDTHS, rollups, round_down
+from agentaudit.shared.store.rollups import QUARTER, TOTALS_COLUMNS, WIDTHS, rollups, round_down
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import ID_BITS, logs
 from agentaudit.shared.totals import SUMS, Totals, histogram_of, pack_histogram, unpack_histogram
 
+# A batch changes thousands of rollups, so they are plain tuples and their statement is plain SQL.
+_Key = tuple[Any, ...]
+_Rollup = tuple[int, ...]  # the fields of `Totals`, and then the histogram
 
-class _Key(NamedTuple):
-    dimension: str
-    width: int
-    start: int
-    value: str
-    scenario_id: str
-
-
-class _Rollup(NamedTuple):
-    totals: Totals = Totals()
-    histogram: int = 0
-
-    def plus(self, other: "_Rollup") -> "_Rollup":
-        return _Rollup(self.totals.plus(other.totals), self.histogram + other.histogram)
-
-
-_KEY_COLUMNS = [rollups.c[name] for name in _Key._fields]
+_KEY_NAMES = ("dimension", "width", "start", "value", "scenario_id")
+_VALUE_NAMES = (*Totals._fields, "histogram")
+_KEY_COLUMNS = [rollups.c[name] for name in _KEY_NAMES]
+_UPSERT = f"""
+    INSERT INTO "{rollups.name}" ({", ".join(_KEY_NAMES + _VALUE_NAMES)})
+    VALUES ({", ".join("?" * len(_KEY_NAMES + _VALUE_NAMES))})
+    ON CONFLICT ({", ".join(_KEY_NAMES)})
+    DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _VALUE_NAMES)}
+"""
 _IS_IMPLIED = rollups.c.dimension.in_([ANY_RUN.dimension, "model_name", "status", "failed"]) | (
     (rollups.c.dimension == UNREVIEWED.dimension) & (rollups.c.value == UNREVIEWED.value)
 )
@@ -132,35 +128,47 @@ def _apply_notes(connection: sa.Connection, by_log_id: Mapping[int, Facts]) -> N
 
 def _update_rollups(connection: sa.Connection, runs: Iterable[Facts], subtract: bool) -> None:
     """Change the rollups. One that is left with no run goes, since its key is a run's text."""
-    changes = _changes(runs, subtract)
+    changes = _changes(runs)
     if not changes:
         return
     stored = _read_rollups(connection, changes)
     kept, emptied = [], []
-    for key, change in changes.items():
-        totals, histogram = stored.get(key, _Rollup()).plus(change)
-        if totals.runs > 0:
-            kept.append(key._asdict() | totals._asdict() | {"histogram": pack_histogram(histogram)})
+    for key, rollup in changes.items():
+        if subtract:
+            rollup = tuple(map(neg, rollup))
+        if key in stored:
+            rollup = tuple(map(add, rollup, stored[key]))
+        if rollup[0] > 0:
+            kept.append((*key, *rollup[:-1], pack_histogram(rollup[-1])))
         else:
-            emptied.append(key._asdict())
+            emptied.append(dict(zip(_KEY_NAMES, key, strict=True)))
     if kept:
-        connection.execute(_UPSERTS[connection.dialect.name], kept)
+        mark = "?" if connection.dialect.name == "sqlite" else "%s"
+        connection.exec_driver_sql(_UPSERT.replace("?", mark), kept)
     if emptied:
         connection.execute(_DELETE, emptied)
 
 
-def _changes(runs: Iterable[Facts], subtract: bool) -> dict[_Key, _Rollup]:
-    changes: dict[_Key, _Rollup] = {}
+def _changes(runs: Iterable[Facts]) -> dict[_Key, _Rollup]:
+    """Add up the runs: by quarter of an hour, and then those sums by the wider cells."""
+    quarters = defaultdict(list)
     for facts in runs:
-        second, histogram = facts.position >> ID_BITS, histogram_of(facts.totals)
-        for (dimension, value), calls in facts.all_labels().items():
-            change = _Rollup(facts.totals._replace(**calls._asdict()), histogram)
-            if subtract:
-                change = _Rollup(change.totals.negated(), -histogram)
-            for width in WIDTHS:
-                key = _Key(dimension, width, round_down(second, width), value, facts.scenario_id)
-                changes[key] = changes[key].plus(change) if key in changes else change
-    return changes
+        start = round_down(facts.position >> ID_BITS, QUARTER)
+        sums, histogram = facts.totals[: len(SUMS)], histogram_of(facts.totals)
+        for label, calls in facts.all_labels().items():
+            quarters[start, label, facts.scenario_id].append((*sums, *calls, histogram))
+    cells = defaultdict(list)
+    for (start, (dimension, value), scenario_id), parts in quarters.items():
+        rollup = _sum(parts)
+        for width in WIDTHS:
+            cells[dimension, width, round_down(start, width), value, scenario_id].append(rollup)
+    return {key: _sum(parts) for key, parts in cells.items()}
+
+
+def _sum(parts: list[_Rollup]) -> _Rollup:
+    if len(parts) == 1:
+        return parts[0]
+    return tuple(map(sum, zip(*parts, strict=True)))
 
 
 def _read_rollups(connection: sa.Connection, keys: Collection[_Key]) -> dict[_Key, _Rollup]:
@@ -175,21 +183,7 @@ def _read_rollups(connection: sa.Connection, keys: Collection[_Key]) -> dict[_Ke
     for index, column in enumerate(_KEY_COLUMNS):
         field = given.c.value[index].as_string()
         same.append(column == field.cast(column.type))
-    query = sa.select(*_KEY_COLUMNS, rollups.c.histogram, *TOTALS_COLUMNS)
-    found = {}
-    for row in connection.execute(query.join_from(given, rollups, sa.and_(*same))).all():
-        key, (packed, *sums) = _Key(*row[: len(_KEY_COLUMNS)]), row[len(_KEY_COLUMNS) :]
-        found[key] = _Rollup(Totals(*sums), unpack_histogram(packed))
-    return found
-
-
-def _upsert(dialect: Any) -> sa.Executable:
-    insert = dialect.insert(rollups)
-    values = {name: insert.excluded[name] for name in (*Totals._fields, "histogram")}
-    statement: sa.Executable = insert.on_conflict_do_update(
-        index_elements=_KEY_COLUMNS, set_=values
-    )
-    return statement
-
-
-_UPSERTS = {"sqlite": _upsert(sqlite), "postgresql": _upsert(postgresql)}
+    query = sa.select(*_KEY_COLUMNS, *TOTALS_COLUMNS, rollups.c.histogram)
+    rows = connection.execute(query.join_from(given, rollups, sa.and_(*same))).all()
+    size = len(_KEY_COLUMNS)
+    return {row[:size]: (*row[size:-1], unpack_histogram(row[-1])) for row in rows}

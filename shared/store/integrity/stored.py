@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import NoneType
 from typing import Any, Self
 
@@ -128,7 +128,7 @@ def any_text(connection: sa.Connection) -> Iterator[None]:
         return
     driver: Any = connection.connection.dbapi_connection
     before = driver.text_factory
-    driver.text_factory = lambda data: data.decode(errors="surrogateescape")
+    driver.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
     try:
         yield
     finally:

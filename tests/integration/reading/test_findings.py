@@ -242,3 +242,43 @@ def test_the_export_command_takes_the_new_filters(store, analyse):
     assert (export("--flagged"), len(export("--not-flagged"))) == ([], 4)
     assert "--meta: is empty" in export("--meta", "v=")
     assert "--finding: should be 'false_success'" in export("--finding", "wrong")
+
+
+def asks(call_id, tokens):
+    call = {"id": call_id, "name": "refund", "args": {}}
+    return {"type": "ai", "content": "", "tool_calls": [call], "usage": {"input_tokens": tokens}}
+
+
+def replies(call_id, text):
+    return {"type": "tool", "tool_call_id": call_id, "content": text}
+
+
+BEFORE_PAUSE = [asks("a", 100), replies("a", "Error: down"), asks("b", 200)]
+DONE = {"type": "ai", "content": "Sorry.", "usage": {"input_tokens": 400}}
+
+
+@pytest.mark.parametrize(
+    ("later", "tokens", "calls", "errors"),
+    [
+        ({"messages": [*BEFORE_PAUSE, replies("b", "Error: no"), DONE]}, 700, 2, 2),
+        (
+            {"messages": [*BEFORE_PAUSE, replies("b", "ok"), DONE], "new_message_index": 3},
+            700,
+            2,
+            1,
+        ),
+        ({"messages": [asks("c", 100), replies("c", "ok"), asks("d", 200), DONE]}, 1000, 4, 1),
+    ],
+    ids=["resumed with the whole turn", "resumed with what is new", "begun again"],
+)
+def test_work_before_a_pause_is_counted_once(store, analyse, reader, later, tokens, calls, errors):
+    paused = {"messages": BEFORE_PAUSE, "__interrupt__": [{"value": "Sure?"}]}
+    store(turn("paused", 0) | {"agent_result": paused}, turn("later", 5) | {"agent_result": later})
+    analyse()
+    with reader.tally(Filters()) as tally:
+        (tool,) = tally.groups("tool").items
+        assert (tally.total.tokens, tool.totals.calls, tool.totals.errors) == (
+            tokens,
+            calls,
+            errors,
+        )

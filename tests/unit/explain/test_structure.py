@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentaudit.shared.explain import explain, explain_run
+from agentaudit.shared.explain import Run, explain, explain_run
 from agentaudit.shared.formats import read_tool_calls
 
 
@@ -258,7 +258,7 @@ def test_risk_orders_the_three_degrees():
 
 def test_an_argument_is_traced_through_sources_too_large_to_read_whole():
     calls = [call("read", "Nothing here. " * 9000 + "K4711"), call("open", "ok", {"id": "K4711"})]
-    (argument,) = explain_run("", {"tool_calls": calls}).arguments
+    (argument,) = explain_run("", Run.of({"tool_calls": calls})).arguments
     assert cut(calls, argument.source) == "K4711"
 
 
@@ -286,7 +286,7 @@ def test_each_argument_is_traced_to_what_came_before_it():
     texts = [one.arguments_text for one in read_tool_calls(calls)]
     found = [
         (texts[one.step][one.start : one.end], one.kind, one.source and one.source.kind)
-        for one in explain_run("", run).arguments
+        for one in explain_run("", Run.of(run)).arguments
     ]
     assert found == [
         ("mia_li_3668", "id", "user_input"),
