@@ -32,6 +32,7 @@ class Span(TypedDict):
     events: list[dict[str, Json]]  # each has "name" and "attributes"
 
 
+ID_FIELDS = ("scenario_id", "conversation_id", "user_id")
 MAX_SPAN_LEVELS = 110  # in a list of spans; the decoders allow fewer
 
 LOG_RECORD = "agentaudit.log_record"
@@ -46,7 +47,6 @@ _FORMS = {
     "span_id": re.compile("[0-9a-f]{16}"),
     "parent_id": re.compile("([0-9a-f]{16})?"),
 }
-_IDS = ("scenario_id", "conversation_id", "user_id")
 _TEXTS = ("name", "library", "service", "service_version", "status_message")
 _CONTENT = ("attributes", "events")
 _SPANS_IN_A_SCAN = 100
@@ -62,7 +62,7 @@ def redact_spans(spans: Sequence[Json], redactor: Redactor) -> list[Span]:
     text = cache(redactor.text)  # names repeat from span to span
     for start in range(0, len(checked), _SPANS_IN_A_SCAN):
         some = cast(list[dict[str, Any]], checked[start : start + _SPANS_IN_A_SCAN])
-        _redact_fields(some, _IDS, redactor.identifiers)
+        _redact_fields(some, ID_FIELDS, redactor.identifiers)
         _redact_fields(some, _TEXTS, lambda texts: map(text, texts))
         _redact_fields(some, _CONTENT, lambda values: _redact_each(values, redactor))
     return checked
@@ -118,8 +118,10 @@ def _checked(span: Json, index: int) -> dict[str, Any]:
     if not isinstance(span, dict):
         raise InvalidEventError("must be an object", f"spans[{index}]")
     span = {"service_version": ""} | span  # which release 1.0 did not send
-    for name, kind in _TYPES.items():
-        value: Any = span.get(name)
-        if type(value) is not kind or (name in _FORMS and not _FORMS[name].fullmatch(value)):
-            raise InvalidEventError("missing or malformed", f"spans[{index}].{name}")
-    return {name: span[name] for name in _TYPES}
+    wrong = [name for name, kind in _TYPES.items() if type(span.get(name)) is not kind]
+    wrong = wrong or [name for name, form in _FORMS.items() if not form.fullmatch(span[name])]
+    if wrong:
+        raise InvalidEventError("missing or malformed", f"spans[{index}].{wrong[0]}")
+    if len(span) > len(_TYPES):
+        return {name: span[name] for name in _TYPES}
+    return span

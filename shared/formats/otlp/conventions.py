@@ -9,7 +9,7 @@ from importlib.resources import files
 from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
 
-Path = tuple[str, list[str]]
+AttributePath = tuple[str, list[str]]
 """An attribute's name or pattern, and the members to follow in its JSON."""
 
 _TABLES = tomllib.loads(files(__package__).joinpath("conventions.toml").read_text("utf-8"))
@@ -25,7 +25,7 @@ WORDS = {name: tuple(words) for name, words in _TABLES["words"].items()}
 PATTERNS = {name: re.compile(text, re.IGNORECASE) for name, text in _TABLES["patterns"].items()}
 
 _KINDS = {name: _by_word(groups) for name, groups in _TABLES["kinds"].items()}
-_TELLTALES = _by_word(_TABLES["telltales"])
+_KIND_ATTRIBUTES = _by_word(_TABLES["kind_attributes"])
 _PATHS = {
     field: [(name, members) for name, *members in (path.split("/") for path in paths)]
     for field, paths in _TABLES["attributes"].items()
@@ -44,10 +44,10 @@ def kind_of(attributes: dict[str, Json]) -> str:
             word = str(attributes[name]).strip('"').lower()  # MLflow sends all values as JSON
             if word in kinds:
                 return kinds[word]
-    return next((kind for name, kind in _TELLTALES.items() if name in attributes), "unknown")
+    return next((kind for name, kind in _KIND_ATTRIBUTES.items() if name in attributes), "unknown")
 
 
-def paths_in(attributes: dict[str, Json]) -> dict[str, list[Path]]:
+def paths_in(attributes: dict[str, Json]) -> dict[str, list[AttributePath]]:
     """Return, for each field, the few of its paths that may lead to a value here, best first."""
     all_names = f" {' '.join(attributes)} "
     patterns = [pattern for pattern, text in _PATTERN_TEXTS.items() if text in all_names]
@@ -55,11 +55,11 @@ def paths_in(attributes: dict[str, Json]) -> dict[str, list[Path]]:
 
 
 @lru_cache(maxsize=512)  # an instrumentation has few shapes of span
-def _paths_among(names: frozenset[str]) -> dict[str, list[Path]]:
+def _paths_among(names: frozenset[str]) -> dict[str, list[AttributePath]]:
     return {field: [path for path in paths if path[0] in names] for field, paths in _PATHS.items()}
 
 
-def values(attributes: dict[str, Json], paths: Iterable[Path]) -> Iterator[Json]:
+def values(attributes: dict[str, Json], paths: Iterable[AttributePath]) -> Iterator[Json]:
     """Yield what the attributes hold at each of the paths."""
     for name, members in paths:
         if name[-1] == "*":
@@ -71,8 +71,7 @@ def values(attributes: dict[str, Json], paths: Iterable[Path]) -> Iterator[Json]
         if value is None:
             continue
         for member in members:
-            holder = decoded(value)
-            value = holder.get(member) if isinstance(holder, dict) else None
+            value = _member_of(value, member)
         if value is not None and value not in WORDS["withheld"]:
             yield value
 
@@ -89,6 +88,13 @@ def capture_setting(library: str) -> str:
     settings: dict[str, str] = _TABLES["capture"]
     known = (name for name in settings if f"{library}.".startswith(f"{name}."))
     return settings[next(known, "default")]
+
+
+def _member_of(value: Json, name: str) -> Json:
+    if isinstance(value, str) and name not in value:
+        return None  # without the cost of decoding it
+    holder = decoded(value)
+    return holder.get(name) if isinstance(holder, dict) else None
 
 
 def _ending_in(attributes: dict[str, Json], suffix: str) -> Json:

@@ -8,37 +8,12 @@ from typing import Literal, NamedTuple, Self
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import EventTooLargeError
 from agentaudit.shared.event.normalize import read_id
+from agentaudit.shared.formats.otlp import conventions
 from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
-from agentaudit.shared.spans import LOG_RECORD, Span
+from agentaudit.shared.spans import ID_FIELDS, LOG_RECORD, Span
 
 Signal = Literal["traces", "logs"]
-
-# Ids are lifted out before redaction, which could turn two of them into the same marker.
-# Best first; "a/b" is the member b of the JSON in the attribute a.
-ID_ATTRIBUTES = {
-    "scenario_id": """agentaudit.scenario_id agentaudit.scenario.id agentaudit.scenario
-        ai.telemetry.metadata.scenario_id traceloop.association.properties.scenario_id
-        ai.settings.context.scenario_id ai.settings.context.scenarioId
-        langfuse.trace.metadata.scenario_id metadata/scenario_id""",
-    "conversation_id": """agentaudit.conversation_id session.id gen_ai.conversation.id
-        gen_ai.session.id gen_ai.thread.id langfuse.session.id gcp.vertex.agent.session_id
-        ai.telemetry.metadata.conversationId ai.telemetry.metadata.sessionId
-        traceloop.association.properties.conversation_id traceloop.association.properties.session_id
-        traceloop.association.properties.thread_id traceloop.association.properties.chat_id
-        ai.settings.context.conversationId ai.settings.context.conversation_id
-        ai.settings.context.sessionId ai.settings.context.session_id ai.settings.context.threadId
-        ai.settings.context.chatId mlflow.trace.session langfuse.trace.metadata.thread_id
-        metadata/conversation_id metadata/session_id metadata/thread_id""",
-    "user_id": """agentaudit.user_id user.id enduser.id gen_ai.user.id langfuse.user.id
-        ai.telemetry.metadata.userId traceloop.association.properties.user_id metadata/user_id
-        ai.settings.context.userId ai.settings.context.user_id mlflow.trace.user
-        langfuse.trace.metadata.user_id enduser.pseudo.id llm.user gen_ai.request.user""",
-}
-_ID_PATHS = {
-    name: [path.partition("/")[::2] for path in paths.split()]
-    for name, paths in ID_ATTRIBUTES.items()
-}
 
 # In one request.
 MAX_SPANS = 100_000
@@ -185,14 +160,11 @@ def _span(fields: SpanFields, parent_id: str, origin: Origin) -> Span:
 
 
 def _ids(attributes: dict[str, Json]) -> dict[str, str]:
+    """Return the ids. They are read before redaction, which could give two the same marker."""
     ids = {}
-    for name, paths in _ID_PATHS.items():
-        for attribute, member in paths:
-            if (value := attributes.get(attribute)) is None:
-                continue
-            if member:
-                holder = decoded(value) if not isinstance(value, str) or member in value else None
-                value = holder.get(member) if isinstance(holder, dict) else None
+    paths = conventions.paths_in(attributes)
+    for name in filter(paths.get, ID_FIELDS):
+        for value in conventions.values(attributes, paths[name]):
             if isinstance(value, str) and value.startswith('"'):  # MLflow sends all values as JSON
                 value = decoded(value)
             if type(value) in (str, int) and value != "":

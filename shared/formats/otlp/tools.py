@@ -44,12 +44,12 @@ class ToolUse:
 
 def read_tool_uses(nodes: list[Node], side_calls: set[Node]) -> list[ToolUse]:
     """Return each tool call once, in order."""
-    talk = _Talk()
+    collector = _CallCollector()
     models = [node for node in nodes if node.kind == "model" and node not in side_calls]
     for node in models or [node for node in nodes if node.kind == "agent"]:
-        talk.read_prompt(node)
-        talk.read_reply(node)
-    uses = talk.uses
+        collector.read_prompt(node)
+        collector.read_reply(node)
+    uses = collector.uses
     unrun: defaultdict[str, list[ToolUse]] = defaultdict(list)
     for use in uses:
         unrun[use.call.name].append(use)
@@ -117,7 +117,7 @@ def _repeats(call: ToolCall, reply: str) -> bool:
     )
 
 
-class _Talk:
+class _CallCollector:
     """The calls in a run's messages. Each prompt repeats the earlier ones, and adds results."""
 
     def __init__(self) -> None:
