@@ -1,6 +1,7 @@
 """One batch: read and redact each job, commit them together, then acknowledge."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from agentaudit.shared.queue.leases import ClaimedJob, Leases
 from agentaudit.shared.queue.payloads import Payload, job_for, read_payload, redact_unreadable
 from agentaudit.shared.store.database import cause_of, write_transaction
 from agentaudit.worker.context import WorkerContext
-from agentaudit.worker.handlers import HANDLERS
+from agentaudit.worker.handlers import HANDLERS, Handler
 from agentaudit.worker.writer import is_outage
 
 log = logging.getLogger("agentaudit.worker")
@@ -39,25 +40,32 @@ class BatchHandler:
     def handle(self, jobs: Sequence[ClaimedJob]) -> None:
         """Store each job or make it a dead letter. An outage raises, and leaves it leased."""
         # One step for all jobs, then the next, keeps each step's code in the CPU's cache.
-        read: list[tuple[ClaimedJob, Payload]] = []
+        read: defaultdict[type[Payload], list[tuple[ClaimedJob, Payload]]] = defaultdict(list)
         for job in jobs:
             if job.crashes >= MAX_CRASHES:
                 self.dead_letter(job, f"A worker died {job.crashes} times while it held this job.")
                 continue
             try:
-                read.append((job, self._read(job)))
-            except Exception as error:
-                self._refuse(job, error)
-        batch = []
-        for job, payload in read:
-            try:
-                prepared = HANDLERS[type(payload)].prepare(self._context, payload)
+                payload = self._read(job)
             except Exception as error:
                 self._refuse(job, error)
             else:
-                batch.append(_ReadyJob(job, payload, prepared))
+                read[type(payload)].append((job, payload))
+        batch = [ready for kind in read for ready in self._prepare(HANDLERS[kind], read[kind])]
         if batch:
             self._store(batch)
+
+    def _prepare(self, handler: Handler, read: list[tuple[ClaimedJob, Payload]]) -> list[_ReadyJob]:
+        """Prepare jobs of one kind together or, if that fails, one by one."""
+        try:
+            prepared = handler.prepare(self._context, [payload for _, payload in read])
+        except Exception as error:
+            if len(read) == 1 or is_outage(error):
+                self._refuse(read[0][0], error)
+                return []
+        else:
+            return [_ReadyJob(*pair, each) for pair, each in zip(read, prepared, strict=True)]
+        return [ready for pair in read for ready in self._prepare(handler, [pair])]
 
     def _read(self, job: ClaimedJob) -> Payload:
         context = self._context

@@ -28,12 +28,12 @@ from agentaudit.worker.writer import Draft, write_logs
 class Handler:
     write: Callable[[sa.Connection, WorkerContext, Sequence[Any]], list[Outcome]]
     """Stores what was prepared, in the batch's transaction. Returns an outcome for each."""
-    prepare: Callable[[WorkerContext, Any], Any] = lambda context, payload: payload
-    """Does the work on one payload that needs no write lock."""
+    prepare: Callable[[WorkerContext, Any], Sequence[Any]] = lambda context, payloads: payloads
+    """Does the work that needs no write lock. Returns a result for each payload."""
 
 
-def _draft_log(context: WorkerContext, payload: EventPayload) -> Draft:
-    return Draft.of(payload.event)
+def _draft_logs(context: WorkerContext, payloads: Sequence[EventPayload]) -> list[Draft]:
+    return [Draft.of(payload.event) for payload in payloads]
 
 
 def _stage_spans(
@@ -46,9 +46,9 @@ def _stage_spans(
 
 # Within a batch, the kinds are written in this order.
 HANDLERS: dict[type[Payload], Handler] = {
-    EventPayload: Handler(write_logs, prepare=_draft_log),
+    EventPayload: Handler(write_logs, prepare=_draft_logs),
     SpansPayload: Handler(_stage_spans),
-    TracePayload: Handler(traces.write_settlements, prepare=traces.prepare_settlement),
+    TracePayload: Handler(traces.write_settlements, prepare=traces.prepare_settlements),
     NotePayload: Handler(write_notes),
     AccessPayload: Handler(write_accesses),
     EvidencePayload: Handler(write_evidence),

@@ -17,6 +17,7 @@ from agentaudit.shared.errors import AuditError, InvalidEventError
 from agentaudit.shared.event import Event, Intake, clean, id_key, parse_json
 from agentaudit.shared.event.intake import IDS
 from agentaudit.shared.event.normalize import read_id
+from agentaudit.shared.event.plain import is_clean
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.notes import Note, read_note
 from agentaudit.shared.queue.jobs import (
@@ -76,8 +77,9 @@ class SpansPayload:
         spans = unread.content["spans"]
         if not isinstance(spans, list):
             raise _unknown_kind()
-        redacted = redact_spans(clean(spans, MAX_SPAN_LEVELS), unread.redactor)
-        return cls(redacted, unread.content.get("scenarios"))
+        if not is_clean(spans, MAX_SPAN_LEVELS):
+            spans = clean(spans, MAX_SPAN_LEVELS)
+        return cls(redact_spans(spans, unread.redactor), unread.content.get("scenarios"))
 
     @property
     def sender(self) -> Sender:
@@ -98,7 +100,7 @@ class TracePayload:
         key, *sender = (read_id(unread.content.get(field.name)) for field in fields(cls))
         if not TRACE_KEY.fullmatch(key):
             raise _unknown_kind()
-        return cls(key, *(text and unread.redactor.identifier(text) for text in sender))
+        return cls(key, *unread.redactor.identifiers(sender))
 
     @property
     def sender(self) -> Sender:

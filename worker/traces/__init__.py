@@ -8,7 +8,7 @@
 
 from agentaudit.worker.traces.erasure import forget
 from agentaudit.worker.traces.scheduling import TraceScheduler
-from agentaudit.worker.traces.settling import prepare_settlement, write_settlements
+from agentaudit.worker.traces.settling import prepare_settlements, write_settlements
 from agentaudit.worker.traces.staging import stage
 
-__all__ = ["TraceScheduler", "forget", "prepare_settlement", "stage", "write_settlements"]
+__all__ = ["TraceScheduler", "forget", "prepare_settlements", "stage", "write_settlements"]

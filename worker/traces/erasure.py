@@ -75,8 +75,8 @@ def _runs(
     """Return a run, as tombstones know them, for each user and conversation that it names."""
     owners = {(first.user_id, first.conversation_id)} if first else set()
     start_ns = int(trace.waiting_since * 1e9)
-    for _, spans in waiting_spans(connection, trace.key):
-        for span in spans:
+    for row in waiting_spans(connection, [trace.key]):
+        for span in row.spans:
             owners.add((span["user_id"], span["conversation_id"]))
             if 0 < span["start_ns"] < start_ns:
                 start_ns = span["start_ns"]

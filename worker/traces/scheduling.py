@@ -14,12 +14,12 @@ from agentaudit.shared.queue.payloads import TracePayload, job_for
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.traces.staging import (
-    MAX_WAITING_BYTES,
     Phase,
     StagedTrace,
     read_traces,
     remove_spans,
     save,
+    within_bounds,
 )
 from agentaudit.worker.traces.tables import traces
 
@@ -69,7 +69,7 @@ class TraceScheduler:
         if not self._is_due(now):
             return repaired
         with write_transaction(self._engine) as connection:
-            due = _within_bounds(self._due(connection, now, MAX_TRACES))
+            due = within_bounds(self._due(connection, now, MAX_TRACES))
             queued = self._advance(connection, due, now)
         self._enqueue(queued)
         return True
@@ -131,16 +131,6 @@ class TraceScheduler:
             current = read_traces(connection, [trace.key for trace in failed]).values()
             changed = [replace(t, phase=Phase.FAILED) for t in current if t.job_id in job_ids]
             save(connection, changed, replacing=[trace.key for trace in changed])
-
-
-def _within_bounds(due: list[StagedTrace]) -> list[StagedTrace]:
-    """Return as many as one batch should hold in memory, and at least one."""
-    size = 0
-    for count, trace in enumerate(due):
-        size += trace.waiting_bytes
-        if count and size > MAX_WAITING_BYTES // 4:
-            return due[:count]
-    return due
 
 
 def _job(trace: StagedTrace) -> Job:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
@@ -23,6 +22,7 @@ from agentaudit.worker.traces.erasure import follows_erased_log
 from agentaudit.worker.traces.staging import (
     EarlierLog,
     Phase,
+    SpansRow,
     StagedTrace,
     digest,
     earlier_log,
@@ -31,6 +31,7 @@ from agentaudit.worker.traces.staging import (
     remove_spans_through,
     save,
     waiting_spans,
+    within_bounds,
 )
 from agentaudit.worker.writer import Draft, write_logs
 
@@ -46,31 +47,51 @@ class Settlement:
     drafts: list[Draft] = field(default_factory=list)
 
 
-def prepare_settlement(context: WorkerContext, payload: TracePayload) -> Settlement | None:
-    """Assemble and redact a queued trace, with no lock. Return None if it is no longer queued.
+def prepare_settlements(
+    context: WorkerContext, payloads: Sequence[TracePayload]
+) -> list[Settlement | None]:
+    """Assemble and redact queued traces, with no lock. One that is no longer queued gives None.
 
     Raises AuditError for a trace outside its sender's scope.
     """
-    with snapshot(context.engine) as connection:
-        trace = read_traces(connection, [payload.trace]).get(payload.trace)
-        if trace is None or not trace.job_id:
-            return None
-        rows = dict(waiting_spans(connection, trace.key))
-        earlier = earlier_log(connection, trace)
+    settlements: dict[str, Settlement] = {}
+    keys = [payload.trace for payload in payloads]
+    while keys:
+        with snapshot(context.engine) as connection:
+            queued = [trace for trace in read_traces(connection, keys).values() if trace.job_id]
+            traces = within_bounds(queued)
+            rows: dict[str, list[SpansRow]] = {trace.key: [] for trace in traces}
+            for row in waiting_spans(connection, list(rows)):
+                rows[row.key].append(row)
+            earlier = {trace.key: earlier_log(connection, trace) for trace in traces}
+        keys = [trace.key for trace in queued[len(traces) :]]
 
-    last_row_id, spans = max(rows), list(chain.from_iterable(rows.values()))
+        # One step for all traces, then the next, keeps each step's code in the CPU's cache.
+        some = [_assemble(trace, rows[trace.key], earlier[trace.key]) for trace in traces]
+        redacted = [list(map(context.intake.from_agent, events)) for _, events in some]
+        for (settlement, _), events in zip(some, redacted, strict=True):
+            settlement.drafts = list(map(Draft.of, events))
+            settlements[settlement.trace.key] = settlement
+    return [settlements.get(payload.trace) for payload in payloads]
+
+
+def _assemble(
+    trace: StagedTrace, rows: list[SpansRow], earlier: EarlierLog | None
+) -> tuple[Settlement, list[dict[str, Any]]]:
+    """Return what is to become of a trace, and its events, which are not yet redacted again."""
+    spans = [span for row in rows for span in row.spans]
     assembled = assemble_trace(spans, trace.key)
     phase = _next_phase(trace, spans, assembled)
+    settlement = Settlement(trace, max(row.id for row in rows), phase)
     is_orphan = trace.logged_in is not None and earlier is None  # its first part was erased
     if phase != Phase.DONE or is_orphan:
-        return Settlement(trace, last_row_id, phase)
+        return settlement, []
 
     events = assembled.events
     if earlier is None:
         events[0]["event_id"] = trace.key
     elif not _is_new_turn(trace, assembled, earlier):
         events[0] = _addition(trace, spans, assembled, earlier)
-    drafts = []
     for event in events:
         if not event.get("created_at"):
             event["created_at"] = datetime.fromtimestamp(trace.waiting_since, UTC).isoformat()
@@ -79,8 +100,7 @@ def prepare_settlement(context: WorkerContext, payload: TracePayload) -> Settlem
             event["user_id"] = event["user_id"] or earlier.user_id
         if not Scope.of(trace.scenarios).allows(event["scenario_id"]):
             raise AuditError(out_of_scope(event["scenario_id"]))
-        drafts.append(Draft.of(context.intake.from_agent(event)))
-    return Settlement(trace, last_row_id, phase, drafts)
+    return settlement, events
 
 
 def write_settlements(

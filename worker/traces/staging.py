@@ -6,30 +6,40 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import sqlalchemy as sa
 
 from agentaudit.shared import jsontext
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import id_key
-from agentaudit.shared.spans import Span, check_spans
+from agentaudit.shared.settings import MIB
+from agentaudit.shared.spans import Span
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker.traces import tables
 
 # A trace that never ends is stored in parts, each as soon as it reaches one of these.
 MAX_WAITING_SPANS = 5000
-MAX_WAITING_BYTES = 64 * 1024 * 1024
+MAX_WAITING_BYTES = 64 * MIB
 MAX_WAIT = timedelta(hours=1)
 
 _MAX_REMEMBERED_SPANS = 50_000
 _KEYS_AT_ONCE = 1000
+_MAX_BYTES_AT_ONCE = 4 * MIB
 
 _KEYS = sa.bindparam("keys", expanding=True, type_=sa.Text)
 _READ = sa.select(tables.traces).where(tables.traces.c.key.in_(_KEYS))
 _DELETE = sa.delete(tables.traces).where(tables.traces.c.key.in_(_KEYS))
 _DELETE_SPANS = sa.delete(tables.spans).where(tables.spans.c.key.in_(_KEYS))
-_READ_SPANS = sa.select(tables.spans).where(tables.spans.c.key == sa.bindparam("key"))
+_READ_SPANS = sa.select(tables.spans).where(tables.spans.c.key.in_(_KEYS))
+
+
+class SpansRow(NamedTuple):
+    """The spans of one trace that one job brought."""
+
+    id: int
+    key: str
+    spans: list[Span]
 
 
 class EarlierLog(NamedTuple):
@@ -82,8 +92,9 @@ class StagedTrace:
     awaited_content: bool = False
 
     @classmethod
-    def of(cls, row: sa.Row[tuple[object, ...]]) -> Self:
-        return cls(row.key, row.phase, row.touched_at, **jsontext.load(row.state))
+    def of(cls, row: sa.Row[Any]) -> Self:
+        key, phase, touched_at, state = row
+        return cls(key, phase, touched_at, **jsontext.load(state))
 
     def row(self) -> dict[str, object]:
         state = vars(self).copy()
@@ -141,11 +152,11 @@ def stage(
     scenarios: Sequence[str] | None,
     now: datetime,
 ) -> None:
-    """Keep the spans that are new. `scenarios` is their sender's scope, or None for any."""
+    """Keep those of the redacted spans that are new. `scenarios` is their sender's scope."""
     scope = _checked_scope(scenarios)
     suffix = key_suffix(scope)
     by_key: defaultdict[str, list[Span]] = defaultdict(list)
-    for span in check_spans(spans):
+    for span in spans:
         by_key[span["trace_id"] + suffix].append(span)
 
     keys = list(by_key)
@@ -166,7 +177,8 @@ def stage(
 
 
 def read_traces(connection: sa.Connection, keys: Sequence[str]) -> dict[str, StagedTrace]:
-    return {row.key: StagedTrace.of(row) for row in connection.execute(_READ, {"keys": keys})}
+    rows = connection.execute(_READ, {"keys": keys}).all()
+    return {trace.key: trace for trace in map(StagedTrace.of, rows)}
 
 
 def save(
@@ -179,11 +191,21 @@ def save(
         connection.execute(tables.traces.insert(), [trace.row() for trace in traces])
 
 
-def waiting_spans(connection: sa.Connection, key: str) -> Iterator[tuple[int, list[Span]]]:
-    """Yield each row of a trace's spans, with its id."""
-    with connection.execute(_READ_SPANS, {"key": key}) as rows:
-        for row in rows:
-            yield row.id, jsontext.load(row.spans)
+def waiting_spans(connection: sa.Connection, keys: Sequence[str]) -> Iterator[SpansRow]:
+    """Yield the rows of these traces' spans."""
+    with connection.execute(_READ_SPANS, {"keys": keys}) as rows:
+        for row_id, key, text in rows:
+            yield SpansRow(row_id, key, jsontext.load(text))
+
+
+def within_bounds(traces: list[StagedTrace]) -> list[StagedTrace]:
+    """Return as many traces as a worker should hold in memory at once, and at least one."""
+    size = 0
+    for count, trace in enumerate(traces):
+        size += trace.waiting_bytes
+        if count and size > _MAX_BYTES_AT_ONCE:
+            return traces[:count]
+    return traces
 
 
 def earlier_log(connection: sa.Connection, trace: StagedTrace) -> EarlierLog | None:

@@ -51,7 +51,7 @@ def assert_all_is_there(trail, store, run, engine, tmp_path):
         assert [outcome.log_id for outcome in store_logs(context, drafts)] == [None, 1, 23]
         with write_transaction(context.engine) as connection:
             traces.stage(connection, [span(1, 1, "root")], None, datetime.now(UTC))
-            assert len(list(waiting_spans(connection, f"{1:032x}"))) == 2
+            assert len(list(waiting_spans(connection, [f"{1:032x}"]))) == 2
         context.engine.dispose()
         assert run("verify", "--checkpoint", tmp_path / "saved").exit_code == 0
 

@@ -7,11 +7,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import sqlalchemy as sa
 
-from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import id_key
 from agentaudit.shared.formats.otlp import assembly, json_encoding
 from agentaudit.shared.queue import dead_letters
 from agentaudit.shared.queue.health import read_health
+from agentaudit.shared.queue.jobs import Job, enqueue
 from agentaudit.shared.queue.payloads import TracePayload
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.tables import logs
@@ -79,7 +79,7 @@ class Stage:
         traces.TraceScheduler(self.context, self.redis).schedule_at(self.now)
 
     def prepare(self):
-        return traces.prepare_settlement(self.context, TracePayload(TRACE, "", ""))
+        return traces.prepare_settlements(self.context, [TracePayload(TRACE, "", "")])[0]
 
     def write(self, settlement):
         with write_transaction(self.context.engine) as connection:
@@ -309,11 +309,33 @@ def test_late_spans_of_a_removed_log_are_dropped(stage):
 
 
 @pytest.mark.parametrize(
-    ("spans", "scenarios"), [([{"trace_id": TRACE}], None), (["x"], None), ([], "refunds")]
+    ("spans", "scenarios", "place"),
+    [
+        ([{"trace_id": TRACE}], None, "spans[0].span_id"),
+        (["x"], None, "spans[0]"),
+        ([], "refunds", "scenarios"),
+    ],
 )
-def test_a_strangers_job_is_checked(engine, spans, scenarios):
-    with write_transaction(engine) as connection, pytest.raises(InvalidEventError):
-        traces.stage(connection, spans, scenarios, datetime.now(UTC))
+def test_a_strangers_job_is_checked(stage, spans, scenarios, place):
+    enqueue(stage.redis, [Job.for_spans(spans, scenarios)])
+    stage.wait(0)
+    [letter] = dead_letters.dead_letters(stage.redis)
+    assert letter.error.startswith(f"{place}:")
+
+
+def test_traces_are_read_a_few_at_a_time_and_one_that_fails_takes_no_other(stage, monkeypatch):
+    keys = [f"{n:032x}" for n in range(1, 6)]
+    stage.send(*(one for key in keys for one in agent_run(key)))
+    stage.send(*agent_run(), scenarios=["billing"])
+    stage.queue(QUIET)
+    monkeypatch.setattr(staging, "_MAX_BYTES_AT_ONCE", 2 * len(stage.rows(tables.spans)[0].spans))
+    payloads = [TracePayload(key, "", "") for key in (*keys[::-1], "f" * 32)]
+    *settlements, unknown = traces.prepare_settlements(stage.context, payloads)
+    assert [each.drafts[0].event["event_id"] for each in settlements] == keys[::-1]
+    assert unknown is None
+
+    assert sorted(event["event_id"] for event in stage.wait(0).events) == keys
+    assert len(list(dead_letters.dead_letters(stage.redis))) == 1
 
 
 def exchange(number, parent, question, answer, **fields):
