@@ -64,17 +64,6 @@ def stored_note_ids(connection: sa.Connection, note_ids: Iterable[str]) -> set[s
     return set(connection.scalars(sa.select(records.c.key).where(records.c.key.in_(note_ids))))
 
 
-def latest_notes(kind: NoteKind) -> sa.Select[Any]:
-    """Return a query for the `log_id` and `value` of each log's latest note of a kind."""
-    later = records.alias("later")
-    is_replaced = sa.exists().where(
-        later.c.log_id == records.c.log_id,
-        later.c.kind == kind,
-        sa.tuple_(later.c.created_at, later.c.id) > sa.tuple_(records.c.created_at, records.c.id),
-    )
-    return sa.select(records.c.log_id, records.c.value).where(records.c.kind == kind, ~is_replaced)
-
-
 def _note_of(row: sa.Row[Any]) -> StoredNote:
     """Read a row, also one that was edited in the database."""
     content = row.content if isinstance(row.content, dict) else {"text": row.content}
