@@ -12,7 +12,7 @@ from agentaudit.shared.jsontext import Json
 _ROLES = by_word(
     user="user human humanmessage user-prompt customer",
     assistant="assistant ai model chatbot bot gpt aimessage aimessagechunk",
-    tool="tool function toolmessage tool-response tool-return observation",
+    tool="tool function toolmessage toolresult tool-response tool-return observation",
     system="system developer systemmessage system-prompt",
 )
 _BLOCK_KINDS = by_word(
@@ -20,7 +20,7 @@ _BLOCK_KINDS = by_word(
     reasoning="reasoning thinking redacted_thinking",
     media="image image_url image-url input_image audio input_audio video file input_file blob uri"
     " document binary",
-    call="tool_call tool-call tool_use function builtin-tool-call dynamic-tool",
+    call="tool_call tool-call toolCall tool_use function builtin-tool-call dynamic-tool",
     result="tool_result tool-result tool-error tool-return builtin-tool-return retry-prompt"
     " tool_call_response server_tool_call_response function_response",
     approval="mcp_approval_request tool-approval-request tool_approval_request",

@@ -16,7 +16,14 @@ from agentaudit.shared.event import Event, Intake, clean, is_unread
 from agentaudit.shared.event.model import EVENT_FIELDS, RESULT_FIELDS
 from agentaudit.shared.formats.files import chats, tables
 from agentaudit.shared.formats.files.json_values import Item, read_values
-from agentaudit.shared.formats.files.records import Record, is_event, rename, rival_answer, unwrap
+from agentaudit.shared.formats.files.records import (
+    Record,
+    is_event,
+    rename,
+    rival_answer,
+    unwrap,
+    wrapped_message,
+)
 from agentaudit.shared.formats.files.run_trees import RunTrees, tree_format
 from agentaudit.shared.formats.files.text import FileText
 from agentaudit.shared.formats.messages import read_messages
@@ -135,6 +142,8 @@ class FileReader:
             self._trees.add(line, record)
         elif chats.is_message(record):
             self._hold_message(item, record)
+        elif message := self._wrapped_message(record):
+            self._hold_message(item, message)
         elif (inner := unwrap(record))[0] is record or self._chosen_in(record):
             yield from self._read_record(line, record)
         elif wrappers < _MAX_WRAPPERS:
@@ -154,6 +163,15 @@ class FileReader:
             yield line, error
             return
         self._first_trace_line = self._first_trace_line or line
+
+    def _wrapped_message(self, record: Record) -> Record | None:
+        """Return the message in a row. Replies alone, as Ollama's, are each a run's result."""
+        message = wrapped_message(record)
+        if not message or self._chosen_in(record):
+            return None
+        if self._conversations or read_messages([message])[0].role != "assistant":
+            return message
+        return None
 
     def _hold_message(self, item: Item, message: Record) -> None:
         fields, sources = rename(message, self._chosen)

@@ -65,6 +65,16 @@ def unwrap(record: Record) -> list[Json]:
     return [record]
 
 
+def wrapped_message(record: Record) -> Record | None:
+    """Return the one message that a row of a chat's history wraps, with the row's time and ids."""
+    inner = decoded(record.get("message"))
+    if not isinstance(inner, dict) or len(read_messages([inner])) != 1:
+        return None
+    if _CONTENT & _match_keys(tuple(record)).keys():
+        return None
+    return inner | {key: value for key, value in record.items() if _is_lifted(key)}
+
+
 def _rows_of_columns(record: Record) -> list[Json]:
     """Return the rows of a table that is saved by column, as pandas and Ragas do."""
     columns = {}

@@ -58,7 +58,8 @@ def find_header(sample: str, chosen: Mapping[str, str]) -> Header | None:
             titles = list(map(_name, row))
             fields = [_field_of(title, chosen) for title in titles]
             known = len(set(fields) - {None})
-            if known > most and (known > 1 or "messages" in fields):
+            is_chat = "messages" in fields or ("conversation_id" in fields and "message" in titles)
+            if known > most and (known > 1 or is_chat):
                 best, most = Header(delimiter, number, titles, fields, rows[number + 1 :]), known
     return best
 

@@ -379,3 +379,34 @@ def test_two_columns_that_may_hold_the_answer_are_refused(send, columns):
 @pytest.mark.parametrize("other", [A, REPLY, {"status": 200}])
 def test_a_second_column_that_agrees_or_is_data_is_no_rival(send, other):
     assert dialogue(send(lines({"question": Q, "answer": A, "response": other}))) == [(Q, A)]
+
+
+@pytest.mark.parametrize("saved", [dict, json.dumps], ids=["object", "JSON text"])
+def test_rows_that_each_wrap_a_message_are_a_chat(send, saved):
+    rows = [{"sessionId": "s", "timestamp": WHEN, "message": saved(message)} for message in CHAT]
+    sent = send(lines(*rows))
+    assert [(run.user_input, run.answer) for run in sent.runs] == [("Hello", "Hi."), (Q, A)]
+    last = sent.runs[1]
+    assert (sent.code, last.conversation_id, last.instructions) == (0, "s", "Be brief.")
+    assert last.created_at.startswith("2025-03-01") and last.tool_calls[0]["result"] == "30 days"
+
+
+def test_a_table_of_langchain_s_chat_history(send):
+    said = [("a", "human", Q), ("b", "human", "Hello"), ("a", "ai", A), ("b", "ai", "Hi.")]
+    table = io.StringIO()
+    csv.writer(table).writerows(
+        [("id", "session_id", "message")]
+        + [
+            (number, session, json.dumps({"type": role, "data": {"content": text}}))
+            for number, (session, role, text) in enumerate(said)
+        ]
+    )
+    runs = [
+        (run.conversation_id, run.user_input, run.answer) for run in send(table.getvalue()).runs
+    ]
+    assert runs == [("a", Q, A), ("b", "Hello", "Hi.")]
+
+
+def test_wrapped_replies_with_no_question_stay_separate_runs(send):
+    replies = [{"model": "m", "message": {"role": "assistant", "content": text}} for text in "ab"]
+    assert [run.answer for run in send(lines(*replies)).runs] == ["a", "b"]
