@@ -100,25 +100,23 @@ CASES = {
     "search: 33%, and user": lambda n: {"q": "refund", "user_id": f"user-{label_of(n, 50)}"},
     "search: 1%, and status": lambda n: {"q": "voucher", "status": "failed"},
 }
+# The JSON route does a part of the page's work, so only the hardest cases are repeated for it.
+JSON_CASES = ("list", "tool and model", "two findings", "search: 0.1%", "search: 1%, and status")
 
 
-def urls(route):
+def urls():
     """Return for each case what gives its URL, from the number of a log."""
 
     def listing(path, case):
         return lambda n: f"{path}?{urlencode(case(n), doseq=True)}"
 
-    if route == "json":
-        cases = {name: listing("/api/v1/logs", case) for name, case in CASES.items()}
-        return cases | {
-            "detail": lambda n: f"/api/v1/logs/{n + 1}",
-            "totals": listing("/api/v1/stats", lambda n: {"group_by": "model"}),
-        }
-    cases = {name: listing("/audit/", case) for name, case in CASES.items()}
-    return cases | {
-        "detail": lambda n: f"/audit/{n + 1}/",
-        "overview": listing("/audit/overview", lambda n: {}),
-        "overview, other zones": listing("/audit/overview", lambda n: {"tz": ZONES[n % 3]}),
+    return {
+        **{f"page: {name}": listing("/audit/", case) for name, case in CASES.items()},
+        "page: detail": lambda n: f"/audit/{n + 1}/",
+        "page: overview": lambda n: "/audit/overview",
+        "page: overview, other zones": lambda n: f"/audit/overview?tz={ZONES[n % 3]}",
+        **{f"json: {name}": listing("/api/v1/logs", CASES[name]) for name in JSON_CASES},
+        "json: totals": lambda n: "/api/v1/stats?group_by=model",
     }
 
 
@@ -175,20 +173,19 @@ def report(title, clients, options):
     """Print a row for each case, and return how many ratios are over the target."""
     print(f"\n| {title}: p95, ms | {SMALL:,} | {options.large:,} | Ratio |\n|---|---|---|---|")
     rows = []
-    for route in options.route or ("json", "page"):
-        for name, url_of in urls(route).items():
-            label = f"{route}: {name}"
-            if not re.search(options.only, label):
-                continue
-            (small, large), replies = p95s(clients, url_of, options.repeats)
-            for texts in replies:
-                has_runs = any(HAS_RUNS.search(text) for text in texts)
-                assert has_runs == ("in no log" not in name), f"{label} is not as intended"
-            if any("Newest runs counted" in text for text in replies[-1]):
-                label += " (counts only the newest)"
-            rows.append((large / small, large, label))
-            ratio = f"{large / small:.1f}{' (missed)' * (large > TARGET * small)}"
-            print(f"| {label} | {small:.1f} | {large:.1f} | {ratio} |", flush=True)
+    for name, url_of in urls().items():
+        if not re.search(options.only, name):
+            continue
+        (small, large), replies = p95s(clients, url_of, options.repeats)
+        for texts in replies:
+            has_runs = any(HAS_RUNS.search(text) for text in texts)
+            assert has_runs == ("in no log" not in name), f"{name} does not show what it should"
+        rows.append((large / small, large, name))
+        note = " (counts only the newest)" * any("Newest runs" in text for text in replies[-1])
+        ratio = f"{large / small:.1f}{' (missed)' * (large > TARGET * small)}"
+        print(f"| {name}{note} | {small:.1f} | {large:.1f} | {ratio} |", flush=True)
+    if not rows:
+        return 0
     ratios, times, _ = zip(*rows, strict=True)
     print(
         f"\n{len(rows)} cases. Median ratio {statistics.median(ratios):.1f}, highest"
@@ -272,7 +269,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--database", action="append", choices=("sqlite", "postgresql"))
-    parser.add_argument("--route", action="append", choices=("json", "page"))
     parser.add_argument("--large", type=int, default=1_000_000)
     parser.add_argument("--repeats", type=int, default=20)
     parser.add_argument("--rate", type=int, default=20, help="logs a second; 0 skips that round")
