@@ -3,9 +3,11 @@ import subprocess
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from click.testing import CliRunner
 
 import agentaudit.worker.traces.tables
 from agentaudit import SetupError
+from agentaudit.cli.status import status
 from agentaudit.shared.store.database import REVISION
 from agentaudit.shared.store.tables import schema
 from agentaudit.worker.migrations import migrate
@@ -35,6 +37,13 @@ def test_a_worker_starts_without_alembic_on_a_current_database(engine, redis_ser
     done = agentaudit("worker", "--burst")
     assert done.returncode == 0 and "sqlalchemy" in done.stderr
     assert "alembic" not in done.stderr
+
+
+def test_status_says_that_a_database_needs_migrating(engine, redis_server):
+    with engine.begin() as connection:
+        connection.exec_driver_sql("UPDATE agentaudit_version SET version_num = '0001'")
+    result = CliRunner().invoke(status)
+    assert result.exit_code == 1 and "Run `agentaudit migrate`" in result.stderr
 
 
 def test_a_database_from_a_later_version_is_refused(engine):

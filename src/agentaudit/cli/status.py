@@ -11,7 +11,7 @@ from agentaudit.shared.queue.connection import check_server, open_redis, transla
 from agentaudit.shared.queue.health import durability_warnings, is_full, read_health
 from agentaudit.shared.queue.spool import all_spools
 from agentaudit.shared.settings import Settings
-from agentaudit.shared.store.database import check_exists, describe, open_database
+from agentaudit.shared.store.database import check_ready, describe, open_database
 
 
 @click.command()
@@ -45,7 +45,7 @@ def status(as_json: bool) -> None:
             )
     engine = open_database(settings, readonly=True)
     try:
-        check_exists(engine)
+        check_ready(engine)
     except SetupError as error:
         errors.append(str(error))
 
