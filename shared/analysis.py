@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from agentaudit.shared import jsontext
-from agentaudit.shared.attachments import without_attachments
+from agentaudit.shared.attachments import load_without_attachments, without_attachments
 from agentaudit.shared.event import instructions_of, is_unread
 from agentaudit.shared.explain import Argument, Run, Sentence, explain_run
 from agentaudit.shared.explain.cache import TextCache
-from agentaudit.shared.formats import Chunk
+from agentaudit.shared.formats import Chunk, read_chunks, read_tool_calls
 
 VERSION = 3  # raise it when findings would change, so that stored ones are rebuilt
 MAX_ANSWER_LENGTH = 50_000  # characters
@@ -127,8 +127,12 @@ def _read_turn(log: Any) -> Run:
 
 @TextCache  # each later turn of its conversation needs it again
 def _parse_turn(log_id: str, user_input: str, chunks: str, calls: str) -> Run:
-    lists = [without_attachments(jsontext.load(text)) for text in (chunks, calls)]
-    return Run(int(log_id), user_input, lists[0], lists[1])
+    return Run(
+        id=int(log_id),
+        user_input=user_input,
+        chunks=read_chunks(load_without_attachments(chunks)),
+        calls=read_tool_calls(load_without_attachments(calls)),
+    )
 
 
 def _text(value: Any) -> str:

@@ -29,7 +29,8 @@ _BARE_FILE = re.compile(rf"({'|'.join(_SIGNATURES)}){_BASE64.pattern}")
 _MEDIA_TYPE = re.compile(
     r"(?:input_)?(?:image|audio|video|file|document)(?:[_-]url)?|base64|binary"
 )
-_MAY_HOLD_MEDIA = re.compile(rf'"(?:{_MEDIA_TYPE.pattern}|inline_?[dD]ata)\\*"')
+_MEDIA_NAME = re.compile(rf'"(?:{_MEDIA_TYPE.pattern}|inline_?[dD]ata)\\*"')
+_MEDIA_WORDS = ("image", "audio", "video", "file", "document", "base64", "binary", "inline")
 _MIME_KEYS = ("media_type", "mediaType", "mime_type", "mimeType")
 _DESCRIPTIVE_KEYS = ("type", "source_type", "detail", "format", *_MIME_KEYS)
 
@@ -50,12 +51,25 @@ def without_base64(value: Json) -> Json:
 
 def without_attachments(value: Json) -> Json:
     """Replace files in base64, and turn a model's content blocks that hold files into text."""
+    if isinstance(value, list):
+        return load_without_attachments(jsontext.dump(value))
     value = without_base64(value)
-    if isinstance(value, str):
-        return _flattened_text(value)
-    if isinstance(value, list) and _MAY_HOLD_MEDIA.search(jsontext.dump(value)):
-        return [_flattened(item) for item in value]
-    return value
+    return _flattened_text(value) if isinstance(value, str) else value
+
+
+def load_without_attachments(text: str) -> list[Json]:
+    """Do the same for a list that is given as JSON."""
+    text = without_base64(text)
+    items: list[Json] = jsontext.load(text)
+    if _may_hold_media(text):
+        return [_flattened(item) for item in items]
+    return items
+
+
+def _may_hold_media(text: str) -> bool:
+    if '"' not in text or not any(word in text for word in _MEDIA_WORDS):
+        return False  # the pattern would be tried at every quote
+    return bool(_MEDIA_NAME.search(text))
 
 
 def _for_data_url(url: re.Match[str]) -> str:
@@ -92,7 +106,7 @@ def _flattened(value: Json) -> Json:
 
 def _flattened_text(text: str) -> str:
     """Flatten content blocks that were stored as JSON in a string."""
-    if not _MAY_HOLD_MEDIA.search(text):
+    if not _may_hold_media(text):
         return text
     blocks = decoded(text)
     if isinstance(blocks, str):

@@ -31,7 +31,7 @@ def find_arguments(documents: list[Document]) -> list[tuple[Passage, Term]]:
 
 def _first_passages(arguments: Document) -> Iterable[Passage]:
     if len(arguments.text) <= _MAX_LENGTH:
-        return arguments.passages
+        return arguments.read()
     return read_passages(arguments, 0, _MAX_LENGTH)
 
 

@@ -15,7 +15,7 @@ class TextCache(Generic[Result]):
 
     def __init__(self, function: Callable[..., Result]) -> None:
         self._function = function
-        self._results: OrderedDict[tuple[str, ...], Result] = OrderedDict()
+        self._results: OrderedDict[tuple[str, ...], tuple[Result, int]] = OrderedDict()
         self._size = 0
         self._lock = Lock()
 
@@ -23,17 +23,14 @@ class TextCache(Generic[Result]):
         with self._lock:
             if texts in self._results:
                 self._results.move_to_end(texts)
-                return self._results[texts]
+                return self._results[texts][0]
         result = self._function(*texts)
-        size = _size(texts)
+        size = 20 + sum(map(len, texts))  # an empty text takes room too
         with self._lock:
             if size <= MAX_CHARACTERS // 2 and texts not in self._results:
-                self._results[texts] = result
+                self._results[texts] = result, size
                 self._size += size
             while self._size > MAX_CHARACTERS:
-                self._size -= _size(self._results.popitem(last=False)[0])
+                _, (_, freed) = self._results.popitem(last=False)
+                self._size -= freed
         return result
-
-
-def _size(texts: tuple[str, ...]) -> int:
-    return 20 + sum(map(len, texts))  # an empty text takes room too

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ _WISH = re.compile("budget|limit|request|prefer|asked|after|before|预算|要求
 _CONDITION = re.compile(r"\b(?:[Ii]f|unless|[Ww]hen)\b|如果|若|除非|[?？]$")
 _CURRENCY = re.compile(rf"(?<![a-z])(?:{lexicon.any_of(lexicon.CURRENCIES)})(?![a-z])")
 _SHARING_A_SIGN = {"$": {"usd", "cad", "aud", "hkd"}, "¥": {"cny", "jpy"}}
+
+_terms_of = lru_cache(maxsize=16)(read_terms)  # a passage is compared with clause after clause
 
 
 class Conflict(NamedTuple):
@@ -135,7 +138,7 @@ def _answers(match: Match, field: Passage, holder: Passage) -> bool:
 
 def _in_same_place(terms: list[Term], term: Term, passage: Passage) -> bool:
     """Say whether a figure of its sort stands before the same unit, or after the same word."""
-    place, theirs = terms.index(term), read_terms(passage.text)
+    place, theirs = terms.index(term), _terms_of(passage.text)
     step = 1 if place + 1 < len(terms) and terms[place + 1].clause == term.clause else -1
     return any(
         other.sort == term.sort and theirs[i + step].hint == terms[place + step].hint != ""
@@ -244,7 +247,7 @@ def _other_words(match: Match, passage: Passage) -> Iterator[Conflict]:
         yield from _opposite_state(match, passage)
         left = [term.kind for term in claim.among(~match.covered)]
         if left == ["name"] and claim.is_short and match.covered == hits:
-            names = (term for term in read_terms(passage.text) if term.kind == "name")
+            names = (term for term in _terms_of(passage.text) if term.kind == "name")
             if any(claim.keys.isdisjoint(name.needs) for name in names):
                 yield Conflict("other_value", passage)
     for clause in claim.clauses.values() if claim.denies or NEGATION in passage.values else ():
@@ -259,9 +262,11 @@ def _other_words(match: Match, passage: Passage) -> Iterator[Conflict]:
 
 def _flips(clause: list[Term], passage: Passage) -> bool:
     """Say whether a passage has a clause's terms side by side, and only one side negates them."""
+    if NEGATION not in passage.values and not any(term.negated for term in clause):
+        return False
     sides = [
         [term for term in terms if term.kind != "light" or term.negated]
-        for terms in (clause, read_terms(passage.text))
+        for terms in (clause, _terms_of(passage.text))
     ]
     for ours, others in sides, sides[::-1]:
         for i in (i for i, t in enumerate(ours) if t.negated and t.kind not in ("figure", "name")):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -25,8 +24,8 @@ class Run:
 
     id: int
     user_input: str
-    retrieved_chunks: list[Json]
-    tool_calls: list[Json]
+    chunks: list[Chunk]
+    calls: list[ToolCall]
     final_answer: str = ""  # left out of an earlier turn, as are its instructions
     instructions: str = ""
     documents: dict[int, list[Document]] = field(default_factory=dict, compare=False, repr=False)
@@ -38,18 +37,10 @@ class Run:
         return cls(
             id=0,
             user_input=as_text(_get(run, "user_input")),
-            retrieved_chunks=_items(_get(run, "references", "retrieved_chunks")),
-            tool_calls=_items(_get(run, "tool_calls")),
+            chunks=read_chunks(_items(_get(run, "references", "retrieved_chunks"))),
+            calls=read_tool_calls(_items(_get(run, "tool_calls"))),
             instructions=as_text(_get(run, "instructions")),
         )
-
-    @cached_property
-    def chunks(self) -> list[Chunk]:
-        return read_chunks(self.retrieved_chunks)
-
-    @cached_property
-    def calls(self) -> list[ToolCall]:
-        return read_tool_calls(self.tool_calls)
 
 
 @dataclass
@@ -67,7 +58,7 @@ def gather(run: Run, earlier: Sequence[Run]) -> Gathered:
         if size > _ENOUGH_CHARACTERS or len(found.documents) > _ENOUGH_DOCUMENTS:
             found.complete = False
             break
-        if max(len(one.retrieved_chunks), len(one.tool_calls)) > _MAX_ITEMS:
+        if max(len(one.chunks), len(one.calls)) > _MAX_ITEMS:
             found.complete = False
         if number == len(earlier):
             documents = list(_documents(one, None, number))
@@ -110,9 +101,7 @@ def _documents(run: Run, turn: int | None, number: int) -> Iterator[Document]:
     for chunk in run.chunks[: _MAX_ITEMS + 1]:
         place = Source("reference", chunk.index, 0, 0, "text", turn)
         yield Document(place, chunk.text, (number, -1), chunk.title)
-    for step, call in enumerate(run.calls):
-        if call.index > _MAX_ITEMS:
-            return
+    for step, call in enumerate(run.calls[: _MAX_ITEMS + 1]):
         texts: dict[Part, str] = {"arguments": call.arguments_text}
         if call.error:
             texts["error"] = call.error

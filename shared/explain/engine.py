@@ -59,7 +59,7 @@ def explain_run(answer: str, run: Run, earlier: Sequence[Run] = ()) -> Explanati
     found = gather(run, earlier)
     fits = prefilter.fits(found.documents)
     if fits:
-        reader = chain.from_iterable(document.passages for document in found.documents)
+        reader = chain.from_iterable(document.read() for document in found.documents)
     else:
         found.documents = unread_copies(found.documents)
         excerpts = prefilter.excerpts(found.documents, list(claims.values()))
@@ -74,7 +74,7 @@ def explain_run(answer: str, run: Run, earlier: Sequence[Run] = ()) -> Explanati
     for assessment in assess(list(_matches(claims, evidence)), evidence, Failures(found.documents)):
         sentence = decide(assessment, scoring.MODEL)
         if assessment.match.claim.marks:
-            citations = _citations(assessment.match, sentence, len(run.retrieved_chunks), from_zero)
+            citations = _citations(assessment.match, sentence, len(run.chunks), from_zero)
             sentence = replace(sentence, citations=tuple(citations))
         sentences.append(sentence)
     if next(reader, None) or not (found.complete and fits):

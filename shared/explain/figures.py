@@ -163,14 +163,14 @@ def _id(match: Found) -> Iterator[Figure]:
 
 def _number(match: Found) -> Iterator[Figure]:
     text, (start, end) = match.string, match.span()
-    digits, scale = match["digits"].replace(",", ""), numerals.scale(match["scale"] or "")
+    digits, scale = match["digits"].replace(",", ""), numerals.scale(match["scale"])
     before = _BACKWARDS.match(text[max(start - 20, 0) : start].lower()[::-1])
     assert before is not None
     if before["tail"] and len(digits) == 4:
         yield Figure(start, end, "id", (f"*{digits}", f"#{digits}"), (f"*{digits}",))
         return
-    exact = Decimal(digits) * scale
-    needs = [_key(exact) if len(digits) < 25 else f"#{digits}"]
+    exact, key, also_offered = _read_digits(digits, scale)
+    needs = [key]
     after = _UNIT_AFTER.match(text[end : end + 10].lower())
     unit = CURRENCIES.get((before["unit"] or "")[::-1] or (after[1] if after else ""), "")
     if match["percent"]:
@@ -180,11 +180,12 @@ def _number(match: Found) -> Iterator[Figure]:
         needs.append(f"@-{digits}")
     if len(digits) == 2 and _SEASON.fullmatch(text, start - 5, start):  # 2023–24
         needs.append(f"#{text[start - 5 : start - 3]}{digits}")
-    if (
-        before["name"] and not text[start - before.end() : start].islower()
-    ):  # "GTA 6" is also written "GTA6"
-        needs.append(f"={before['name'][::-1]}{digits}")
-    offers = [*(key for key in needs if key[0] != "@"), *_also_offered(digits, scale, unit)]
+    if before["name"] and not text[start - before.end() : start].islower():
+        needs.append(f"={before['name'][::-1]}{digits}")  # "GTA 6" is also written "GTA6"
+    offers = [key for key in needs if key[0] != "@"]
+    if unit and unit != "%":
+        offers.append(MONEY)
+    offers += also_offered
     value = -float(exact) if before["minus"] or before["minus_too"] else float(exact)
     step = scale / 10 ** len(digits.partition(".")[2])
     if before["hedge"] or text[end : end + 1] in ("多", "余"):
@@ -197,9 +198,15 @@ def _number(match: Found) -> Iterator[Figure]:
         yield Figure(start, end, "number", tuple(needs), tuple(offers), value, unit, step)
 
 
-def _also_offered(digits: str, scale: int, unit: str) -> Iterator[str]:
-    if unit and unit != "%":
-        yield MONEY
+@lru_cache(maxsize=2000)
+def _read_digits(digits: str, scale: int) -> tuple[Decimal, str, list[str]]:
+    """Return a number, its key, and the other keys that it offers."""
+    exact = Decimal(digits) * scale
+    key = _key(exact) if len(digits) < 25 else f"#{digits}"
+    return exact, key, list(_also_offered(digits, scale))
+
+
+def _also_offered(digits: str, scale: int) -> Iterator[str]:
     if scale > 1:  # "3 to 5 million" scales both ends
         yield _key(Decimal(digits))
     if len(digits) > 4:

@@ -30,29 +30,32 @@ class Evidence:
         for passage in self.passages:
             if passage.record and not passage.document.is_arguments:
                 self.fields[passage.name].append(passage)
-        self.keys: set[str] = set()  # of those that the terms look for, the ones that are there
         self.postings: defaultdict[str, list[Passage]] = defaultdict(list)
-        wanted = {key for term in terms for key in term.needs}
-        self._index(wanted, {term.hint for term in terms})
+        self._index({key for term in terms for key in term.needs})
+        rounded: set[str] = set()
         for term in terms:
-            if term.figure and term.figure.step and self.keys.isdisjoint(term.needs):
-                term.needs += self._rounding_to(term.figure)
-        if rounded := {key for term in terms if term.figure for key in term.needs} - wanted:
-            self._index(rounded, set())
-        self.keys.update(*{passage.label for passage in self.passages})
+            if term.figure and term.figure.step and self.postings.keys().isdisjoint(term.needs):
+                near = self._rounding_to(term.figure)
+                term.needs += near
+                rounded.update(near)
+        if rounded:
+            self._index(rounded.difference(self.postings))
+        # Of the keys that the terms look for, at least those that are there.
+        self.keys = set(self.postings).union(*{passage.label for passage in self.passages})
         topics = {one.topic for one in self.documents if not one.failed}
         self.keys.update(*(read_name(topic).keys for topic in topics))
 
-    def _index(self, wanted: set[str], hints: set[str]) -> None:
-        asked, postings = wanted | hints, self.postings
+    def look_for(self, keys: set[str]) -> None:
+        """Add those of the keys that some passage has to `keys`."""
+        self.keys.update(*[keys.intersection(passage.values) for passage in self.passages])
+
+    def _index(self, wanted: set[str]) -> None:
+        postings = self.postings
         for passage in self.passages:
-            keys = asked.intersection(passage.values)
-            if not (keys or passage.flag):
-                continue
-            self.keys |= keys
+            keys = wanted.intersection(passage.values)
             if passage.flag:  # "has parking" names only the field
-                keys |= passage.name.head or passage.label
-            for key in keys & wanted:
+                keys |= wanted & (passage.name.head or passage.label)
+            for key in keys:
                 postings[key].append(passage)
         for holders in postings.values():
             del holders[MAX_HOLDERS:]

@@ -35,7 +35,9 @@ SCALE = (
 UNIT = re.compile(r"[天元岁]|小时|分钟|个月|个工作日|[ -](?:day|hour|minute|week|dollar|percent)")
 
 
-def scale(text: str) -> int:
+def scale(text: str | None) -> int:
+    if not text:
+        return 1
     product = (_LARGE | _ABBREVIATED).get(text, 1)
     for character in text:
         product *= _CHINESE_LARGE.get(character, 1)

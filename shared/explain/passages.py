@@ -88,6 +88,7 @@ class Document:
     arguments: "Document | None" = None  # those of the call that gave it
 
     def __post_init__(self) -> None:
+        self._passages: list[Passage] = []
         self.is_users = self.place.kind == "user_input"
         self.is_arguments = self.place.part == "arguments"
         # The record around all its fields. A result is about what its arguments name.
@@ -97,9 +98,12 @@ class Document:
         if self.place.turn is not None:
             self.rank *= 0.75 + self.order[0] / 10_000
 
-    @cached_property
-    def passages(self) -> "list[Passage]":
-        return list(read_passages(self, 0, len(self.text)))
+    def read(self) -> "list[Passage]":
+        """Return its passages. They are kept if they will be needed again, which makes a cycle."""
+        passages = self._passages or list(read_passages(self, 0, len(self.text)))
+        if self.place.turn is not None or self.is_arguments or self.place.kind == "instructions":
+            self._passages = passages
+        return passages
 
     @cached_property
     def lowered(self) -> str:

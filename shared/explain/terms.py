@@ -1,9 +1,10 @@
 """Cuts text into terms: English words, Chinese characters and figures."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, pairwise
+from itertools import chain, count, pairwise
 from operator import add
 from typing import Literal
 
@@ -17,7 +18,7 @@ _LETTERS = rf"[^\W\d_{_HAN}]{{1,40}}"
 _WORD = re.compile(rf"{_LETTERS}(?:-{_LETTERS}|(?<=n)['’]t\b)?")
 _ASCII_WORD = re.compile(r"[a-z]{1,40}(?:-[a-z]{1,40}|'t\b)?")  # the same, and quicker
 HAN = re.compile(f"[{_HAN}]")
-_HAN_RUN = re.compile(f"[{_HAN}]+")
+_HAN_RUN = re.compile(f"([{_HAN}]+)")
 _DIGIT = re.compile(r"[\d@]")
 _TOKEN = re.compile(
     rf" ?(?:(?P<word>[A-Za-z]{{1,40}}+(?=[ .,])|{_WORD.pattern})|(?P<figure>\x00\x01*)"
@@ -32,6 +33,7 @@ _OPENING = re.compile(r"[*_| ]*(?:[A-Za-z -]{1,30}\**:|\w)")
 _UNTIL = re.compile(r" ?(?:to|through|thru|[-–]) ?")
 _SPACES = bytes.maketrans(b"-.,;:!?()*\"'/", b" " * 13)
 _PREFIX = 5
+_LIGHT = "~"
 
 WORD = 3
 WEIGHTS = {"light": 1, "character": 2, "word": WORD, "name": 5, "figure": 6}
@@ -67,12 +69,15 @@ class Term:
 
 def read_keys(text: str) -> tuple[set[str], list[Figure]]:
     """Return the keys that a source's text offers, and its figures. It is quicker than terms."""
-    is_ascii = text.isascii()
-    words = (_ASCII_WORD if is_ascii else _WORD).findall(text.lower())
+    runs: list[str] = []
+    if text.isascii():
+        words = _ASCII_WORD.findall(text.lower())
+    else:
+        parts = _HAN_RUN.split(text)
+        words, runs = _WORD.findall(" ".join(parts[::2]).lower()), parts[1::2]
     keys = set(chain.from_iterable(map(_offers, words)))
-    runs = [] if is_ascii else _HAN_RUN.findall(text)
-    for run in runs:
-        keys.update(run, map(add, run, run[1:]))
+    for characters in map(list, runs):
+        keys.update(characters, map(add, characters, characters[1:]))
     if runs:
         keys.update(map(lexicon.key_of, lexicon.CHINESE_MEANING.findall(text)))
         if any(lexicon.CHINESE_NEGATOR.findall(text)):
@@ -125,6 +130,7 @@ def read_terms(text: str) -> list[Term]:
     opening = _OPENING.match(text)
     names_from = opening.end() if opening else 0
 
+    listed = {} if text.isascii() else _listed_characters(rest)
     terms: list[Term] = []
     negations: list[int] = []  # each is the position of the term that follows it
     first_in_reach = clause = 0
@@ -153,7 +159,16 @@ def read_terms(text: str) -> list[Term]:
             sort = figure.sort if figure.strict else ""
             terms.append(Term(start, figure.end, kind, figure.needs, clause, "", figure, sort))
         elif group == "han":
-            _add_characters(word, start, clause, terms, negations)
+            for at, character, needs in _with_pairs(word, start):
+                mark = listed.get(at)
+                if mark is None or mark == _LIGHT:
+                    if character not in lexicon.IGNORED:
+                        kind = "light" if mark else "character"
+                        terms.append(Term(at, at + 1, kind, needs, clause, character))
+                elif mark == NEGATION:
+                    negations.append(len(terms))
+                else:
+                    terms.append(Term(at, at + 1, "character", (mark, *needs), clause, character))
         elif group == "degrees":
             terms.append(
                 Term(start, token.end(), "light", (lexicon.key_of("temperature"),), clause)
@@ -162,25 +177,26 @@ def read_terms(text: str) -> list[Term]:
     return _with_days_between(text, terms) if "day" in text else terms
 
 
-def _add_characters(
-    run: str, offset: int, clause: int, terms: list[Term], negations: list[int]
-) -> None:
+def _listed_characters(text: str) -> dict[int, str]:
+    """Return what the lexicon says of a text's characters, by offset: a key, or one of two marks."""
+    listed: dict[int, str] = {}
+    for match in lexicon.LIGHT_CHINESE.finditer(text):
+        listed |= dict.fromkeys(range(*match.span()), _LIGHT)
+    for match in lexicon.CHINESE_MEANING.finditer(text):
+        listed |= dict.fromkeys(range(*match.span()), lexicon.key_of(match[0]))
+    for match in lexicon.CHINESE_NEGATOR.finditer(text):
+        if match[1]:
+            listed |= dict.fromkeys(range(*match.span()), NEGATION)
+    return listed
+
+
+def _with_pairs(run: str, offset: int) -> Iterable[tuple[int, str, tuple[str, ...]]]:
     """Chinese has no spaces, so a character is matched with the one before or after it."""
-    light = {i for match in lexicon.LIGHT_CHINESE.finditer(run) for i in range(*match.span())}
-    meanings = {
-        i: (lexicon.key_of(match[0]),)
-        for match in lexicon.CHINESE_MEANING.finditer(run)
-        for i in range(*match.span())
-    }
-    negators = {i for m in lexicon.CHINESE_NEGATOR.finditer(run) if m[1] for i in range(*m.span())}
-    pairs = list(map(add, run, run[1:])) or [run]
-    for i, character in enumerate(run):
-        if i in negators:
-            negations.append(len(terms))
-        elif character not in lexicon.IGNORED or i in meanings:
-            keys = (*meanings.get(i, ()), *pairs[max(i - 1, 0) : i + 1])
-            kind: TermKind = "light" if i in light and i not in meanings else "character"
-            terms.append(Term(offset + i, offset + i + 1, kind, keys, clause, character))
+    characters = list(run)
+    pairs = list(map(add, characters, characters[1:]))
+    if not pairs:
+        return [(offset, run, (run,))]
+    return zip(count(offset), characters, [(pairs[0],), *pairwise(pairs), (pairs[-1],)])
 
 
 def _negate(terms: list[Term], first: int, negations: list[int]) -> None:

@@ -50,6 +50,7 @@ class Assessment:
 
 def assess(matches: list[Match], evidence: Evidence, failures: Failures) -> list[Assessment]:
     """Check each claim's values, and measure its wording."""
+    evidence.look_for({term.hint for match in matches for term in match.missing})
     calculator = Calculator(matches, evidence)
     assessments = [Assessment(match) for match in matches]
     claims = sum(match.claim.stance == "asserts" for match in matches)

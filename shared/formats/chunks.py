@@ -1,6 +1,7 @@
 """Reads retrieved chunks: their text, title, source and score."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import sha256
 
 from agentaudit.shared.formats.values import Aliases, as_list, as_number, as_text, decoded, display
@@ -43,7 +44,7 @@ class Chunk:
     known: bool = True
     raw: Json = field(default=None, repr=False, hash=False)
 
-    @property
+    @cached_property
     def document(self) -> str:
         """The source, or else the title, or else the opening words and a digest of all words."""
         if self.source or self.title:
