@@ -178,7 +178,7 @@ def read_terms(text: str) -> list[Term]:
 
 
 def _listed_characters(text: str) -> dict[int, str]:
-    """Return what the lexicon says of a text's characters, by offset: a key, or one of two marks."""
+    """Return what the lexicon says of a text's characters, by offset: a key or a mark."""
     listed: dict[int, str] = {}
     for match in lexicon.LIGHT_CHINESE.finditer(text):
         listed |= dict.fromkeys(range(*match.span()), _LIGHT)
