@@ -17,6 +17,13 @@ def get(url, token=None, body=None):
         return json.loads(text) if reply.headers.get_content_subtype() == "json" else text
 
 
+def is_serving():
+    try:
+        return get(f"http://127.0.0.1:{Settings.load().port}/healthz")
+    except OSError:
+        return False
+
+
 def until_ready(process):
     eventually(lambda: "Ready." in process.output() or process.poll() is not None, 900)
     assert process.poll() is None, process.output()
