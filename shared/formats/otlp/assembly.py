@@ -9,7 +9,13 @@ from typing import Any
 from agentaudit.shared import jsontext
 from agentaudit.shared.formats.messages import read_messages
 from agentaudit.shared.formats.otlp.conventions import WORDS, capture_setting
-from agentaudit.shared.formats.otlp.dialogue import Ending, read_ending, read_question, work_in
+from agentaudit.shared.formats.otlp.dialogue import (
+    Ending,
+    apply_empty_reply,
+    read_ending,
+    read_question,
+    work_in,
+)
 from agentaudit.shared.formats.otlp.retrieval import read_retrieval
 from agentaudit.shared.formats.otlp.side_calls import (
     find_side_calls,
@@ -86,6 +92,8 @@ def _event(turn: Turn, side_calls: set[Node], is_last: bool) -> dict[str, Any]:
     if root and root.failed and ends_with_root and ending.status in ("success", "failed"):
         ending.status, ending.cause = "failed", root
     uses = _without_answer_tool(read_tool_uses(nodes, side_calls), ending)
+    if question:  # else the sender leaves all text out
+        apply_empty_reply(ending)
     author = ending.author.lineage()[::-1] if ending.author else []
     candidates = [node for node in (*author, *outermost) if node.kind in ("model", "agent")]
     model = next((node for node in candidates if node.model), None)
@@ -170,7 +178,7 @@ def _error(ending: Ending, nodes: list[Node]) -> str:
     """Return why the run failed. A web framework's span often says only that it did."""
     failure = ending.cause
     if ending.status != "failed" or failure is None:
-        return ""
+        return ending.error
     if failure.exception or failure.span["status_message"]:
         return failure.error
     below = (node for node in reversed(nodes) if node.failed and failure in node.ancestors())

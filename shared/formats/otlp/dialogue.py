@@ -8,11 +8,11 @@ import re
 from dataclasses import dataclass
 
 from agentaudit.shared import jsontext
-from agentaudit.shared.formats.messages import read_messages, split_reasoning
+from agentaudit.shared.formats.messages import read_messages, read_stop, split_reasoning
 from agentaudit.shared.formats.otlp.conventions import MEMBERS, WORDS, member
 from agentaudit.shared.formats.otlp.side_calls import quotes
 from agentaudit.shared.formats.otlp.tree import CONTAINERS, WORK, Node
-from agentaudit.shared.formats.values import decoded, display
+from agentaudit.shared.formats.values import as_list, decoded, display
 from agentaudit.shared.jsontext import Json
 
 _PROMPTS = [re.compile(pattern) for pattern in WORDS["prompts"]]
@@ -30,6 +30,8 @@ class Ending:
     """The model call that wrote the answer, or else the last one."""
     structured: Json = None
     raw: Json = None
+    error: str = ""
+    """Why it failed, if no span did."""
 
 
 def work_in(nodes: list[Node]) -> list[Node]:
@@ -88,6 +90,19 @@ def read_ending(nodes: list[Node], work: list[Node], side_calls: set[Node]) -> E
     ending.author = next(reversed(authors or [n for n in main if n.kind == "model"]), None)
     _apply_stop(ending, nodes, last)
     return ending
+
+
+def apply_empty_reply(ending: Ending) -> None:
+    """Mark a run whose last reply was cut to nothing, or holds only the model's reasoning."""
+    author = ending.author
+    if ending.answer or ending.structured or ending.status != "success" or author is None:
+        return
+    replies = author.outputs or read_messages(author.first("output"))
+    if any(reply.reasoning for reply in replies) and not author.calls_tools:
+        ending.status = "unread"
+    for reason in [*as_list(author.first("finish_reason")), *(r.finish_reason for r in replies)]:
+        if stop := read_stop(reason, has_answer=False):
+            ending.status, ending.error = stop["status"], stop.get("error", "")
 
 
 def _runs_without_model(node: Node) -> bool:

@@ -117,6 +117,23 @@ def test_a_reply_that_says_it_was_filtered_is_blocked(text):
     assert event["agent_result"]["status"] == "blocked"
 
 
+@pytest.mark.parametrize(
+    ("text", "reason", "status", "answer"),
+    [
+        ("", "length", "failed", ""),
+        ("Yes, you", "length", "success", "Yes, you"),
+        ('Thought: I know.\n<code>\nfinal_answer("Yes.")\n', "stop", "success", "Yes."),
+        ("Thought: I know.\n<code>\nfinal_answer(found)\n", "stop", "unread", ""),
+    ],
+)
+def test_a_cut_reply_or_a_thought_is_no_answer(text, reason, status, answer):
+    attributes = chat([says("user", Q1)], says("assistant", text))
+    [event] = events_of(*under({}, attributes | {"gen_ai.response.finish_reasons": [reason]}))
+    result = event["agent_result"]
+    assert (result["status"], result["answer"]) == (status, answer)
+    assert ("length" in result["error"]) == (status == "failed")
+
+
 def test_a_user_may_ask_for_a_title():
     question = "Write a title for my essay on shoes."
     assert pairs(*under({}, call(question, "Soles"))) == [(question, "Soles")]
