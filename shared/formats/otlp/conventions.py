@@ -106,25 +106,28 @@ def _ending_in(attributes: dict[str, Json], suffix: str) -> Json:
 
 
 def _unflattened(attributes: dict[str, Json], prefix: str) -> Json:
+    """Return the list that was flattened into names such as `prefix.0.a`, or None."""
     tree: dict[str, Json] = {}
     for name in [name for name in attributes if name.startswith(prefix)]:
         rest = name.removeprefix(prefix)
         for flat, nested in _NESTED.items():
             rest = rest.replace(flat, nested)
-        *path, leaf = rest.split(".", _MAX_LEVELS)
-        if not (path[0] if path else leaf).isdecimal() or attributes[name] in WORDS["withheld"]:
+        path = rest.split(".", _MAX_LEVELS)
+        value = attributes[name]
+        if not path[0].isdecimal() or value in WORDS["withheld"]:
             continue
-        branch = tree
+        leaf, branch = path.pop(), tree
         for key in path:
             if not isinstance(branch.get(key), dict):
                 branch[key] = {}
             branch = branch[key]
-        branch[leaf] = attributes[name]
+        branch[leaf] = value
     return _with_lists(tree) if tree else None
 
 
 def _with_lists(tree: dict[str, Json]) -> Json:
+    """Return a copy in which each object whose keys are all numbers is a list."""
     tree = {key: _with_lists(v) if v and isinstance(v, dict) else v for key, v in tree.items()}
-    if all(key.isdecimal() for key in tree):
-        return [tree[key] for key in sorted(tree, key=lambda digits: (len(digits), digits))]
+    if all(map(str.isdecimal, tree)):
+        return [tree[key] for key in sorted(sorted(tree), key=len)]
     return tree

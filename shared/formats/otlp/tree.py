@@ -10,7 +10,7 @@ from agentaudit.shared.formats.messages import Message, read_message, read_messa
 from agentaudit.shared.formats.otlp import conventions
 from agentaudit.shared.formats.otlp.conventions import EVENT_ROLES, PATTERNS, WORDS
 from agentaudit.shared.formats.usage import Usage, read_usage
-from agentaudit.shared.formats.values import as_list, decoded, without_empty
+from agentaudit.shared.formats.values import as_list, decoded
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.spans import LOG_RECORD, Span
 
@@ -120,7 +120,7 @@ class Node:
         """The tokens that it reports. An embedding's are not the run's."""
         if self.kind == "embedding":
             return None
-        counts = without_empty({name: self.first(name) for name in _TOKENS})
+        counts = {name: self.first(name) for name in _TOKENS if self._paths[name]}
         usage = read_usage(counts or None)
         if usage is None and self.kind == "model":
             return next(filter(None, map(read_usage, map(decoded, self.values("usage")))), None)
@@ -232,7 +232,7 @@ class Node:
         has_error = self.span["failed"] or self.first("error_type") is not None
         cause = self.error[:200]
         for outcome in ("paused", "blocked"):
-            if PATTERNS[outcome].search(cause):
+            if cause and PATTERNS[outcome].search(cause):
                 return outcome
         if self.kind == "guardrail" and self._has_tripped(has_error):
             return "blocked"
