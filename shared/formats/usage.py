@@ -28,10 +28,10 @@ _CACHE_WRITE = Aliases(
 )
 # Anthropic, Bedrock and Langfuse count these apart from the input, and Gemini from the output.
 _EXTRA_CACHE_READ = Aliases(
-    "cache_read_input_tokens cacheReadInputTokens input_cache_read input_cached_tokens"
+    "cache_read_input_tokens cacheReadInputTokens input_cache_read input_cached_tokens cacheRead"
 )
 _EXTRA_CACHE_WRITE = Aliases(
-    "cache_creation_input_tokens cacheWriteInputTokens input_cache_creation"
+    "cache_creation_input_tokens cacheWriteInputTokens input_cache_creation cacheWrite"
 )
 _EXTRA_OUTPUT = Aliases("thoughts_token_count thoughtsTokenCount")
 _MAX_COUNT = 10**12  # so that sums fit a database's integer

@@ -67,12 +67,13 @@ def unwrap(record: Record) -> list[Json]:
 
 def wrapped_message(record: Record) -> Record | None:
     """Return the one message that a row of a chat's history wraps, with the row's time and ids."""
-    inner = decoded(record.get("message"))
+    key = message_key(tuple(record))
+    inner = key and decoded(record[key])
     if not isinstance(inner, dict) or len(read_messages([inner])) != 1:
         return None
     if _CONTENT & _match_keys(tuple(record)).keys():
         return None
-    return inner | {key: value for key, value in record.items() if _is_lifted(key)}
+    return inner | {name: value for name, value in record.items() if _is_lifted(name)}
 
 
 def _rows_of_columns(record: Record) -> list[Json]:
@@ -152,6 +153,12 @@ def _reply_text(cell: Json) -> str | None:
         return (value or "").strip()
     answer: str = read_turn(read_messages(value)).get("answer", "")
     return answer.strip() or None
+
+
+@lru_cache(maxsize=256)
+def message_key(keys: tuple[str, ...]) -> str:
+    """Return the key under which a row may wrap a message. Empty if it has none."""
+    return next((key for key in keys if _plain(key[:100]) == "message"), "")
 
 
 @lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.event.text import free_name, has_surrogate
-from agentaudit.shared.formats.files.records import Record, field_named, is_event
+from agentaudit.shared.formats.files.records import Record, field_named, is_event, message_key
 from agentaudit.shared.formats.files.text import encoding_error
 from agentaudit.shared.formats.spreadsheet import CUT_MARK, unescape_cell
 from agentaudit.shared.formats.values import decoded
@@ -58,8 +58,8 @@ def find_header(sample: str, chosen: Mapping[str, str]) -> Header | None:
             titles = list(map(_name, row))
             fields = [_field_of(title, chosen) for title in titles]
             known = len(set(fields) - {None})
-            is_chat = "messages" in fields or ("conversation_id" in fields and "message" in titles)
-            if known > most and (known > 1 or is_chat):
+            is_history = "conversation_id" in fields and message_key(tuple(titles))
+            if known > most and (known > 1 or "messages" in fields or is_history):
                 best, most = Header(delimiter, number, titles, fields, rows[number + 1 :]), known
     return best
 

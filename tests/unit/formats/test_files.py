@@ -395,7 +395,7 @@ def test_a_table_of_langchain_s_chat_history(send):
     said = [("a", "human", Q), ("b", "human", "Hello"), ("a", "ai", A), ("b", "ai", "Hi.")]
     table = io.StringIO()
     csv.writer(table).writerows(
-        [("id", "session_id", "message")]
+        [("id", "session_id", "Message")]
         + [
             (number, session, json.dumps({"type": role, "data": {"content": text}}))
             for number, (session, role, text) in enumerate(said)
@@ -410,3 +410,17 @@ def test_a_table_of_langchain_s_chat_history(send):
 def test_wrapped_replies_with_no_question_stay_separate_runs(send):
     replies = [{"model": "m", "message": {"role": "assistant", "content": text}} for text in "ab"]
     assert [run.answer for run in send(lines(*replies)).runs] == ["a", "b"]
+
+
+def test_a_session_log_in_camel_case(send):
+    call = {"type": "toolCall", "id": "1", "name": "policy", "arguments": {}}
+    usage = {"input": 3, "output": 10, "cacheRead": 500, "cacheWrite": 20}
+    messages = [
+        {"role": "user", "content": Q},
+        {"role": "assistant", "content": [call]},
+        {"role": "toolResult", "toolCallId": "1", "content": "30 days"},
+        {"role": "assistant", "content": A, "usage": usage},
+    ]
+    [run] = send(lines(*({"type": "message", "message": message} for message in messages))).runs
+    assert [(call["name"], call["result"]) for call in run.tool_calls] == [("policy", "30 days")]
+    assert (run.usage["input_tokens"], run.usage["cache_read_tokens"]) == (523, 500)
