@@ -31,6 +31,7 @@ import sqlalchemy as sa
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.backlog import progress
 from agentaudit.shared.store.database import open_database
+from agentaudit.shared.store.tables import logs
 from agentaudit.worker.derived.builder import Builder
 from tests.e2e.releases import AGENT, KILLED_MIGRATION, install_release
 from tests.e2e.visits import get, is_serving
@@ -220,7 +221,7 @@ def wait_for(check, process):
 
 
 def upgrade(settings, old, count, rate, cleanup):
-    """Follow the steps, with the two kills. Return the agent's receipts and when each step was."""
+    """Follow the steps, with the two kills. Return the agent's receipts, and the timings."""
 
     def start(*command):
         process = subprocess.Popen(command, stdout=sys.stderr)
@@ -277,7 +278,7 @@ def upgrade(settings, old, count, rate, cleanup):
     agent.stop()
     wait_for(is_serving, web)
     eventually(lambda: is_drained() and not builder.is_pending())
-    return agent.receipts, times
+    return agent.receipts, timings(engine, count, times)
 
 
 def is_drained():
@@ -299,10 +300,10 @@ def is_as_sent(log):
     return sent.items() <= log.items()
 
 
-def plain_count(logs):
+def plain_count(exported):
     """Return the figures of each scenario, and of the runs that a search should find."""
     totals = defaultdict(lambda: dict.fromkeys(FIGURES, 0))
-    for log in logs:
+    for log in exported:
         groups = [log["scenario_id"]]
         if RARE_WORD in log["user_input"]:
             groups.append(RARE_WORD)
@@ -321,8 +322,9 @@ def served_totals(settings):
     return {key: {name: group[name] for name in FIGURES} for key, group in groups.items()}
 
 
-def check(settings, backup, export, sent):
+def check(settings, backup, sent):
     """Return the faults of the upgraded database, each as a count."""
+    export = settings.data_dir / "logs.jsonl"
     verify = [*AGENTAUDIT, "verify", "--checkpoint", backup / "checkpoint.json"]
     with ThreadPoolExecutor() as pool:
         verifying = pool.submit(subprocess.run, verify, stdout=sys.stderr)
@@ -341,12 +343,11 @@ def check(settings, backup, export, sent):
     }
 
 
-def timings(export, times):
+def timings(engine, count, times):
     """Return each step's time, and how long the runs that were sent in it waited, in seconds."""
-    runs = [
-        (datetime.fromisoformat(log["created_at"]), datetime.fromisoformat(log["stored_at"]))
-        for log in read_logs(export)
-    ]
+    with engine.connect() as connection:
+        query = sa.select(logs.c.created_at, logs.c.stored_at).where(logs.c.id > count)
+        runs = connection.execute(query).all()
 
     def waits(start, end):
         sent_between = (each for each in runs if times[start] <= each[0] < times[end])
@@ -387,17 +388,11 @@ def main():
 
     with servers(options.database) as settings, ExitStack() as cleanup:
         restore(backup, settings)
-        receipts, times = upgrade(settings, old, options.logs, options.rate, cleanup)
-        export = settings.data_dir.parent / "logs.jsonl"
-        faults = check(settings, backup, export, options.logs + receipts.total())
-        report = {
-            "database": options.database,
-            "old_logs": options.logs,
-            "sent_meanwhile": receipts,
-            "seconds": timings(export, times),
-            "faults": faults,
-        }
-    print(json.dumps(report, indent=2))
+        receipts, seconds = upgrade(settings, old, options.logs, options.rate, cleanup)
+        report = {"database": options.database, "old_logs": options.logs, "sent": receipts}
+        print(json.dumps(report | {"seconds": seconds}, indent=2), flush=True)
+        faults = check(settings, backup, options.logs + receipts.total())
+    print(json.dumps({"faults": faults}, indent=2))
     raise SystemExit(1 if any(faults.values()) else 0)
 
 

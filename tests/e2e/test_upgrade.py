@@ -2,42 +2,32 @@
 
 import json
 import os
+import signal
 import subprocess
-import sys
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.e2e.checkouts import ROOT
-from tests.e2e.visits import get
+from agentaudit import AuditClient
+from agentaudit.api.app import create_app
+from agentaudit.shared.queue.health import read_health
+from agentaudit.shared.queue.jobs import enqueue
+from agentaudit.shared.queue.payloads import EvidencePayload, job_for
+from agentaudit.shared.store.database import write_transaction
+from agentaudit.worker.traces import TraceScheduler, stage
+from tests.e2e.releases import AGENT, KILLED_MIGRATION, RELEASES, install_release
+from tests.e2e.visits import get, is_serving
 from tests.events import event
 from tests.fixtures.make import RICH
 from tests.servers import agentaudit, eventually, free_port, stop
+from tests.trails import findings, span
 
 pytestmark = pytest.mark.slow
-
-RELEASES = {"1.0": "c4b2c75"}
-
-# For each line on its input, it records the event or waits for it, and prints the state.
-AGENT = """
-import json, sys, agentaudit
-audit = agentaudit.AuditClient()
-for line in sys.stdin:
-    given = json.loads(line)
-    reply = audit.record(**given) if isinstance(given, dict) else audit.wait(given, timeout=60)
-    print(reply.state, flush=True)
-"""
 
 
 @pytest.fixture(scope="module", params=RELEASES)
 def old_python(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    python = folder / "bin/python"
-    packages = [f"git+{ROOT.as_uri()}@{RELEASES[request.param]}", "psycopg[binary]"]
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    subprocess.run(
-        [sys.executable, "-m", "pip", "--python", python, "install", "-q", *packages], check=True
-    )
-    return python
+    return install_release(request.param, tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture
@@ -79,13 +69,6 @@ def request(path, body=None, token=None):
     return get(f"http://127.0.0.1:{os.environ['AUDIT_PORT']}{path}", token, body)
 
 
-def is_serving():
-    try:
-        return request("/healthz")
-    except OSError:
-        return False
-
-
 def post_span(trace_id, parent=""):
     attributes = {"openinference.span.kind": "LLM", "input.value": f"question {trace_id[0]}"}
     span = {"traceId": trace_id, "spanId": "cd" * 8, "parentSpanId": parent}
@@ -120,6 +103,9 @@ def test_all_that_a_release_stored_opens_while_its_client_sends(
     cut_off = old_agent(AUDIT_REDIS_URL=f"redis://127.0.0.1:{free_port()}/0")
     assert cut_off(event("spooled", **RICH)) == "spooled"
 
+    assert subprocess.run(KILLED_MIGRATION).returncode == -signal.SIGKILL
+    assert by_event_id(old("export")) == before
+
     monkeypatch.setenv("AUDIT_TRACE_TIMEOUT_SECONDS", "0.001")
     spawn("up")
     assert agent(event("during", **RICH)) == "queued"
@@ -147,3 +133,46 @@ def test_all_that_a_release_stored_opens_while_its_client_sends(
     proof = request("/api/v1/logs/1/proof", token=token)
     (tmp_path / "new-proof.json").write_text(json.dumps(proof))
     assert old("check-proof", tmp_path / "new-proof.json"), "an old log's proof keeps its format"
+
+
+def test_a_releases_worker_that_still_runs_loses_no_new_job(
+    old_python, both_databases, redis_server, spawn, request
+):
+    old_worker = spawn("worker", command=[old_python, "-m", "agentaudit"])
+    audit = AuditClient()
+    audit.record(**event("before"))
+    assert audit.wait("before", timeout=60).state == "stored"
+    context, work = request.getfixturevalue("context"), request.getfixturevalue("work")  # migrates
+    web = create_app().test_client()
+
+    steps = [{"kind": "model", "output": "Let me look."}]
+    audit.record(**event("during", instructions="Be brief.", steps=steps))
+    assert audit.wait("during", timeout=60).state == "stored"
+    audit.feedback("before", "down", "不对")
+    web.get("/api/v1/logs/1")
+    enqueue(redis_server.client, [job_for(EvidencePayload("ab" * 32))])
+    eventually(lambda: read_health(redis_server.client).dead_letters == 3)
+
+    old_worker.send_signal(signal.SIGSTOP)  # or it would store the trace itself
+    with write_transaction(context.engine) as connection:
+        stage(connection, [span(1, 1, "traced")], None, datetime.now(UTC))
+    scheduler = TraceScheduler(context, redis_server.client)
+    scheduler.schedule_at(datetime.now(UTC) + timedelta(hours=1))
+    old_worker.send_signal(signal.SIGCONT)
+    eventually(lambda: read_health(redis_server.client).dead_letters == 4)
+    scheduler.schedule_traces()
+    stop(old_worker)
+
+    assert agentaudit("failures", "list").stdout.count("holds neither an event nor spans") == 4
+    agentaudit("failures", "replay")
+    work()
+    assert read_health(redis_server.client).dead_letters == 0
+    [access] = json.loads(agentaudit("access", "--id", 1, "--json").stdout)
+    assert access["action"] == "view"
+    [note] = web.get("/api/v1/logs/1/notes").json["items"]
+    assert note["comment"] == "不对"
+    logs = by_event_id(web.get("/api/v1/export").text)
+    assert set(logs) == {"before", "during", f"{1:032x}"}
+    assert logs["during"]["metadata"] == {"instructions": "Be brief.", "steps": steps}
+    assert web.get("/api/v1/stats").json["total"]["runs"] == 3
+    assert findings(context.engine) == []
