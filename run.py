@@ -25,6 +25,8 @@ VENV, TOOLS = ROOT / ".venv", ROOT / ".tools"
 PYTHON = VENV / "bin" / "python"
 OUR_REDIS = VENV / "bin" / "redis-server"  # where `agentaudit up` looks, also when run directly
 OLDEST_PYTHON, OLDEST_REDIS = (3, 11), (6, 2)
+# A process for each core; a later `-n 0` overrides that. The long files come first, in order.
+IN_PARALLEL = ("-n", "logical", "--maxprocesses=4", "--dist=loadfile", "--no-loadscope-reorder")
 
 # apt with a state of its own, and without the hooks that would change the system's.
 APT_CONFIG = """
@@ -55,7 +57,11 @@ def main(arguments: list[str]) -> None:
         sys.exit(f"The set-up failed. Fix this, and run it again: {error}")
     if testing:
         os.chdir(ROOT)
-    module = ["pytest", *arguments[1:]] if testing else ["agentaudit", *arguments]
+        # Or each of the tests' processes would compile the source again.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        module = ["pytest", *IN_PARALLEL, *arguments[1:]]
+    else:
+        module = ["agentaudit", *arguments]
     os.execv(PYTHON, [str(PYTHON), "-P", "-m", *module])
 
 

@@ -1,13 +1,12 @@
 """What the browser tests share."""
 
-import pytest
 from axe_playwright_python.sync_playwright import Axe
 
 PHONE = {"width": 360, "height": 740}
 READERS = [
     {"locale": "en-US", "color_scheme": "light"},
-    pytest.param({"locale": "zh-CN", "color_scheme": "dark"}, marks=pytest.mark.slow),
-    pytest.param({"locale": "zh-CN", "viewport": PHONE}, marks=pytest.mark.slow),
+    {"locale": "zh-CN", "color_scheme": "dark"},
+    {"locale": "zh-CN", "viewport": PHONE},
 ]
 
 

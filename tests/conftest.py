@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +26,23 @@ from tests.servers import (
     postgres_programs,
     stop,
 )
+
+E2E = Path(__file__).with_name("e2e")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """End-to-end tests and tests on PostgreSQL are slow, unless they are marked `quick`."""
+    for item in items:
+        is_costly = item.path.is_relative_to(E2E) or needs_postgres(item)
+        if is_costly and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
+
+
+def needs_postgres(item):
+    if hasattr(item, "callspec") and item.callspec.params.get("both_databases") == "postgresql":
+        return True
+    return "postgres" in item.fixturenames
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.quick
 def test_a_run_from_another_folder_reaches_the_pages(both_databases, stack, tmp_path):
     (tmp_path / "api.py").write_text("raise ImportError('the app has an api of its own')")
     program = """

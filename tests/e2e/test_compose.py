@@ -215,7 +215,6 @@ def local_stack(services, tmp_path, spawn):
     postgres.remove()
 
 
-@pytest.mark.slow
 def test_the_services_run_from_a_question_to_an_intact_log(local_stack, tmp_path):
     stack = local_stack
     stack.up()

@@ -57,7 +57,6 @@ def test_samples_are_made_once_and_the_chat_is_supervised(spawn, monkeypatch, op
     assert not opened.exists()  # there was no terminal
 
 
-@pytest.mark.slow
 def test_in_a_terminal_with_a_display_it_opens_the_chat(monkeypatch, opened):
     port = free_port()
     monkeypatch.setenv("AUDIT_DEMO_PORT", str(port))

@@ -13,6 +13,8 @@ from agentaudit.api.app import create_app
 from agentaudit.cli import main
 from agentaudit.shared.settings import Settings, variable_name
 
+pytestmark = pytest.mark.quick
+
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("README*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -74,6 +76,7 @@ def test_the_readme_lists_every_page(name):
     ] == []
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(stack, tmp_path):
     for number, name in enumerate(["README.md", "README.zh-CN.md", "docs/client.md"], start=1):
         program = "\n".join(re.findall(r"```python\n(.*?)```", text_of(name), re.DOTALL))

@@ -5,10 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-pytestmark = pytest.mark.slow
-
 
 def harness(*arguments):
     command = [sys.executable, "-m", "benchmarks.faults", *arguments]

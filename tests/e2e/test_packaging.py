@@ -14,8 +14,6 @@ from tests.e2e.visits import get, logs_at, start_demo, until_ready
 from tests.events import event, fake_key
 from tests.servers import stop
 
-pytestmark = pytest.mark.slow
-
 
 def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)

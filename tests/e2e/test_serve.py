@@ -207,6 +207,7 @@ def test_the_docs_examples_store_a_run(serve, work, program):
     assert printed.stdout.strip() == shown.strip()
 
 
+@pytest.mark.quick
 def test_the_docs_list_every_route_for_programs_and_every_metric():
     routes = {
         f"{method} {re.sub(r'<[a-z]+:', '<', rule.rule)}"
@@ -228,7 +229,6 @@ def begin_get(path):
     return connection
 
 
-@pytest.mark.slow
 def test_paused_downloads_and_idle_connections_do_not_hold_up_senders(store, serve):
     store(*(event(f"e-{number}", raw_output="word " * 200_000) for number in range(12)))
     serve()
@@ -246,7 +246,6 @@ def test_paused_downloads_and_idle_connections_do_not_hold_up_senders(store, ser
     eventually(lambda: call("GET", "/api/v1/export?event_id=e-1").status == 200)
 
 
-@pytest.mark.slow
 def test_refused_bodies_do_not_add_up_in_memory(engine, spawn):
     process = spawn("serve")
     eventually(lambda: "Serving" in process.output())

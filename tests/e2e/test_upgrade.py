@@ -22,8 +22,6 @@ from tests.fixtures.make import RICH
 from tests.servers import agentaudit, eventually, free_port, stop
 from tests.trails import findings, span
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module", params=RELEASES)
 def old_python(request, tmp_path_factory):

@@ -54,7 +54,6 @@ def record(*event_ids):
     return audit
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS)
 def test_a_killed_workers_jobs_are_stored_once(redis_server, engine, sabotaged, work, step):
     audit = record("a", "b", "c")
@@ -64,6 +63,7 @@ def test_a_killed_workers_jobs_are_stored_once(redis_server, engine, sabotaged, 
     assert audit.status("b").state == "stored"
 
 
+@pytest.mark.quick
 def test_sigterm_finishes_the_batch(redis_server, engine, sabotaged):
     record("a", "b", "c")
     assert sabotaged(STEPS["after the claim"], signal.SIGTERM).wait(60) == 0
@@ -71,7 +71,6 @@ def test_sigterm_finishes_the_batch(redis_server, engine, sabotaged):
     assert read_health(redis_server.client).depth == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [
@@ -103,7 +102,6 @@ def test_an_event_that_kills_workers_becomes_a_dead_letter(redis_server, engine,
     assert stored(engine) == ["a", "b", "deadly"]
 
 
-@pytest.mark.slow
 def test_a_worker_rides_out_restarts_of_both_servers(
     redis_server, postgres, spawn, monkeypatch, request
 ):

@@ -14,6 +14,7 @@ from agentaudit.worker.migrations import migrate
 from tests.servers import AGENTAUDIT, agentaudit
 
 
+@pytest.mark.quick
 def test_the_migrations_build_the_models_schema(both_databases, engine):
     options = {
         "version_table": "agentaudit_version",
@@ -27,6 +28,7 @@ def test_the_migrations_build_the_models_schema(both_databases, engine):
         assert compare_metadata(MigrationContext.configure(connection, opts=options), schema) == []
 
 
+@pytest.mark.slow
 def test_processes_may_migrate_at_once(both_databases):
     processes = [subprocess.Popen([*AGENTAUDIT, "migrate"]) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]

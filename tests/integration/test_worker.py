@@ -70,6 +70,7 @@ def refusing(engine, event_id):
         connection.exec_driver_sql(drop[engine.name])
 
 
+@pytest.mark.quick
 def test_a_run_is_stored_as_it_was_sent(both_databases, audit, work, logs):
     result = AgentResult(
         answer="可以退款。",
@@ -221,6 +222,7 @@ def test_a_refused_event_holds_up_nothing_and_can_be_replayed(
     assert read_health(redis).dead_letters == 0
 
 
+@pytest.mark.slow
 def test_a_locked_database_delays_and_each_chat_hears_once(
     both_databases, audit, work, logs, engine
 ):

@@ -3,7 +3,6 @@
 import shutil
 import zipfile
 
-import pytest
 from playwright.sync_api import expect
 
 from agentaudit.shared.settings import Settings
@@ -20,7 +19,6 @@ REASON = "jackalreason"
 WORDS = ["quokkaparcel", "zebracomment", "鼯鼱", "yakreview", REASON]
 
 
-@pytest.mark.slow
 def test_a_thumbs_down_leads_to_evidence_and_then_to_erasure(
     spawn, monkeypatch, new_page, data_dir, tmp_path
 ):

@@ -46,6 +46,7 @@ def runs(store):
     store(RUN, event("e-2", conversation_id="c-1", error="Timed out", answer=""))
 
 
+@pytest.mark.quick
 def test_pointing_at_either_side_lights_up_the_other(site, page):
     page.goto(f"{site}/audit/1/")
     sentence, passage = (page.locator(f"{kind}.active") for kind in (".sentence", ".passage"))

@@ -13,7 +13,6 @@ def provider(monkeypatch):
         yield provider
 
 
-@pytest.mark.slow
 def test_a_person_signs_in_through_the_provider(provider, site, store, page):
     store(event())
     log = f"{site}/audit/1/"

@@ -12,8 +12,6 @@ import pytest
 from tests.e2e.frameworks import mock_model
 from tests.servers import eventually
 
-pytestmark = pytest.mark.slow
-
 PROGRAMS = Path(__file__).parent / "programs"
 QUESTION = "订单 A1001 can I still get a refund?"
 CAPTURE = {

@@ -6,13 +6,9 @@ import subprocess
 from pathlib import Path
 from urllib.request import urlopen
 
-import pytest
-
 from agentaudit.shared.formats import read_chunks
 from tests.e2e.frameworks.mock_model import ANSWER, MODEL, REASONING, REFUSAL, STRUCTURED
 from tests.servers import eventually
-
-pytestmark = pytest.mark.slow
 
 PROGRAMS = Path(__file__).parent / "recorded"
 POLICY = "Refunds are allowed within 30 days of delivery."

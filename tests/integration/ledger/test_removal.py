@@ -139,6 +139,7 @@ def test_large_logs_go_a_few_at_a_time(store, run, sql, engine, monkeypatch):
     assert findings(engine) == []
 
 
+@pytest.mark.slow
 def test_no_copy_stays_in_pages_that_sqlite_has_rearranged(store, run, data_dir):
     """With `secure_delete` but no VACUUM, this finds text."""
     chance = random.Random(1)
