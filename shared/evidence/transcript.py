@@ -1,6 +1,6 @@
 """The transcript in an evidence file: one page, in both languages, that loads nothing."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,9 @@ from agentaudit.shared.evidence.manifest import Manifest
 from agentaudit.shared.formats import read_chunks, read_tool_calls
 from agentaudit.shared.formats.values import display
 
+# They would show the characters after them in another order.
+_OVERRIDES = {0x202D: "[U+202D]", 0x202E: "[U+202E]"}
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -20,10 +23,11 @@ class Turn:
     notes: Sequence[Mapping[str, str | None]]
 
 
-def render_transcript(manifest: Manifest, turns: Sequence[Turn]) -> Iterator[str]:
+def render_transcript(manifest: Manifest, turns: Sequence[Turn]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(
         parse=jsontext.load, display=display, calls=read_tool_calls, chunks=read_chunks
     )
     template = Path(__file__).with_name("transcript.html").read_text(encoding="utf-8")
-    return environment.from_string(template).generate(manifest=manifest, turns=turns)
+    page = environment.from_string(template).render(manifest=manifest, turns=turns)
+    return page.translate(_OVERRIDES)

@@ -81,7 +81,7 @@ class EvidenceWriter:
             notes=[note.id for some in notes.values() for note in some],
             holds=[h.number for h in read_holds(connection) if any(h.covers(t.log) for t in turns)],
         )
-        self._add(TRANSCRIPT, "".join(render_transcript(manifest, turns)))
+        self._add(TRANSCRIPT, render_transcript(manifest, turns))
         manifest.parts = self._parts
         text = manifest.model_dump_json(indent=2).encode()
         self._archive.writestr(MANIFEST, text)

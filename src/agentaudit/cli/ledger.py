@@ -96,7 +96,7 @@ def check_proof(file: BinaryIO, public_key: Path | None) -> None:
         )
         return
     try:
-        proof = Proof.read(data)
+        proof = Proof.read(bytes_as_text(data).encode())
     except ValueError:
         raise AuditError("This file is not a proof. Download one from the log's page.") from None
     if flaw := proof.flaw(keys):

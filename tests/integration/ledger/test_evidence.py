@@ -197,3 +197,14 @@ def test_a_failed_download_says_why_and_names_no_folder(
     for path in ("/api/v1/evidence?conversation_id=c-1", "/api/v1/logs/3/proof"):
         assert (web.get(path).status_code, web.get(path).json["reason"]) == (409, "error")
         assert "cannot be proved" in web.get(path, headers={"Accept": "text/html"}).text
+
+
+def test_the_transcript_cannot_be_made_to_show_a_figure_backwards(store, run, tmp_path):
+    store(event(user_id="u", answer="You owe \u202e91"))
+    run("evidence", "--user", "u", "--output", tmp_path / "e.zip")
+    assert b"You owe [U+202E]91" in unpacked((tmp_path / "e.zip").read_bytes())["transcript.html"]
+
+
+def test_a_logs_proof_checks_as_a_windows_shell_saves_it(parts, run):
+    saved = parts["logs/1.json"].decode().replace("\n", "\r\n").encode("utf-16")
+    assert "Intact. Log 1" in run("check-proof", "-", input=saved).stdout
