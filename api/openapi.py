@@ -173,7 +173,7 @@ def _content(content: Content) -> dict[str, Json]:
 
 @cache
 def _schemas() -> tuple[dict[Any, Json], dict[str, Json]]:
-    """Each model's schema, and the named ones that they refer to."""
+    """Return each model's schema, and the named ones that they refer to."""
     contents = (c for one in OPERATIONS.values() for c in (one.reply, one.body, one.error))
     models = dict.fromkeys(model for content in contents for model in content.values() if model)
     mode: JsonSchemaMode = "serialization"

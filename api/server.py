@@ -213,7 +213,7 @@ def _requests_of(channel: _Channel) -> list[HTTPRequestParser]:
 
 
 def _without_users_text(record: logging.LogRecord) -> bool:
-    """For an error in a streamed answer, waitress would log the path and the error's message."""
+    """Keep the path and the message out of waitress's log of an error in a streamed answer."""
     if record.exc_info and record.exc_info[1]:
         record.msg, record.args = "An answer broke off.\n%s", (safe_traceback(record.exc_info[1]),)
         record.exc_info = record.exc_text = None

@@ -24,7 +24,7 @@ class Agent:
     def __call__(
         self, question: str, shop: Shop | None = None, guesses: bool = True
     ) -> AgentResult:
-        """With `guesses`, the templates add a delivery time that no source gives."""
+        """Answer a question. With `guesses`, add a delivery time that no source gives."""
         shop = shop or Shop(self._language)
         chunks = self._library.search(question)
         calls = list(self._use_tools(question, shop))

@@ -77,7 +77,7 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
 
     @app.get("/status/<event_id>")
     def status_of(event_id: str) -> dict[str, Any]:
-        """The failure queue says when trouble begins. Only the status says when it is over."""
+        """Give a reply's status. Unlike the failure queue, it says when trouble is over."""
         status = audit.status(event_id)
         if status.state in ("stored", "unknown"):
             return {"state": status.state}
@@ -85,7 +85,7 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
 
     @app.get("/log/<event_id>")
     def log(event_id: str) -> ResponseReturnValue:
-        """A reply never waits for its log. The link does, if it must."""
+        """Lead to a reply's log, and wait for it if need be. The reply itself never waits."""
         if audit.status(event_id).state == "unknown":  # Redis forgets, so let the list look
             query = urlencode({"event_id": event_id, "lang": _language()})
             return redirect(f"{pages_url}/audit/?{query}")
@@ -114,7 +114,7 @@ def _cause_of(status: EventStatus) -> str:
 
 
 def _failure_notice(failure: Failure, status: EventStatus) -> dict[str, Any]:
-    """The status gives the cause, unless it has changed since the failure was reported."""
+    """Word a failure. The status gives its cause, unless that has changed meanwhile."""
     if failure.will_retry:
         cause: str = status.state if status.state in DELAYS else "unknown"
     else:

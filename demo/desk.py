@@ -27,7 +27,7 @@ class Desk:
         self._agents = {language: Agent(language, model) for language in WORDING}
 
     def ask(self, question: str, language: str, conversation_id: str, clash: bool = False) -> Reply:
-        """With `clash`, a first message takes the event id, so the worker refuses the reply."""
+        """Answer and record. With `clash`, another run takes the event id, so the audit fails."""
         about = (SCENARIO_ID, WORDING[language]["scenario"], question)
         event_id = str(uuid.uuid4())
         if clash:

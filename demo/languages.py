@@ -14,7 +14,7 @@ WORDING: dict[str, dict[str, Any]] = {
 
 
 def language_of(question: str, default: str = "en") -> str:
-    """`default` is for a question with no words, such as a bare order number."""
+    """Return the question's language, or `default` for one with no words."""
     if re.search(f"[{CHINESE}]", question):
         return "zh"
     return "en" if re.search("[A-Za-z]{2}", question) else default

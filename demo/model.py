@@ -42,7 +42,7 @@ class Model:
         return cls(base_url.rstrip("/"), name, key)
 
     def complete(self, question: str, sources: object) -> tuple[str, dict[str, Any]]:
-        """The answer, and the whole reply."""
+        """Return the answer, and the whole reply."""
         messages = [
             {"role": "system", "content": INSTRUCTIONS + json.dumps(sources, ensure_ascii=False)},
             {"role": "user", "content": question},

@@ -55,7 +55,7 @@ class Library:
         )
 
     def _terms(self, text: str) -> Counter[str]:
-        """English words without a plural's s, and each pair of Chinese characters."""
+        """Count English words without a plural's s, and each pair of Chinese characters."""
         words = re.findall(r"\b[a-z]{2,}\b", text.lower(), re.ASCII)
         words += re.findall(f"(?=([{CHINESE}]{{2}}))", text)
         return Counter(word.removesuffix("s") for word in words if word not in self._stop_words)

@@ -30,7 +30,7 @@ _VERSION = sa.text("SELECT version_num FROM agentaudit_version")
 
 
 def copy_database(source: sa.Engine, target: sa.Engine, on_logs: Callable[[int], None]) -> None:
-    """One snapshot of the source goes into one transaction of the target: all of it or nothing."""
+    """Copy one snapshot of the source in one transaction of the target: all of it or nothing."""
     with translate_db_errors(target):
         migrate(target)
     with translate_db_errors(source), snapshot(source) as old:

@@ -19,7 +19,7 @@ class TraceNotices(NamedTuple):
 
 
 def trace_notices(log: AgentAuditLog, reader: LogReader, connection: sa.Connection) -> TraceNotices:
-    """Anyone may send metadata, so nothing in it is taken for granted."""
+    """Read the notices from the log's metadata, which anyone may have sent."""
     otel = log.metadata.get("otel") if isinstance(log.metadata, dict) else None
     if not isinstance(otel, dict):
         return TraceNotices()

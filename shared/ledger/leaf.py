@@ -40,7 +40,7 @@ ENTRY_HEADING = b"agentaudit entry 1\n"
 
 
 def canonical_text(value: Any) -> str | None:
-    """A column's value as the text that is sealed. JSON columns are text already."""
+    """Return a column's value as the text that is sealed. JSON columns are text already."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, datetime):

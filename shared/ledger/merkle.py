@@ -25,7 +25,7 @@ def subtrees(start: int, end: int) -> list[tuple[int, int]]:
 
 
 def root_of(hashes: Sequence[bytes]) -> bytes:
-    """The root over the hashes of `subtrees`."""
+    """Return the root over the hashes of `subtrees`."""
     if not hashes:
         return sha256().digest()
     root = hashes[-1]
@@ -57,7 +57,7 @@ class Frontier:
 
 
 def siblings(index: int, size: int) -> list[tuple[int, int]]:
-    """The ranges of leaves whose roots are the inclusion proof of a leaf, nearest first."""
+    """Return the ranges of leaves whose roots are the inclusion proof of a leaf, nearest first."""
     ranges = []
     start, end = 0, size
     while end - start > 1:
@@ -72,7 +72,7 @@ def siblings(index: int, size: int) -> list[tuple[int, int]]:
 
 
 def root_from_path(leaf: bytes, index: int, size: int, path: Sequence[bytes]) -> bytes | None:
-    """The root that an inclusion proof leads to, or None if it is not one for this place."""
+    """Return the root that an inclusion proof leads to, or None if it is not one for this place."""
     ranges = siblings(index, size)
     if not 0 <= index < size or len(path) != len(ranges):
         return None

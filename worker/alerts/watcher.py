@@ -40,8 +40,9 @@ class Watcher:
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
-        """Each receiver has a thread, so a dead one delays no other."""
-        tasks = [self._keep_checking, *(partial(self._keep_sending, k) for k in self._receivers)]
+        """Start the threads. Each receiver has its own, so a dead one delays no other."""
+        tasks: list[Callable[[], None]] = [self._keep_checking]
+        tasks += [partial(self._keep_sending, key) for key in self._receivers]
         self._threads = [threading.Thread(target=t, name="alerts", daemon=True) for t in tasks]
         for thread in self._threads:
             thread.start()

@@ -91,7 +91,7 @@ class Remover:
             return tombstones.are_erased(connection, self._context.signer, runs)
 
     def drop_staged_spans(self) -> None:
-        """Those that came meanwhile, and the late ones of a removed log."""
+        """Delete the erased spans that came meanwhile, and the late ones of a removed log."""
         signer = self._context.signer
         with write_transaction(self._context.engine) as connection:
             self._forget(

@@ -51,7 +51,7 @@ class Leaf:
 
 
 def _raw(column: sa.Column[Any], database: str = "") -> sa.Label[Any]:
-    """The column with none of our conversions, which would fail on a damaged value or hide it."""
+    """Return the column without our conversions, which would fail on damage or hide it."""
     value: sa.ColumnElement[Any] = column
     if database == "postgresql" and isinstance(column.type, UtcDateTime):
         # Null for infinity, and for a year BC, which would print like the same year AD.
@@ -116,7 +116,7 @@ def stored_hash(row: Mapping[Any, Any]) -> bytes:
 
 
 def is_index(value: object) -> bool:
-    """Whether both databases take the value as a 64-bit integer."""
+    """Say whether both databases take the value as a 64-bit integer."""
     return type(value) is int and -(2**63) <= value < 2**63
 
 

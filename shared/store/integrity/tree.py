@@ -12,7 +12,7 @@ from agentaudit.shared.store.tables import leaves
 
 
 def subtree_hashes(connection: sa.Connection, parts: Sequence[tuple[int, int]]) -> list[bytes]:
-    """The stored hash of each of `merkle.subtrees`.
+    """Return the stored hash of each of `merkle.subtrees`.
 
     A missing or damaged one reads as zeros. Then proofs fail, as they should, but new logs are
     still stored.

@@ -112,7 +112,7 @@ class Verification:
     def _check_tree(
         self, checkpoint: Checkpoint, states: Sequence[LeafState]
     ) -> Iterator[Violation]:
-        """The nodes and the root. They build on all before them, so only a first fault is told."""
+        """Check the nodes and the root. Each builds on the earlier ones, so one fault ends it."""
         for state in states:
             if self._tree is None or state.signed is None:
                 self._tree = None

@@ -61,5 +61,5 @@ class Violation(NamedTuple):
 
 
 def violation(fault: Fault, number: object) -> Violation:
-    """For a number read from a column that may have been edited."""
+    """Return a violation for a number read from a column that may have been edited."""
     return Violation(fault, number if type(number) is int else None)

@@ -89,6 +89,6 @@ def _record_samples_once(audit: AuditClient, folder: Path) -> None:
 
 
 def _someone_is_watching() -> bool:
-    """Without a display, `webbrowser` would take over the terminal with a text browser."""
+    """Say whether to open a browser. With no display, a text browser would take the terminal."""
     display = sys.platform == "darwin" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
     return bool(display) and sys.stdout.isatty()

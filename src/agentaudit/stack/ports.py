@@ -31,7 +31,7 @@ def is_listening(host: str, port: int) -> bool:
 
 
 def url_of(host: str, port: int) -> str:
-    """The address to open on this machine."""
+    """Return the address to open on this machine."""
     name = _local(host)
     return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
 
