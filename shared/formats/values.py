@@ -10,6 +10,7 @@ from agentaudit.shared.jsontext import Json
 _OPENS_JSON = re.compile(r'\s*[\[{"]')
 # Whole surrogate pairs and other escapes are matched too, so that they are stepped over.
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(u0000)|(ud[89a-f]..)|.)", re.IGNORECASE)
+_EMPTY: tuple[Json, ...] = (None, "", [], {})
 _TEXT_BLOCK_TYPES = ("text", "input_text", "output_text")
 
 
@@ -19,6 +20,7 @@ class Aliases:
     def __init__(self, names: str) -> None:
         paths = {name: name.split(".") for name in names.split()}
         self._paths = [(name, head, rest) for name, (head, *rest) in paths.items()]
+        self._best = self._paths[0][0]  # tried first, since every event is read through these
         self.keys = frozenset(paths).union(path[0] for path in paths.values())
 
     def values(self, item: dict[str, Json]) -> list[Json]:
@@ -39,16 +41,29 @@ class Aliases:
         return found
 
     def first(self, item: dict[str, Json]) -> Json:
+        value = item.get(self._best)
+        if value is not None or self.keys.isdisjoint(item):
+            return value
         found = self.values(item)
         return found[0] if found else None
 
     def label(self, item: dict[str, Json]) -> str:
+        if self.keys.isdisjoint(item):
+            return ""
+        value = item.get(self._best)
+        if value and type(value) is str:
+            return value
         for value in self.values(item):
             if type(value) in (str, int) and value != "":
                 return str(value)
         return ""
 
     def number(self, item: dict[str, Json]) -> float | None:
+        if self.keys.isdisjoint(item):
+            return None
+        number = as_number(item.get(self._best))
+        if number is not None:
+            return number
         for value in self.values(item):
             if (number := as_number(value)) is not None:
                 return number
@@ -61,7 +76,7 @@ def by_word(**groups: str) -> dict[str, str]:
 
 
 def without_empty(fields: dict[str, Json]) -> dict[str, Json]:
-    return {name: value for name, value in fields.items() if value not in (None, "", [], {})}
+    return {name: value for name, value in fields.items() if value or value not in _EMPTY}
 
 
 def as_list(value: Json) -> list[Json]:
