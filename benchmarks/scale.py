@@ -96,6 +96,7 @@ CASES = {
     "search: 33%, Chinese": lambda n: {"q": "退款"},
     "search: one letter": lambda n: {"q": ENGLISH[n % 100][0]},
     "search: one character": lambda n: {"q": CHINESE[n % 100][0]},
+    "search: a tool's name": lambda n: {"q": TOOLS[n % len(TOOLS)]},
     "search: 33% and one log": lambda n: {"q": f"refund {label_of(n - n % DAY % 3)}"},
     "search: 33%, and user": lambda n: {"q": "refund", "user_id": f"user-{label_of(n, 50)}"},
     "search: 1%, and status": lambda n: {"q": "voucher", "status": "failed"},

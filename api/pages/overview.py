@@ -32,7 +32,7 @@ CHART_HEIGHT = 100
 MIN_BAR_HEIGHT = 2  # so that a small count does not look like none
 
 _EXCERPT_LENGTH = 160
-_BEFORE_DIFFERENCE = 20  # characters
+_BEFORE_DIFFERENCE = 30  # characters
 _DAILY_FROM = 3 * DAY  # a period this long is drawn by whole days
 # Of a period beyond these, only the part that has runs is drawn.
 _LONGEST_DRAWN = 3660 * DAY
@@ -176,6 +176,8 @@ def _excerpts(texts: dict[str, str]) -> dict[str, str]:
         others = (other for key, other in texts.items() if key != digest)
         shared = max((len(commonprefix([text, other])) for other in others), default=0)  # noqa: RUF071
         start = max(0, shared - _BEFORE_DIFFERENCE)
+        if start and " " in text[start - 1 : shared]:  # so that no word is cut
+            start = text.index(" ", start - 1) + 1
         excerpt = " ".join(text[start : start + _EXCERPT_LENGTH].split())
         excerpts[digest] = f"…{excerpt}" if start else excerpt
     return excerpts

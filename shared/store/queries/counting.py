@@ -6,6 +6,7 @@ log by log throughout, newest first and up to a limit, and the result says if it
 """
 
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -45,18 +46,38 @@ _OLDEST_HAS_FACTS = sa.select(
 
 @dataclass(frozen=True)
 class Counted:
-    """What is added up: rollups, if they serve, and single logs by their position."""
+    """What is added up: rollups, if they serve, and the single logs at some positions."""
 
+    connection: sa.Connection
     rollups: RollupReader | None
-    analysed: dict[int, Facts]
-    unanalysed: dict[int, Facts]
+    positions: list[int]
     complete: bool
 
     @cached_property
     def parts(self) -> list[Part]:
         """One part for each single log."""
-        singles = self.analysed | self.unanalysed
-        return [Part(position >> ID_BITS, facts.totals) for position, facts in singles.items()]
+        if not self.positions:
+            return []
+        facts = read_facts(self.connection, self.in_facts)
+        facts |= self._plain_facts(without=facts)
+        return [Part(position >> ID_BITS, one.totals) for position, one in facts.items()]
+
+    @cached_property
+    def unanalysed(self) -> list[Facts]:
+        """What is known of the single logs that have no stored facts."""
+        if not self.positions:
+            return []
+        analysed = self.connection.scalars(sa.select(log_facts.c.position).where(self.in_facts))
+        return list(self._plain_facts(without=set(analysed.all())).values())
+
+    @cached_property
+    def in_facts(self) -> Condition:
+        """The test for the single logs' rows of `log_facts`."""
+        return among(self.connection, log_facts.c.position, self.positions)
+
+    def _plain_facts(self, without: Container[int]) -> dict[int, Facts]:
+        others = [position for position in self.positions if position not in without]
+        return read_plain_facts(self.connection, others)
 
 
 class CountPlanner:
@@ -92,7 +113,8 @@ class CountPlanner:
 
     @cached_property
     def log_by_log(self) -> Counted:
-        return self._read(None, *self._find_all(self._finder.bounds(), self._max_count()))
+        positions, complete = self._find_all(self._finder.bounds(), self._max_count())
+        return Counted(self._connection, None, positions, complete)
 
     @cached_property
     def pending(self) -> int:
@@ -114,7 +136,7 @@ class CountPlanner:
             found, found_all = self._find_all(ragged_end, MAX_COUNT)
             positions += found
             complete &= found_all
-        return self._read(self._rollups, positions, complete)
+        return Counted(self._connection, self._rollups, positions, complete)
 
     def _max_count(self) -> int:
         if not self._quick:
@@ -168,16 +190,6 @@ class CountPlanner:
             query = query.where(~has_row(log_facts, logs.c.position), *self._finder.conditions())
             positions += self._connection.scalars(query).all()
         return positions, complete
-
-    def _read(
-        self, rolled_up: RollupReader | None, positions: list[int], complete: bool
-    ) -> Counted:
-        analysed = {}
-        if positions:
-            chosen = among(self._connection, log_facts.c.position, positions)
-            analysed = read_facts(self._connection, chosen)
-        others = [position for position in positions if position not in analysed]
-        return Counted(rolled_up, analysed, read_plain_facts(self._connection, others), complete)
 
 
 def _whole_quarters(finder: LogFinder) -> Period:

@@ -9,17 +9,24 @@ from agentaudit.shared.event.text import clean_text
 from agentaudit.shared.store.search.words import LETTER, fold, is_unspaced, words_of
 
 _is_letter = re.compile(LETTER).match
+_IDENTIFIER = re.compile(f"(?<!{LETTER})(?:{LETTER}++_++)+{LETTER}++")
 _MAX_COMPOSED = 4  # characters that folding may join into one
 
 
 class SearchQuery:
-    """What a query asks for: its words or, if it has none, its punctuation as typed."""
+    """What a query asks for: its words or, if it has none, its punctuation as typed.
+
+    Words that are joined by underscores are one identifier, and must be found joined.
+    """
 
     def __init__(self, q: str) -> None:
         q = clean_text(q)
         self.text = q.strip()
         self.words = words_of([q])
-        self.pieces = self.words or list(dict.fromkeys(fold(q).split()))
+        self.identifiers = list(dict.fromkeys(_IDENTIFIER.findall(fold(q))))
+        self.pieces = self.identifiers + words_of([_IDENTIFIER.sub(" ", fold(q))])
+        if not self.words:
+            self.pieces = list(dict.fromkeys(fold(q).split()))
 
     @cached_property
     def needles(self) -> dict[str, str]:

@@ -8,7 +8,8 @@ does not hold, such as chunk text, is found by a scan of the logs themselves.
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from operator import add
 from typing import Any, NamedTuple
 
@@ -61,12 +62,15 @@ class Matches:
 
     def _search(self, bounds: PositionRange, limit: int) -> Found:
         finder = self.finder
-        search_query, deep = SearchQuery(finder.filters.q), finder.filters.deep
+        search_query = SearchQuery(finder.filters.q)
         if not search_query.pieces:
             return Found(finder.positions(bounds, limit))
-        if deep or not search_query.words:
-            return _scan_logs(finder, search_query, deep, bounds, limit)
-        return Found(_search_index(finder, search_query, bounds, limit))
+        if finder.filters.deep or not search_query.words:
+            return _scan_logs(finder, search_query, finder.positions, bounds, limit)
+        with_words = partial(_search_index, finder, search_query)
+        if search_query.identifiers:  # the index has their words, but not their order
+            return _scan_logs(finder, search_query, with_words, bounds, limit)
+        return Found(with_words(bounds, limit))
 
 
 def _search_index(
@@ -180,20 +184,26 @@ def _terms(words: list[str], quoted: str, prefix_mark: str) -> list[str]:
 
 
 def _scan_logs(
-    finder: LogFinder, search_query: SearchQuery, deep: bool, bounds: PositionRange, limit: int
+    finder: LogFinder,
+    search_query: SearchQuery,
+    candidates: Callable[[PositionRange, int], list[int]],
+    bounds: PositionRange,
+    limit: int,
 ) -> Found:
-    """Search by reading the logs themselves, for a limited time."""
+    """Search by reading the candidates themselves, for a limited time."""
     deadline = time.monotonic() + SCAN_SECONDS
     found: list[int] = []
-    while nearest := finder.positions(bounds, _SCAN_STEP):
+    while nearest := candidates(bounds, _SCAN_STEP):
         for batch in read_batches(finder.connection, _AS_STORED, nearest):
             for *stored, position in batch:
-                if _matches(stored, search_query, deep):
+                if _matches(stored, search_query, finder.filters.deep):
                     found.append(position)
                     if len(found) == limit:
                         return Found(found)
             if batch and time.monotonic() > deadline:
                 return Found(found, batch[-1][-1])
+        if len(nearest) < _SCAN_STEP:
+            break
         bounds = bounds.beyond(nearest[-1])
     return Found(found)
 
@@ -218,7 +228,7 @@ def _matches(stored: list[str], search_query: SearchQuery, deep: bool) -> bool:
     # Most logs are ruled out with no parsing. An escape may hide a word, so it rules out nothing.
     if not any("\\u" in text for text in stored):
         folded = "\n".join(map(fold, stored))
-        if not all(word in folded for word in search_query.words):
+        if not all(word in folded for word in search_query.words + search_query.identifiers):
             return False
     missing = search_query.pieces
     for _, text in searched_texts(stored, deep):

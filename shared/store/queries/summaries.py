@@ -149,6 +149,8 @@ def _snippet(texts: Iterable[tuple[SearchedField, str]], pieces: list[str]) -> S
         if at is None:
             continue
         start = at - len(_opening(text[max(0, at - _BEFORE_MATCH) : at][::-1], _BEFORE_MATCH))
+        if start and " " in text[start - 1 : at]:  # so that no word is cut
+            start = text.index(" ", start - 1) + 1
         excerpt = _cut(text[start : start + _LENGTH + 1]).strip()
         return Snippet(field, f"…{excerpt}" if start else excerpt)
     return None

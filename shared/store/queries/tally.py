@@ -25,7 +25,6 @@ from agentaudit.shared.store.queries.stats import (
     percentiles,
 )
 from agentaudit.shared.store.rollups import DAY, QUARTER, rollups, round_down
-from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import ID_BITS
 from agentaudit.shared.totals import SUMS, Totals
 
@@ -118,14 +117,15 @@ class Tally:
             days = self._days()
             return Groups(days[-limit:], len(days) > limit, self.complete)
         counted, wanted = self._planner.plan(by), _KeyTest(keys, containing)
-        if by not in _KNOWN_BEFORE_ANALYSIS and not keys and limit < _KEYS_AT_ONCE:
-            # There may be very many groups, and ranking them takes only one of the sums.
+        is_few_of_many = by not in _KNOWN_BEFORE_ANALYSIS and not keys and limit < _KEYS_AT_ONCE
+        if counted.rollups and is_few_of_many:
+            # Ranking the groups takes only one of the sums.
             ranked = self._sum_groups(counted, by, wanted, limit + 1, names=("runs",))
             if not ranked:
                 return Groups([], more=False, complete=counted.complete)
             wanted = _KeyTest(list(ranked), "")
         found: dict[str, Totals] = defaultdict(Totals)
-        for facts in counted.unanalysed.values():
+        for facts in counted.unanalysed:
             for key in filter(wanted.allows, _keys_of(facts, by)):
                 found[key] = found[key].plus(facts.totals)
         # A log that waits for analysis could belong to a group that a limit would cut off.
@@ -169,7 +169,7 @@ class Tally:
     ) -> dict[str, Totals]:
         """Return the named sums of the largest groups, from rollups and analysed logs."""
         queries = []
-        if counted.analysed:
+        if counted.positions:
             queries.append(self._select_single_logs(counted, by, wanted, names))
         if counted.rollups:
             labels, key = [rollups.c.dimension == _COLUMN_OF.get(by, by)], rollups.c.value
@@ -203,8 +203,7 @@ class Tally:
             )
             query = query.where(log_labels.c.dimension.concat("") == by)  # positions are to drive
         query = query.add_columns(*(columns[name].label(name) for name in names))
-        query = query.where(*wanted.conditions(key))
-        return query.where(among(self._connection, log_facts.c.position, list(counted.analysed)))
+        return query.where(counted.in_facts, *wanted.conditions(key))
 
     def _relied_on(self, counted: Counted, documents: list[str]) -> dict[str, int]:
         counts = {}

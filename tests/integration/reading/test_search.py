@@ -46,6 +46,22 @@ def test_words_are_found_as_people_type_them(store, find_both_ways):
         assert find_both_ways(q=q) == [], q
 
 
+def test_an_identifier_is_found_only_as_a_whole(store, find_both_ways):
+    store(
+        said("called", tool_calls=[{"name": "cancel_order"}]),
+        said("named", "请调用Cancel_Order_v2。"),
+        said("prose", "Cancel my order"),
+        said(
+            "in a result", "Cancel my order", tool_calls=[{"name": "x", "result": "cancel_order"}]
+        ),
+        NEWEST,
+    )
+    assert find_both_ways(q="cancel_order") == ["named", "called"]
+    assert find_both_ways(q="调用cancel_ord") == ["named"]
+    assert find_both_ways(q="order_cancel") == []
+    assert len(find_both_ways(q="cancel order")) == 4
+
+
 def test_any_text_is_a_query(store, find_both_ways):
     store(said("it", "50% off, or near_enough"), said("other", "plain"), NEWEST)
     for q in ("%", "_", '"or', "OR", "NEAR(", "off*", "-off", "off:*", "!off & 50", "'off\\"):
