@@ -11,10 +11,12 @@ from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
 from agentaudit.shared.access import Access
+from agentaudit.shared.ledger.trust import TrustedKeys
 from agentaudit.shared.notes import make_note
 from agentaudit.shared.queue.payloads import AccessPayload, NotePayload
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import open_database, write_transaction
+from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.integrity.lookup import check_log
 from agentaudit.shared.store.integrity.stored import any_text, last_checkpoint
 from agentaudit.shared.store.tables import checkpoints, leaves, logs, records
@@ -119,6 +121,15 @@ def states(connection):
     return {n: check_log(connection, Settings.load(), n).state for n in KEPT}
 
 
+def assert_list_agrees_with_page(connection, ids=(9, 10)):
+    settings = Settings.load()
+    checker = IntegrityChecker(connection, TrustedKeys.read(settings.public_key_path))
+    positions = connection.scalars(sa.select(logs.c.position).where(logs.c.id.in_(ids))).all()
+    assert checker.check_logs(positions) == {
+        n: check_log(connection, settings, n).state for n in ids
+    }
+
+
 def test_each_value_in_each_column_of_a_log_blames_that_log_alone(history, engine):
     for column in logs.c:
         made = 0
@@ -158,6 +169,7 @@ def test_each_value_in_each_column_of_the_ledger_is_found(history, engine, table
                 if connection:
                     made += 1
                     assert findings_on(connection), statement
+                    assert_list_agrees_with_page(connection)
         assert made, column.name
 
 

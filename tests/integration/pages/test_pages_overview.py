@@ -78,7 +78,9 @@ def test_versions_show_the_words_at_which_their_instructions_differ(store, analy
     store(*(event(end, instructions=opening + end) for end in ("Quote prices.", "Guess prices.")))
     analyse()
     excerpts = {one.text for one in visit("/audit/overview").select(".excerpt")}
-    assert excerpts == {f"…a shop that sells furniture. {verb} prices." for verb in ("Quote", "Guess")}
+    assert excerpts == {
+        f"…a shop that sells furniture. {verb} prices." for verb in ("Quote", "Guess")
+    }
 
 
 def test_a_document_is_found_by_a_part_of_its_name(shop, visit):

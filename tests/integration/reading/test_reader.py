@@ -141,6 +141,20 @@ def test_stats(store, reader, monkeypatch):
     assert (stats.runs, stats.failed, stats.complete) == (10, 5, False)
 
 
+def test_a_busy_period_limits_the_lists_count_but_not_its_rows(store, reader, monkeypatch):
+    store(*(event(str(n), user_id=f"u{n % 2}", model_name="m") for n in range(8)))
+    monkeypatch.setattr(counting, "CHEAP_COUNT", 5)
+    monkeypatch.setattr(counting, "QUICK_COUNT", 2)
+
+    def counts(**query):
+        page, stats = reader.page_with_stats(Filters(**query))
+        return len(page.items), stats.runs, stats.complete
+
+    assert counts(status="success", model_name="m") == (8, 2, False)
+    assert counts(status="success", model_name="m", limit=1) == (1, 2, False)
+    assert counts(status="success", user_id="u0") == (4, 4, True)
+
+
 def test_stats_of_the_furthest_dates(store, reader):
     store(
         event("old", created_at="1971-01-01T00:00Z"), event("new", created_at="2200-01-01T00:00Z")

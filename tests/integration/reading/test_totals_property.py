@@ -174,6 +174,13 @@ def check(reader, runs, query, scenarios, analysed):
             assert {
                 g.key: figures(g.totals, names) for g in counted.groups(by).items
             } == expected, by
+            if by != "day":
+                largest = sorted(expected, key=lambda key: (-expected[key]["runs"], key))[:1]
+                first = counted.groups(by, limit=1)
+                assert {g.key: figures(g.totals, names) for g in first.items} == {
+                    key: expected[key] for key in largest
+                }
+                assert first.more == (len(expected) > 1)
         for tool, totals, _ in counted.groups("tool").items if analysed else []:
             calls = [call for log, _, _ in found for call in log.tool_calls if call["name"] == tool]
             assert (totals.calls, totals.errors) == (
