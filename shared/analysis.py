@@ -10,6 +10,7 @@ from agentaudit.shared.event import instructions_of, is_unread
 from agentaudit.shared.explain import Argument, Run, Sentence, explain_run
 from agentaudit.shared.explain.cache import TextCache
 from agentaudit.shared.formats import Chunk, read_chunks, read_tool_calls
+from agentaudit.shared.jsontext import Json
 
 VERSION = 3  # raise it when findings would change, so that stored ones are rebuilt
 MAX_ANSWER_LENGTH = 50_000  # characters
@@ -83,7 +84,10 @@ class Analysis:
 
 
 def analyze(log: Any, earlier: History | Iterable[Any] = ()) -> Analysis:
-    """Trace a log's answer and tool calls. A log is anything with `AgentAuditLog`'s attributes."""
+    """Trace a log's answer and tool calls.
+
+    A log is anything with `AgentAuditLog`'s attributes. Its chunks and calls may still be JSON.
+    """
     history = earlier if isinstance(earlier, History) else History(list(earlier))
     fields = {name: getattr(log, name, None) for name in _RUN_FIELDS}
     run = replace(
@@ -120,19 +124,26 @@ def analyze(log: Any, earlier: History | Iterable[Any] = ()) -> Analysis:
 
 def _read_turn(log: Any) -> Run:
     """Replace attachments by stand-ins, and repair values that an edit left of a wrong type."""
-    lists = [log.retrieved_chunks, log.tool_calls]
-    texts = [jsontext.dump(items) if isinstance(items, list) else "[]" for items in lists]
-    return _parse_turn(str(log.id), _text(log.user_input), *texts)
+    lists = map(_as_json, (log.retrieved_chunks, log.tool_calls))
+    return _parse_turn(str(log.id), _text(log.user_input), *lists)
 
 
 @TextCache  # each later turn of its conversation needs it again
 def _parse_turn(log_id: str, user_input: str, chunks: str, calls: str) -> Run:
-    return Run(
-        id=int(log_id),
-        user_input=user_input,
-        chunks=read_chunks(load_without_attachments(chunks)),
-        calls=read_tool_calls(load_without_attachments(calls)),
-    )
+    return Run(int(log_id), user_input, read_chunks(_list(chunks)), read_tool_calls(_list(calls)))
+
+
+def _as_json(items: Any) -> str:
+    if isinstance(items, list):
+        return jsontext.dump(items)
+    return items if isinstance(items, str) else ""
+
+
+def _list(text: str) -> list[Json]:
+    try:
+        return load_without_attachments(text) if text.lstrip().startswith("[") else []
+    except (ValueError, TypeError):
+        return []
 
 
 def _text(value: Any) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
@@ -92,6 +93,8 @@ def _library_cost(model: str, usage: Usage, at: datetime) -> Decimal | None:
         cache_write_tokens=usage.cache_write,
     )
     for provider, name in _readings(model):
+        if not _is_listed(provider, name):
+            continue
         try:
             found = genai_prices.calc_price(
                 tokens, name, provider_id=provider, genai_request_timestamp=at
@@ -101,6 +104,17 @@ def _library_cost(model: str, usage: Usage, at: datetime) -> Decimal | None:
         # The library gives zero for a model that it lists without a price for tokens.
         return found.total_price or None
     return None
+
+
+@lru_cache(maxsize=1000)  # the library tries all its models each time that it misses
+def _is_listed(provider: str | None, name: str) -> bool:
+    import genai_prices
+
+    try:
+        genai_prices.calc_price(genai_prices.Usage(), name, provider_id=provider)
+    except (LookupError, ValueError) as error:
+        return not isinstance(error, LookupError)
+    return True
 
 
 def _readings(model: str) -> Iterator[tuple[str | None, str]]:

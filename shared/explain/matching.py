@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -30,32 +31,32 @@ class Evidence:
         for passage in self.passages:
             if passage.record and not passage.document.is_arguments:
                 self.fields[passage.name].append(passage)
+        self.keys: set[str] = set()  # at least those that are there and that a term looks for
         self.postings: defaultdict[str, list[Passage]] = defaultdict(list)
-        self._index({key for term in terms for key in term.needs})
-        rounded: set[str] = set()
+        wanted = {key for term in terms for key in term.needs}
+        self._index(wanted, hints={term.hint for term in terms})
+        self.rounded: set[str] = set()  # the keys that terms gain here
         for term in terms:
-            if term.figure and term.figure.step and self.postings.keys().isdisjoint(term.needs):
+            if term.figure and term.figure.step and self.keys.isdisjoint(term.needs):
                 near = self._rounding_to(term.figure)
                 term.needs += near
-                rounded.update(near)
-        if rounded:
-            self._index(rounded.difference(self.postings))
-        # Of the keys that the terms look for, at least those that are there.
-        self.keys = set(self.postings).union(*{passage.label for passage in self.passages})
+                self.rounded.update(near)
+        if self.rounded:
+            self._index(self.rounded - wanted, hints=set())
+        self.keys.update(*{passage.label for passage in self.passages})
         topics = {one.topic for one in self.documents if not one.failed}
         self.keys.update(*(read_name(topic).keys for topic in topics))
 
-    def look_for(self, keys: set[str]) -> None:
-        """Add those of the keys that some passage has to `keys`."""
-        self.keys.update(*[keys.intersection(passage.values) for passage in self.passages])
-
-    def _index(self, wanted: set[str]) -> None:
-        postings = self.postings
+    def _index(self, wanted: set[str], hints: set[str]) -> None:
+        asked, postings = wanted | hints, self.postings
         for passage in self.passages:
-            keys = wanted.intersection(passage.values)
+            keys = asked.intersection(passage.values)
+            if not (keys or passage.flag):
+                continue
+            self.keys |= keys
             if passage.flag:  # "has parking" names only the field
-                keys |= wanted & (passage.name.head or passage.label)
-            for key in keys:
+                keys |= passage.name.head or passage.label
+            for key in keys & wanted:
                 postings[key].append(passage)
         for holders in postings.values():
             del holders[MAX_HOLDERS:]
@@ -128,10 +129,12 @@ def find_match(claim: Claim, evidence: Evidence, subject: frozenset[str], thread
     if evidence.fields:
         match.anchors = subject.union(*[term.needs for term in claim.terms if term.may_identify])
     found: defaultdict[Passage, int] = defaultdict(int)
-    for term in claim.terms:
-        for key in term.needs:
-            for passage in evidence.postings.get(key, ()):
-                found[passage] |= term.bits
+    needs: Iterable[tuple[str, int]] = claim.bits_of.items()
+    if evidence.rounded:
+        needs = ((key, term.bits) for term in claim.terms for key in term.needs)
+    for key, bits in needs:
+        for passage in evidence.postings.get(key, ()):
+            found[passage] |= bits
 
     hits, ranks, ids = match.hits, {}, claim.ids | subject or thread.ids
     most = max(map(int.bit_count, found.values()), default=0)

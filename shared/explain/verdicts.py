@@ -50,7 +50,6 @@ class Assessment:
 
 def assess(matches: list[Match], evidence: Evidence, failures: Failures) -> list[Assessment]:
     """Check each claim's values, and measure its wording."""
-    evidence.look_for({term.hint for match in matches for term in match.missing})
     calculator = Calculator(matches, evidence)
     assessments = [Assessment(match) for match in matches]
     claims = sum(match.claim.stance == "asserts" for match in matches)
@@ -217,9 +216,7 @@ def _flag(found: Assessment, sources: list[Source]) -> tuple[Why, list[Source]]:
     if found.fault and found.against:
         return found.fault, [found.against]
     if not found.fault and found.features.get("null_alone"):
-        return "empty_field", [passage.source for passage in match.hits if passage.flag == "null"][
-            :3
-        ]
+        return "empty_field", [one.source for one in match.hits if one.flag == "null"][:3]
     if not found.fault and found.features.get("flag_differs"):
         return "opposite", [p.source for p in match.hits if p.flag and flag_differs(match, p)][:3]
     if not found.fault and found.features.get("figure_left_out"):
@@ -230,13 +227,13 @@ def _flag(found: Assessment, sources: list[Source]) -> tuple[Why, list[Source]]:
 
 def _ranges(terms: list[Term], offset: int, gap: int) -> tuple[TextRange, ...]:
     """Return the terms' ranges in the answer. Those at most `gap` apart become one."""
-    ranges: list[TextRange] = []
+    spans: list[list[int]] = []
     for term in terms:
-        start = offset + term.start
-        if ranges and start - ranges[-1].end <= gap:
-            start = ranges.pop().start
-        ranges.append(TextRange(start, offset + term.end))
-    return tuple(ranges)
+        if spans and term.start - spans[-1][1] <= gap:
+            spans[-1][1] = term.end
+        else:
+            spans.append([term.start, term.end])
+    return tuple([TextRange(offset + start, offset + end) for start, end in spans])
 
 
 def _sources(passages: list[Passage]) -> list[Source]:

@@ -16,11 +16,16 @@ MAX_TURNS = 200
 MAX_BYTES = 2 * 1024 * 1024
 
 # What an earlier turn gives to `analyze`. Its answer and its instructions are never sources.
-_SOURCES = [logs.c.user_input, logs.c.retrieved_chunks, logs.c.tool_calls]
+# Its lists stay text, by which `analyze` recognises a turn that it has already read.
+SOURCES: list[sa.ColumnElement[Any]] = [
+    logs.c.user_input,
+    sa.type_coerce(logs.c.retrieved_chunks, sa.Text).label("retrieved_chunks"),
+    sa.type_coerce(logs.c.tool_calls, sa.Text).label("tool_calls"),
+]
 
 # The worker loads every log's history, and building a statement takes longer than running it.
 _TURNS = (
-    sa.select(logs.c.id, logs.c.scenario_id, logs.c.status, *_SOURCES)
+    sa.select(logs.c.id, logs.c.scenario_id, logs.c.status, *SOURCES)
     .where(logs.c.position.in_(sa.bindparam("positions", expanding=True)))
     .order_by(logs.c.position)
 )
@@ -76,7 +81,7 @@ def same_conversation(log: Any, scope: Scope = EVERYTHING) -> list[sa.ColumnElem
 
 @cache
 def _earlier(dialect: str, has_user: bool) -> sa.Select[Any]:
-    query = sa.select(logs.c.id, logs.c.position, size_of(dialect, *_SOURCES)).where(
+    query = sa.select(logs.c.id, logs.c.position, size_of(dialect, *SOURCES)).where(
         logs.c.conversation_id == sa.bindparam("conversation_id"),
         logs.c.position < sa.bindparam("before"),
     )

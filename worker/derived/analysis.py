@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared import analysis, jsontext
 from agentaudit.shared.analysis import Analysis, History, analyze
-from agentaudit.shared.formats import ToolCall, Usage, read_steps, read_tool_calls, read_usage
+from agentaudit.shared.formats import ToolCall, Usage, read_steps, read_usage
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.prices import Prices
 from agentaudit.shared.settings import Settings
@@ -28,8 +28,8 @@ from agentaudit.shared.store.facts import (
     label_value,
     read_plain_facts,
 )
-from agentaudit.shared.store.history import MAX_TURNS, load_history
-from agentaudit.shared.store.rows import LOG_COLUMNS, among, readable
+from agentaudit.shared.store.history import MAX_TURNS, SOURCES, load_history
+from agentaudit.shared.store.rows import among, readable
 from agentaudit.shared.store.search.documents import MAX_TOOL_NAME_LENGTH
 from agentaudit.shared.store.tables import logs
 from agentaudit.shared.totals import NANO, Totals
@@ -44,12 +44,13 @@ DIGEST_LENGTH = 12
 
 _INSTRUCTIONS_KEYS = ("instructions", "system_prompt")  # where the first release kept them
 
-_UNUSED = ("stored_at", "scenario_name", "structured_output", "raw_output", "error_message")
+_FIELDS = (
+    "id position event_id scenario_id conversation_id user_id created_at status model_name"
+    " latency_ms final_answer instructions steps usage metadata redactions"
+)
 # Built once, since building a statement takes longer than running it.
 _LOG = sa.select(
-    logs.c.position,
-    IS_FAILED.label("failed"),
-    *(column for column in LOG_COLUMNS if column.name not in _UNUSED),
+    *(logs.c[name] for name in _FIELDS.split()), *SOURCES, IS_FAILED.label("failed")
 ).where(logs.c.id == sa.bindparam("log_id"))
 _later = logs.alias("later")
 _IS_LATER = sa.and_(
@@ -71,6 +72,8 @@ load_prices = cache(Prices)
 
 Log = SimpleNamespace
 """The columns of `_LOG`."""
+Work = list[tuple[str, object]]
+"""Each step's kind, and what tells it from another like it: a model's tokens, or a call's id."""
 
 
 class Input(NamedTuple):
@@ -99,7 +102,8 @@ class LogAnalysis(DerivedKind[Input, Facts]):
         log, paused = given.log, given.paused
         found = analyze(log, given.history)
         spent = _spending(log, given.prices)
-        if paused and _repeats(log, paused):
+        before_pause = found.earlier[-1].calls if paused else []
+        if paused and _begins_with(_work(log, found.run.calls), _work(paused, before_pause)):
             spent = _spent_since(spent, _spending(paused, given.prices))
         sums = Totals.of_run(failed=bool(log.failed), latency_ms=log.latency_ms).plus(spent)
         labels = [Label("finding", name) for name in found.finding_names]
@@ -113,7 +117,6 @@ class LogAnalysis(DerivedKind[Input, Facts]):
         others = {turn.id for turn in given.history.turns if turn.scenario_id != log.scenario_id}
         labels += _document_labels(found, others)
         labels += islice(_metadata_labels(log.metadata), MAX_LABELS)
-        before_pause = found.earlier[-1].calls if paused else []
         counted = dict.fromkeys(labels, Calls()) | _tool_labels(found.run.calls, before_pause)
         return Facts(log.position, log.scenario_id, log.model_name, log.status, sums, counted)
 
@@ -159,16 +162,14 @@ def _read_log(connection: sa.Connection, log_id: int) -> Log:
     return Log(**{name: readable(name, value) for name, value in row.items()})
 
 
-def _repeats(resumed: Log, paused: Log) -> bool:
-    """Return whether a run begins with the work of a paused one, as some frameworks' results do."""
-    before = _work(paused)
-    return any(mark for _, mark in before) and _work(resumed)[: len(before)] == before
+def _begins_with(resumed: Work, paused: Work) -> bool:
+    """Return whether a run repeats the work of a paused one, as some frameworks' results do."""
+    return any(mark for _, mark in paused) and resumed[: len(paused)] == paused
 
 
-def _work(log: Log) -> list[tuple[str, object]]:
-    """Return what tells each step from another like it: a model's tokens, or a call's id."""
-    ids = dict(enumerate(call.call_id for call in read_tool_calls(log.tool_calls)))
-    work: list[tuple[str, object]] = []
+def _work(log: Log, calls: list[ToolCall]) -> Work:
+    ids = dict(enumerate(call.call_id for call in calls))
+    work: Work = []
     for step in read_steps(log.steps):
         if step.kind == "model":
             work.append((step.kind, step.usage))
