@@ -261,6 +261,7 @@ def test_erasure_reaches_spans_that_wait_and_those_still_to_come(engine, post, w
     assert not rows(engine) and not rows(engine, tables.spans)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_leaves_the_same_log(engine, post, spawn):
     *children, root = agent_run()
     worker = spawn("worker")

@@ -52,6 +52,7 @@ def test_a_queued_event_survives_a_kill_of_redis(redis_server, work):
     assert audit.wait("e", timeout=30).state == "stored"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drainer", ["client", "worker"])
 def test_the_spool_of_a_dead_writer_is_drained(redis_server, spawn, drainer):
     redis_server.kill()

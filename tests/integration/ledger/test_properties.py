@@ -130,6 +130,7 @@ def assert_list_agrees_with_page(connection, ids=(9, 10)):
     }
 
 
+@pytest.mark.slow
 def test_each_value_in_each_column_of_a_log_blames_that_log_alone(history, engine):
     for column in logs.c:
         made = 0
@@ -145,6 +146,7 @@ def test_each_value_in_each_column_of_a_log_blames_that_log_alone(history, engin
         assert made >= 3, column.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "row"),
     [
@@ -173,6 +175,7 @@ def test_each_value_in_each_column_of_the_ledger_is_found(history, engine, table
         assert made, column.name
 
 
+@pytest.mark.slow
 def test_each_value_in_each_column_of_a_note_names_that_note(history, engine):
     for column in records.c:
         made = 0

@@ -1,6 +1,7 @@
 import json
 import random
 
+import pytest
 import sqlalchemy as sa
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -35,6 +36,7 @@ def test_each_searched_field_is_found(store, find_both_ways):
         assert find_both_ways(q=q) == [event_id], q
 
 
+@pytest.mark.quick
 def test_words_are_found_as_people_type_them(store, find_both_ways):
     long_word = "pneumono" * 6
     text = "订单A1001可以退款吗？Refunds: Straße ＧＰＴ ПРИВЕТ cafe\u0301 हिन्दी 환불정책 😀 "
