@@ -117,11 +117,11 @@ def _redact_each(values: list[Json], redactor: Redactor) -> list[Json]:
 def _checked(span: Json, index: int) -> dict[str, Any]:
     if not isinstance(span, dict):
         raise InvalidEventError("must be an object", f"spans[{index}]")
-    span = {"service_version": ""} | span  # which release 1.0 did not send
-    wrong = [name for name, kind in _TYPES.items() if type(span.get(name)) is not kind]
-    wrong = wrong or [name for name, form in _FORMS.items() if not form.fullmatch(span[name])]
+    fields: dict[str, Any] = {"service_version": ""} | span  # which release 1.0 did not send
+    wrong = [name for name, kind in _TYPES.items() if type(fields.get(name)) is not kind]
+    wrong = wrong or [name for name, form in _FORMS.items() if not form.fullmatch(fields[name])]
     if wrong:
         raise InvalidEventError("missing or malformed", f"spans[{index}].{wrong[0]}")
-    if len(span) > len(_TYPES):
-        return {name: span[name] for name in _TYPES}
-    return span
+    if len(fields) > len(_TYPES):
+        return {name: fields[name] for name in _TYPES}
+    return fields

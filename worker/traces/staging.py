@@ -92,7 +92,7 @@ class StagedTrace:
     awaited_content: bool = False
 
     @classmethod
-    def of(cls, row: sa.Row[Any]) -> Self:
+    def of(cls, row: Sequence[Any]) -> Self:
         key, phase, touched_at, state = row
         return cls(key, phase, touched_at, **jsontext.load(state))
 

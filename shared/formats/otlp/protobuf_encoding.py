@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import cache
-from typing import TypeVar
 
 from google.protobuf.descriptor import Descriptor  # type: ignore[import-untyped, unused-ignore]
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
@@ -34,28 +33,32 @@ _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 _LENGTH_DELIMITED = 2
 _MAX_LEVELS = 100  # where protobuf's parser stops
 
-Request = TypeVar("Request", ExportTraceServiceRequest, ExportLogsServiceRequest)
+Request = ExportTraceServiceRequest | ExportLogsServiceRequest
+_REQUESTS: dict[Signal, type[Request]] = {
+    "traces": ExportTraceServiceRequest,
+    "logs": ExportLogsServiceRequest,
+}
+_LISTS = {
+    "traces": ("resource_spans", "scope_spans", "spans"),
+    "logs": ("resource_logs", "scope_logs", "log_records"),
+}
 
 
 def decode(body: bytes, signal: Signal = "traces") -> Export:
     """Return the spans or the log records of a request's body. Raises InvalidEventError."""
+    request = _parse(body, _REQUESTS[signal])
+    resources, scopes, items = _LISTS[signal]
     export = Export()
-    if signal == "traces":
-        for r, resource in enumerate(_parse(body, ExportTraceServiceRequest).resource_spans):
-            attributes = _attributes(resource.resource.attributes)
-            for s, scope in enumerate(resource.scope_spans):
-                origin = Origin(attributes, clean_text(scope.scope.name))
-                for n, span in enumerate(scope.spans):
-                    place = f"resource_spans[{r}].scope_spans[{s}].spans[{n}]"
-                    export.add(_fields(span), origin, place)
-        return export
-    for r, source in enumerate(_parse(body, ExportLogsServiceRequest).resource_logs):
-        attributes = _attributes(source.resource.attributes)
-        for s, records in enumerate(source.scope_logs):
-            origin = Origin(attributes, clean_text(records.scope.name))
-            for n, record in enumerate(records.log_records):
-                place = f"resource_logs[{r}].scope_logs[{s}].log_records[{n}]"
-                export.add_record(_record_fields(record), origin, place)
+    for r, resource in enumerate(getattr(request, resources)):
+        attributes = _attributes(resource.resource.attributes)
+        for s, scope in enumerate(getattr(resource, scopes)):
+            origin = Origin(attributes, clean_text(scope.scope.name))
+            for n, item in enumerate(getattr(scope, items)):
+                place = f"{resources}[{r}].{scopes}[{s}].{items}[{n}]"
+                if signal == "traces":
+                    export.add(_fields(item), origin, place)
+                else:
+                    export.add_record(_record_fields(item), origin, place)
     return export
 
 

@@ -195,3 +195,23 @@ def test_otlps_older_names_as_tempo_exports_them():
     scope = {"instrumentationLibrary": {"name": "old"}, "spans": [span(1)]}
     [got] = from_json({"batches": [{"instrumentationLibrarySpans": [scope]}]}).spans
     assert got["library"] == "old"
+
+
+def test_spans_that_are_redacted_together_are_each_redacted_as_if_alone():
+    redactor = Redactor(Settings.load())
+    variables = ("PATH", "HOME", "SHELL", "USER", "PWD")
+    each = [
+        {"input.value": "cat /run/secrets/db"},
+        {"output": "Delivered on Monday"},
+        {"password": "hunter2-" + "Zx81Qw7L"},
+        *({"name": name, "value": "/usr/bin"} for name in variables),
+    ] * 20
+    sent = decoded(*(span(n + 1, 0, one) for n, one in enumerate(each)))
+    redacted = [one["attributes"] for one in redact_spans(sent, redactor)]
+    assert redacted == [redactor.redact(one) for one in each]
+    assert "hunter2" not in json.dumps(redacted) and redacted[1] == each[1]
+
+
+def test_an_id_that_the_sender_withheld_is_no_id():
+    [got] = decoded(span(1, 0, {"user.id": "__REDACTED__", "metadata": '{"user_id": 7}'}))
+    assert got["user_id"] == "7"
