@@ -103,7 +103,7 @@ class ResultReader:
         if inner is not None and envelopes:
             opened = self.read(inner, envelopes - 1)
         fields = opened.fields if opened else {}
-        left_over = []
+        left_over: list[Any] = []
         if "messages" in shape:
             messages = self._messages(result, shape)
             first_new = self._get(result, shape, "first_new")

@@ -58,10 +58,10 @@ def load_history(
         return History(erased=erased)
 
     kept, room = [], MAX_BYTES
-    for _, position, size in earlier[:MAX_TURNS]:
-        if size <= room:
-            kept.append(position)
-            room -= size
+    for row in earlier[:MAX_TURNS]:
+        if row.size <= room:
+            kept.append(row.position)
+            room -= row.size
     states = IntegrityChecker(connection, keys).check_logs(kept) if keys is not None else {}
     return History(
         turns=connection.execute(_TURNS, {"positions": kept}).all(),
@@ -81,7 +81,8 @@ def same_conversation(log: Any, scope: Scope = EVERYTHING) -> list[sa.ColumnElem
 
 @cache
 def _earlier(dialect: str, has_user: bool) -> sa.Select[Any]:
-    query = sa.select(logs.c.id, logs.c.position, size_of(dialect, *SOURCES)).where(
+    columns = [logs.c.id, logs.c.position, size_of(dialect, *SOURCES).label("size")]
+    query = sa.select(*columns).where(
         logs.c.conversation_id == sa.bindparam("conversation_id"),
         logs.c.position < sa.bindparam("before"),
     )
@@ -90,7 +91,7 @@ def _earlier(dialect: str, has_user: bool) -> sa.Select[Any]:
     return query.order_by(logs.c.position.desc()).limit(sa.bindparam("limit"))
 
 
-def _is_own(user_id: Any) -> sa.ColumnElement[bool]:
+def _is_own(user_id: str | sa.BindParameter[str]) -> sa.ColumnElement[bool]:
     # `concat` keeps the planner on the conversation's index.
     return (logs.c.user_id.concat("") == "") | (logs.c.user_id.concat("") == user_id)
 
