@@ -120,15 +120,7 @@ class ResultReader:
         self._add_causes(fields, self._get(result, shape, "results"))
         self._add_output(fields, self._get(result, shape, "output"))
         self._add_usage(fields, result, shape)
-        has_answer = bool(fields.get("answer") or fields.get("structured_output"))
-        if fields.get("status") == "unread" and fields.get("answer"):
-            del fields["status"]
-        if has_answer and str(fields.get("error")).startswith(CUT_OFF):  # another part has it
-            fields |= {"status": "", "error": ""}
-        if left_over and not (has_answer or fields.get("error")):
-            fields.setdefault("status", "unread")
-        if not fields.get("error"):
-            fields |= read_stop(self._get(result, shape, "finish"), has_answer)
+        _settle_ending(fields, self._get(result, shape, "finish"), bool(left_over))
         self._add_interventions(fields, result, shape)
         if fields.get("answer", "").startswith(_ERROR_PREFIX):
             fields["error"] = fields.pop("answer")
@@ -286,6 +278,20 @@ class ResultReader:
         name = first_value(check, "guardrail.name guardrail.guardrail_function.__name__()")
         output = self._to_json(first_value(check, "output"))
         return without_empty({"kind": "guardrail", "name": self._to_json(name), "output": output})
+
+
+def _settle_ending(fields: dict[str, Json], finish_reason: Json, has_left_over: bool) -> None:
+    """Correct what the messages said of the ending, now that all of the result is read."""
+    has_answer = bool(fields.get("answer") or fields.get("structured_output"))
+    if fields.get("status") == "unread" and fields.get("answer"):
+        del fields["status"]
+    if has_answer and str(fields.get("error")).startswith(CUT_OFF):
+        fields |= {"status": "", "error": ""}
+    if fields.get("error"):
+        return
+    if has_left_over and not has_answer:
+        fields.setdefault("status", "unread")
+    fields |= read_stop(finish_reason, has_answer)
 
 
 def _chunk_list(value: Any) -> list[Any]:

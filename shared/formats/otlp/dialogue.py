@@ -8,11 +8,11 @@ import re
 from dataclasses import dataclass
 
 from agentaudit.shared import jsontext
-from agentaudit.shared.formats.messages import read_messages, read_stop, split_reasoning
+from agentaudit.shared.formats.messages import read_messages, split_reasoning
 from agentaudit.shared.formats.otlp.conventions import MEMBERS, WORDS, member
 from agentaudit.shared.formats.otlp.side_calls import quotes
 from agentaudit.shared.formats.otlp.tree import CONTAINERS, WORK, Node
-from agentaudit.shared.formats.values import as_list, decoded, display
+from agentaudit.shared.formats.values import decoded, display
 from agentaudit.shared.jsontext import Json
 
 _PROMPTS = [re.compile(pattern) for pattern in WORDS["prompts"]]
@@ -97,12 +97,10 @@ def apply_empty_reply(ending: Ending) -> None:
     author = ending.author
     if ending.answer or ending.structured or ending.status != "success" or author is None:
         return
-    replies = author.outputs or read_messages(author.first("output"))
-    if any(reply.reasoning for reply in replies) and not author.calls_tools:
+    if stop := author.stop(has_answer=False):
+        ending.status, ending.error = stop["status"], stop.get("error", "")
+    elif any(reply.reasoning for reply in author.replies) and not author.calls_tools:
         ending.status = "unread"
-    for reason in [*as_list(author.first("finish_reason")), *(r.finish_reason for r in replies)]:
-        if stop := read_stop(reason, has_answer=False):
-            ending.status, ending.error = stop["status"], stop.get("error", "")
 
 
 def _runs_without_model(node: Node) -> bool:

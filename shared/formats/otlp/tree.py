@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from itertools import chain
 
-from agentaudit.shared.formats.messages import Message, read_message, read_messages
+from agentaudit.shared.formats.messages import Message, read_message, read_messages, read_stop
 from agentaudit.shared.formats.otlp import conventions
 from agentaudit.shared.formats.otlp.conventions import EVENT_ROLES, PATTERNS, WORDS
 from agentaudit.shared.formats.usage import Usage, read_usage
@@ -236,17 +236,22 @@ class Node:
                 return outcome
         if self.kind == "guardrail" and self._has_tripped(has_error):
             return "blocked"
-        if self.kind == "model" and self._was_filtered():
+        if self.kind == "model" and self.stop(has_answer=True):
             return "blocked"
         if has_error and not PATTERNS["control"].search(cause):
             return "failed"
         return ""
 
-    def _was_filtered(self) -> bool:
+    @property
+    def replies(self) -> list[Message]:
+        """A model's outputs, including one that has no text left."""
+        return self.outputs or read_messages(self.first("output"))
+
+    def stop(self, has_answer: bool) -> dict[str, Json]:
+        """Return the status and error that a model's reason for stopping gives its run."""
         reasons = as_list(self.first("finish_reason"))
-        replies = self.outputs or read_messages(self.first("output"))  # it may have no text left
-        reasons += [message.finish_reason for message in replies]
-        return any(str(reason).lower() in WORDS["filtered"] for reason in reasons)
+        reasons += [message.finish_reason for message in self.replies]
+        return next(filter(None, (read_stop(reason, has_answer) for reason in reasons)), {})
 
     def _has_tripped(self, has_error: bool) -> bool:
         if has_error:

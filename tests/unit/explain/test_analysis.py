@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 from agentaudit.shared.analysis import Finding, History, analyze
+from agentaudit.shared.explain.cache import MAX_CHARACTERS, TextCache
 
 REFUNDS = {"content": "Refunds are allowed within 30 days.", "source": "refunds.md"}
 SHIPPING = {"content": "Shipping takes 5 days.", "title": "Shipping"}
@@ -92,3 +93,24 @@ def test_an_argument_is_found_whether_or_not_its_number_has_a_point():
     analysis = analyze(log(tool_calls=calls))
     assert [argument.source.step for argument in analysis.arguments] == [0, 1]
     assert analysis.findings == []
+
+
+def test_a_turn_that_was_read_before_counts_by_its_present_content_and_place():
+    def source_turns(*earlier):
+        (sentence,) = analyze(log(REFUNDS["content"]), earlier).sentences
+        return [source.turn for source in sentence.sources if sentence.verdict == "supported"]
+
+    turn = log(retrieved_chunks=[REFUNDS])
+    assert source_turns(turn) == [0]
+    assert source_turns(log(), turn) == [1]
+    assert source_turns(turn, turn) == [1]
+    turn.retrieved_chunks[0] = SHIPPING
+    assert source_turns(turn) == []
+
+
+def test_the_cache_drops_the_texts_that_were_used_longest_ago():
+    read = []
+    length = TextCache(lambda text: read.append(text[0]) or len(text))
+    size = MAX_CHARACTERS * 2 // 5
+    assert [length(letter * size) for letter in "abacab"] == [size] * 6
+    assert read == list("abcb")
