@@ -23,6 +23,7 @@ from rq.serializers import JSONSerializer
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.queue.connection import describe_outage
 from agentaudit.shared.queue.heartbeat import Heartbeat
+from agentaudit.shared.queue.jobs import BATCH_JOBS
 from agentaudit.shared.queue.keys import QUEUE_NAME
 from agentaudit.shared.queue.leases import ClaimedJob, Leases
 from agentaudit.shared.store.database import cause_of, outage_of
@@ -30,6 +31,7 @@ from agentaudit.worker.batch import BatchHandler
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.migrations import migrate
+from agentaudit.worker.parallel import Parallel
 from agentaudit.worker.periodic import PeriodicTasks
 from agentaudit.worker.removal.retention import Retention
 from agentaudit.worker.restores import check_for_restore
@@ -39,26 +41,31 @@ log = logging.getLogger("agentaudit.worker")
 
 HEARTBEAT_SECONDS = 1
 IDLE_SECONDS = 0.5
+BUSY_SECONDS = 1  # how long full batches may keep the periodic tasks waiting
 FIRST_PAUSE_SECONDS = 0.1
 MAX_PAUSE_SECONDS = 2
 
 
 class BatchWorker(SimpleWorker):
-    def __init__(self, context: WorkerContext, redis: Redis) -> None:
+    def __init__(self, context: WorkerContext, redis: Redis, *, parallel: bool = False) -> None:
         super().__init__(
             [QUEUE_NAME], connection=redis, serializer=JSONSerializer, prepare_for_work=False
         )
         self._heartbeat = Heartbeat(redis, self.name)
         self._context = context
         self._leases = Leases(context.settings, redis)
-        self._handler = BatchHandler(context, self._leases)
+        self._parallel = Parallel(context, enabled=parallel)
+        self._handler = BatchHandler(context, self._leases, self._parallel)
         self._traces = TraceScheduler(context, redis)
-        self._builder = Builder(context.settings, context.engine, self._leases.any_waiting)
+        self._builder = Builder(
+            context.settings, context.engine, self._leases.any_waiting, self._parallel.map
+        )
         self._periodic = PeriodicTasks(
             {
                 self._traces.schedule_traces: 0.4,
                 Retention(context, redis).apply: 5,
                 self._builder.build_some: 0,
+                self._parallel.stop_if_idle: 1,
             }
         )
         self._held: Sequence[ClaimedJob] = ()
@@ -80,6 +87,7 @@ class BatchWorker(SimpleWorker):
                 self._turn(burst)
         finally:
             ended.set()
+            self._parallel.stop()
             heart.join(HEARTBEAT_SECONDS)
             with suppress(RedisError, sa.exc.SQLAlchemyError):
                 self._heartbeat.unregister()
@@ -110,9 +118,8 @@ class BatchWorker(SimpleWorker):
             self._migrated = True
         check_for_restore(self._context.engine, self.connection)
         self._held = jobs = self._leases.claim()
-        self._handler.handle(jobs)
+        self._store(jobs)
         self._held = ()
-        self.successful_job_count += len(jobs)
         more_tasks = self._periodic.run_due()
         if self._outage:
             log.info("Storing again.")
@@ -123,6 +130,19 @@ class BatchWorker(SimpleWorker):
             self._stopping = True
         else:
             self._leases.wait_for_job(IDLE_SECONDS)
+
+    def _store(self, jobs: list[ClaimedJob]) -> None:
+        """Store a batch. While batches are full, write each as the next is being prepared."""
+        until = time.monotonic() + BUSY_SECONDS
+        batch = self._handler.prepare(jobs)
+        while len(jobs) == BATCH_JOBS and self._parallel.is_running and time.monotonic() < until:
+            following = self._leases.claim(holds_others=True)
+            self._held = jobs + following
+            batch = self._handler.prepare(following, earlier=batch)
+            self.successful_job_count += len(jobs)
+            self._held = jobs = following
+        self._handler.store(batch)
+        self.successful_job_count += len(jobs)
 
     def _is_finished(self) -> bool:
         if self._leases.any_held() or self._traces.is_expecting():

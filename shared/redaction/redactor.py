@@ -28,7 +28,7 @@ class Redactor:
 
     def __init__(self, settings: Settings) -> None:
         self._pii = settings.redact_pii
-        self._user = load_user_rules(settings.redact_rules) if settings.redact_rules else None
+        self.user_rules = load_user_rules(settings.redact_rules) if settings.redact_rules else None
         self._urls = (settings.redis_url, settings.database_url)
 
     def redact(self, value: Json) -> Json:
@@ -54,7 +54,7 @@ class Redactor:
 
     @cached_property
     def _engine(self) -> "_Engine":
-        return _shared_engine(self._pii, self._user, self._urls)
+        return _shared_engine(self._pii, self.user_rules, self._urls)
 
 
 class _Engine:

@@ -7,8 +7,8 @@ that has been tried too often is passed over.
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -18,26 +18,29 @@ from agentaudit.shared.store.database import snapshot, write_transaction
 from agentaudit.shared.store.integrity.stored import any_text
 from agentaudit.worker.derived import KINDS
 from agentaudit.worker.derived.backlog import MAX_ID, Backlog, Task
-from agentaudit.worker.derived.kind import DerivedKind, read_keys
+from agentaudit.worker.derived.computing import MAX_ATTEMPTS, Kind, compute_until
+from agentaudit.worker.derived.kind import read_keys
 from agentaudit.worker.writer import is_outage
 
 log = logging.getLogger("agentaudit.worker")
 
-MAX_ATTEMPTS = 3  # one in its batch, which may be another log's fault, and two alone
-SLICE_SECONDS = 0.05  # between two looks at the queue, so that a trickle does not stop all progress
-READ_SECONDS = 0.005  # logs are read ahead for this long, which also limits the memory they take
+SLICE_SECONDS = 0.1  # between two looks at the queue, so that a trickle does not stop all progress
 MAX_BATCH_SECONDS = 1.0
-
-Kind = DerivedKind[Any, Any]
 
 
 class Builder:
     def __init__(
-        self, settings: Settings, engine: sa.Engine, events_wait: Callable[[], bool] = lambda: False
+        self,
+        settings: Settings,
+        engine: sa.Engine,
+        events_wait: Callable[[], bool] = lambda: False,
+        share: Callable[[Any, Sequence[Task]], list[Any]] | None = None,
     ) -> None:
-        self._settings = settings
-        self._engine = engine
+        """`share` is a worker's `Parallel.map`."""
+        self.settings = settings
+        self.engine = engine
         self._events_wait = events_wait
+        self._share = share
         # Now, so that a faulty price file is reported at the start.
         self._versions = {kind.name: kind.version(settings) for kind in KINDS}
         self._versions_checked = False
@@ -46,9 +49,9 @@ class Builder:
 
     def start_rebuilds(self, *, everything: bool = False) -> None:
         """Start to rebuild each kind whose version has changed, or check and rebuild them all."""
-        with snapshot(self._engine) as connection:
+        with snapshot(self.engine) as connection:
             damaged = [kind for kind in KINDS if everything and kind.is_damaged(connection)]
-        with write_transaction(self._engine) as connection:
+        with write_transaction(self.engine) as connection:
             for kind in damaged:
                 log.warning("The %s does not add up, so it is built from nothing.", kind.name)
                 kind.clear(connection)
@@ -64,7 +67,7 @@ class Builder:
             return True
         if not self._versions_checked:
             self.start_rebuilds()
-        with self._engine.connect() as connection:
+        with self.engine.connect() as connection:
             due = [kind for kind in KINDS if Backlog(connection, kind).has_work()]
         for kind in due:
             self._build_batch(kind)
@@ -72,59 +75,44 @@ class Builder:
 
     def is_pending(self, last_id: int = MAX_ID) -> bool:
         """Return whether a log up to that id waits, even one that another worker has claimed."""
-        with self._engine.connect() as connection:
+        with self.engine.connect() as connection:
             return any(Backlog(connection, kind).is_pending(last_id) for kind in KINDS)
 
     def _build_batch(self, kind: Kind) -> None:
-        with write_transaction(self._engine) as connection:
+        with write_transaction(self.engine) as connection:
             tasks = Backlog(connection, kind).claim()
         results = self._compute_batch(kind, tasks)
-        begun, not_begun = tasks[: len(results)], tasks[len(results) :]
+        begun = [task for task in tasks if task.log_id in results]
+        not_begun = [task for task in tasks if task.log_id not in results]
         try:
             self._store(kind, begun, not_begun, results)
         except Exception as error:
             if is_outage(error):
                 raise
             log.error("The %s of a batch could not be stored: %s", kind.name, type(error).__name__)
-            with write_transaction(self._engine) as connection:
+            with write_transaction(self.engine) as connection:
                 Backlog(connection, kind).retry(begun)
                 Backlog(connection, kind).release(not_begun)
 
     def _compute_batch(self, kind: Kind, tasks: Sequence[Task]) -> dict[int, Any]:
-        """Return the results of the first tasks, by log id: as many as there is time for."""
+        """Return the results of as many tasks as there is time for, by log id."""
         results: dict[int, Any] = {}
-        started = checked = time.monotonic()
-        while len(results) < len(tasks):
-            for log_id, given in self._read_some(kind, tasks[len(results) :]).items():
-                results[log_id] = None
-                if given is not None:
-                    with _passing_over(kind, log_id):
-                        results[log_id] = kind.compute(given)
-                if time.monotonic() - checked > SLICE_SECONDS:
-                    checked = time.monotonic()
-                    if checked - started > MAX_BATCH_SECONDS or self._events_wait():
-                        return results
+        end = time.monotonic() + MAX_BATCH_SECONDS
+        while tasks:
+            work = partial(compute_until, time.monotonic() + SLICE_SECONDS, kind)
+            if self._share:
+                results.update(self._share(work, tasks))
+            else:
+                results.update(work(self, tasks))
+            tasks = [task for task in tasks if task.log_id not in results]
+            if results and (time.monotonic() > end or self._events_wait()):
+                break
         return results
-
-    def _read_some(self, kind: Kind, tasks: Sequence[Task]) -> dict[int, Any]:
-        """Read the input of the first tasks. It is None for a log that is to be passed over."""
-        inputs: dict[int, Any] = {}
-        until = time.monotonic() + READ_SECONDS
-        with snapshot(self._engine) as connection, any_text(connection):
-            for task in tasks:
-                inputs[task.log_id] = None
-                if task.attempts < MAX_ATTEMPTS:
-                    with _passing_over(kind, task.log_id):
-                        inputs[task.log_id] = kind.read(connection, self._settings, task.log_id)
-                # An error may have ended the transaction.
-                if inputs[task.log_id] is None or time.monotonic() > until:
-                    break
-        return inputs
 
     def _store(
         self, kind: Kind, begun: Sequence[Task], not_begun: Sequence[Task], results: dict[int, Any]
     ) -> None:
-        with write_transaction(self._engine) as connection, any_text(connection):
+        with write_transaction(self.engine) as connection, any_text(connection):
             backlog = Backlog(connection, kind)
             backlog.release(not_begun)
             attempts = {task.log_id: task.attempts for task in backlog.still_valid(begun)}
@@ -142,16 +130,3 @@ class Builder:
             kind.remove(connection, list(storing))
             kind.store(connection, storing)
         self.built += len(storing)
-
-
-@contextmanager
-def _passing_over(kind: Kind, log_id: int) -> Iterator[None]:
-    """Report and suppress any error but an outage."""
-    try:
-        yield
-    except sa.exc.NoResultFound:  # it has just been erased
-        pass
-    except Exception as error:
-        if is_outage(error):
-            raise
-        log.error("The %s of log %d failed: %s", kind.name, log_id, type(error).__name__)

@@ -1,6 +1,5 @@
 """`worker` and `migrate`."""
 
-import gc
 import signal
 
 import click
@@ -14,6 +13,7 @@ from agentaudit.worker import migrations
 from agentaudit.worker.alerts.config import load_config
 from agentaudit.worker.alerts.watcher import Watcher
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.parallel import tune_garbage_collector
 from agentaudit.worker.signing import Signer
 from agentaudit.worker.worker import BatchWorker
 
@@ -27,7 +27,7 @@ def worker(burst: bool) -> None:
         redis = open_redis(settings)
         check_server(redis)
         context = WorkerContext(settings, open_database(settings, create=True))
-        batch_worker = BatchWorker(context, redis)
+        batch_worker = BatchWorker(context, redis, parallel=True)
     alerts = None
     if settings.alerts:
         alerts = Watcher(context, redis, load_config(settings.alerts), pages_url_of(settings))
@@ -36,8 +36,7 @@ def worker(burst: bool) -> None:
     outbox = Outbox(settings)  # its thread drains the spool for as long as it lives
     if burst:
         outbox.drain()
-    gc.freeze()  # a batch sets off collections, which need not walk what the imports made
-    gc.set_threshold(50_000)
+    tune_garbage_collector()
     if alerts and not burst:
         alerts.start()
     batch_worker.work(burst=burst)
