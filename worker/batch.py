@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from agentaudit.shared.outcomes import Outcome
@@ -50,7 +51,8 @@ class BatchHandler:
             if job.crashes >= MAX_CRASHES:
                 self.dead_letter(job, f"A worker died {job.crashes} times while it held this job.")
         jobs = [job for job in jobs if job.crashes < MAX_CRASHES]
-        results = self._parallel.map(prepare_jobs, jobs, meanwhile=lambda: self.store(earlier))
+        meanwhile = partial(self.store, earlier) if earlier else None
+        results = self._parallel.map(prepare_jobs, jobs, meanwhile)
         batch = []
         for job, result in zip(jobs, results, strict=True):
             if isinstance(result, str):

@@ -56,7 +56,7 @@ class Parallel:
         self,
         work: Work[Item, Result],
         items: Sequence[Item],
-        meanwhile: Callable[[], None] = lambda: None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> list[Result]:
         """Return the work's results, in order. This process first calls `meanwhile`."""
         started = time.monotonic()
@@ -67,7 +67,8 @@ class Parallel:
                 self.stop()  # its answer would be taken for the next one
                 raise
         else:
-            meanwhile()
+            if meanwhile:
+                meanwhile()
             results = work(self._context, items)
         if len(items) >= MANY:
             self._last_busy = time.monotonic()
@@ -90,32 +91,35 @@ class Parallel:
         self._child, self._has_greeted, self._busy_seconds = None, False, 0
 
     def _share(
-        self, work: Work[Item, Result], items: Sequence[Item], meanwhile: Callable[[], None]
+        self, work: Work[Item, Result], items: Sequence[Item], meanwhile: Callable[[], None] | None
     ) -> list[Result]:
-        """The child takes half of what is left from the front, and we take a little at the back."""
+        """Give the child large parts from the front, and take small ones from the back."""
         front: list[Result] = []
         back: list[Result] = []
         piece = max(1, len(items) // 16)
-        sent, rest = self._send_half(work, items)
-        meanwhile()
+        if meanwhile:
+            sent, rest = self._send(work, items, len(items) * 3 // 4)
+            meanwhile()
+        else:
+            sent, rest = self._send(work, items, len(items) // 2)
         while sent or rest:
             if sent and (not rest or not self._child or self._child[1].poll()):
                 answer = self._receive()
                 front += work(self._context, sent) if answer is None else answer
-                sent, rest = self._send_half(work, rest)
+                sent, rest = self._send(work, rest, len(rest) // 2)
             else:
                 back[:0] = work(self._context, rest[-piece:])
                 rest = rest[:-piece]
         return front + back
 
-    def _send_half(
-        self, work: Work[Item, Result], items: Sequence[Item]
+    def _send(
+        self, work: Work[Item, Result], items: Sequence[Item], count: int
     ) -> tuple[Sequence[Item], Sequence[Item]]:
-        half = len(items) // 2
-        if self._child and half:
+        """Send the first items to the child. Return them, and the rest."""
+        if self._child and count:
             with suppress(OSError):  # the answer will then be missing too
-                self._child[1].send((work, items[:half]))
-        return items[:half], items[half:]
+                self._child[1].send((work, items[:count]))
+        return items[:count], items[count:]
 
     def _receive(self) -> Any:
         """Return the child's answer, or None if it has failed."""

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import sqlalchemy as sa
 
-from agentaudit import AuditClient
+from agentaudit import AuditClient, redact
 from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.jobs import NOBODY, Job, enqueue
 from agentaudit.shared.store.facts import log_facts
@@ -127,7 +127,7 @@ def test_a_long_queue_is_shared_with_a_child_that_ends_with_the_worker(redis_ser
     with engine.connect() as connection:
         rows = connection.execute(sa.select(logs).order_by(logs.c.id)).all()
     assert [row.event_id for row in rows] == sent
-    assert {row.final_answer for row in rows} == {"[REDACTED:openai_key]"}
+    assert {row.final_answer for row in rows} == {redact(fake_key())} != {fake_key()}
 
     children = family.children()
     worker.kill()

@@ -18,7 +18,7 @@ from agentaudit.worker.writer import is_outage
 log = logging.getLogger("agentaudit.worker")
 
 MAX_ATTEMPTS = 3  # one in its batch, which may be another log's fault, and two alone
-READ_SECONDS = 0.005  # logs are read ahead for this long, which also limits the memory they take
+READ_SECONDS = 0.01  # logs are read ahead for this long, which also limits the memory they take
 
 Kind = DerivedKind[Any, Any]
 
