@@ -55,14 +55,13 @@ class ResultFields:
             self.fields = members
         else:
             self._collect(event, given, members)
-        pieces = read_pieces(self.fields.get("answer"))
-        if pieces is not None:
-            self._take_raw_stream(pieces)
+        if read_pieces(self.fields.get("answer")) is not None:
+            self._take_raw_stream()
 
-    def _take_raw_stream(self, pieces: list[Json]) -> None:
+    def _take_raw_stream(self) -> None:
         """Replace an answer that is a stream's raw text by what the stream says."""
         raw = self.fields.pop("answer")
-        found = self._read(pieces)
+        found = self._read(raw)
         if found and found.has_outcome:
             given = {name: value for name, value in self.fields.items() if not is_empty(value)}
             self.fields = found.fields | given
@@ -77,7 +76,8 @@ class ResultFields:
         """Return the provider's reply that a JSON text holds. Other JSON is simply an answer."""
         value = decoded(text)
         found = self._read(value)
-        if found and not found.state and "usage" in found.fields:
+        names = found.fields.keys() if found and not found.state else set()
+        if "usage" in names or names >= {"answer", "steps"}:
             return value
         if isinstance(value, dict) and value.keys() <= _ERROR_REPLY and reported_error(value):
             return value

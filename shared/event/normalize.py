@@ -14,7 +14,7 @@ from agentaudit.shared.event.model import UNREAD, Event, Result, is_unread
 from agentaudit.shared.event.plain import is_clean
 from agentaudit.shared.event.serializer import Serializer
 from agentaudit.shared.event.text import clean_text, free_name
-from agentaudit.shared.formats.messages import read_reply, split_reasoning
+from agentaudit.shared.formats.messages import Message, read_reply, read_stop, split_reasoning
 from agentaudit.shared.formats.steps import as_step
 from agentaudit.shared.formats.values import decoded
 from agentaudit.shared.jsontext import Json
@@ -81,7 +81,11 @@ class Normalizer:
         status = read_status(self._text(get("status"), "agent_result.status"), error)
         if not error and _HTTP_FAILURE.fullmatch(status):
             error = f"HTTP {status}"
-        answer, reasoning = self._answer(get("answer"))
+        reply = self._answer(get("answer"))
+        answer, reasoning = reply.text_or_media, reply.reasoning
+        if reply.finish_reason and status == "success":
+            stop = read_stop(reply.finish_reason, bool(answer.strip()))
+            status, error = stop.get("status", status), stop.get("error", error)
         steps = [as_step(step) for step in self._list(get("steps"), "agent_result.steps")]
         if reasoning:
             steps = _with_reasoning(steps, reasoning)
@@ -102,17 +106,17 @@ class Normalizer:
             "steps": steps,
         }
 
-    def _answer(self, value: Any) -> tuple[str, str]:
-        """Return the answer's text, and the reasoning that came with it."""
+    def _answer(self, value: Any) -> Message:
+        """Return the answer as a message, with the reasoning that came with it."""
         text = self._text(value, "agent_result.answer")
         if type(value) is str or not text.startswith(("[{", "{")):
-            return split_reasoning(text)
+            return Message("assistant", *split_reasoning(text))
         message = read_reply(decoded(text))
         if message is None:
-            return text, ""
+            return Message("assistant", text)
         if message.media or message.calls or message.results or message.chunks or message.unknown:
             self._extras.append(("answer", value))
-        return message.text_or_media, message.reasoning
+        return message
 
     def _event_id(self, value: Any) -> str:
         event_id = read_id(value)

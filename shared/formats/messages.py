@@ -78,9 +78,9 @@ _THINK_TAGS = re.compile(r"<(think|thinking)>(.*?)(?:</\1>|\Z)\s*", re.DOTALL)
 _THINK_START = re.compile(r"\s*<think(?:ing)?>")
 _THINK_END = "\n</think>\n"
 # ReAct agents write a thought, and then an action or the answer. smolagents' actions are code.
-_REACT_START = ("Thought:", "<code>\n")
-_REACT_ANSWER = re.compile(r"^(?:Final )?Answer: ?", re.MULTILINE)
-_REACT_ACTION = re.compile(r"^(?:Action:|Code:|<code>$|```(?:py|tool_code))", re.MULTILINE)
+_REACT_START = re.compile(r"\s*+(?:\*{0,2}Thought:|<code>\n)")
+_REACT_ANSWER = re.compile(r"^\*{0,2}(?:Final )?Answer[:：](?:\*\*(?=\s))?", re.MULTILINE)
+_REACT_ACTION = re.compile(r"^(?:\*{0,2}Action:|Code:|<code>$|```(?:py|tool_code))", re.MULTILINE)
 _ANSWER_IN_CODE = re.compile(
     r"""^final_answer\(\s*(?:answer ?= ?)?("{3}|'{3}|"|')((?:\\.|(?!\1)[^\\])*+)\1\s*\)""",
     re.MULTILINE | re.DOTALL,
@@ -177,7 +177,7 @@ def read_reply(value: Json) -> Message | None:
         return None
     # A structured answer may be a list such as [{"text": "a"}], or have a `role` of its own.
     is_typed = isinstance(value, dict) or all(map(_TYPE.label, value))
-    if is_typed and (message.text or message.reasoning):
+    if is_typed and (message.text or message.reasoning or read_stop(message.finish_reason, False)):
         return message
     return None
 
@@ -189,8 +189,14 @@ def are_blocks(value: Json) -> bool:
 
 def split_reasoning(text: str) -> tuple[str, str]:
     """Return a model's answer, and what it wrote before it in `<think>` tags or as `Thought:`."""
-    if text.startswith(_REACT_START):
-        return _split_react(text)
+    answer, tagged = _split_tags(text)
+    if not _REACT_START.match(answer):
+        return answer, tagged
+    answer, thought = _split_react(answer)
+    return answer, "\n\n".join(filter(None, (tagged, thought)))
+
+
+def _split_tags(text: str) -> tuple[str, str]:
     if _THINK_START.match(text):
         thoughts = [thought.strip() for _, thought in _THINK_TAGS.findall(text)]
         return _THINK_TAGS.sub("", text).strip(), "\n\n".join(filter(None, thoughts))
@@ -207,7 +213,7 @@ def _split_react(text: str) -> tuple[str, str]:
     action = _REACT_ACTION.search(text)
     if label and not (action and action.start() < label.start() and "Final" not in label[0]):
         return text[label.end() :].strip(), text[: label.start()].strip()
-    if not action or not (text.startswith("Thought:") or "final_answer(" in text):
+    if not action or not ("Thought:" in text or "final_answer(" in text):
         return text, ""
     code = _ANSWER_IN_CODE.match(text, max(text.rfind("final_answer("), 0))
     if not code:

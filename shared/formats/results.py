@@ -71,7 +71,11 @@ class ResultReader:
 
     def read(self, result: Any, envelopes: int = _MAX_ENVELOPES) -> FrameworkResult | None:
         """Return the first reading that has an outcome, else the first that has anything."""
-        result = read_pieces(result) or result
+        pieces = read_pieces(result)
+        if pieces is not None:
+            if len(pieces) != 1 and not is_stream(pieces):
+                return None  # as messages, its last piece would pass for the answer
+            result = pieces
         if is_stream(result):
             result = join_stream(result, self._to_json)
         partial = None
@@ -282,7 +286,7 @@ class ResultReader:
 
 def _settle_ending(fields: dict[str, Json], finish_reason: Json, has_left_over: bool) -> None:
     """Correct what the messages said of the ending, now that all of the result is read."""
-    has_answer = bool(fields.get("answer") or fields.get("structured_output"))
+    has_answer = bool(fields.get("answer", "").strip() or fields.get("structured_output"))
     if fields.get("status") == "unread" and fields.get("answer"):
         del fields["status"]
     if has_answer and str(fields.get("error")).startswith(CUT_OFF):

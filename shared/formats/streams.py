@@ -17,15 +17,17 @@ _CALL_PARTS = {
     "name": Aliases("function.name name content_block.name"),
     "arguments": Aliases("function.arguments args delta.partial_json"),
 }
-# Server-sent events, after any comments, or JSON objects on lines of their own.
-_RAW_START = re.compile(
-    r"""\s*+(?:(?::|event:|id:|retry:)[^\r\n]*+[\r\n]++)*+
-        data:(?:[ ]?\{["}]|[ ]?\[DONE\]|[^\r\n]*+(?:\r?\n){2,}+(?:data|event|id):)
-    | \{"[^\r\n]*+(?<=\})\r?\n\{"
-    """,
+_SERVER_SENT = re.compile(
+    r"""\ufeff?\s*+(?:(?::|id:|retry:)[^\r\n]*+[\r\n]++)*+  # comments and ids
+    (?: event:[ ]?[\w.:-]++[\r\n]++(?:(?::|id:|retry:)[^\r\n]*+[\r\n]++)*+(?:data|event):
+      | data:[ ]?(?:\{[ ]?["}]|\[DONE\])
+      | data:[^\r\n]*+(?:\r?\n){2,}+(?:data|event|id):
+      | [0-9a-k]:["{[][^\r\n]*+\n[0-9a-k]:["{[]  # Vercel AI SDK 4 has codes in place of `data`
+    )""",
     re.VERBOSE,
 )
-_LINE = re.compile(r"[^\r\n]+")  # `splitlines` would also break at U+2028, which JSON may hold
+_DATA = re.compile(r"(?:^|\r)[\ufeff ]*data:([^\r\n]*)", re.MULTILINE)
+_NEXT_OBJECT = re.compile(r'\}\s*(?=\{")')
 
 
 def read_pieces(value: Any) -> list[Json] | None:
@@ -37,12 +39,14 @@ def read_pieces(value: Any) -> list[Json] | None:
         value = _raw_text(value)
     if type(value) is bytes:
         value = value.decode(errors="replace")
-    if type(value) is not str or not _RAW_START.match(value):
+    if type(value) is not str:
         return None
-    lines = _LINE.findall(value)
-    if not value.startswith("{"):
-        return [decoded(line[5:]) for line in lines if line.lstrip().startswith("data:")]
-    pieces = [decoded(line) for line in lines]
+    if _SERVER_SENT.match(value):
+        return [decoded(data) for data in _DATA.findall(value) if data.strip() != "[DONE]"]
+    if not (value.startswith('{"') and _NEXT_OBJECT.search(value)):
+        return None
+    *objects, last = _NEXT_OBJECT.split(value)
+    pieces = [*(decoded(text + "}") for text in objects), decoded(last)]
     return pieces if is_stream(pieces) else None  # an answer may be JSON Lines too
 
 

@@ -15,7 +15,7 @@ _OWN_CODE = Aliases("code error_code errorCode")
 _CAUSE = Aliases("stderr message Message msg errmsg errMsg reason detail errors content")
 _INNER = Aliases("result output content response")
 _NO_ERROR = ("", "none", "null", "false", "0", "ok", "success", "no error", "无", "n/a", "nan", "-")
-_ERROR_STATUSES = ("error", "errored", "output-error")
+_ERROR_STATUSES = ("error", "err", "errored", "output-error")
 _FAILED_STATUSES = (
     *_ERROR_STATUSES,
     *("failed", "failure", "fail", "timeout", "denied", "output-denied", "retried", "失败"),
@@ -197,7 +197,9 @@ def _has_failed_code(fields: dict[str, Json]) -> bool:
     if code == "200" or is_no_error(code):
         return False
     cause = _CAUSE.label(fields)
-    return not is_no_error(cause) and bool(_FAILURE_WORDS.search(f"{code} {cause}"))
+    if is_no_error(cause):
+        return False
+    return code.startswith("-") or bool(_FAILURE_WORDS.search(f"{code} {cause}"))
 
 
 def _describe(fields: dict[str, Json]) -> str:

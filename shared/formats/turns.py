@@ -167,7 +167,7 @@ class _Turn:
     def fields(self) -> dict[str, Json]:
         answer = self._answer_step.pop("output", "")
         last = self._last_reply
-        has_answer = bool(answer or self._structured_output)
+        has_answer = bool(answer.strip() or self._structured_output)
         ending = read_stop(last.finish_reason, has_answer)
         only_reasons = last.reasoning and not (has_answer or last.calls)
         if self._paused:

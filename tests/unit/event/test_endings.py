@@ -30,6 +30,9 @@ OLLAMA = [{"model": "m", "done": t != "可以", "response": t} for t in ("可以
     [
         OPENAI,
         OPENAI.encode(),
+        "\ufeff" + OPENAI.replace("data: ", "data:"),
+        sent({"choices": [{"message": {"role": "assistant", "content": "可以, yes."}}]}),
+        "".join(map(json.dumps, ANTHROPIC)),
         OPENAI.splitlines(),
         [OPENAI.encode()[at : at + 7] for at in range(0, len(OPENAI.encode()), 7)],
         ": keep-alive\n\n" + OPENAI + 'data: {"cho',
@@ -50,7 +53,16 @@ def test_a_raw_stream_gives_its_chunks_and_tokens(intake):
     assert read(intake, sent(*REPLIES["dify stream"])) == read(intake, REPLIES["dify stream"])
 
 
-@pytest.mark.parametrize("text", [sent({"words": "kept"}), "data: kept\n\ndata: too\n\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        sent({"words": "kept"}),
+        "data: kept\n\ndata: too\n\n",
+        "event: message\ndata: kept\n\n",
+        '0:"kept"\n0:"too"\n',
+        sent(*({"role": "assistant", "content": text} for text in ("ke", "pt"))),
+    ],
+)
 def test_a_raw_stream_of_unknown_pieces_is_unread(intake, text):
     result = read(intake, text)
     assert (result["status"], result["answer"], result["raw_output"]) == ("unread", "", text)
@@ -60,6 +72,7 @@ def test_a_raw_stream_of_unknown_pieces_is_unread(intake, text):
     "text",
     [
         "data: 5 rows",
+        "event: sale\nid: 7",
         "id: 7\ndata: 5 rows\nevent: sale",
         f"A stream looks like this:\n\n{OPENAI}",
         '{"a": 1}\n{"a": 2}',
@@ -146,6 +159,7 @@ CUT = {"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}]}
         {"steps": [{"finishReason": "length", "content": []}]},
         {"response": "", "done": True, "done_reason": "length"},
         {"answer": "", "finish_reason": "length"},
+        {"answer": {"role": "assistant", "content": "", "finish_reason": "length"}},
         [chunk(), chunk(finish="length")],
     ],
 )
@@ -167,6 +181,7 @@ def test_a_reply_cut_short_is_still_the_answer(intake):
         ("Code:\n```py\nfinal_answer(answer='''5''')\n```<end_code>", "5"),
         ("Final Answer: 5", "5"),
         ("Answer: 5", "5"),
+        ("**Final Answer:** 5", "5"),
         ("<code>\nfinal_answer(total)", ""),
         ('<code>\nfinal_answer("It is " + total)', ""),
         ("Action: add\nAction Input: {}", ""),

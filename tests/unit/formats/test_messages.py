@@ -222,6 +222,7 @@ def test_a_failure_in_any_spelling(fields, error):
         "{'success': False, 'message': 'down'}",
         {"Success": False},
         {"success": 0},
+        {"code": -1, "msg": "系统繁忙"},
         {"success": "no", "msg": "out of stock"},
         {"isError": 1, "content": "down"},
         {"status": "not_found"},
