@@ -191,10 +191,12 @@ def _answer_as_data(ending: Ending, last: Node) -> str:
 def _apply_stop(ending: Ending, nodes: list[Node], last: Node) -> None:
     """Mark the run as paused or blocked, unless it went on afterwards."""
     for node in reversed(nodes):
+        if 0 < node.end_ns <= last.start_ns:
+            continue
         status = node.outcome
         if node.kind in (*CONTAINERS, "model") and not node.aside and awaited_by(node):
             status = "paused"
-        if status not in ("paused", "blocked") or 0 < node.end_ns <= last.start_ns:
+        if status not in ("paused", "blocked"):
             continue
         drafted = ending.author.text if ending.author else ""
         delivered = any(drafted and _says(above, drafted) for above in node.ancestors())

@@ -103,9 +103,13 @@ class _Tally:
             if self._spans > MAX_SPANS or self._values > MAX_VALUES:
                 check_counts(self._spans, self._values)
             if tag & 7 == _LENGTH_DELIMITED:
-                if child and size:
+                if child and size and (child not in _SPANS or self._may_exceed(position)):
                     self.count(child, position, position + size, level + 1)
                 position += size
+
+    def _may_exceed(self, position: int) -> bool:
+        """Return whether the rest of the body has room for too many values, at two bytes each."""
+        return self._values + _COSTLY * (len(self._body) - position) // 2 > MAX_VALUES
 
     def _varint(self, position: int) -> tuple[int, int]:
         value = 0
