@@ -219,7 +219,7 @@ def test_a_job_whose_worker_died_does_not_delay_other_traces(
 ):
     redis = redis_server.client
     leases, scheduler = Leases(context.settings, redis), TraceScheduler(context, redis)
-    monkeypatch.setattr(scheduling, "MAX_TRACES", 1)  # so that it fills a whole round
+    monkeypatch.setattr(scheduling, "BATCH_JOBS", 1)  # so that it is as if a whole batch were held
     if stuck == "trace":
         post(*agent_run())
         BatchHandler(context, leases).handle(leases.claim())

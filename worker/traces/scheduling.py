@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import sqlalchemy as sa
 from redis import Redis
 
-from agentaudit.shared.queue.jobs import Job, enqueue_from_worker, job_statuses
+from agentaudit.shared.queue.jobs import BATCH_JOBS, Job, enqueue_from_worker, job_statuses
 from agentaudit.shared.queue.lag import span_lag_seconds
 from agentaudit.shared.queue.payloads import TracePayload, job_for
 from agentaudit.shared.store.database import write_transaction
@@ -23,7 +23,7 @@ from agentaudit.worker.traces.staging import (
 )
 from agentaudit.worker.traces.tables import traces
 
-MAX_TRACES = 200  # in one transaction
+MAX_TRACES = 3 * BATCH_JOBS  # in one round, so that a batch is prepared while another is written
 CONTENT_WAITS = 4  # quiet periods; exporters send every 5 seconds, unless told otherwise
 REMEMBERED_FOR = timedelta(days=7)
 
@@ -65,11 +65,17 @@ class TraceScheduler:
 
     def schedule_at(self, now: datetime) -> bool:
         """Do as `schedule_traces` does, for spans that are all staged up to this time."""
-        repaired = self._check_queued()
+        with self._engine.connect() as connection:
+            rows = connection.execute(_IN_PHASE, {"phase": Phase.QUEUED.value, "limit": BATCH_JOBS})
+            earlier = [StagedTrace.of(row) for row in rows]
+        repaired = self._check_jobs(earlier)
         if not self._is_due(now):
             return repaired
+        limit = MAX_TRACES
+        if len(earlier) == BATCH_JOBS:  # a backlog of traces must not pile up ahead of new runs
+            limit = BATCH_JOBS
         with write_transaction(self._engine) as connection:
-            due = within_bounds(self._due(connection, now, MAX_TRACES))
+            due = within_bounds(self._due(connection, now, limit))
             queued = self._advance(connection, due, now)
         self._enqueue(queued)
         return True
@@ -112,11 +118,8 @@ class TraceScheduler:
         if queued:
             enqueue_from_worker(self._redis, map(_job, queued))
 
-    def _check_queued(self) -> bool:
+    def _check_jobs(self, queued: list[StagedTrace]) -> bool:
         """Enqueue again the jobs that a crash or Redis lost, and note those that have failed."""
-        with self._engine.connect() as connection:
-            rows = connection.execute(_IN_PHASE, {"phase": Phase.QUEUED.value, "limit": MAX_TRACES})
-            queued = [StagedTrace.of(row) for row in rows]
         statuses = job_statuses(self._redis, [trace.job_id for trace in queued])
         missing = [trace for trace in queued if not statuses[trace.job_id]]
         failed = [trace for trace in queued if statuses[trace.job_id] == "failed"]

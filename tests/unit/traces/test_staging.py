@@ -282,6 +282,15 @@ def test_settling_takes_a_bounded_number(stage, monkeypatch):
     assert (len(first.events), len(second.events)) == (2, 1)
 
 
+def test_fewer_traces_are_queued_while_a_batch_of_them_waits(stage, monkeypatch):
+    monkeypatch.setattr(scheduling, "MAX_TRACES", 3)
+    monkeypatch.setattr(scheduling, "BATCH_JOBS", 1)
+    stage.send(*(one for n in range(1, 7) for one in agent_run(f"{n:032x}")))
+    stage.queue(QUIET)
+    stage.queue(0)
+    assert read_health(stage.redis).depth == 4
+
+
 def test_forgetting_a_person_drops_the_rest_of_their_trace_too(both_databases, stage):
     *children, root = agent_run()
     stage.send(root, *agent_run("cd" * 16, **{"user.id": "u-8"}))
