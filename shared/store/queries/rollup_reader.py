@@ -70,7 +70,8 @@ class RollupReader:
         histograms: dict[int, int] = defaultdict(int)
         columns = (rollups.c.start, rollups.c.histogram, *TOTALS_COLUMNS)
         for query in self._select(cells, labels, columns):
-            for row in self._connection.execute(query).all():
+            rows: Sequence[Sequence[Any]] = self._connection.execute(query).all()
+            for row in rows:
                 start = starts[bisect_right(starts, row[0]) - 1]
                 histograms[start] += unpack_histogram(row[1])
                 sums[start].append(row[2:])
