@@ -202,7 +202,7 @@ def report_reindex(database, sized, options):
     print("|---|---|---|---|---|", flush=True)
     for size, settings in sized.items():
         before = Filler(settings).count
-        with ingesting([settings], options.rate or 20, analyses=False):
+        with ingesting([settings], options.rate or 10, analyses=False):
             rebuilt, peaks = watch_reindex(settings, options.reindex)
         stored = Filler(settings).count - before
         print(f"| {size:,} | {rebuilt:,} | {stored:,} | {peaks[len(peaks) // 2]} | {peaks[-1]} |")
@@ -272,7 +272,7 @@ def main():
     parser.add_argument("--database", action="append", choices=("sqlite", "postgresql"))
     parser.add_argument("--large", type=int, default=1_000_000)
     parser.add_argument("--repeats", type=int, default=20)
-    parser.add_argument("--rate", type=int, default=20, help="logs a second; 0 skips that round")
+    parser.add_argument("--rate", type=int, default=10, help="logs a second; 0 skips that round")
     parser.add_argument("--reindex", type=int, default=2000, help="logs to rebuild; 0 skips that")
     parser.add_argument("--only", default="", help="a regular expression for the cases to run")
     parser.add_argument("--no-copies", action="store_true", help="fill by the write path alone")

@@ -243,12 +243,12 @@ def fill(settings, size, copying):
 
 
 def keep_ingesting(settings, rate, analyses, ready, stop):
-    """Store `rate` logs a second, in ten transactions."""
+    """Store `rate` logs a second, in two transactions."""
     filler = Filler(settings, analyses)
     ready.set()
     due = time.monotonic()
-    while not stop.wait(max(0, (due := due + 0.1) - time.monotonic())):
-        filler.add(max(1, rate // 10))
+    while not stop.wait(max(0, (due := due + 0.5) - time.monotonic())):
+        filler.add(max(1, rate // 2))
 
 
 class KeptPostgres(PostgresServer):
