@@ -14,7 +14,7 @@ from agentaudit.shared.settings import MIB, Settings
 
 _STEP = 1024  # of a compressed body, which may grow a thousandfold
 _LARGE_BYTES = 1024 * 1024
-_OTLP_BYTES = 64 * MIB  # as its specification advises, since an exporter cannot split a batch
+_OTLP_BYTES = 64 * MIB  # generous, since an exporter cannot split a batch
 _MAX_STREAMS = 10_000
 _BYTES_FOR_A_VALUE = 16
 _MIN_VALUES = 100_000

@@ -16,7 +16,7 @@ from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.event import Event, is_unread, unread_warning
 from agentaudit.shared.jsontext import Json
 from agentaudit.shared.outcomes import EventStatus, State
-from agentaudit.shared.queue.jobs import Job
+from agentaudit.shared.queue.payloads import EventPayload, job_for
 from agentaudit.shared.queue.status import FIRST_CURSOR
 from agentaudit.shared.store.lookup import find_stored
 
@@ -78,7 +78,7 @@ def send_events() -> Response:
     """Take an event, or an array of them: all or none."""
     events = _read_events(read_json())
     if events:
-        services().outbox.send([Job.for_event(event) for event in events])
+        services().outbox.send([job_for(EventPayload(event)) for event in events])
     accepted = Accepted(event_ids=[event["event_id"] for event in events])
     unread = list(filter(is_unread, events))
     if unread:

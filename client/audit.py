@@ -16,8 +16,7 @@ from agentaudit.shared.errors import AuditError, AuditWriteError
 from agentaudit.shared.event import Event, Intake, is_unread, unread_warning
 from agentaudit.shared.notes import make_note
 from agentaudit.shared.outcomes import EventStatus, Failure
-from agentaudit.shared.queue.jobs import Job
-from agentaudit.shared.queue.payloads import NotePayload, job_for
+from agentaudit.shared.queue.payloads import EventPayload, NotePayload, job_for
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.settings import Settings
 
@@ -168,7 +167,7 @@ class AuditClient:
         if is_unread(event) and event["scenario_id"] not in self._warned_scenarios:
             self._warned_scenarios.add(event["scenario_id"])
             log.warning("Event %r: %s", event["event_id"], unread_warning(event))
-        job = Job.for_event(event)
+        job = job_for(EventPayload(event))
         state = self._outbox.send([job])
         self._notices.watch(job.sender)
         return Receipt(event["event_id"], state)

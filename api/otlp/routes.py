@@ -14,7 +14,8 @@ from agentaudit.api.problems import Problem, problem_of
 from agentaudit.shared import jsontext
 from agentaudit.shared.formats.otlp import json_encoding
 from agentaudit.shared.formats.otlp.decoding import Export, Signal
-from agentaudit.shared.queue.jobs import BATCH_BYTES, Job
+from agentaudit.shared.queue.jobs import BATCH_BYTES
+from agentaudit.shared.queue.payloads import SpansPayload, job_for
 from agentaudit.shared.spans import Span, out_of_scope, redact_spans
 
 log = logging.getLogger("agentaudit.api")
@@ -65,7 +66,7 @@ def _export(signal: Signal) -> Response:
         raise Problem(403, "forbidden", export.cause)
 
     if allowed:
-        jobs = [Job.for_spans(spans, scope.scenarios) for spans in _in_jobs(allowed)]
+        jobs = [job_for(SpansPayload(spans, scope.scenarios)) for spans in _in_jobs(allowed)]
         services().outbox.send(jobs)
     elif not export.rejected:
         export.cause = _NOTHING_FOUND[signal]

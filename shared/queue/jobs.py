@@ -67,14 +67,6 @@ class Job:
         payload = {"format": FORMAT, **content}
         return cls(jsontext.dump_bytes([FUNCTION, None, [payload], {}]), sender)
 
-    @classmethod
-    def for_event(cls, event: Event) -> Self:
-        return cls.carrying({"event": event}, Sender.of(event))
-
-    @classmethod
-    def for_spans(cls, spans: Sequence[Json], scenarios: Sequence[str] | None) -> Self:
-        return cls.carrying({"spans": spans, "scenarios": scenarios}, OUR_SPANS)
-
 
 def in_batches(jobs: Iterable[tuple[Label, Job]]) -> Iterator[list[tuple[Label, Job]]]:
     """Group labelled jobs, so that one sync serves many and none keeps Redis busy for long."""

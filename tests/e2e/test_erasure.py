@@ -9,7 +9,8 @@ import pytest
 
 from agentaudit import AuditClient
 from agentaudit.shared.queue.connection import open_redis
-from agentaudit.shared.queue.jobs import Job, enqueue
+from agentaudit.shared.queue.jobs import enqueue
+from agentaudit.shared.queue.payloads import EventPayload, SpansPayload, job_for
 from agentaudit.shared.queue.spool import Spool
 from agentaudit.shared.settings import Settings
 from tests.events import event
@@ -57,7 +58,7 @@ def test_the_text_is_in_no_file_of_a_running_stack(stack, data_dir):
     record_hers(audit, 0, answer="jackaldead")
     eventually(lambda: audit.poll_failures("chat-of-alice"))
     waiting = [span(1, 2, "vicunaspan", user_id="alice-7731")]
-    enqueue(open_redis(Settings.load()), [Job.for_spans(waiting, None)])
+    enqueue(open_redis(Settings.load()), [job_for(SpansPayload(waiting, None))])
     eventually(lambda: "audit.db-wal" in files_holding(data_dir, "vicunaspan"))
     assert list(leaks(data_dir)) == HERS
 
@@ -91,7 +92,7 @@ def test_with_the_stack_stopped_its_redis_is_cleared_all_the_same(stack, data_di
     record_hers(AuditClient(), 0)
     stop(stack)
     spooled = event("event-of-alice-1", user_id="alice-7731", conversation_id="")
-    Spool(Settings.load()).add([Job.for_event(spooled)])
+    Spool(Settings.load()).add([job_for(EventPayload(spooled))])
     assert {path.split("/")[0] for path in leaks(data_dir)["alice-7731"]} >= {"redis", "spool"}
     result = agentaudit("erase", "--user", "alice-7731", "--yes")
     assert result.returncode == 0, result.stderr

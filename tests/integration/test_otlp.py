@@ -28,6 +28,7 @@ from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.jobs import Job, Sender, enqueue
 from agentaudit.shared.queue.lag import span_lag_seconds
 from agentaudit.shared.queue.leases import Leases
+from agentaudit.shared.queue.payloads import EventPayload, SpansPayload, job_for
 from agentaudit.shared.redaction import pseudonym
 from agentaudit.shared.settings import MIB, Settings
 from agentaudit.shared.store.tables import logs
@@ -225,7 +226,7 @@ def test_a_job_whose_worker_died_does_not_delay_other_traces(
         BatchHandler(context, leases).handle(leases.claim())
         scheduler.schedule_at(datetime.now(UTC) + timedelta(seconds=1))
     else:
-        enqueue(redis, [Job.for_event(context.intake.from_agent({"user_input": "Hi"}))])
+        enqueue(redis, [job_for(EventPayload(context.intake.from_agent({"user_input": "Hi"})))])
     [held] = leases.claim()
     redis.zadd(keys.LEASES, {held.id: time.time() + 3600})
     post(*agent_run(OTHER))
@@ -242,7 +243,7 @@ def test_a_job_whose_worker_died_does_not_delay_other_traces(
 def test_spans_count_as_lag_behind_any_number_of_runs(context, redis_server, runs_ahead):
     hour_ago = (datetime.now(UTC) - timedelta(hours=1)).isoformat()
     runs = [Job(b"", Sender("run", "shop", "")) for _ in range(runs_ahead)]
-    jobs = [replace(job, created_at=hour_ago) for job in (*runs, Job.for_spans([], None))]
+    jobs = [replace(job, created_at=hour_ago) for job in (*runs, job_for(SpansPayload([], None)))]
     enqueue(redis_server.client, jobs)
     assert span_lag_seconds(redis_server.client) >= 3600
     while Leases(context.settings, redis_server.client).claim():

@@ -18,6 +18,7 @@ from agentaudit.shared.queue import dead_letters, keys
 from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.jobs import BOOKKEEPING, FUNCTION, Job, Sender, enqueue
 from agentaudit.shared.queue.leases import Leases
+from agentaudit.shared.queue.payloads import SpansPayload, job_for
 from agentaudit.shared.queue.status import FAILURES_KEPT
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import write_transaction
@@ -337,7 +338,7 @@ def test_a_replayed_dead_letter_keeps_its_people_apart_and_its_depth(
 
 
 def test_spans_that_kill_workers_are_kept(redis, work):
-    job = Job.for_spans([{"name": "harmless-marker"}], None)
+    job = job_for(SpansPayload([{"name": "harmless-marker"}], None))
     enqueue(redis, [job])
     redis.hset(keys.JOB + job.id, "audit_crashes", 9)
     work()

@@ -13,6 +13,7 @@ from agentaudit.shared.errors import AuditError
 from agentaudit.shared.event import parse_json
 from agentaudit.shared.queue import erasure
 from agentaudit.shared.queue.jobs import Job
+from agentaudit.shared.queue.payloads import SpansPayload, job_for
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.spans import check_spans
 from agentaudit.shared.times import parse_utc_time
@@ -63,7 +64,7 @@ class Contents:
         if not kept:
             return None
         spans = [self._payload["spans"][place] for place in kept]
-        return Job.for_spans(spans, self._payload.get("scenarios"))
+        return job_for(SpansPayload(spans, self._payload.get("scenarios")))
 
 
 def drop_jobs(

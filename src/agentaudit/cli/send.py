@@ -18,6 +18,7 @@ from agentaudit.shared.event import Event
 from agentaudit.shared.formats.files import FileReader, field_named
 from agentaudit.shared.queue.jobs import Job, in_batches
 from agentaudit.shared.queue.outbox import Outbox
+from agentaudit.shared.queue.payloads import EventPayload, job_for
 from agentaudit.shared.queue.status import ERASED
 from agentaudit.shared.settings import Settings
 
@@ -116,7 +117,7 @@ def _queue(
 ) -> None:
     outbox = open_outbox(settings, min_timeout=5)
     with tempfile.TemporaryFile() as taken:  # places and redacted ids, for --wait
-        for batch in in_batches((place, Job.for_event(event)) for place, event in events):
+        for batch in in_batches((place, job_for(EventPayload(event))) for place, event in events):
             _keep_pace(outbox, settings)
             try:
                 if settings.server_url:

@@ -1,7 +1,8 @@
 import pytest
 
 from agentaudit.api.app import create_app
-from agentaudit.shared.queue.jobs import Job, enqueue
+from agentaudit.shared.queue.jobs import enqueue
+from agentaudit.shared.queue.payloads import EventPayload, job_for
 from agentaudit.shared.settings import Settings
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal.retention import Retention
@@ -55,7 +56,10 @@ def test_a_hold_covers_later_runs_and_those_on_their_way(
     hold("--conversation", "c-1")
     store(event("later", user_id="李雷", conversation_id="c-1"))
     waiting = [event(f"in {name}", user_id="李雷", conversation_id=name) for name in ("c-1", "c-2")]
-    enqueue(redis_server.client, [Job.for_event(context.intake.from_outside(e)) for e in waiting])
+    enqueue(
+        redis_server.client,
+        [job_for(EventPayload(context.intake.from_outside(e))) for e in waiting],
+    )
     assert run("erase", "--user", "李雷", "--yes").exit_code == 1
     work()
     assert kept() == ["a", "c", "later", "in c-1"]

@@ -11,6 +11,7 @@ from agentaudit.shared.event import id_key
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.dead_letters import dead_letters
 from agentaudit.shared.queue.jobs import Job, enqueue
+from agentaudit.shared.queue.payloads import EventPayload, SpansPayload, job_for
 from agentaudit.shared.queue.spool import Spool
 from agentaudit.shared.queue.status import read_failures, read_statuses
 from agentaudit.shared.settings import Settings
@@ -28,7 +29,9 @@ both = pytest.mark.usefixtures("both_databases")
 
 @pytest.fixture
 def job(context):
-    return lambda *a, **fields: Job.for_event(context.intake.from_outside(event(*a, **fields)))
+    return lambda *a, **fields: job_for(
+        EventPayload(context.intake.from_outside(event(*a, **fields)))
+    )
 
 
 @pytest.fixture
@@ -216,7 +219,7 @@ def test_another_removal_spares_the_persons_later_jobs(store, run, work, kept, r
     run("erase", "--user", "alice", "--yes")
     enqueue(
         redis_server.client,
-        [Job(Job.for_event(event("later", user_id="alice", conversation_id="")).call)],
+        [Job(job_for(EventPayload(event("later", user_id="alice", conversation_id=""))).call)],
     )
     run("erase", "--id", 2, "--yes")
     work()
@@ -232,7 +235,7 @@ def test_a_trace_goes_whole_wherever_its_spans_wait(
         staged = [span(1, 1, "quokka", user_id="alice"), span(2, 2, "quokka"), span(3, 2, "wombat")]
         traces.stage(connection, staged, None, datetime.now(UTC))
     queued = [span(1, 2, "quokka"), span(2, 1, "quokka", user_id="alice"), span(3, 1, "wombat")]
-    enqueue(redis_server.client, [Job.for_spans(queued, None)])
+    enqueue(redis_server.client, [job_for(SpansPayload(queued, None))])
     assert run("erase", "--user", "alice", "--yes").exit_code == 0
     assert not files_holding(redis_server.folder, "quokka")
     assert ["quokka" in text for (text,) in sql("SELECT spans FROM staged_spans")] == [False]

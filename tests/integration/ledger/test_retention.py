@@ -3,7 +3,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from agentaudit.shared.queue.jobs import Job, enqueue
+from agentaudit.shared.queue.jobs import enqueue
+from agentaudit.shared.queue.payloads import EventPayload, job_for
 from agentaudit.shared.settings import Settings
 from agentaudit.worker import writer
 from agentaudit.worker.context import WorkerContext
@@ -48,7 +49,9 @@ def test_the_worker_prunes_a_few_at_a_time_and_leaves_no_text(
 ):
     runs = [event(f"old-{n}", created_at=days_ago(31), answer="quokka") for n in range(5)]
     runs.append(event("new", created_at=days_ago(27), answer="wombat"))
-    enqueue(redis_server.client, [Job.for_event(context.intake.from_outside(e)) for e in runs])
+    enqueue(
+        redis_server.client, [job_for(EventPayload(context.intake.from_outside(e))) for e in runs]
+    )
     work()
     set_clock(2)
     monkeypatch.setenv("AUDIT_RETENTION_DAYS", "30")

@@ -11,8 +11,8 @@ from agentaudit.shared.event import id_key
 from agentaudit.shared.formats.otlp import assembly, json_encoding
 from agentaudit.shared.queue import dead_letters
 from agentaudit.shared.queue.health import read_health
-from agentaudit.shared.queue.jobs import Job, enqueue
-from agentaudit.shared.queue.payloads import TracePayload
+from agentaudit.shared.queue.jobs import enqueue
+from agentaudit.shared.queue.payloads import SpansPayload, TracePayload, job_for
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker import traces
@@ -326,7 +326,7 @@ def test_late_spans_of_a_removed_log_are_dropped(stage):
     ],
 )
 def test_a_strangers_job_is_checked(stage, spans, scenarios, place):
-    enqueue(stage.redis, [Job.for_spans(spans, scenarios)])
+    enqueue(stage.redis, [job_for(SpansPayload(spans, scenarios))])
     stage.wait(0)
     [letter] = dead_letters.dead_letters(stage.redis)
     assert letter.error.startswith(f"{place}:")
