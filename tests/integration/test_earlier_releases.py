@@ -6,44 +6,106 @@ import shutil
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
+from click.testing import CliRunner
 
+from agentaudit.api.app import create_app
+from agentaudit.cli import main
 from agentaudit.shared.event import id_key
+from agentaudit.shared.store.tables import leaves
+from tests.fixtures.make import QUEUED_DIGEST
 from tests.servers import agentaudit
 
 RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("fixtures/*/audit.db"))
+SINCE_1_1 = RELEASES[1:]
+
+
+def run(*arguments, exit_code=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)))
+    assert result.exit_code == exit_code, result.output
+    return result.stdout
 
 
 def exported(*filters):
-    logs = map(json.loads, agentaudit("export", *filters).stdout.splitlines())
-    return {log["event_id"]: log for log in logs}
+    return {log["event_id"]: log for log in map(json.loads, run("export", *filters).splitlines())}
 
 
-def test_there_is_a_release():
-    assert RELEASES
-
-
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-def test_its_database_jobs_and_spool_open_whole(release, data_dir, redis_server, monkeypatch):
-    shutil.copytree(release, data_dir, dirs_exist_ok=True)
-    for job_id, fields in json.loads((release / "jobs.json").read_text()).items():
+@pytest.fixture
+def release(request, data_dir, redis_server, monkeypatch):
+    """A release's folder. Its database is in use, and its jobs and spool have been stored."""
+    shutil.copytree(request.param, data_dir, dirs_exist_ok=True)
+    for job_id, fields in json.loads((request.param / "jobs.json").read_text()).items():
         fields["data"] = base64.b64decode(fields["data"])
         redis_server.client.hset(f"rq:job:{job_id}", mapping=fields)
         redis_server.client.rpush("rq:queue:agentaudit", job_id)
     monkeypatch.setenv("AUDIT_TRACE_TIMEOUT_SECONDS", "0.001")
+    monkeypatch.setenv("AUDIT_TRACE_QUIET_SECONDS", "0")
     assert agentaudit("worker", "--burst").returncode == 0
+    assert run("failures", "list") == ""
+    return request.param
 
+
+def test_each_release_is_there():
+    assert [release.name for release in RELEASES[:2]] == ["1.0", "1.1"]
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name, indirect=True)
+def test_its_database_jobs_and_spool_open_whole(release):
     logs = exported()
-    assert set(logs) == {"stored", "failed", "queued", "spooled", "a" * 32, "b" * 32}
+    traces = {"a" * 32, "b" * 32}
+    if release in SINCE_1_1:
+        traces.add("c" * 32)
+    assert set(logs) == {"stored", "failed", "queued", "spooled", *traces}
     for before in map(json.loads, (release / "logs.jsonl").read_bytes().splitlines()):
-        assert before.items() <= logs[before["event_id"]].items()
+        now, notes = logs[before["event_id"]], before.pop("notes", [])
+        assert before.items() <= now.items()
+        assert now["notes"][: len(notes)] == notes  # the jobs add more
     for name in ("queued", "spooled"):
         differing = {field for field, value in logs[name].items() if value != logs["stored"][field]}
-        assert differing == {"id", "event_id", "stored_at"}
+        assert differing - {"notes"} == {"id", "event_id", "stored_at"}
     assert "stored" in exported("--search", "政策 refund", "--tool", "lookup_order")
-    assert "reader" in agentaudit("token", "list").stdout
+    assert "reader" in run("token", "list")
 
-    assert agentaudit("verify", "--checkpoint", release / "checkpoint.json").returncode == 0
-    assert agentaudit("check-proof", release / "proof.json").returncode == 0
+    run("verify", "--checkpoint", release / "checkpoint.json")
+    run("check-proof", release / "proof.json")
+
+
+@pytest.mark.parametrize("release", SINCE_1_1, ids=lambda path: path.name, indirect=True)
+def test_its_notes_holds_accesses_findings_and_evidence_open_whole(release, engine):
+    def accesses(log_id):
+        found = json.loads(run("access", "--id", log_id, "--json"))
+        return [(access["via"], access["action"]) for access in found]
+
+    assert accesses(1) == [
+        ("web", "view"),  # stored
+        ("web", "view"),  # spooled, by the proof's download
+        ("command", "evidence"),
+        ("command", "export"),
+    ]
+    assert accesses(3) == [("web", "view"), ("command", "export")]  # queued, and spooled
+    assert "Logs: 1. Notes: 2." in run("check-proof", release / "evidence.zip")
+    with engine.connect() as connection:
+        assert connection.scalar(sa.select(leaves).where(leaves.c.entry.contains(QUEUED_DIGEST)))
+
+    [hold] = run("hold", "list").splitlines()
+    assert "conversation c-1" in hold and hold.endswith("by operator: A complaint")
+    run("erase", "--conversation", "c-1", "--yes", exit_code=1)
+    assert "c-1" in run("token", "list")
+
+    logs = exported()
+    assert logs["stored"]["instructions"] == "Answer from the policy."
+    assert logs["stored"]["steps"][0]["output"] == "I will look up the order."
+    assert set(exported("--finding", "tool_error")) == {"failed"}
+    assert set(exported("--review", "wrong")) == {"stored"}
+    assert set(exported("--feedback", "up")) == {"queued"}, "its note waited for it"
+
+    token = run("token", "create", "later", "--role", "read").strip()
+    web, headers = create_app().test_client(), {"Authorization": f"Bearer {token}"}
+    notes = web.get("/api/v1/logs/1/notes", headers=headers).json["items"]
+    texts = [note.get("comment") or note["note"] for note in notes]
+    assert texts == ["stored 不对", "stored review", "queued", "spooled"]
+    total = web.get("/api/v1/stats", headers=headers).json["total"]
+    assert (total["runs"], total["failed"], total["tokens"]) == (7, 1, 3 * 150)
 
 
 def test_stored_hashes_of_ids_keep_their_meaning():
