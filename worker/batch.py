@@ -14,7 +14,7 @@ from agentaudit.shared.store.database import write_transaction
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.handlers import HANDLERS
 from agentaudit.worker.parallel import Parallel
-from agentaudit.worker.prepare import describe_failure, prepare_jobs
+from agentaudit.worker.prepare import describe_failure, prepare_jobs, read_job
 from agentaudit.worker.writer import is_outage
 
 log = logging.getLogger("agentaudit.worker")
@@ -27,7 +27,8 @@ class ReadyJob:
     """A job that was read and redacted, with what its handler prepared."""
 
     job: ClaimedJob
-    payload: Payload
+    kind: type[Payload]
+    sender: Sender
     prepared: Any
 
 
@@ -78,20 +79,21 @@ class BatchHandler:
 
         self._leases.acknowledge(
             [
-                (ready.job.id, ready.payload.sender, outcome)
+                (ready.job.id, ready.sender, outcome)
                 for ready, outcome in results
                 if outcome.kind != "failed"
             ]
         )
         for ready, outcome in results:
             if outcome.kind == "failed":
-                self.dead_letter(ready.job, outcome.error, ready.payload, outcome.log_id)
+                payload = read_job(self._context, ready.job)
+                self.dead_letter(ready.job, outcome.error, payload, outcome.log_id)
 
     def _commit(self, batch: Sequence[ReadyJob]) -> list[tuple[ReadyJob, Outcome]]:
         results: list[tuple[ReadyJob, Outcome]] = []
         with write_transaction(self._context.engine) as connection:
             for kind, handler in HANDLERS.items():
-                of_kind = [ready for ready in batch if isinstance(ready.payload, kind)]
+                of_kind = [ready for ready in batch if ready.kind is kind]
                 if of_kind:
                     prepared = [ready.prepared for ready in of_kind]
                     outcomes = handler.write(connection, self._context, prepared)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.queue.jobs import unpack
+from agentaudit.shared.queue.jobs import Sender, unpack
 from agentaudit.shared.queue.leases import ClaimedJob
 from agentaudit.shared.queue.payloads import Payload, read_payload
 from agentaudit.shared.store.database import cause_of
@@ -17,15 +17,23 @@ from agentaudit.worker.writer import is_outage
 
 
 class Prepared(NamedTuple):
-    payload: Payload
+    """Only what writing needs of a job, since it may have to pass between processes."""
+
+    kind: type[Payload]
+    sender: Sender
     result: Any
-    """What the payload's handler made of it."""
+    """What the kind's handler made of the payload."""
+
+
+def read_job(context: WorkerContext, job: ClaimedJob) -> Payload:
+    call = unpack(job.data, context.settings)
+    return read_payload(call, job.id, context.intake, context.redactor)
 
 
 def prepare_jobs(context: WorkerContext, jobs: Sequence[ClaimedJob]) -> list[Prepared | str]:
     """Return each job prepared, or why it cannot be stored. Only an outage raises."""
     try:
-        return list(_prepare_together(context, jobs))
+        return [*_prepare_together(context, jobs)]
     except Exception as error:
         if is_outage(error):
             raise
@@ -36,15 +44,12 @@ def prepare_jobs(context: WorkerContext, jobs: Sequence[ClaimedJob]) -> list[Pre
 
 def _prepare_together(context: WorkerContext, jobs: Sequence[ClaimedJob]) -> list[Prepared]:
     # One step for all jobs, then the next, keeps each step's code in the CPU's cache.
-    payloads = [
-        read_payload(unpack(job.data, context.settings), job.id, context.intake, context.redactor)
-        for job in jobs
-    ]
+    payloads = [read_job(context, job) for job in jobs]
     by_kind: defaultdict[type[Payload], list[Payload]] = defaultdict(list)
     for payload in payloads:
         by_kind[type(payload)].append(payload)
     results = {kind: iter(HANDLERS[kind].prepare(context, by_kind[kind])) for kind in by_kind}
-    return [Prepared(payload, next(results[type(payload)])) for payload in payloads]
+    return [Prepared(type(each), each.sender, next(results[type(each)])) for each in payloads]
 
 
 def describe_failure(context: WorkerContext, error: Exception) -> str:

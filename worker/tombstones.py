@@ -47,7 +47,7 @@ def are_erased(
         times: list[datetime] = [erased_at[owner] for owner in owners if owner in erased_at]
         if not times or any(hold.covers(event) for hold in holds):
             return False
-        return datetime.fromisoformat(event["created_at"]) <= max(times)
+        return datetime.fromisoformat(str(event["created_at"])) <= max(times)
 
     return [is_erased(event, *three) for event, three in zip(events, marks, strict=True)]
 

@@ -26,7 +26,6 @@ _KNOWN = sa.select(logs.c.id, logs.c.event_id, *repeats.COLUMNS).where(
 class Draft:
     """All the work on a redacted event that needs no lock."""
 
-    event: Event
     row: dict[str, Any]
     computed: derived.Computed
 
@@ -34,7 +33,7 @@ class Draft:
     def of(cls, event: Event) -> "Draft":
         row, result = row_of(event), event["agent_result"]
         parsed = {"tool_calls": result["tool_calls"], "retrieved_chunks": result["references"]}
-        return cls(event, row, derived.compute(row | parsed))
+        return cls(row, derived.compute(row | parsed))
 
 
 def store_logs(context: WorkerContext, drafts: Sequence[Draft]) -> list[Outcome]:
@@ -49,20 +48,20 @@ def write_logs(
     """Store the drafts inside a transaction of `write_transaction`, each event id once."""
     if not drafts:
         return []
-    events = [draft.event for draft in drafts]
-    found = connection.execute(_KNOWN, {"event_ids": [event["event_id"] for event in events]})
+    event_ids = [draft.row["event_id"] for draft in drafts]
+    found = connection.execute(_KNOWN, {"event_ids": event_ids})
     known: dict[str, Mapping[Any, Any]] = {row["event_id"]: row for row in found.mappings()}
     ledger = Ledger(connection, context.signer)
     now = datetime.now(UTC)
     rows, computed, outcomes = [], {}, []
 
-    are_erased = tombstones.are_erased(connection, context.signer, events)
+    are_erased = tombstones.are_erased(connection, context.signer, [draft.row for draft in drafts])
     for draft, erased in zip(drafts, are_erased, strict=True):
-        if earlier := known.get(draft.event["event_id"]):
+        if earlier := known.get(draft.row["event_id"]):
             outcomes.append(repeats.compare(context.redactor, earlier, draft.row))
         elif erased:
             # So that its feedback is dropped too, instead of waiting for it.
-            tombstones.add(connection, context.signer, "event_id", [draft.event["event_id"]])
+            tombstones.add(connection, context.signer, "event_id", [draft.row["event_id"]])
             outcomes.append(Outcome("erased"))
         else:
             log_id = ledger.next_log_id
@@ -78,7 +77,7 @@ def write_logs(
         connection.execute(logs.insert(), rows)
         derived.store(connection, computed)
         ledger.seal()
-    write_waiting_notes(connection, context, [event["event_id"] for event in events])
+    write_waiting_notes(connection, context, event_ids)
     return outcomes
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from agentaudit.shared import jsontext
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.formats.otlp.assembly import AssembledTrace, assemble_trace, in_order
 from agentaudit.shared.formats.otlp.conventions import capture_setting
@@ -155,9 +156,9 @@ def _advance(
     late_spans = trace.waiting_spans - before.waiting_spans  # they came while it was assembled
     if settlement.phase == Phase.DONE:
         late_bytes = trace.waiting_bytes - before.waiting_bytes
-        for event in (draft.event for draft in settlement.drafts):
-            if not event["metadata"].get("otel", {}).get("addition_to"):
-                trace.logged_in, trace.last_turn = event["scenario_id"], event["event_id"]
+        for row in (draft.row for draft in settlement.drafts):
+            if not jsontext.load(row["metadata"]).get("otel", {}).get("addition_to"):
+                trace.logged_in, trace.last_turn = row["scenario_id"], row["event_id"]
         trace.finish(now)
         if late_spans:
             remove_spans_through(connection, trace.key, settlement.last_row_id)

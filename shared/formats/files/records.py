@@ -25,6 +25,7 @@ _WRAPPED_TIME = Aliases("$date.$numberLong $date _seconds seconds")  # MongoDB, 
 _TIME_OF_DAY = re.compile(r"[^\d]*\d{1,2}:\d\d")
 
 
+@lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", fold(name))
 
@@ -109,7 +110,7 @@ def rename(record: Record, chosen: Mapping[str, str]) -> tuple[Record, dict[str,
     """
     rest, fields, sources = dict(record), {}, {}
     for field, path in chosen.items():
-        key = next((key for key in record if _plain(key) == _plain(path)), None)
+        key = next((key for key in record if _plain(key[:100]) == _plain(path)), None)
         if path in record:
             key = path
         value = _follow(record, path) if key is None else record[key]

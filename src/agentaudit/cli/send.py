@@ -1,5 +1,6 @@
 """`send`: the runs in a file, whatever wrote it."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -95,6 +96,7 @@ def send(
     new_reader = partial(FileReader, settings, scenario=scenario, fields=fields, encoding=encoding)
     tally: Counter[str] = Counter()
     events = _read(files, new_reader, tally)
+    gc.freeze()  # parsing sets off collections, which need not walk what the imports made
     try:
         if dry_run:
             for _, event in events:

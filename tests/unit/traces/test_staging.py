@@ -32,6 +32,22 @@ from tests.unit.traces.otlp import (
 )
 
 Settled = namedtuple("Settled", "events skipped", defaults=([], 0))
+
+
+def event_of(draft):
+    row = draft.row
+    result = {
+        name: json.loads(row[name]) for name in ("tool_calls", "raw_output", "usage", "steps")
+    }
+    result |= {"answer": row["final_answer"], "error": row["error_message"]}
+    result["references"] = json.loads(row["retrieved_chunks"])
+    return row | {
+        "agent_result": row | result,
+        "metadata": json.loads(row["metadata"]),
+        "created_at": row["created_at"].isoformat(),
+    }
+
+
 QUIET, TIMEOUT = 2, 300
 CONTENT = [
     ("gen_ai.user.message", {"content": "Hi"}),
@@ -63,7 +79,7 @@ class Stage:
         events, write_logs = [], settling.write_logs
 
         def spy(connection, context, drafts):
-            events.extend(draft.event for draft in drafts)
+            events.extend(map(event_of, drafts))
             return write_logs(connection, context, drafts)
 
         before = read_health(self.redis).counters
@@ -217,7 +233,7 @@ def test_a_trace_is_assembled_and_redacted_while_another_holds_the_lock(both_dat
     stage.queue(QUIET)
     with write_transaction(stage.context.engine):
         [draft] = stage.prepare().drafts
-    assert draft.event["agent_result"]["answer"] == ANSWER
+    assert draft.row["final_answer"] == ANSWER
 
 
 def test_two_workers_with_one_trace_store_it_once_and_lose_no_late_span(both_databases, stage):
@@ -340,7 +356,7 @@ def test_traces_are_read_a_few_at_a_time_and_one_that_fails_takes_no_other(stage
     monkeypatch.setattr(staging, "_MAX_BYTES_AT_ONCE", 2 * len(stage.rows(tables.spans)[0].spans))
     payloads = [TracePayload(key, "", "") for key in (*keys[::-1], "f" * 32)]
     *settlements, unknown = traces.prepare_settlements(stage.context, payloads)
-    assert [each.drafts[0].event["event_id"] for each in settlements] == keys[::-1]
+    assert [each.drafts[0].row["event_id"] for each in settlements] == keys[::-1]
     assert unknown is None
 
     assert sorted(event["event_id"] for event in stage.wait(0).events) == keys
