@@ -159,7 +159,7 @@ def test_a_snippet_shows_a_match_that_the_summary_does_not(store, reader):
     )
     tool, late, early = (one.snippet for one in reader.page(Filters(q="needle")).items)
     assert early is None
-    assert late == Snippet("final_answer", "…y… hay… hay… hay… a Needle here")
+    assert late == Snippet("final_answer", "…hay… hay… hay… a Needle here")
     assert tool == Snippet("tool_calls", "look for needle")
 
 
