@@ -13,6 +13,7 @@ from agentaudit.shared.store.database import open_database
 from agentaudit.worker import prepare
 from agentaudit.worker.batch import BatchHandler
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.parallel import tune_garbage_collector
 from agentaudit.worker.worker import BatchWorker
 from agentaudit.worker.writer import Draft
 from benchmarks.speed.runs import Source
@@ -43,5 +44,6 @@ def stages(count: int, source: Source) -> dict[str, int]:
             for owner, name in places:
                 patches.enter_context(patch.object(owner, name, timed(stage, getattr(owner, name))))
         worker = BatchWorker(WorkerContext(settings, open_database(settings)), open_redis(settings))
+        tune_garbage_collector()
         timed("all", worker.work)(burst=True)
     return {stage: nanoseconds // 1000 // count for stage, nanoseconds in spent.items()}
