@@ -6,8 +6,6 @@ import subprocess
 import sys
 from urllib.request import Request, urlopen
 
-import pytest
-
 from agentaudit.shared.settings import Settings
 from agentaudit.shared.store.database import write_transaction
 from tests.events import event, fake_key
@@ -62,7 +60,6 @@ def holding(text, folder):
     }
 
 
-@pytest.mark.quick
 def test_a_planted_key_is_in_no_file_and_a_marker_beside_it_is(engine, data_dir, spawn):
     def assert_no_key():
         for key in (SHAPED[10:30], SHAPELESS):

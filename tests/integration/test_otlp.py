@@ -176,6 +176,7 @@ def test_a_trace_without_an_agent_is_counted(engine, post, work, redis_server):
     assert read_health(redis_server.client).counters["skipped_traces"] == 1
 
 
+@pytest.mark.slow
 def test_a_token_sends_only_within_its_scenarios(engine, post, work, redis_server):
     billing = bearer("--role", "write", "--scenario", "billing")
     assert status_of(post(*agent_run()))[0] == 16
@@ -288,6 +289,7 @@ def test_a_trace_that_cannot_be_drafted_is_a_dead_letter(post, work, redis_serve
 
 @pytest.mark.parametrize("owner", [("--user", "u-7"), ("--conversation", "c-1")])
 @pytest.mark.parametrize("last_part", ["stored", "staged", "queued", "not yet sent"])
+@pytest.mark.slow
 def test_erasure_takes_every_part_when_only_the_last_names_the_owner(
     both_databases, engine, context, redis_server, post, work, owner, last_part
 ):

@@ -120,6 +120,7 @@ def test_a_large_run_crosses_a_slow_link_and_holds_up_no_other(redis_server, lin
     assert queued_ids(redis_server.client) == ["small", "large"]
 
 
+@pytest.mark.slow
 def test_a_run_that_redis_will_not_take_holds_up_no_other(redis_server):
     redis = redis_server.client
     redis.config_set("proto-max-bulk-len", "1mb")

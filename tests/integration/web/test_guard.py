@@ -265,6 +265,7 @@ def test_a_scope_reads_what_it_sends_whoever_makes_a_pseudonym(
         assert web.get(path.format(other), headers=reader).status_code == 404
 
 
+@pytest.mark.slow
 def test_a_conversations_token_sees_no_other_conversation(
     both_databases, redis_server, web, store, bearer, context
 ):

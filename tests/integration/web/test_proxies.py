@@ -11,6 +11,7 @@ from tests.events import event
 @pytest.mark.parametrize(
     "way", ["setting", "setting, left on", "header", "header, left on", "wsgi"]
 )
+@pytest.mark.slow
 def test_links_redirects_and_the_cookie_keep_a_sub_path(open_app, store, make_token, way, prefix):
     store(event("e-1"), event("e-2"))
     token = make_token()
