@@ -16,7 +16,7 @@ from agentaudit.api.otlp import refusal_counts
 from agentaudit.api.problems import RETRY_SECONDS, Problem
 from agentaudit.api.replies import json_reply
 from agentaudit.shared.checks.checks import finding_names
-from agentaudit.shared.store.facts import NEVER_FAILED
+from agentaudit.shared.runs.event import NEVER_FAILED
 from agentaudit.shared.store.queries import Choices
 
 blueprint = Blueprint("health", __name__)

@@ -1,12 +1,15 @@
 """A run within its conversation, as the checks, the pages and the JSON route all see it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
+from agentaudit.shared.actions.actions import Action, read_action
+from agentaudit.shared.actions.consent import Consent
 from agentaudit.shared.explain import Argument, Attribution, Sentence, explain_run
 from agentaudit.shared.explain.recall import EarlierTurns, ReadRuns, TurnIndex
+from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.runs.chunks import Chunk
 from agentaudit.shared.runs.conversation import History
 from agentaudit.shared.runs.run import Run
@@ -23,12 +26,36 @@ class Analysis:
         history: History | None = None,
         read: ReadRuns = lambda turns: {},
         index: TurnIndex | None = None,
+        policy: Policy = NO_POLICY,
     ) -> None:
         self.run = run.readable()
         """All offsets refer to its texts."""
         self.history = history or History()
         """A source's `turn` is a place in its `turns`."""
+        self.policy = policy
+        self._read = read
         self._earlier = EarlierTurns(self.history.turns, read, index or TurnIndex())
+
+    def read_turns(self, places: Sequence[int]) -> dict[int, Run]:
+        """Return the runs at these places of the history, without tracing anything."""
+        return self._earlier.runs(places)
+
+    @cached_property
+    def paused(self) -> Run | None:
+        """The turn just before it, if that was paused. This run may repeat its work."""
+        previous = self.history.previous
+        if previous is None or previous.status != "paused":
+            return None
+        return self._read([previous]).get(previous.id)
+
+    @cached_property
+    def actions(self) -> list[Action]:
+        """What each of its calls did, by the call's position."""
+        return [read_action(call, self.policy) for call in self.run.calls]
+
+    def consent(self, position: int) -> Consent | None:
+        """Return on whose word the call at a position was made, or None if on nobody's."""
+        return None
 
     @cached_property
     def _attribution(self) -> Attribution:

@@ -70,7 +70,7 @@ class EarlierTurns:
                 # With none, the answer would seem to have nothing to be compared with.
                 if places.isdisjoint(evidence := self._holders([_EVIDENCE])):
                     places.update(sorted(evidence)[-1:])
-        return self._runs(sorted(places))
+        return self.runs(sorted(places))
 
     def _add_for_arguments(self, places: set[int], own: list[Document]) -> None:
         """Add a turn that has each argument. An id came from the first turn that had it."""
@@ -125,13 +125,13 @@ class EarlierTurns:
             index.holders.clear()
         for start in range(len(index.ids), len(ids), _AT_ONCE):
             places = range(start, min(start + _AT_ONCE, len(ids)))
-            keys = {place: _turn_keys(run, place) for place, run in self._runs(places).items()}
+            keys = {place: _turn_keys(run, place) for place, run in self.runs(places).items()}
             for place in places:
                 for key in keys.get(place, ()):
                     index.holders[key].append(place)
                 index.ids.append(ids[place])
 
-    def _runs(self, places: Sequence[int]) -> dict[int, Run]:
+    def runs(self, places: Sequence[int]) -> dict[int, Run]:
         turns = {place: self._turns[place] for place in places}
         runs = self._read(list(turns.values())) if turns else {}
         return {place: runs[turn.id] for place, turn in turns.items() if turn.id in runs}

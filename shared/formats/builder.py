@@ -27,7 +27,7 @@ ANSWER_TOOLS = ("final_answer", "final_result", "final_output")
 
 # Agents that write about the answer, after it.
 _REVIEWERS = re.compile(r"grader|judge|critic(?!al)|evaluator|title", re.IGNORECASE)
-_STOPPED = ("failed", "paused", "blocked")
+_STOPPED = ("failed", "interrupted", "paused", "blocked")
 _HTTP_FAILURE = re.compile(r"[45]\d\d")
 _NO_REPLY, _NO_SUMMARY = Message("assistant"), RunSummary()
 

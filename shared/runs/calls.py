@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from agentaudit.shared.runs.call_errors import call_error
 from agentaudit.shared.values.aliases import (
@@ -22,6 +22,8 @@ from agentaudit.shared.values.aliases import (
 )
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.times import parse_utc_time
+
+Effect = Literal["write", "read", "unknown"]
 
 # Envelopes, whose fields count as the item's own.
 _INNER = Aliases(
@@ -45,6 +47,8 @@ _OFFSET_MS = Aliases("offset_ms start_ms")
 _MILLISECONDS = Aliases("duration_ms latency_ms elapsed_ms durationMs")
 _SECONDS = Aliases("elapsed_time elapsed duration_s duration_seconds time_cost")
 _SUB_AGENT = Aliases("sub_agent")
+_READ_ONLY = Aliases("annotations.readOnlyHint")  # as MCP declares it
+_DESTRUCTIVE = Aliases("annotations.destructiveHint")
 _FAILED_KINDS = ("tool-error", "error-text", "error-json")
 # Where the providers' built-in tools, such as `file_search_call`, keep theirs.
 _BUILT_IN_ARGUMENTS = Aliases("queries action code")
@@ -53,10 +57,10 @@ _RESULT_KINDS = ("tool", "function", "tool_result", "tool-result", "tool-return"
 _RESULT_ENVELOPES = frozenset({"functionResponse", "function_response", "toolResult"})
 _CALL_BLOCKS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_result", "mcp_tool_result")
 _UNDERSTOOD = frozenset(
-    {"status", "error", "error_message", "exception", "is_error", "isError"}
+    {"status", "error", "error_message", "exception", "is_error", "isError", "effect"}
 ).union(
     *(f.keys for f in (_INNER, _NAME, _CALL_ID, _KIND, _STARTED, _ENDED, _OFFSET_MS)),
-    *(f.keys for f in (_MILLISECONDS, _SECONDS, _SUB_AGENT, _ARGUMENTS, _RESULT)),
+    *(f.keys for f in (_MILLISECONDS, _SECONDS, _SUB_AGENT, _ARGUMENTS, _RESULT, _READ_ONLY)),
 )
 
 
@@ -81,6 +85,8 @@ class ToolCall:
     call_id: str = ""
     known: bool = True
     sub_agent: str = ""
+    effect: Effect | None = None
+    """As its sender declared it."""
     position: int = 0
     step_numbers: tuple[int, ...] = ()
     """The values of a stored step's `tool_call` that mean this call."""
@@ -109,6 +115,7 @@ class ToolCall:
             error=reply.error,
             duration_ms=reply.duration_ms if self.duration_ms is None else self.duration_ms,
             sub_agent=self.sub_agent or reply.sub_agent,
+            effect=self.effect or reply.effect,
             step_numbers=self.step_numbers + reply.step_numbers,
             extra=self.extra | ({"of_result": reply.extra} if reply.extra else {}),
         )
@@ -119,7 +126,8 @@ class ToolCall:
         if self.result is not None:
             item["result"] = self.result
         rest = {"error": self.error, "id": self.call_id, "sub_agent": self.sub_agent}
-        return item | without_empty(rest | {"duration_ms": self.duration_ms, "extra": self.extra})
+        more = {"effect": self.effect, "duration_ms": self.duration_ms, "extra": self.extra}
+        return item | without_empty(rest | more)
 
 
 class CallPart(NamedTuple):
@@ -339,7 +347,17 @@ def _read_fields(index: int, fields: dict[str, Json]) -> ToolCall:
         offset_ms=_OFFSET_MS.number(fields),
         call_id=_CALL_ID.label(fields),
         sub_agent=_SUB_AGENT.label(fields),
+        effect=_declared_effect(fields),
     )
+
+
+def _declared_effect(fields: dict[str, Json]) -> Effect | None:
+    effect: Effect | None = fields.get("effect")
+    if effect in get_args(Effect):
+        return effect
+    if isinstance(read_only := _READ_ONLY.first(fields), bool):
+        return "read" if read_only else "write"
+    return "write" if isinstance(_DESTRUCTIVE.first(fields), bool) else None
 
 
 def _is_result(fields: dict[str, Json], call: ToolCall) -> bool:

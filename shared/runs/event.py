@@ -95,6 +95,9 @@ class Event(TypedDict):
 RESULT_FIELDS = Result.__required_keys__
 EVENT_FIELDS = Event.__required_keys__
 UNREAD = "unread"
+INTERRUPTED = "interrupted"  # the run began and never ended
+ALWAYS_FAILED = ("failed", INTERRUPTED)
+NEVER_FAILED = ("success", "paused", "blocked", UNREAD)
 
 _MAX_KEYS_NAMED = 12
 _STATUSES = by_word(
@@ -103,6 +106,7 @@ _STATUSES = by_word(
     failed="failed fail failure error errored err exception false 失败 失敗 错误 錯誤 异常 出错",
     paused="paused 暂停 已暂停",
     blocked="blocked 拦截 已拦截",
+    interrupted="interrupted 中断 已中断",
 )
 
 
@@ -139,6 +143,4 @@ def unread_warning(event: Event) -> str:
 
 def is_failure(status: str, error: str = "") -> bool:
     """Return whether a run failed. A status of the sender's own is a failure if it has an error."""
-    if status in ("success", "paused", "blocked", UNREAD):
-        return False
-    return status == "failed" or bool(error.strip())
+    return status in ALWAYS_FAILED or (status not in NEVER_FAILED and bool(error.strip()))

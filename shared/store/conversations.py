@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Self, get_args
@@ -37,8 +38,11 @@ TURNS_AROUND = 250  # on each side of a turn, of a conversation that is too long
 MAX_OWN_TURNS = 500  # that are listed of one user in a crowd
 
 _TURN_BYTES = 500  # the memory that a listed turn takes
-_SOURCE_NAMES = ("user_input", "retrieved_chunks", "tool_calls")
-_SOURCES = columns_named(_SOURCE_NAMES)
+_SOURCES = columns_named(("user_input", "retrieved_chunks", "tool_calls"))
+_RECALLED = (
+    *(column.name for column in _SOURCES),
+    *("final_answer", "steps", "usage", "model_name", "status"),
+)
 
 # Built once, since building a statement takes longer than running it.
 _IS_IN = logs.c.conversation_id.in_(sa.bindparam("spellings", expanding=True))
@@ -61,7 +65,9 @@ _named = sa.case(
 )
 _users = sa.select(_named.label("user_id")).subquery()
 _CROWD = sa.select(_users.c.user_id, sa.func.count()).group_by(_users.c.user_id)
-_RUNS = sa.select(logs.c.id, *_SOURCES).where(logs.c.id.in_(sa.bindparam("ids", expanding=True)))
+_RUNS = sa.select(logs.c.id, logs.c.created_at, *columns_named(_RECALLED)).where(
+    logs.c.id.in_(sa.bindparam("ids", expanding=True))
+)
 
 
 class _Extent(NamedTuple):
@@ -321,10 +327,13 @@ def _read_turns(
 def _read_runs(connection: sa.Connection, turns: Sequence[Turn]) -> dict[int, Run]:
     with any_text(connection):
         rows = connection.execute(_RUNS, {"ids": [turn.id for turn in turns]}).all()
-    return {log_id: _earlier_run(str(log_id), *texts) for log_id, *texts in rows}
+    return {
+        log_id: _earlier_run(str(log_id), time.isoformat(), *(text or "" for text in texts))
+        for log_id, time, *texts in rows
+    }
 
 
 @TextCache  # each later turn of its conversation needs it again
-def _earlier_run(log_id: str, *texts: str) -> Run:
-    row = dict(zip(_SOURCE_NAMES, texts, strict=True))
-    return Run.from_row({"id": int(log_id), **row}).readable()
+def _earlier_run(log_id: str, time: str, *texts: str) -> Run:
+    row = {"id": int(log_id), "created_at": datetime.fromisoformat(time)}
+    return Run.from_row(row | dict(zip(_RECALLED, texts, strict=True))).readable()

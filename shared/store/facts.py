@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from agentaudit.shared.checks.checks import Finding
 from agentaudit.shared.intake.notes import NoteKind
+from agentaudit.shared.runs.event import ALWAYS_FAILED, NEVER_FAILED
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import COUNTS, BigId, logs, records, schema
@@ -27,8 +28,6 @@ MAX_VALUE_LENGTH = 256  # PostgreSQL refuses long index keys
 MAX_META_KEY_LENGTH = 100
 META = "meta."
 YES = "true"
-
-NEVER_FAILED = ("success", "paused", "blocked", "unread")
 
 log_facts = sa.Table(
     "log_facts",
@@ -56,7 +55,7 @@ log_labels = sa.Table(
 
 # `is_failure` in SQL: a status of the sender's own, such as `timeout`, needs an error.
 IS_FAILED = sa.case(
-    (logs.c.status == "failed", sa.true()),
+    (logs.c.status.in_(ALWAYS_FAILED), sa.true()),
     (logs.c.status.in_(NEVER_FAILED), sa.false()),
     else_=sa.func.ltrim(logs.c.error_message, " \t\r\n") != "",
 )

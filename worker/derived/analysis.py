@@ -37,7 +37,7 @@ from agentaudit.shared.values.jsontext import Json
 from agentaudit.worker.derived import totals
 from agentaudit.worker.derived.kind import DerivedKind, LogKey
 
-VERSION = 2  # raise it when labels or totals would change
+VERSION = 3  # raise it when labels or totals would change
 
 MAX_LABELS = 1000  # of documents, and of tools, in one log
 MAX_META_LABELS = 200
@@ -70,13 +70,12 @@ class LogAnalysis(DerivedKind[Facts]):
         row = connection.execute(_LOG, {"log_id": log_id}).mappings().one()
         run = Run.from_row(row)
         analysis = analysis_of(connection, run)
-        paused = _paused_run(connection, analysis)
         sums = Totals.of_run(
             failed=is_failure(run.status, run.error_message), latency_ms=run.latency_ms
-        ).plus(spending(run, load_prices(settings.prices), paused))
+        ).plus(spending(run, load_prices(settings.prices), analysis.paused))
         facts = Facts(row["position"], run.scenario_id, run.model_name, run.status, sums)
         facts.labels = dict.fromkeys(_plain_labels(run, analysis, sums), Calls())
-        facts.labels |= _tool_labels(run, paused)
+        facts.labels |= _tool_labels(run, analysis.paused)
         stored = read_whole_facts(connection, [log_id]).get(log_id) if unchanged else None
         _add_checks(facts, analysis, stored, unchanged)
         return facts
@@ -117,15 +116,6 @@ def digest_of(instructions: str) -> str:
 
 def _part(check: Check) -> str:
     return f"{check.name}={check.version}"
-
-
-def _paused_run(connection: sa.Connection, analysis: Analysis) -> Run | None:
-    """Return the turn just before a run, if that was paused."""
-    previous = analysis.history.previous
-    if previous is None or previous.status != "paused":
-        return None
-    row = connection.execute(_LOG, {"log_id": previous.id}).mappings().first()
-    return None if row is None else Run.from_row(row)
 
 
 def _add_checks(

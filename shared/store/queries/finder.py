@@ -7,11 +7,10 @@ from typing import Self
 import sqlalchemy as sa
 
 from agentaudit.shared.access.scope import Scope
-from agentaudit.shared.runs.event import read_status
+from agentaudit.shared.runs.event import NEVER_FAILED, read_status
 from agentaudit.shared.store.facts import (
     IS_FAILED,
     META,
-    NEVER_FAILED,
     UNREVIEWED,
     YES,
     label_value,
