@@ -55,19 +55,27 @@ def write_logs(
         return []
     drafts = [_with_keyed_pseudonyms(connection, draft) for draft in drafts]
     event_ids = spellings(connection, "event_id", *(draft.row["event_id"] for draft in drafts))
-    found = connection.execute(_KNOWN, {"event_ids": event_ids}).mappings().all()
-    known: dict[str, Mapping[Any, Any]] = {
-        identity(connection, "event_id", row["event_id"]): row for row in found
-    }
+    known = _stored(connection, event_ids)
     are_erased = tombstones.are_erased(connection, context.signer, [draft.row for draft in drafts])
     ledger = Ledger(connection, context.signer)
     now = datetime.now(UTC)
     rows, computed, outcomes = [], {}, []
 
+    def compare(key: str, sent: dict[str, Any]) -> Outcome | None:
+        earlier = known.get(key)
+        return repeats.compare(connection, context.redactor, earlier, sent) if earlier else None
+
     for draft, erased in zip(drafts, are_erased, strict=True):
         key = identity(connection, "event_id", draft.row["event_id"])
-        if earlier := known.get(key):
-            outcomes.append(repeats.compare(connection, context.redactor, earlier, draft.row))
+        sent, outcome = draft.row, compare(key, draft.row)
+        if outcome and outcome.kind == "failed" and repeats.is_late(connection, known[key], sent):
+            sent = sent | {"event_id": repeats.late_id(known[key], sent)}
+            key = identity(connection, "event_id", sent["event_id"])
+            known |= _stored(connection, [sent["event_id"]])
+            erased |= tombstones.are_erased(connection, context.signer, [sent])[0]
+            outcome = compare(key, sent)
+        if outcome:
+            outcomes.append(outcome)
         elif erased:
             # So that its feedback is dropped too, instead of waiting for it.
             tombstones.add(connection, context.signer, "event_id", [key])
@@ -75,7 +83,7 @@ def write_logs(
         else:
             log_id = ledger.next_log_id
             position = position_of(draft.row["created_at"], log_id)
-            row = {**draft.row, "id": log_id, "position": position, "stored_at": now}
+            row = {**sent, "id": log_id, "position": position, "stored_at": now}
             ledger.add_log(row)
             rows.append(row)
             computed[derived.LogKey(log_id, position)] = draft.computed
@@ -89,6 +97,11 @@ def write_logs(
         ledger.seal()
     write_waiting_notes(connection, context, event_ids)
     return outcomes
+
+
+def _stored(connection: sa.Connection, event_ids: Sequence[str]) -> dict[str, Mapping[Any, Any]]:
+    found = connection.execute(_KNOWN, {"event_ids": event_ids}).mappings().all()
+    return {identity(connection, "event_id", row["event_id"]): row for row in found}
 
 
 def _with_keyed_pseudonyms(connection: sa.Connection, draft: Draft) -> Draft:

@@ -1,42 +1,35 @@
-"""What a page says of a run that came as an OpenTelemetry trace."""
+"""What a page says of a run that came in pieces, as a trace's spans or as live calls."""
 
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from agentaudit.api.access.reader import NotingReader
-from agentaudit.shared.store.lookup import find_additions
-from agentaudit.shared.store.queries import Filters
+from agentaudit.shared.runs.linked import first_event_id
+from agentaudit.shared.store.lookup import linked_ids
 from agentaudit.shared.store.tables import AgentAuditLog
+
+MAX_LINKS = 10
 
 
 class TraceNotices(NamedTuple):
-    incomplete: bool = False
-    unread: bool = False
-    content_setting: str = ""
-    is_addition: bool = False
-    original_id: int | None = None
-    addition_ids: tuple[int, ...] = ()
+    incomplete: bool
+    unread: bool
+    content_setting: str
+    is_addition: bool
+    earlier_ids: list[int]
+    later_ids: list[int]
 
 
-def trace_notices(
-    log: AgentAuditLog, reader: NotingReader, connection: sa.Connection
-) -> TraceNotices:
+def trace_notices(log: AgentAuditLog, connection: sa.Connection) -> TraceNotices:
     """Read the notices from the log's metadata, which anyone may have sent."""
     otel = log.metadata.get("otel") if isinstance(log.metadata, dict) else None
-    if not isinstance(otel, dict):
-        return TraceNotices()
-    setting, original = _text(otel.get("content_missing")), _text(otel.get("addition_to"))
-    originals = reader.page_ids(Filters(event_id=original, limit=1))[0] if original else []
+    otel = otel if isinstance(otel, dict) else {}
+    setting, linked = otel.get("content_missing"), linked_ids(connection, log.id)
     return TraceNotices(
         incomplete=otel.get("incomplete") is True,
         unread=otel.get("unread") is True,
-        content_setting=setting,
-        is_addition=bool(original),
-        original_id=originals[0] if originals else None,
-        addition_ids=find_additions(connection, log),
+        content_setting=setting[:500] if isinstance(setting, str) else "",
+        is_addition=first_event_id(log.event_id) != log.event_id,
+        earlier_ids=[other for other in linked if other < log.id][-MAX_LINKS:],
+        later_ids=[other for other in linked if other > log.id][-MAX_LINKS:],
     )
-
-
-def _text(value: object) -> str:
-    return value[:500] if isinstance(value, str) else ""

@@ -1,6 +1,6 @@
 """A run within its conversation, as the checks, the pages and the JSON route all see it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Self
@@ -12,6 +12,7 @@ from agentaudit.shared.explain.recall import EarlierTurns, ReadRuns, TurnIndex
 from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.runs.chunks import Chunk
 from agentaudit.shared.runs.conversation import History
+from agentaudit.shared.runs.linked import by_id, pair_calls
 from agentaudit.shared.runs.run import Run
 
 MAX_ANSWER_LENGTH = 50_000  # characters
@@ -27,6 +28,7 @@ class Analysis:
         read: ReadRuns = lambda turns: {},
         index: TurnIndex | None = None,
         policy: Policy = NO_POLICY,
+        read_linked: Callable[[], list[Run]] = list,
     ) -> None:
         self.run = run.readable()
         """All offsets refer to its texts."""
@@ -34,6 +36,7 @@ class Analysis:
         """A source's `turn` is a place in its `turns`."""
         self.policy = policy
         self._read = read
+        self._read_linked = read_linked
         self._earlier = EarlierTurns(self.history.turns, read, index or TurnIndex())
 
     def read_turns(self, places: Sequence[int]) -> dict[int, Run]:
@@ -41,8 +44,34 @@ class Analysis:
         return self._earlier.runs(places)
 
     @cached_property
+    def linked(self) -> list[Run]:
+        """The other logs of the same run, oldest first, if they bear on what it counts."""
+        return self._read_linked()
+
+    @cached_property
+    def counted(self) -> frozenset[int]:
+        """The positions of the calls that count in this log.
+
+        A call that several logs list counts in the first that knows its outcome, or else in the
+        first. So one that only waited for approval counts where it ran.
+        """
+        calls = self.run.calls
+        unknown = {call.position for call in calls if call.outcome == "unknown"}
+        elsewhere = set(unknown) if self.run.status == "paused" else set()
+        if self.paused and self.paused.status == "paused":
+            pairs = pair_calls(calls, self.paused.calls, [by_id])
+            elsewhere.update(place for place in pairs if pairs[place].outcome != "unknown")
+        for log in self.linked:
+            for place, other in pair_calls(calls, log.calls).items():
+                if (other.outcome == "unknown", log.id) < (place in unknown, self.run.id):
+                    elsewhere.add(place)
+        return frozenset(range(len(calls))) - elsewhere
+
+    @cached_property
     def paused(self) -> Run | None:
-        """The turn just before it, if that was paused. This run may repeat its work."""
+        """The log whose work it may repeat: its own interrupted start, or a paused turn."""
+        if starts := [log for log in self.linked if log.id < self.run.id]:
+            return starts[-1]
         previous = self.history.previous
         if previous is None or previous.status != "paused":
             return None

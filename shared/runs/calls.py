@@ -57,7 +57,7 @@ _RESULT_KINDS = ("tool", "function", "tool_result", "tool-result", "tool-return"
 _RESULT_ENVELOPES = frozenset({"functionResponse", "function_response", "toolResult"})
 _CALL_BLOCKS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_result", "mcp_tool_result")
 _UNDERSTOOD = frozenset(
-    {"status", "error", "error_message", "exception", "is_error", "isError", "effect"}
+    {"status", "error", "error_message", "exception", "is_error", "isError", "effect", "returned"}
 ).union(
     *(f.keys for f in (_INNER, _NAME, _CALL_ID, _KIND, _STARTED, _ENDED, _OFFSET_MS)),
     *(f.keys for f in (_MILLISECONDS, _SECONDS, _SUB_AGENT, _ARGUMENTS, _RESULT, _READ_ONLY)),
@@ -87,6 +87,8 @@ class ToolCall:
     sub_agent: str = ""
     effect: Effect | None = None
     """As its sender declared it."""
+    returned: bool = False
+    """Whether it is known to have returned, although it has no result."""
     position: int = 0
     step_numbers: tuple[int, ...] = ()
     """The values of a stored step's `tool_call` that mean this call."""
@@ -97,7 +99,7 @@ class ToolCall:
     def outcome(self) -> Literal["done", "failed", "unknown"]:
         if self.error:
             return "failed"
-        return "done" if self.known and self.result is not None else "unknown"
+        return "done" if self.returned or (self.known and self.result is not None) else "unknown"
 
     @cached_property
     def arguments_text(self) -> str:
@@ -113,6 +115,7 @@ class ToolCall:
             self,
             result=reply.result,
             error=reply.error,
+            returned=reply.returned,
             duration_ms=reply.duration_ms if self.duration_ms is None else self.duration_ms,
             sub_agent=self.sub_agent or reply.sub_agent,
             effect=self.effect or reply.effect,
@@ -125,6 +128,8 @@ class ToolCall:
         item = {"name": self.name, "arguments": {} if self.arguments is None else self.arguments}
         if self.result is not None:
             item["result"] = self.result
+        elif self.returned:
+            item["returned"] = True
         rest = {"error": self.error, "id": self.call_id, "sub_agent": self.sub_agent}
         more = {"effect": self.effect, "duration_ms": self.duration_ms, "extra": self.extra}
         return item | without_empty(rest | more)
@@ -348,6 +353,7 @@ def _read_fields(index: int, fields: dict[str, Json]) -> ToolCall:
         call_id=_CALL_ID.label(fields),
         sub_agent=_SUB_AGENT.label(fields),
         effect=_declared_effect(fields),
+        returned=fields.get("returned") is True,
     )
 
 

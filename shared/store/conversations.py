@@ -23,8 +23,10 @@ from agentaudit.shared.runs.conversation import (
     Users,
 )
 from agentaudit.shared.runs.ids import read_id
+from agentaudit.shared.runs.linked import first_event_id
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.store.integrity.stored import any_text
+from agentaudit.shared.store.lookup import linked_ids
 from agentaudit.shared.store.rows import among, columns_named, size_of
 from agentaudit.shared.store.spellings import aliases, identity, spellings, spellings_in_use
 from agentaudit.shared.store.tables import history_gaps, logs, position_of
@@ -103,8 +105,9 @@ def read_conversation(
 
 def analysis_of(connection: sa.Connection, run: Run) -> Analysis:
     """Return a stored run within its conversation. Earlier turns are read as they are needed."""
+    linked = partial(_read_linked, connection, run)
     if not run.conversation_id:
-        return Analysis(run)
+        return Analysis(run, read_linked=linked)
     ids = spellings_in_use(connection, "conversation_id", run.conversation_id)
     is_crowded = _is_crowded(connection, ids, run)
     conversation, _, indexes = _read(connection, ids, run, is_crowded)
@@ -115,7 +118,7 @@ def analysis_of(connection: sa.Connection, run: Run) -> Analysis:
     if is_crowded:
         history = replace(history, gaps=history.gaps | {"hidden"})
     index = indexes[history.turns[0].id] if history.turns else None
-    return Analysis(run, history, partial(_read_runs, connection), index)
+    return Analysis(run, history, partial(_read_runs, connection), index, read_linked=linked)
 
 
 def conversations_of(
@@ -206,6 +209,14 @@ def logs_of(connection: sa.Connection, field: str, given: str) -> sa.ColumnEleme
     own = own_conversations(connection, given)
     unshared = [one for one in own if len(read_conversation(connection, one).users) == 1]
     return named | anonymous_turns(connection, unshared)
+
+
+def _read_linked(connection: sa.Connection, run: Run) -> list[Run]:
+    is_first = first_event_id(run.event_id) == run.event_id
+    if is_first and all(call.outcome != "unknown" for call in run.calls):
+        return []  # no later log takes anything from it
+    turns = [Turn(run.created_at, log_id) for log_id in linked_ids(connection, run.id)]
+    return sorted(_read_runs(connection, turns).values(), key=lambda log: log.id) if turns else []
 
 
 def _is_crowded(connection: sa.Connection, ids: Sequence[str], run: Run) -> bool:

@@ -1,19 +1,30 @@
 """Finding logs by their ids."""
 
+from collections.abc import Sequence
+
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import SetupError
-from agentaudit.shared.formats.otlp.spans import addition_prefix
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.redaction.markers import is_pseudonym
+from agentaudit.shared.runs.event import INTERRUPTED
 from agentaudit.shared.runs.ids import read_id
+from agentaudit.shared.runs.linked import addition_prefix, first_event_id
 from agentaudit.shared.runs.outcomes import EventStatus
 from agentaudit.shared.store.database import open_database
+from agentaudit.shared.store.integrity.stored import any_text
+from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.spellings import identity, spellings
-from agentaudit.shared.store.tables import AgentAuditLog, logs
+from agentaudit.shared.store.tables import logs
 from agentaudit.shared.system.settings import Settings
+from agentaudit.shared.values.text import has_surrogate
 
-MAX_ADDITIONS = 10
+_NAMES = sa.select(logs.c.event_id, logs.c.scenario_id).where(logs.c.id == sa.bindparam("id"))
+_LINKED = sa.select(logs.c.id, logs.c.event_id).where(
+    (logs.c.event_id == sa.bindparam("first"))
+    | logs.c.event_id.between(sa.bindparam("low"), sa.bindparam("high")),
+    logs.c.scenario_id.concat("") == sa.bindparam("scenario"),  # `concat` keeps it off this index
+)
 
 
 def find_stored(connection: sa.Connection, event_id: str) -> EventStatus | None:
@@ -23,15 +34,25 @@ def find_stored(connection: sa.Connection, event_id: str) -> EventStatus | None:
     return row and EventStatus(event_id, "stored", row.id, scenario_id=row.scenario_id)
 
 
-def find_additions(connection: sa.Connection, log: AgentAuditLog) -> tuple[int, ...]:
-    """Return the logs made from this trace's late spans. They share its scenario."""
-    prefix = addition_prefix(log.event_id)
-    query = sa.select(logs.c.id).where(
-        logs.c.event_id.between(prefix, f"{prefix}z"),  # lets either database use the index
-        logs.c.event_id.startswith(prefix, autoescape=True),
-        sa.func.substr(logs.c.scenario_id, 1) == log.scenario_id,  # and keeps it off this one's
-    )
-    return tuple(sorted(connection.scalars(query.limit(MAX_ADDITIONS))))
+def linked_ids(connection: sa.Connection, log_id: int) -> list[int]:
+    """Return the other logs of a log's run, oldest first. They share its scenario."""
+    with any_text(connection):
+        own = connection.execute(_NAMES, {"id": log_id}).first()
+    if own is None or not all(isinstance(text, str) and not has_surrogate(text) for text in own):
+        return []  # only an edit leaves what no query can name
+    first = first_event_id(own.event_id)
+    late = addition_prefix(first)
+    given = {"first": first, "low": late + "0" * 16, "high": late + "f" * 16}
+    with any_text(connection):
+        rows = connection.execute(_LINKED, given | {"scenario": own.scenario_id}).all()
+    return sorted(n for n, event_id in rows if n != log_id and first_event_id(event_id) == first)
+
+
+def linked_to_any(connection: sa.Connection, log_ids: Sequence[int]) -> set[int]:
+    """Return the logs whose counts may change when these arrive or are removed."""
+    is_part = logs.c.event_id.like("%" + addition_prefix("") + "%") | (logs.c.status == INTERRUPTED)
+    parts = sa.select(logs.c.id).where(among(connection, logs.c.id, log_ids), is_part)
+    return {one for part in connection.scalars(parts).all() for one in linked_ids(connection, part)}
 
 
 def stored_status(settings: Settings, event_id: str) -> EventStatus | None:

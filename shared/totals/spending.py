@@ -1,9 +1,7 @@
-"""What one run spent: its tokens, its cost and its tool calls, each counted once."""
+"""What one run spent: its tokens and its cost, each counted once."""
 
-from collections.abc import Iterator
 from decimal import Decimal
 
-from agentaudit.shared.runs.calls import ToolCall
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.runs.usage import Usage
 from agentaudit.shared.totals.prices import Prices
@@ -21,16 +19,6 @@ def spending(run: Run, prices: Prices, paused: Run | None) -> Totals:
     before = _priced(paused, prices)
     tokens, cost = spent.tokens - before.tokens, spent.cost_nano_usd - before.cost_nano_usd
     return spent._replace(tokens=max(tokens, 0), cost_nano_usd=max(cost, 0))
-
-
-def counted_calls(run: Run, paused: Run | None) -> Iterator[tuple[ToolCall, bool, bool]]:
-    """Yield each named call, with whether it and whether its error are new since the pause."""
-    before_pause = paused.calls if paused else []
-    counted = {(call.call_id, call.name): call for call in before_pause if call.call_id}
-    for call in run.calls:
-        if call.name:
-            earlier = counted.pop((call.call_id, call.name), None)
-            yield call, earlier is None, bool(call.error) and not (earlier and earlier.error)
 
 
 def _resumes(run: Run, paused: Run) -> bool:

@@ -25,19 +25,20 @@ from agentaudit.shared.store.facts import (
     read_plain_facts,
     read_whole_facts,
 )
+from agentaudit.shared.store.lookup import linked_to_any
 from agentaudit.shared.store.rows import columns_named
 from agentaudit.shared.store.search.documents import MAX_TOOL_NAME_LENGTH
 from agentaudit.shared.store.tables import logs
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.totals.prices import Prices
-from agentaudit.shared.totals.spending import counted_calls, spending
+from agentaudit.shared.totals.spending import spending
 from agentaudit.shared.totals.sums import Totals
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.worker.derived import totals
 from agentaudit.worker.derived.kind import DerivedKind, LogKey
 
-VERSION = 3  # raise it when labels or totals would change
+VERSION = 4  # raise it when labels or totals would change
 
 MAX_LABELS = 1000  # of documents, and of tools, in one log
 MAX_META_LABELS = 200
@@ -75,7 +76,7 @@ class LogAnalysis(DerivedKind[Facts]):
         ).plus(spending(run, load_prices(settings.prices), analysis.paused))
         facts = Facts(row["position"], run.scenario_id, run.model_name, run.status, sums)
         facts.labels = dict.fromkeys(_plain_labels(run, analysis, sums), Calls())
-        facts.labels |= _tool_labels(run, analysis.paused)
+        facts.labels |= _tool_labels(analysis)
         stored = read_whole_facts(connection, [log_id]).get(log_id) if unchanged else None
         _add_checks(facts, analysis, stored, unchanged)
         return facts
@@ -107,7 +108,8 @@ class LogAnalysis(DerivedKind[Facts]):
     ) -> list[int]:
         changing = set(log_ids)
         conversations = conversations_of(connection, log_ids, far=removed)
-        return sorted({turn.id for each in conversations for turn in each.affected_by(changing)})
+        turns = {turn.id for each in conversations for turn in each.affected_by(changing)}
+        return sorted(turns | linked_to_any(connection, log_ids) - changing)
 
 
 def digest_of(instructions: str) -> str:
@@ -168,13 +170,13 @@ def _plain_labels(run: Run, analysis: Analysis, sums: Totals) -> Iterator[Label]
     yield from _metadata_labels(run.metadata)
 
 
-def _tool_labels(run: Run, paused: Run | None) -> dict[Label, Calls]:
+def _tool_labels(analysis: Analysis) -> dict[Label, Calls]:
     tools: dict[str, Calls] = {}
     failed: dict[str, Calls] = {}
-    for call, is_new, has_new_error in counted_calls(run, paused):
-        name = call.name[:MAX_TOOL_NAME_LENGTH]
+    for call in (call for call in analysis.run.calls if call.name):
+        name, counts = call.name[:MAX_TOOL_NAME_LENGTH], call.position in analysis.counted
         before = tools.get(name, Calls())
-        tools[name] = Calls(before.calls + is_new, before.errors + has_new_error)
+        tools[name] = Calls(before.calls + counts, before.errors + (counts and bool(call.error)))
         if call.error:
             failed[name] = Calls()
     return {

@@ -8,11 +8,12 @@ from typing import Any, Literal, Self
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.formats.otlp.spans import addition_prefix, trace_key_of
+from agentaudit.shared.formats.otlp.spans import trace_key_of
 from agentaudit.shared.ledger.leaf import RemovalKind
 from agentaudit.shared.store.conversations import Runs, anonymous_turns, own_conversations
 from agentaudit.shared.store.holds import Hold, Subject, is_held, read_holds
 from agentaudit.shared.store.integrity.stored import any_text, is_index
+from agentaudit.shared.store.lookup import linked_ids
 from agentaudit.shared.store.spellings import identity, spellings
 from agentaudit.shared.store.tables import ID_BITS, leaves, logs, position_of
 
@@ -37,20 +38,12 @@ class Selection:
 
     @classmethod
     def of_log(cls, connection: sa.Connection, log_id: int) -> Self:
-        """Select a log and, if it was made from a trace, those made from its late spans."""
+        """Select a log and those that add to it, such as its late end."""
         known = (sa.exists().where(column == log_id) for column in (logs.c.id, leaves.c.log_id))
         if not (is_index(log_id) and connection.scalar(sa.select(sa.or_(*known)))):
             raise AuditError(f"There is no log {log_id}.")
-        with any_text(connection):
-            key = connection.scalar(sa.select(logs.c.event_id).where(logs.c.id == log_id))
-        where = logs.c.id == log_id
-        if key and trace_key_of(key):
-            near = logs.c.event_id.between(key, key + "z")  # which the index can answer
-            late = sa.select(logs.c.id).where(
-                near, logs.c.event_id.startswith(addition_prefix(key))
-            )
-            where = logs.c.id.in_([log_id, *connection.scalars(late)])
-        return cls("log", where)
+        late = [other for other in linked_ids(connection, log_id) if other > log_id]
+        return cls("log", logs.c.id.in_([log_id, *late]))
 
     @classmethod
     def older_than(cls, days: float, kind: Literal["prune", "retention"]) -> Self:

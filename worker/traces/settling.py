@@ -14,8 +14,9 @@ from agentaudit.shared.errors import AuditError
 from agentaudit.shared.formats.otlp.assembly import AssembledTrace, assemble_trace, in_order
 from agentaudit.shared.formats.otlp.conventions import capture_setting
 from agentaudit.shared.formats.otlp.side_calls import quotes
-from agentaudit.shared.formats.otlp.spans import Span, addition_prefix, out_of_scope
+from agentaudit.shared.formats.otlp.spans import Span, out_of_scope
 from agentaudit.shared.queue.payloads import TracePayload
+from agentaudit.shared.runs.linked import addition_prefix
 from agentaudit.shared.runs.outcomes import Outcome
 from agentaudit.shared.store.database import snapshot
 from agentaudit.shared.values import jsontext

@@ -86,11 +86,6 @@ def trace_key_of(event_id: object) -> str | None:
     return found[1] if found else None
 
 
-def addition_prefix(event_id: str) -> str:
-    """Return the start of the event id of each log that holds late spans of this log's run."""
-    return f"{event_id}-late-"
-
-
 def out_of_scope(scenario_id: str) -> str:
     """Return the message for a trace outside the scope. The id must be redacted already."""
     return (

@@ -168,8 +168,8 @@ def test_notes_on_a_trace_and_its_late_addition_link_both_ways(both_databases, s
     addition = {"otel": {"addition_to": "otel-ab"}}
     store(
         event("otel-ab", metadata={"otel": otel}),
-        event("otel-ab-late-f0", metadata=addition),
-        event("otel-ab-late-00", scenario_id="another", metadata=addition),
+        event("otel-ab-late-" + "f" * 16, metadata=addition),
+        event("otel-ab-late-" + "0" * 16, scenario_id="another", metadata=addition),
     )
     first, late = visit("/audit/1/"), visit("/audit/2/")
     assert "This run is incomplete" in first.text

@@ -267,7 +267,7 @@ DONE = {"type": "ai", "content": "Sorry.", "usage": {"input_tokens": 400}}
             2,
             1,
         ),
-        ({"messages": [asks("c", 100), replies("c", "ok"), asks("d", 200), DONE]}, 1000, 4, 1),
+        ({"messages": [asks("c", 100), replies("c", "ok"), asks("d", 200), DONE]}, 1000, 3, 1),
     ],
     ids=["resumed with the whole turn", "resumed with what is new", "begun again"],
 )

@@ -1,0 +1,67 @@
+"""One run in several logs: what comes after a run was sealed is a log of its own, linked by id."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from agentaudit.shared.runs.calls import ToolCall, name_and_arguments
+
+Clue = Callable[[ToolCall], Hashable]
+"""What two listings of one call share. A false value says nothing."""
+
+_LATE = re.compile(r"-late-[0-9a-f]{16}\Z")
+
+
+def addition_prefix(event_id: str) -> str:
+    """Return the start of the event id of each log that adds to this one. 16 hex digits follow."""
+    return f"{event_id}-late-"
+
+
+def first_event_id(event_id: str) -> str:
+    """Return the event id of the log that this one adds to, or else its own."""
+    return _LATE.sub("", event_id)
+
+
+def by_id(call: ToolCall) -> Hashable:
+    return call.call_id and (call.name, call.call_id)
+
+
+def _by_start(call: ToolCall) -> Hashable:
+    return call.started_at and (call.name, call.started_at)
+
+
+def pair_calls(
+    ours: Sequence[ToolCall],
+    theirs: Sequence[ToolCall],
+    clues: Iterable[Clue] = (_by_start, by_id, name_and_arguments),
+) -> dict[int, ToolCall]:
+    """Return, by our position, their listing of the same call. Equal calls are paired in order."""
+    pairs: dict[int, ToolCall] = {}
+    for clue in clues:
+        taken = {call.position for call in pairs.values()}
+        waiting: defaultdict[Hashable, deque[ToolCall]] = defaultdict(deque)
+        for call in theirs:
+            if call.position not in taken and (key := clue(call)):
+                waiting[key].append(call)
+        for call in ours:
+            alike = call.position not in pairs and waiting.get(clue(call))
+            if alike and not _differ(call, alike[0]):
+                pairs[call.position] = alike.popleft()
+    return pairs
+
+
+def untold(ours: Sequence[ToolCall], theirs: Sequence[ToolCall]) -> list[ToolCall]:
+    """Return those of our calls that they lack, or of which only we know the outcome."""
+    pairs = pair_calls(ours, theirs)
+    return [
+        call
+        for call in ours
+        if call.position not in pairs or pairs[call.position].outcome == "unknown" != call.outcome
+    ]
+
+
+def _differ(one: ToolCall, other: ToolCall) -> bool:
+    """An agent that is started again may make the same call twice. Both times then count."""
+    if one.started_at and other.started_at:
+        return one.started_at != other.started_at
+    return bool(one.call_id and other.call_id) and one.call_id != other.call_id

@@ -1,0 +1,45 @@
+"""A run that was stored as interrupted, and what comes under its id afterwards."""
+
+from tests.events import event
+
+LOOKUP = {"id": "c1", "name": "lookup", "arguments": {"order": "A1"}, "result": "paid"}
+REFUND = {"id": "c2", "name": "refund", "arguments": {"order": "A1"}}
+START = event(answer="", status="interrupted", tool_calls=[LOOKUP, REFUND])
+WHOLE = event(tool_calls=[LOOKUP, REFUND | {"error": "declined"}])
+
+
+def tool_counts(web):
+    groups = web.get("/api/v1/stats?group_by=tool").json["groups"]
+    return {group["key"]: (group["calls"], group["errors"]) for group in groups}
+
+
+def test_a_late_end_is_linked_and_each_call_counts_once(both_databases, store, analyse, web, visit):
+    assert store(START) == [1]
+    analyse()
+    assert tool_counts(web) == {"lookup": (1, 0), "refund": (1, 0)}
+    assert store(WHOLE, WHOLE, START) == [2, 2, 1]
+    analyse()
+    assert tool_counts(web) == {"lookup": (1, 0), "refund": (1, 1)}
+
+    first, late = visit("/audit/1/"), visit("/audit/2/")
+    assert "This run was interrupted" in first.text
+    assert "may have happened" in first.select_one(".unknown-calls").text
+    assert first.select_one(".notice a[href='/audit/2/']")
+    assert late.select_one(".notice a[href='/audit/1/']") and not late.select(".unknown-calls")
+
+
+def test_the_start_of_a_stored_run_adds_nothing(store):
+    assert store(WHOLE, START) == [1, 1]
+
+
+def test_another_scenario_cannot_end_a_run(store, web):
+    store(START, WHOLE | {"scenario_id": "billing"})
+    assert len(web.get("/api/v1/logs").json["items"]) == 1
+
+
+def test_an_agent_that_died_twice_in_one_call_made_it_twice(store, analyse, web):
+    for second in (1, 2):
+        call = REFUND | {"started_at": f"2026-01-01T00:00:0{second}Z"}
+        store(event(answer="", status="interrupted", tool_calls=[call]))
+    analyse()
+    assert tool_counts(web) == {"refund": (2, 0)}
