@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from agentaudit.shared.runs.calls import ToolCall, read_tool_call
 from agentaudit.shared.runs.chunks import read_chunks
-from agentaudit.shared.runs.usage import Usage, read_usage
+from agentaudit.shared.runs.usage import Usage, fullest_usage
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.aliases import (
     Aliases,
@@ -67,7 +67,14 @@ _MODEL = Aliases(
     "model_name response_metadata.model_name response_metadata.model response.modelId model"
     " model.modelId"
 )
-_USAGE = Aliases("usage_metadata usage response_metadata.token_usage response_metadata.usage")
+_USAGE = Aliases(
+    "response_metadata.token_usage response_metadata.usage usage.raw usage_metadata usage"
+)
+_TIER = Aliases(
+    "service_tier response_metadata.service_tier provider_details.service_tier"
+    " providerMetadata.openai.serviceTier"
+)
+_HOST = Aliases("provider_name response_metadata.model_provider model.provider")
 _FINISH_REASON = Aliases(
     "finish_reason finishReason stop_reason done_reason response_metadata.finish_reason"
     " response_metadata.stop_reason response_metadata.stopReason response_metadata.done_reason"
@@ -187,7 +194,9 @@ def read_message(fields: dict[str, Json], role: str) -> Message:
         if not thought and "reasoning_details" in fields:  # OpenRouter's blocks
             thought = _text({"reasoning": fields["reasoning_details"]})
         message.reasoning = "\n\n".join(dict.fromkeys(filter(None, (thought, tagged))))
-        message.usage = next(filter(None, map(read_usage, _USAGE.values(fields))), None)
+        if usage := fullest_usage(_USAGE.values(fields)):
+            tier, host = _TIER.label(fields), _HOST.label(fields).partition(".")[0]
+            message.usage = usage.noting(service_tier=tier, provider=host)
         message.agent = _AGENT.label(fields)
         message.finish_reason = _FINISH_REASON.label(fields)
     return message

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from fnmatch import fnmatchcase
@@ -9,19 +10,30 @@ from functools import lru_cache
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from agentaudit.shared.runs.usage import Usage
 from agentaudit.shared.system.settings import read_config
+from agentaudit.shared.totals.billing import billed_units, rate_conditions, reported_cost
 
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo
+
+RULES = 2  # raise it when the same usage gets another cost, so that old logs are priced again
 MILLION = 1_000_000
 
 Dollars = Annotated[Decimal, Field(ge=0, le=MILLION)]
 
 _PREFIXED = re.compile(r"([\w.-]+)[/:](.+)")
-_BEDROCK = re.compile(r"([a-z-]+\.)?(anthropic|amazon|meta|mistral|cohere|deepseek|openai)\.")
+_BEDROCK = re.compile(r"[a-z-]+\.[a-z]")  # as in `us.anthropic.claude…`
+# What runs a model on the user's own machines.
+_LOCAL = re.compile(r"ollama|vllm|lm.?studio|llama.?cpp|sglang|local")
+# Open weights cost what their host asks, as do `gpt-oss-20b` and `qwen/qwen3-8b`.
+_ANY_HOST = re.compile(r"gpt-oss|gemma|distill|gguf|awq|/.*\db\b")
+# An Ollama tag, as in `deepseek-r1:7b`; a fee that is not listed; a maker with two price lists.
+_NOT_AS_LISTED = re.compile(r":(?!\d$)|search-(preview|api)|^glm-")
 
 
 class Price(BaseModel):
@@ -55,20 +67,26 @@ class Prices:
         given = _read_file(path) if path else PriceFile()
         self._own = {name.lower(): price for name, price in given.models.items()}
         digest = sha256(given.model_dump_json().encode()).hexdigest()[:12]
-        self.version = f"{version('genai-prices')}-{digest}"
+        self.version = f"{version('genai-prices')}-{RULES}-{digest}"
         """A text that changes whenever a price may have."""
 
-    def cost(self, model: str, usage: Usage, at: datetime) -> Decimal | None:
-        """Return one call's cost in US dollars, at the price of its day, or None if unknown."""
-        if usage.total and not (usage.input or usage.output):  # the two differ in price
-            return None
-        if usage.cache_read + usage.cache_write > usage.input:
-            return None
-        if price := self._own_price(model.strip().lower()):
-            return price.cost(usage)
-        return _library_cost(model.strip().lower(), usage, at)
+    def cost(self, model: str, usage: Usage, at: datetime, calls: int | None = 1) -> Decimal | None:
+        """Return the cost in US dollars, at the price of its day, or None if it is unknown.
 
-    def _own_price(self, model: str) -> Price | None:
+        `calls` is how many model calls the usage adds up, or None if nothing tells.
+        """
+        asked = model.strip().lower()
+        answered = str(usage.reported.get("model", asked)).strip().lower()
+        is_whole = usage.input + usage.output == usage.total  # the two differ in price
+        is_whole &= usage.cache_read + usage.cache_write <= usage.input
+        if is_whole and (price := self.own_price(answered) or self.own_price(asked)):
+            return price.cost(usage)
+        if (cost := reported_cost(usage)) or not is_whole:
+            return cost
+        # A name such as `ollama/mistral` or `eu.anthropic.claude…` also tells the host.
+        return _library_cost(asked if answered in asked[1:] else answered, usage, at, calls)
+
+    def own_price(self, model: str) -> Price | None:
         """Return the price of that very name, or else of the longest pattern that it fits."""
         if model in self._own:
             return self._own[model]
@@ -83,55 +101,60 @@ def _read_file(path: Path) -> PriceFile:
     return read_config(path, PriceFile, "AUDIT_PRICES", hint)
 
 
-def _library_cost(model: str, usage: Usage, at: datetime) -> Decimal | None:
-    import genai_prices  # slow to import, and many runs report no tokens
+def _library_cost(model: str, usage: Usage, at: datetime, calls: int | None) -> Decimal | None:
+    from genai_prices import types  # slow to import, and many runs report no tokens
 
-    tokens = genai_prices.Usage(
-        input_tokens=usage.input,
-        output_tokens=usage.output,
-        cache_read_tokens=usage.cache_read,
-        cache_write_tokens=usage.cache_write,
-    )
-    for provider, name in _readings(model):
-        if not _is_listed(provider, name):
-            continue
-        try:
-            found = genai_prices.calc_price(
-                tokens, name, provider_id=provider, genai_request_timestamp=at
-            )
-        except (LookupError, ValueError):
-            continue
-        # The library gives zero for a model that it lists without a price for tokens.
-        return found.total_price or None
-    return None
+    listed = _find(str(usage.reported.get("provider", "")).lower(), model)
+    if listed is None:
+        return None
+    conditions = rate_conditions(usage)
+    standard = listed.get_prices(at)
+    if any(listed.get_prices(at, {name: conditions[name]}) == standard for name in conditions):
+        return None
+    rates = dict(vars(listed.get_prices(at, conditions)))
+    for name, rate in rates.items():
+        # A long prompt has a higher rate, but many short ones do not add up to a long one.
+        if calls != 1 and isinstance(rate, types.TieredPrices):
+            if any(usage.input / (calls or 1) > tier.start for tier in rate.tiers):
+                return None
+            rates[name] = rate.base
+    try:
+        units = billed_units(usage, listed.id, rates)
+        price = units and types.ModelPrice(**rates).calc_price(types.Usage(**units))
+    except (ValueError, AttributeError):  # the counts are malformed, or contradict each other
+        return None
+    # The library gives zero for a model that it lists without a price for tokens.
+    return price["total_price"] or None if price else None
 
 
 @lru_cache(maxsize=1000)  # the library tries all its models each time that it misses
-def _is_listed(provider: str | None, name: str) -> bool:
+def _find(host: str, model: str) -> "ModelInfo | None":
     import genai_prices
 
-    try:
-        genai_prices.calc_price(genai_prices.Usage(), name, provider_id=provider)
-    except (LookupError, ValueError) as error:
-        return not isinstance(error, LookupError)
-    return True
+    for provider, name in _readings(host, model):
+        with suppress(LookupError):
+            return genai_prices.calc_price(genai_prices.Usage(), name, provider_id=provider).model
+    return None
 
 
-def _readings(model: str) -> Iterator[tuple[str | None, str]]:
+def _readings(host: str, model: str) -> Iterator[tuple[str | None, str]]:
     """Yield the providers and names that a model's name may stand for, likeliest first."""
+    if _LOCAL.search(host) or _LOCAL.match(model):
+        return
+    model = re.sub(r"^(arn:aws.*|bedrock(/converse)?|(.*/)?(?<!fireworks/)models)/", "", model)
+    if host and "openai" not in host:  # many hosts are called through OpenAI's client
+        yield host, model
     if _BEDROCK.match(model):
         yield "aws", model
-    if prefixed := _PREFIXED.fullmatch(model):
-        provider, name = prefixed.groups()
-        if provider == "models":  # as Gemini's API writes it
-            yield None, name
-        elif provider == "bedrock":
-            yield "aws", name
-        else:
-            yield provider, name
-            yield "openrouter", model
-        if "/" in model:  # another host, such as `ollama/`, does not charge the maker's price
-            return
-    yield None, model
-    if model.startswith("text-embedding-"):
+    prefixed = _PREFIXED.fullmatch(model)
+    is_open = _ANY_HOST.search(model)
+    if prefixed and not (is_open and prefixed[1] in ("openai", "google", "deepseek", "mistralai")):
+        yield prefixed[1], prefixed[2]
+    if is_open:
+        return
+    if "/" in model:  # another host does not charge the maker's price
+        yield "openrouter", model
+    elif model.startswith("text-embedding-"):
         yield "openai", model
+    elif not _NOT_AS_LISTED.search(model):
+        yield None, model

@@ -15,7 +15,7 @@ from agentaudit.shared.files.names import Fields, rename
 from agentaudit.shared.files.records import Options, Record
 from agentaudit.shared.formats.otlp.documents import read_otlp
 from agentaudit.shared.runs.event import Event, is_unread
-from agentaudit.shared.runs.usage import read_usage
+from agentaudit.shared.runs.usage import fullest_usage
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.aliases import Aliases, as_list, by_word, decoded, without_empty
 from agentaudit.shared.values.jsontext import Json
@@ -167,9 +167,8 @@ def _span(part: Fields, key: str, root: str) -> Fields:
         attributes["tool.name"] = _tool_name(part)
     if kind == "LLM":
         attributes["llm.model_name"] = _MODEL.label(part)
-        usage = next(filter(None, map(read_usage, [*_USAGE.values(part), _counts(part)])), None)
-        for name, count in (usage.to_json() if usage else {}).items():
-            attributes[f"gen_ai.usage.{name}"] = str(count)
+        if usage := fullest_usage([*_USAGE.values(part), _counts(part)]):
+            attributes["agentaudit.usage"] = jsontext.dump(usage.to_json())
     start = _nanoseconds(_START.first(part))
     span = {
         "traceId": _hex_id(root, 32),

@@ -224,6 +224,8 @@ class _ShapeReader:
             for reply in replies[-1:]:
                 reply.text = reply.text.removeprefix(said)
         model, total = self._text("model_name"), read_usage(self._get("usage"))
+        searches = len(as_list(self._get("searches")))
+        total = total and total.noting(service_tier=self._text("tier"), web_searches=searches)
         usages = list(map(read_usage, as_list(self._get("usages")))) or [total]
         for number, reply in enumerate(replies):
             reply.model = reply.model or model

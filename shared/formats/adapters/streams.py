@@ -18,6 +18,7 @@ from agentaudit.shared.formats.shapes import (
 )
 from agentaudit.shared.formats.turns import last_turn, read_chat
 from agentaudit.shared.runs.steps import Step
+from agentaudit.shared.runs.usage import read_usage
 from agentaudit.shared.values.aliases import Aliases, as_list, decoded, if_text, without_empty
 from agentaudit.shared.values.jsontext import Json
 
@@ -173,6 +174,10 @@ class _Reply:
         self._extra += as_list(fields.get("extra"))
         self._model = fields.get("model", self._model)
         self._finish = fields.get("finish", self._finish)
+        if "tier" in fields:
+            self._usage["service_tier"] = fields["tier"]
+        if "searches" in fields:
+            self._usage["web_searches"] = len(as_list(fields["searches"]))
         if isinstance(fields.get("usage"), dict):
             self._usage |= {name: count for name, count in fields["usage"].items() if count}
 
@@ -213,7 +218,7 @@ class _Reply:
             "content": [*self._blocks, text] if self._blocks else text,
             "reasoning": "".join(self._reasoning),
             "tool_calls": calls + self._whole_calls,
-            "usage": self._usage,
+            "usage": self._usage if read_usage(self._usage) else {},
             "annotations": self._extra,
         }
         if not any(fields.values()) and not stop_status(self._finish):

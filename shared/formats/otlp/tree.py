@@ -16,7 +16,7 @@ from agentaudit.shared.formats.messages import (
 from agentaudit.shared.formats.otlp import conventions
 from agentaudit.shared.formats.otlp.conventions import EVENT_ROLES, PATTERNS, WORDS
 from agentaudit.shared.formats.otlp.spans import LOG_RECORD, Span
-from agentaudit.shared.runs.usage import Usage, read_usage
+from agentaudit.shared.runs.usage import Usage, fullest_usage
 from agentaudit.shared.values.aliases import as_list, decoded, other_texts
 from agentaudit.shared.values.jsontext import Json
 
@@ -32,6 +32,7 @@ _TOKENS = (
     "cache_read_tokens",
     "cache_write_tokens",
 )
+_BILLING = ("cost", "provider", "service_tier", "input_audio_tokens", "output_audio_tokens")
 _CHOICE = "gen_ai.choice"
 _MAX_DEPTH = 100  # deeper nodes become siblings, so that walking upwards stays cheap
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -141,10 +142,13 @@ class Node:
         if self.kind == "embedding":
             return None
         counts = {name: self.first(name) for name in _TOKENS if self._paths[name]}
-        usage = read_usage(counts or None)
-        if usage is None and self.kind == "model":
-            return next(filter(None, map(read_usage, map(decoded, self.values("usage")))), None)
-        return usage
+        objects = map(decoded, self.values("usage")) if self.kind == "model" else ()
+        usage = fullest_usage([*objects, counts]) if counts or objects else None
+        if usage is None:
+            return None
+        answered = self.label("response_model")
+        facts = {name: decoded(self.first(name)) for name in _BILLING}
+        return usage.noting(model=answered != self.model and answered, **facts)
 
     def ancestors(self) -> Iterator["Node"]:
         node = self.parent
