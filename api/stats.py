@@ -9,7 +9,7 @@ from agentaudit.shared.totals.sums import Totals
 class Figures(BaseModel):
     runs: int
     failed: int
-    flagged: int = Field(description="Runs with at least one finding.")
+    flagged: int = Field(description="Runs with a finding that makes them suspect.")
     tokens: int
     cost_usd: float | None = Field(description="Of the calls with a known price. Null if none.")
     unpriced: int = Field(description="Runs with a model call whose price is not known.")

@@ -65,7 +65,7 @@ def plain_answers(engine):
                     with_errors[call.name].add(log.id)
             if log.instructions:
                 prompts[log.instructions] += 1
-                if names:
+                if set(names) - {"tool_error", "secret_removed"}:
                     flagged[log.instructions].add(log.id)
     document = max(relied, key=lambda name: len(relied[name]))
     [(tool, most_errors)] = errors.most_common(1)

@@ -36,11 +36,14 @@ class WorkerContext:
 
 
 @contextmanager
-def open_context(lock_wait: int = 60) -> Iterator[WorkerContext]:
+def open_context(lock_wait: int = 60, *, create: bool = False) -> Iterator[WorkerContext]:
     """Open the database for a command that writes beside the workers, and bring it up to date."""
     settings = Settings.load()
-    engine = open_database(settings, lock_wait=lock_wait)
+    engine = open_database(settings, create=create, lock_wait=lock_wait)
     try:
+        if create:
+            with translate_db_errors(engine):
+                migrate(engine)
         check_exists(engine)
         with translate_db_errors(engine):
             require_ledger_key(engine, settings)

@@ -32,6 +32,7 @@ from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.migrations import migrate
 from agentaudit.worker.parallel import Parallel
+from agentaudit.worker.policies import require_library
 from agentaudit.worker.removal.retention import Retention
 from agentaudit.worker.restores import check_for_restore
 from agentaudit.worker.traces import TraceScheduler
@@ -115,6 +116,7 @@ class BatchWorker(SimpleWorker):
     def _take_batch(self, burst: bool) -> None:
         if not self._migrated:
             migrate(self._context.engine)
+            require_library(self._context.engine)
             self._migrated = True
         check_for_restore(self._context.engine, self.connection)
         self._held = jobs = self._leases.claim()
@@ -147,6 +149,8 @@ class BatchWorker(SimpleWorker):
     def _is_finished(self) -> bool:
         if self._leases.any_held() or self._traces.is_expecting():
             return False
+        if self._builder.obstacle:
+            raise SetupError(self._builder.obstacle)
         return not self._builder.is_pending()
 
     def _back_off(self, outage: str, burst: bool) -> None:

@@ -9,7 +9,9 @@ from agentaudit.shared.actions.actions import Action, read_action
 from agentaudit.shared.actions.consent import Consent
 from agentaudit.shared.explain import Argument, Attribution, Sentence, explain_run
 from agentaudit.shared.explain.recall import EarlierTurns, ReadRuns, TurnIndex
+from agentaudit.shared.policy.evaluator import CallMemory, Evaluator
 from agentaudit.shared.policy.model import NO_POLICY, Policy
+from agentaudit.shared.runs.calls import Effect
 from agentaudit.shared.runs.chunks import Chunk
 from agentaudit.shared.runs.conversation import History
 from agentaudit.shared.runs.linked import by_id, pair_calls
@@ -28,7 +30,8 @@ class Analysis:
         read: ReadRuns = lambda turns: {},
         index: TurnIndex | None = None,
         policy: Policy = NO_POLICY,
-        read_linked: Callable[[], list[Run]] = list,
+        read_linked: Callable[[Run], list[Run]] = lambda run: [],
+        memory: CallMemory | None = None,
     ) -> None:
         self.run = run.readable()
         """All offsets refer to its texts."""
@@ -37,16 +40,34 @@ class Analysis:
         self.policy = policy
         self._read = read
         self._read_linked = read_linked
-        self._earlier = EarlierTurns(self.history.turns, read, index or TurnIndex())
+        self._index = index or TurnIndex()
+        self._memory = memory or CallMemory()
+        self._earlier = EarlierTurns(self.history.turns, read, self._index)
 
     def read_turns(self, places: Sequence[int]) -> dict[int, Run]:
         """Return the runs at these places of the history, without tracing anything."""
         return self._earlier.runs(places)
 
+    def turns_at(self, places: Sequence[int]) -> dict[int, Self]:
+        """Return those runs, each within its own history."""
+        found = {}
+        for place, run in self.read_turns(places).items():
+            before = self.history.turns[:place]
+            history = History(before, self.history.gaps, before[-1] if before else None)
+            found[place] = type(self)(
+                run, history, self._read, self._index, self.policy, self._read_linked, self._memory
+            )
+        return found
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        """Works out the policy's expressions."""
+        return Evaluator(self, self._memory)
+
     @cached_property
     def linked(self) -> list[Run]:
         """The other logs of the same run, oldest first, if they bear on what it counts."""
-        return self._read_linked()
+        return self._read_linked(self.run)
 
     @cached_property
     def counted(self) -> frozenset[int]:
@@ -80,7 +101,23 @@ class Analysis:
     @cached_property
     def actions(self) -> list[Action]:
         """What each of its calls did, by the call's position."""
-        return [read_action(call, self.policy) for call in self.run.calls]
+        return [self._with_amount(read_action(call, self.policy)) for call in self.run.calls]
+
+    def _with_amount(self, action: Action) -> Action:
+        """The policy's `amount` goes before our guess, even if it gives none."""
+        if text := self.policy.tool(action.call.name).amount:
+            return replace(action, amount=self.evaluator.amount(text, action.call.position))
+        return action
+
+    def effect(self, position: int) -> Effect:
+        return read_action(self.run.calls[position], self.policy).effect
+
+    def is_confirmed(self, position: int) -> bool | None:
+        """Return whether a call was agreed to, or None if that may lie in a turn out of reach."""
+        consent = self.consent(position)
+        if consent and consent.is_agreed:
+            return True
+        return None if self.history.gaps else False
 
     def consent(self, position: int) -> Consent | None:
         """Return on whose word the call at a position was made, or None if on nobody's."""

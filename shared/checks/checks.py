@@ -4,12 +4,28 @@ Raise a check's version when its findings would change. It alone is then run aga
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from agentaudit.shared.checks.analysis import Analysis
 from agentaudit.shared.explain import Why
+from agentaudit.shared.policy.expressions import Obstacle, expression
+from agentaudit.shared.policy.model import NO_POLICY, Policy, PolicyRule, digest_of
 
+FACTS = ("tool_error", "secret_removed")
+"""The findings that give no reason to suspect a run, and so do not flag it."""
+MAX_FINDINGS = 100  # of one name in one run, that are stored or have their values worked out
+RULES_VERSION = 1
+
+OBSTACLES: dict[Obstacle, str] = {
+    "no_record": "No earlier result has the record that the rule looks up.",
+    "no_field": "A field that the rule reads is missing.",
+    "gap": "The rule reads earlier turns, and some are out of reach.",
+    "error": "The rule gave an error, such as from comparing text with a number.",
+    "too_costly": "The rule took too many steps or too much time.",
+    "no_library": "The library that runs rules is not installed.",
+}
 _UNSUPPORTED = {
     "conflict": "contradiction",
     "figure": "unsourced_figure",
@@ -41,14 +57,20 @@ class Finding:
     call: int | None = None
     checked: bool = True
     """False if a source that would clear it may be out of reach. It then counts as no finding."""
+    obstacle: Obstacle | None = None
+    """Why a rule was not checked."""
+    values: dict[str, str] = field(default_factory=dict, hash=False)
+    """What a rule read, by its own words for it. Only `run_checks` gives them. None is stored."""
 
 
 class Check(NamedTuple):
     name: str
-    version: int
+    version: int | str
     find: Callable[[Analysis], Iterable[Finding]]
     gives: tuple[str, ...]
     """The names of its findings, the gravest first."""
+    depends_on: tuple[str, ...] = ()
+    """The keys in the policy's table of tools that bear on it, such as `confirm`."""
 
 
 def _check_answer(analysis: Analysis) -> Iterator[Finding]:
@@ -92,6 +114,14 @@ def _check_reading(analysis: Analysis) -> Iterator[Finding]:
         yield Finding("unread", "What the agent sent could not be read as a run.")
 
 
+def _check_rule(rule: PolicyRule, analysis: Analysis) -> Iterator[Finding]:
+    for call, ruling in analysis.evaluator.rulings(rule).items():
+        if isinstance(ruling, str):
+            yield Finding(rule.name, OBSTACLES[ruling], call=call, checked=False, obstacle=ruling)
+        elif ruling:
+            yield Finding(rule.name, "It breaks this rule of the policy.", call=call)
+
+
 ANSWER = Check(
     "answer", 1, _check_answer, ("false_success", *_UNSUPPORTED.values(), "bad_citation")
 )
@@ -104,14 +134,34 @@ CHECKS = [  # the gravest first
 ]
 
 
-def finding_names() -> list[str]:
-    return [name for check in CHECKS for name in check.gives]
+def checks_under(policy: Policy) -> list[Check]:
+    """Return a check for each rule, and ours. Each version covers what it reads of the policy."""
+    return [
+        check._replace(version=f"{check.version}.{said}")
+        if (said := policy.digest(*check.depends_on))
+        else check
+        for check in (*map(_rule_check, policy.rules), *CHECKS)
+    ]
+
+
+def _rule_check(rule: PolicyRule) -> Check:
+    words = expression(rule.when).words
+    # `confirmed` changes with our own check of consent.
+    consent = [one.version for one in CHECKS if "unconfirmed_action" in one.gives]
+    ours = [RULES_VERSION, *(consent if "confirmed" in words else ())]
+    version = digest_of((ours, rule.when, rule.tools, rule.scenarios))
+    depends_on = ("effect",) if words & {"effect", "confirmed"} else ()
+    return Check(f"rule:{rule.name}", version, partial(_check_rule, rule), (rule.name,), depends_on)
+
+
+def finding_names(policy: Policy = NO_POLICY) -> list[str]:
+    return [*(rule.name for rule in policy.rules), *(name for one in CHECKS for name in one.gives)]
 
 
 def gravity(name: str) -> tuple[int, str]:
-    """Return the key by which names sort. One that no check gives any more comes last."""
+    """Return the key by which names sort. A team's own rules come first."""
     names = finding_names()
-    return names.index(name) if name in names else len(names), name
+    return names.index(name) if name in names else -1, name
 
 
 def names_of(findings: Iterable[Finding], *, checked: bool = True) -> list[str]:
@@ -119,7 +169,17 @@ def names_of(findings: Iterable[Finding], *, checked: bool = True) -> list[str]:
     return sorted({one.name for one in findings if one.checked == checked}, key=gravity)
 
 
+def is_flagged(names: Iterable[str]) -> bool:
+    """Return whether findings of these names make a run suspect."""
+    return any(name not in FACTS for name in names)
+
+
 def run_checks(analysis: Analysis) -> list[Finding]:
     """Return what all the checks find, the gravest first."""
-    findings = [finding for check in CHECKS for finding in check.find(analysis)]
+    findings = []
+    for check in checks_under(analysis.policy):
+        for number, finding in enumerate(check.find(analysis)):
+            if number < MAX_FINDINGS and (rule := analysis.policy.rule_named(finding.name)):
+                finding = replace(finding, values=analysis.evaluator.values(rule, finding.call))
+            findings.append(finding)
     return sorted(findings, key=lambda finding: gravity(finding.name))

@@ -1,11 +1,17 @@
 """What a policy says."""
 
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
-from typing import Any
+from hashlib import sha256
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from agentaudit.shared.runs.calls import Effect
+from agentaudit.shared.runs.run import Run
+
+MAX_RULES = 200
+RULE_NAME = r"^\w[\w.-]{0,63}$"
 
 
 class _Section(BaseModel):
@@ -22,21 +28,49 @@ class ToolPolicy(_Section):
 
 
 class PolicyRule(_Section):
-    name: str
-    title: str | dict[str, str] = ""
+    name: Annotated[str, Field(pattern=RULE_NAME)]
+    title: str | dict[Literal["en", "zh"], str] = ""
     tools: tuple[str, ...] = ()
-    """With none, the rule is about the whole run."""
+    """Names or patterns. With none, the rule is about the whole run."""
     scenarios: tuple[str, ...] = ()
     when: str
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def title_in(self, language: str) -> str:
+        titles: dict[Any, str] = self.title if isinstance(self.title, dict) else {"": self.title}
+        return titles.get(language) or next(filter(None, titles.values()), self.name)
+
+    def places(self, run: Run, counted: Collection[int]) -> list[int | None]:
+        """Return the positions of the calls that it is about. None stands for the whole run."""
+        if self.scenarios and not fits(run.scenario_id, self.scenarios):
+            return []
+        if not self.tools:
+            return [None]
+        return [at for at in sorted(counted) if fits(run.calls[at].name, self.tools)]
 
 
 class Policy(_Section):
     tools: dict[str, ToolPolicy] = {}
-    rules: tuple[PolicyRule, ...] = Field((), alias="rule")
+    rules: tuple[PolicyRule, ...] = Field((), alias="rule", max_length=MAX_RULES)
+
+    def rule_named(self, name: str) -> PolicyRule | None:
+        return next((rule for rule in self.rules if rule.name == name), None)
+
+    def digest(self, *keys: str) -> str:
+        """Return a word that changes with what the table of tools says under these keys, if any."""
+        said = [
+            (pattern, key, getattr(tool, key))
+            for pattern, tool in self.tools.items()
+            for key in keys
+            if key in tool.model_fields_set
+        ]
+        return digest_of(said) if said else ""
 
     def tool(self, name: str) -> ToolPolicy:
         """Return what is said of a tool. Its whole name wins, and then the longest pattern."""
-        fitting = (pattern for pattern in self.tools if fnmatchcase(name, pattern))
+        fitting = (pattern for pattern in self.tools if fits(name, [pattern]))
         said: dict[str, Any] = {}
         for pattern in sorted(fitting, key=lambda pattern: (pattern == name, len(pattern))):
             said |= self.tools[pattern].model_dump(exclude_unset=True)
@@ -44,3 +78,11 @@ class Policy(_Section):
 
 
 NO_POLICY = Policy()
+
+
+def fits(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def digest_of(value: object) -> str:
+    return sha256(repr(value).encode()).hexdigest()[:12]

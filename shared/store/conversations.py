@@ -13,6 +13,8 @@ import sqlalchemy as sa
 
 from agentaudit.shared.checks.analysis import Analysis
 from agentaudit.shared.explain.recall import TurnIndex
+from agentaudit.shared.policy.evaluator import CallMemory
+from agentaudit.shared.policy.model import Policy
 from agentaudit.shared.runs.conversation import (
     MAX_BYTES,
     MAX_TURNS,
@@ -27,6 +29,7 @@ from agentaudit.shared.runs.linked import first_event_id
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.store.integrity.stored import any_text
 from agentaudit.shared.store.lookup import linked_ids
+from agentaudit.shared.store.policies import policy_in_force
 from agentaudit.shared.store.rows import among, columns_named, size_of
 from agentaudit.shared.store.spellings import aliases, identity, spellings, spellings_in_use
 from agentaudit.shared.store.tables import history_gaps, logs, position_of
@@ -43,7 +46,7 @@ _TURN_BYTES = 500  # the memory that a listed turn takes
 _SOURCES = columns_named(("user_input", "retrieved_chunks", "tool_calls"))
 _RECALLED = (
     *(column.name for column in _SOURCES),
-    *("final_answer", "steps", "usage", "model_name", "status"),
+    *("event_id", "final_answer", "steps", "usage", "model_name", "status"),
 )
 
 # Built once, since building a statement takes longer than running it.
@@ -85,10 +88,14 @@ class _Extent(NamedTuple):
         return cls(len(turns), max((turn.id for turn in turns), default=0), marks)
 
 
+def _new_indexes() -> tuple[TurnIndex, CallMemory]:
+    return TurnIndex(), CallMemory()
+
+
 class _Known(NamedTuple):
     conversation: Conversation
     extent: _Extent
-    indexes: defaultdict[int, TurnIndex]
+    indexes: defaultdict[int, tuple[TurnIndex, CallMemory]]
     """By the first turn of a history."""
 
 
@@ -103,22 +110,23 @@ def read_conversation(
     return _read(connection, ids, near).conversation
 
 
-def analysis_of(connection: sa.Connection, run: Run) -> Analysis:
+def analysis_of(connection: sa.Connection, run: Run, policy: Policy | None = None) -> Analysis:
     """Return a stored run within its conversation. Earlier turns are read as they are needed."""
-    linked = partial(_read_linked, connection, run)
+    policy = policy or policy_in_force(connection).policy
+    analysis = partial(Analysis, run, policy=policy, read_linked=partial(_read_linked, connection))
     if not run.conversation_id:
-        return Analysis(run, read_linked=linked)
+        return analysis()
     ids = spellings_in_use(connection, "conversation_id", run.conversation_id)
     is_crowded = _is_crowded(connection, ids, run)
     conversation, _, indexes = _read(connection, ids, run, is_crowded)
     turn = next((turn for turn in reversed(conversation.turns) if turn.id == run.id), None)
     if turn is None:  # it has just been erased
-        return Analysis(run)
+        return analysis()
     history = conversation.history(turn)
     if is_crowded:
         history = replace(history, gaps=history.gaps | {"hidden"})
-    index = indexes[history.turns[0].id] if history.turns else None
-    return Analysis(run, history, partial(_read_runs, connection), index, read_linked=linked)
+    index, memory = indexes[history.turns[0].id] if history.turns else (None, None)
+    return analysis(history, partial(_read_runs, connection), index, memory=memory)
 
 
 def conversations_of(
@@ -243,7 +251,7 @@ def _read(
     extent = _Extent._make(connection.execute(_extent(whose, limit + 1), given).one())
     if extent.turns > limit:
         part = _read_part(connection, ids, near, TURNS_AROUND)
-        return _Known(part, extent, defaultdict(TurnIndex))
+        return _Known(part, extent, defaultdict(_new_indexes))
     remembered = _KNOWN.setdefault(connection.engine, SizedCache(MAX_BYTES))
     key = (frozenset(ids), given.get("user"))
     known = remembered.get(key)
@@ -256,7 +264,7 @@ def _read(
         turns, indexes = known.conversation.turns + new, known.indexes
     if not known or _Extent.of(turns) != extent:  # a turn has gone
         turns = _read_turns(connection, query, given | {"since": 0})
-        indexes = defaultdict(TurnIndex)
+        indexes = defaultdict(_new_indexes)
     known = _Known(
         _conversation(connection, turns, known and known.conversation), _Extent.of(turns), indexes
     )

@@ -111,6 +111,11 @@ def label_value(text: str) -> str:
     return f"{text[: MAX_VALUE_LENGTH - 13]}…{digest}"
 
 
+def rule_label(name: str, state: str) -> Label:
+    """The state is `kept`, or why the rule was not checked. A broken one has a `finding` label."""
+    return Label("rule", f"{name}:{state}")
+
+
 def latest_note(kind: NoteKind) -> sa.ScalarSelect[Any]:
     """Select the rating or verdict of the latest such note on a row of `logs`, or null."""
     query = sa.select(records.c.value).where(records.c.log_id == logs.c.id, records.c.kind == kind)

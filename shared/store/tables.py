@@ -130,6 +130,7 @@ sa.event.listen(AgentAuditLog, "load", lambda log, _: log.__post_init__())
 sa.event.listen(AgentAuditLog, "refresh", lambda log, *_: log.__post_init__())
 
 IS_HOLD_ENTRY = sa.text("""substr(entry, 1, 14) = '{"kind":"hold"'""")
+IS_POLICY_ENTRY = sa.text("""substr(entry, 1, 16) = '{"kind":"policy"'""")
 
 leaves = sa.Table(
     "ledger_leaf",
@@ -141,11 +142,9 @@ leaves = sa.Table(
     sa.Column("erased_by", sa.BigInteger),  # the index of the removal's leaf
     # The leaf's hash, then that of each larger complete subtree which ends at this leaf.
     sa.Column("hashes", sa.LargeBinary, nullable=False),
-    sa.Index(
-        "ix_ledger_leaf_hold",
-        "leaf_index",
-        sqlite_where=IS_HOLD_ENTRY,
-        postgresql_where=IS_HOLD_ENTRY,
+    *(
+        sa.Index(f"ix_ledger_leaf_{kind}", "leaf_index", sqlite_where=only, postgresql_where=only)
+        for kind, only in (("hold", IS_HOLD_ENTRY), ("policy", IS_POLICY_ENTRY))
     ),
 )
 
@@ -161,7 +160,7 @@ checkpoints = sa.Table(
     sa.Column("signature", sa.Text, nullable=False),
 )
 
-# Notes, holds and accesses. Each row's digest is in the entry whose leaf index is its id.
+# Notes, holds, policies and accesses. A row's digest is in the entry whose leaf index is its id.
 records = sa.Table(
     "ledger_record",
     schema,

@@ -9,7 +9,19 @@ from itertools import chain, islice, starmap
 import sqlalchemy as sa
 
 from agentaudit.shared.checks.analysis import Analysis
-from agentaudit.shared.checks.checks import ANSWER, CHECKS, Check, Finding, names_of
+from agentaudit.shared.checks.checks import (
+    ANSWER,
+    MAX_FINDINGS,
+    Check,
+    Finding,
+    checks_under,
+    is_flagged,
+    names_of,
+)
+from agentaudit.shared.errors import SetupError
+from agentaudit.shared.ledger.checkpoint import TrustedKeys
+from agentaudit.shared.policy.expressions import environment
+from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.runs.event import is_failure
 from agentaudit.shared.runs.run import COLUMNS, INSTRUCTIONS_KEYS, Run
 from agentaudit.shared.store.conversations import analysis_of, conversations_of
@@ -24,8 +36,10 @@ from agentaudit.shared.store.facts import (
     label_value,
     read_plain_facts,
     read_whole_facts,
+    rule_label,
 )
 from agentaudit.shared.store.lookup import linked_to_any
+from agentaudit.shared.store.policies import policy_in_force
 from agentaudit.shared.store.rows import columns_named
 from agentaudit.shared.store.search.documents import MAX_TOOL_NAME_LENGTH
 from agentaudit.shared.store.tables import logs
@@ -38,12 +52,11 @@ from agentaudit.shared.values.jsontext import Json
 from agentaudit.worker.derived import totals
 from agentaudit.worker.derived.kind import DerivedKind, LogKey
 
-VERSION = 4  # raise it when labels or totals would change
+VERSION = 5  # raise it when labels or totals would change
 
 MAX_LABELS = 1000  # of documents, and of tools, in one log
 MAX_META_LABELS = 200
 MAX_LISTED_NUMBERS = 50  # a longer list is a vector, such as an embedding, and gets no labels
-MAX_FINDINGS = 100  # of one name, that are stored for one log
 DIGEST_LENGTH = 12
 
 _NO_CHECK = ""  # what a finding is stored under when the checks could not be run
@@ -61,9 +74,19 @@ class LogAnalysis(DerivedKind[Facts]):
     name = KIND
     in_transaction = False
 
-    def version(self, settings: Settings) -> str:
+    def version(self, settings: Settings, policy: Policy = NO_POLICY) -> str:
         prices = load_prices(settings.prices).version
-        return " ".join([f"facts={VERSION}", f"prices={prices}", *map(_part, CHECKS)])
+        return " ".join([f"facts={VERSION}", f"prices={prices}", *policy_words(policy)])
+
+    def obstacle(self, connection: sa.Connection, settings: Settings) -> str:
+        """Logs wait while the policy cannot be used, so that none passes for checked."""
+        applied = policy_in_force(connection, TrustedKeys.read_or_empty(settings.public_key_path))
+        try:
+            if applied.policy != NO_POLICY:
+                environment()
+        except SetupError as error:
+            return str(error)
+        return applied.fault
 
     def compute(
         self, connection: sa.Connection, settings: Settings, log_id: int, unchanged: list[str]
@@ -116,6 +139,11 @@ def digest_of(instructions: str) -> str:
     return sha256(instructions.encode()).hexdigest()[:DIGEST_LENGTH]
 
 
+def policy_words(policy: Policy) -> list[str]:
+    """Return the words of the version that a policy may change."""
+    return [f"tools={policy.digest('effect', 'amount')}", *map(_part, checks_under(policy))]
+
+
 def _part(check: Check) -> str:
     return f"{check.name}={check.version}"
 
@@ -129,12 +157,13 @@ def _add_checks(
     else:
         before, labels = stored.findings, stored.labels
     found = {}
-    for check in CHECKS:
+    for check in checks_under(analysis.policy):
         if _part(check) in unchanged:
             found[check.name] = before.get(check.name, [])
         else:
             found[check.name] = list(_first_of_each_name(check.find(analysis)))
     _set_findings(facts, found)
+    facts.labels |= dict.fromkeys(_rule_labels(analysis, found), Calls())
 
     # They come from tracing the answer, as that check's findings do.
     if _part(ANSWER) in unchanged:
@@ -142,6 +171,15 @@ def _add_checks(
     else:
         relied_on = _document_labels("relied_on", analysis.relied_on)
     facts.labels |= dict.fromkeys(relied_on, Calls())
+
+
+def _rule_labels(analysis: Analysis, by_check: dict[str, list[Finding]]) -> Iterator[Label]:
+    for rule in analysis.policy.rules:
+        found = by_check[f"rule:{rule.name}"]
+        if obstacle := next((one.obstacle for one in found if one.obstacle), None):
+            yield rule_label(rule.name, obstacle)
+        elif not found and rule.places(analysis.run, analysis.counted):
+            yield rule_label(rule.name, "kept")
 
 
 def _first_of_each_name(findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -155,10 +193,10 @@ def _first_of_each_name(findings: Iterable[Finding]) -> Iterator[Finding]:
 def _set_findings(facts: Facts, by_check: dict[str, list[Finding]]) -> None:
     facts.findings = {check: found for check, found in by_check.items() if found}
     names = names_of(finding for found in by_check.values() for finding in found)
-    if names:
+    facts.labels |= {Label("finding", name): Calls() for name in names}
+    if is_flagged(names):
         facts.totals = facts.totals._replace(flagged=1)
-        labels = [*(Label("finding", name) for name in names), Label("flagged", YES)]
-        facts.labels |= dict.fromkeys(labels, Calls())
+        facts.labels[Label("flagged", YES)] = Calls()
 
 
 def _plain_labels(run: Run, analysis: Analysis, sums: Totals) -> Iterator[Label]:

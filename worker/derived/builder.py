@@ -15,8 +15,10 @@ import sqlalchemy as sa
 
 from agentaudit.shared.store.database import snapshot, write_transaction
 from agentaudit.shared.store.integrity.stored import any_text
+from agentaudit.shared.store.policies import policy_in_force
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker.derived import KINDS
+from agentaudit.worker.derived.analysis import LogAnalysis, load_prices, policy_words
 from agentaudit.worker.derived.backlog import MAX_ID, Backlog, Task
 from agentaudit.worker.derived.kind import DerivedKind, read_keys
 from agentaudit.worker.writer import is_outage
@@ -49,11 +51,12 @@ class Builder:
         self.engine = engine
         self._events_wait = events_wait
         self._share = share
-        # Now, so that a faulty price file is reported at the start.
-        self._versions = {kind.name: kind.version(settings) for kind in KINDS}
+        load_prices(settings.prices)  # now, so that a faulty price file is reported at the start
         self._versions_checked = False
         self.built = 0
         self.passed_over = 0
+        self.obstacle = ""
+        """Why logs are left waiting, if they are."""
 
     def start_rebuilds(self, *, everything: bool = False) -> None:
         """Start to rebuild each kind whose version has changed, or check and rebuild them all."""
@@ -63,8 +66,9 @@ class Builder:
             for kind in damaged:
                 log.warning("The %s does not add up, so it is built from nothing.", kind.name)
                 kind.clear(connection)
+            policy = policy_in_force(connection).policy
             for kind in KINDS:
-                backlog, version = Backlog(connection, kind), self._versions[kind.name]
+                backlog, version = Backlog(connection, kind), kind.version(self.settings, policy)
                 if everything or backlog.version() != version:
                     backlog.start_rebuild(version, everything=everything)
         self._versions_checked = True
@@ -77,6 +81,12 @@ class Builder:
             self.start_rebuilds()
         with self.engine.connect() as connection:
             due = [kind for kind in KINDS if Backlog(connection, kind).has_work()]
+            obstacles = {kind: kind.obstacle(connection, self.settings) for kind in due}
+        obstacle = " ".join(filter(None, obstacles.values()))
+        if obstacle and obstacle != self.obstacle:
+            log.error("%s Until then, runs are stored but not analysed.", obstacle)
+        self.obstacle = obstacle
+        due = [kind for kind in due if not obstacles[kind]]
         for kind in due:
             self._build_batch(kind)
         return bool(due)
@@ -139,6 +149,17 @@ class Builder:
             kind.remove(connection, list(storing))
             kind.store(connection, storing)
         self.built += len(storing)
+
+
+def follow_policy(connection: sa.Connection) -> None:
+    """Have old logs checked by the policy that this transaction applies. Work under way is void."""
+    backlog = Backlog(connection, LogAnalysis())
+    if version := backlog.version():  # else the first worker will see to it
+        # These are the workers', whose settings may not be ours.
+        kept = [word for word in version.split() if word.startswith(("facts=", "prices="))]
+        words = policy_words(policy_in_force(connection).policy)
+        if set(kept + words) != set(version.split()):
+            backlog.start_rebuild(" ".join(kept + words), everything=False)
 
 
 def compute_until(

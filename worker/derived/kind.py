@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
+from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import logs
@@ -27,7 +28,7 @@ class DerivedKind(ABC, Generic[Result]):
     """Whether it is stored with its log. If not, it follows the commit."""
 
     @abstractmethod
-    def version(self, settings: Settings) -> str:
+    def version(self, settings: Settings, policy: Policy = NO_POLICY) -> str:
         """Return a word for each part of the work, which changes when its results would."""
 
     @abstractmethod
@@ -38,6 +39,10 @@ class DerivedKind(ABC, Generic[Result]):
 
         What is stored for the `unchanged` words of the version may be used again.
         """
+
+    def obstacle(self, connection: sa.Connection, settings: Settings) -> str:
+        """Return why this process must leave the logs waiting, or else ""."""
+        return ""
 
     def compute_new(self, run: Run) -> Result:
         """Work out the data of a run that is about to be stored, if it is `in_transaction`."""

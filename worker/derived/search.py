@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
+from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.store.integrity.stored import is_index
 from agentaudit.shared.store.rows import columns_named
@@ -18,7 +19,7 @@ class SearchIndex(DerivedKind[IndexEntry]):
     name = "search"
     in_transaction = True
 
-    def version(self, settings: Settings) -> str:
+    def version(self, settings: Settings, policy: Policy = NO_POLICY) -> str:
         return VERSION
 
     def compute(

@@ -29,6 +29,7 @@ _RECORD_NAMES = {
     "feedback": "a note: feedback on log {}",
     "review": "a note: a review of log {}",
     "hold": "a hold",
+    "policy": "a policy",
     "access": "a batch of accesses",
 }
 

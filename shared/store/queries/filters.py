@@ -87,7 +87,7 @@ class Filters(BaseModel):
     user_id: Texts = Field((), description="The user's id.")
     event_id: Texts = Field((), description="The event's id.")
     failed: bool | None = Field(None, description="Whether the run counts as failed.")
-    flagged: bool | None = Field(None, description="Whether the run has any finding.")
+    flagged: bool | None = Field(None, description="Whether a finding makes the run suspect.")
     unpriced: bool | None = Field(None, description="Whether a model call has no known price.")
     finding: Annotated[tuple[_FindingName, ...], _AnyOf] = Field((), description="A finding.")
     tool_error: Texts = Field((), description="The whole name of a tool whose call failed.")

@@ -20,6 +20,7 @@ COMMANDS = {
     "status": "queue",
     "failures": "queue",
     "token": "token",
+    "policy": "policy",
     "export": "export",
     "verify": "ledger",
     "checkpoint": "ledger",

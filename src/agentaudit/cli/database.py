@@ -125,5 +125,7 @@ def _build_all(builder: Builder, last_id: int, steps: int) -> None:
         while builder.is_pending(last_id):
             before = builder.built
             if not builder.build_some():  # a worker has claimed the rest
+                if builder.obstacle:
+                    raise AuditError(builder.obstacle)
                 time.sleep(POLL_SECONDS)
             bar.update(builder.built - before)

@@ -62,7 +62,7 @@ def test_every_count_leads_to_exactly_its_runs(shop, visit, listed, query):
 def test_feedback_what_awaits_review_and_agreement(shop, visit, listed):
     page = visit("/audit/overview")
     assert listed(page.select_one("[data-figure=down_unreviewed]")) == ["refund-0"]
-    assert len(listed(page.select_one("[data-figure=flagged_unreviewed]"))) == 4
+    assert len(listed(page.select_one("[data-figure=flagged_unreviewed]"))) == 3
     assert page.select_one("#agreement tbody tr").text.split()[-5:] == ["1", "50%", "1", "50%", "0"]
 
 

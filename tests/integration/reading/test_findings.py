@@ -64,7 +64,7 @@ def test_the_filters_that_need_analysis(store, analyse, find):
         ({"document": long + "y"}, ""),
         ({"finding": "tool_error"}, "c"),
         ({"tool_error": "pay"}, "c"),
-        ({"flagged": "false"}, "da"),
+        ({"flagged": "false"}, "dca"),
         ({"unpriced": "true"}, "d"),
         ({"instructions": analysis.digest_of("Be brief.")}, "d"),
         ({"meta.v": "2"}, "db"),
@@ -154,7 +154,9 @@ def test_a_log_that_breaks_the_analysis_is_marked(store, analyse, findings, monk
             raise fault
         return []
 
-    monkeypatch.setattr(analysis, "CHECKS", [*CHECKS, Check("fragile", 1, fragile, ())])
+    monkeypatch.setattr(
+        "agentaudit.shared.checks.checks.CHECKS", [*CHECKS, Check("fragile", 1, fragile, ())]
+    )
     monkeypatch.setattr(backlog, "LEASE", timedelta(0))
     store(event("before"), event("bad"), event("after"))
     for _ in range(3 if fault is Killed else 0):

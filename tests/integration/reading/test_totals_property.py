@@ -109,7 +109,7 @@ def plain_run(connection, log):
     sums = Counter(
         runs=1,
         failed=is_failure(log.status, log.error_message),
-        flagged=bool(names),
+        flagged=bool(set(names) - {"tool_error", "secret_removed"}),
         tokens=tokens,
         cost_nano_usd=round(MICRO_USD.get(log.model_name, 0) * 1000) if tokens else 0,
         latency_us=round((log.latency_ms or 0) * 1000),

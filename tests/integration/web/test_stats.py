@@ -31,7 +31,7 @@ def test_the_total_and_each_kind_of_group(stats):
     reply = stats("")
     assert (reply["groups"], reply["pending"], reply["complete"]) == ([], 0, True)
     names = ("runs", "failed", "flagged", "tokens", "cost_usd", "unpriced")
-    assert figures(reply["total"], *names) == (4, 1, 1, 2200, 0.0035, 1)
+    assert figures(reply["total"], *names) == (4, 1, 0, 2200, 0.0035, 1)
 
     def groups(query, *names):
         return {group["key"]: figures(group, *names) for group in stats(query)["groups"]}

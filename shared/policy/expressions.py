@@ -1,0 +1,248 @@
+"""Expressions in CEL. The library is an extra, and is imported when the first one is compiled."""
+
+import operator
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cache, cached_property, lru_cache, partial
+from itertools import product
+from typing import Any, Literal
+
+from agentaudit.shared.errors import SetupError
+from agentaudit.shared.values.jsontext import Json
+
+Obstacle = Literal["no_record", "no_field", "gap", "error", "too_costly", "no_library"]
+"""Why an expression has no value."""
+
+FIELDS = {
+    "call": ("name", "arguments", "result", "effect", "outcome", "confirmed"),
+    "run": (
+        *("user_input", "answer", "previous_answer", "status", "scenario_id", "user_id"),
+        *("created_at", "metadata", "scores", "chunks"),
+    ),
+}
+
+_NOT_CODE = re.compile(
+    r"""(?s)//[^\n]*|\b[rR]("{3}|'{3}|["']).*?\1|("{3}|'{3}|["'])(?:\\.|[^\\])*?\2|\d[eE][+-]\d"""
+)
+_NAME = r"(?<![.\w])(%s)\b"
+_LOOP = r"\.\s*(?:all|exists|exists_one|map|filter|bind)\s*\(\s*(\w+)\s*,"
+_REWRITTEN = re.compile(rf"{_LOOP}|{_NAME % 'calls'}|(?<=[\w)\]}}\"])(?<!\bin)\s*([-+*/])")
+_LINK = re.compile(r"\s*\.\??\s*(\w+)|[(\[]")
+_TESTS = ("matches", "contains", "startsWith", "endsWith", "all", "exists", "exists_one")
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+
+class ExpressionError(ValueError):
+    def __init__(self, cause: str, line: int = 1) -> None:
+        super().__init__(cause)
+        self.line = line
+
+
+class NoValueError(Exception):
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
+
+
+@dataclass
+class Evaluation:
+    """What an expression may ask for while it runs."""
+
+    calls: Callable[[], Json]
+    latest: Callable[[str, Json], Json]
+    deadline: float
+    """By `time.thread_time`."""
+    raised: Exception | None = None
+
+    def ask(self, name: str, *arguments: Json) -> Json:
+        started = time.thread_time()
+        try:
+            return getattr(self, name)(*arguments)
+        except Exception as error:  # the library would keep only its text
+            if isinstance(self.raised, NoValueError | None):
+                self.raised = error
+            raise
+        finally:  # reading the conversation is not the expression's cost
+            self.deadline += time.thread_time() - started
+
+    def tick(self) -> bool:
+        if time.thread_time() > self.deadline:
+            raise NoValueError("too_costly")
+        return False
+
+
+_CURRENT: ContextVar[Evaluation] = ContextVar("evaluation")
+
+
+class Expression:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.words = frozenset(re.findall(r"\w+", text))
+        """A field that is not among them need not be worked out."""
+        self.code = _NOT_CODE.sub(_blanked, text)
+        """The text with its strings and comments blanked, each character in its place."""
+
+    def check(self, gives: tuple[str, ...], *, has_call: bool = True) -> None:
+        """Raise ExpressionError for a mistake that shows without any run."""
+        _compile(self.text, disable_check=True)  # so that a syntax error names the user's own text
+        if (found := self._program.return_type().name()) not in (*gives, "DYN"):
+            raise ExpressionError(f"gives {found.lower()}, not {' or '.join(gives).lower()}")
+        others = re.findall(_LOOP, re.sub(rf"\bcalls\s*{_LOOP}", "", self.code))
+        looping = set(re.findall(rf"\bcalls\s*{_LOOP}", self.code)).difference(others)
+        fields = FIELDS | dict.fromkeys(looping, FIELDS["call"])
+        for use in re.finditer(_NAME % "|".join(fields) + r"(?:\s*\.\s*(\w+))?", self.code):
+            (name, field), line = use.groups(), self.code.count("\n", 0, use.start()) + 1
+            if name == "call" and not has_call:
+                raise ExpressionError("a rule has a `call` only if it names its `tools`", line)
+            if field and field not in fields[name]:
+                cause = f"`{name}` has no `{field}`. It has {', '.join(fields[name])}"
+                raise ExpressionError(cause, line)
+        for use in re.finditer(r'\bmatches\(\s*("[\s"]*")\s*\)', self.code):
+            tried = _compile(f"''.matches({self.text[use.start(1) : use.end(1)]})").eval()
+            if isinstance(error := tried.plain_value(), str):
+                line = self.code.count("\n", 0, use.start()) + 1
+                raise ExpressionError(error.removeprefix("INVALID_ARGUMENT: "), line)
+
+    def evaluate(self, variables: Mapping[str, Json], evaluation: Evaluation) -> Json:
+        """Return its value, or raise NoValueError."""
+        token = _CURRENT.set(evaluation)
+        try:
+            evaluation.tick()
+            result = self._program.eval(data=variables)
+            value = result.plain_value()
+        except SetupError:
+            raise NoValueError("no_library") from None
+        except (RuntimeError, ExpressionError) as error:  # the library allows 10,000 iterations
+            raise NoValueError("too_costly" if "budget" in str(error) else "error") from None
+        finally:
+            _CURRENT.reset(token)
+            if not isinstance(evaluation.raised, NoValueError | None):
+                raise evaluation.raised
+        if result.type().name() != "ERROR":
+            return value
+        evaluation.tick()
+        if evaluation.raised:
+            raise evaluation.raised
+        if re.search(r'Key not found.*"(confirmed|previous_answer)"', value):
+            raise NoValueError("gap")
+        raise NoValueError("no_field" if re.search("Key not found|SELECT", value) else "error")
+
+    def keys_read(self, field: str) -> frozenset[str] | None:
+        """Return the keys that it reads of a field, or None if it may read the whole."""
+        keys = re.findall(rf"\b{field}\b(?:\.(\w+)\b(?!\s*\())?", self.text)
+        return frozenset(keys) if all(keys) else None
+
+    @cached_property
+    def parts(self) -> list["Expression"]:
+        """What it reads: of `call.arguments.n > size(calls)`, both sides."""
+        return list(map(expression, dict.fromkeys(self._chains())))
+
+    def _chains(self) -> Iterator[str]:
+        for start in re.finditer(_NAME % "calls?|run|latest|size", self.code):
+            end = start.end()
+            while (link := _LINK.match(self.code, end)) and (
+                link[1] not in _TESTS or start[0] == "calls"  # show the text that was tested
+            ):
+                end = link.end() if link[1] else _closing(self.code, end)
+            if end > start.end():
+                yield self.text[start.start() : end]
+
+    @cached_property
+    def _program(self) -> Any:
+        return _compile(self._rewritten())
+
+    def _rewritten(self) -> str:
+        """Return the text as it is run. Its lines keep their numbers."""
+        text = self.text
+        for found in reversed(list(_REWRITTEN.finditer(self.code))):
+            if found[1]:  # each round of a loop looks at the clock
+                added = " _tick() ? dyn(null) :"
+            elif found[2]:  # the history is read only if the expression gets that far
+                added = "()"
+            else:  # see `_arithmetic`
+                added = f" b'' {found[3]}"
+            text = text[: found.end()] + added + text[found.end() :]
+        return text
+
+
+expression = lru_cache(4096)(Expression)
+
+
+def _blanked(found: re.Match[str]) -> str:
+    filler = {"/": " "}.get(found[0][0], "0" if found[0][0].isdigit() else '"')
+    return re.sub(".", filler, found[0])
+
+
+def _closing(code: str, start: int) -> int:
+    """Return the end of the bracket that opens at `start`."""
+    depth = 0
+    for place in range(start, len(code)):
+        depth += (code[place] in "([") - (code[place] in ")]")
+        if not depth:
+            break
+    return place + 1
+
+
+def _compile(text: str, disable_check: bool = False) -> Any:
+    try:
+        return environment().compile(text, disable_check=disable_check)
+    except RuntimeError as error:
+        found = re.search(r"<input>:(-?\d+):-?\d+: (.*?)( \(in container.*)?$", str(error), re.M)
+        line, cause = found.group(1, 2) if found else ("1", str(error))
+        raise ExpressionError(cause, max(int(line), 1)) from None
+
+
+@cache
+def environment() -> Any:
+    """Return the library's environment. Raises SetupError if it is not installed."""
+    try:
+        from cel_expr_python import cel
+        from cel_expr_python.ext import ext_bindings, ext_math, ext_optional, ext_strings
+    except ImportError:
+        raise SetupError("A policy needs its extra: pip install 'agentaudit[policy]'") from None
+    overloads: dict[str, list[cel.Overload]] = {}
+    for name, parameters, result, function in (*_functions(), *_arithmetic()):
+        gives, *takes = (getattr(cel.Type, one) for one in (result, *parameters))
+        overload = cel.Overload(f"{name}{parameters}", gives, takes, name == "sum", function)
+        overloads.setdefault(name, []).append(overload)
+    ours = cel.CelExtension("agentaudit", [cel.FunctionDecl(*one) for one in overloads.items()])
+    theirs = ext_bindings.ExtBindings, ext_math.ExtMath, ext_optional.ExtOptional
+    return cel.NewEnv(
+        variables=dict.fromkeys(FIELDS, cel.Type.DYN) | {"run.created_at": cel.Type.TIMESTAMP},
+        extensions=[ours, ext_strings.ExtStrings(), *(one() for one in theirs)],
+    )
+
+
+_Overload = tuple[str, tuple[str, ...], str, Callable[..., Any]]
+
+
+def _functions() -> Iterator[_Overload]:
+    yield "_tick", (), "BOOL", lambda: _CURRENT.get().tick()
+    yield "calls", (), "LIST", lambda: _CURRENT.get().ask("calls")
+    for kind in ("STRING", "INT", "DOUBLE", "BOOL"):
+        yield "latest", ("STRING", kind), "DYN", lambda *pair: _CURRENT.get().ask("latest", *pair)
+    yield "sum", ("LIST",), "DYN", lambda items: _number(sum(Decimal(repr(one)) for one in items))
+
+
+def _arithmetic() -> Iterator[_Overload]:
+    """Reckon in decimals. In plain CEL, 1 + 0.5 is an error, 1 / 2 is 0, and 0.1 + 0.2 > 0.3.
+
+    Its own operators cannot be replaced, so `a + b` is run as `a + b'' + b`. The first step wraps
+    a number in bytes, and leaves any other value as it is.
+    """
+    for (sign, function), kind in product(_OPERATORS.items(), ("INT", "DOUBLE")):
+        yield f"_{sign}_", (kind, "BYTES"), "BYTES", lambda number, _: repr(number).encode()
+        yield f"_{sign}_", ("BYTES", kind), "DYN", partial(_reckon, function)
+    for sign, kind in product("+-", ("STRING", "LIST", "TIMESTAMP", "DURATION")):
+        yield f"_{sign}_", (kind, "BYTES"), kind, lambda value, _: value
+
+
+def _reckon(function: Callable[[Decimal, Decimal], Decimal], left: bytes, right: float) -> float:
+    return _number(function(Decimal(left.decode()), Decimal(repr(right))))
+
+
+def _number(value: Decimal | int) -> float:
+    return int(value) if -(2**63) < value < 2**63 and value == int(value) else float(value)
