@@ -1,6 +1,6 @@
 """What a call's usage, as it was sent, says of its bill: a cost, a tier, or dearer units."""
 
-from collections.abc import Container
+import re
 from decimal import Decimal
 
 from pydantic.alias_generators import to_camel
@@ -24,6 +24,7 @@ _EXTRACTORS = {
     "cacheDetails": ("aws", "default"),
     "cache_creation": ("anthropic", "default"),
 }
+_COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 _REQUIRED = ("input_tokens", "output_tokens", "completion_tokens", "inputTokens", "outputTokens")
 # Units that cost more than text, by the library's name, and as frameworks and spans name them.
 _UNITS = {
@@ -34,6 +35,8 @@ _UNITS = {
     "web_searches": Aliases("web_searches server_tool_use.web_search_requests"),
     "storage_searches": Aliases("storage_searches"),
 }
+_DEARER = re.compile("audio|image|video|document|1h|searches")  # in a rate's name or a unit's
+_DEARER_OR_CACHED = re.compile(f"{_DEARER.pattern}|cache")
 
 
 def reported_cost(usage: Usage) -> Decimal | None:
@@ -61,21 +64,28 @@ def rate_conditions(usage: Usage) -> dict[str, str]:
     return {k: v.removeprefix("on_demand_") for k, v in said.items() if v and v not in STANDARD}
 
 
-def billed_units(usage: Usage, model: str, rates: Container[str]) -> dict[str, Json] | None:
-    """Return the count of each unit, or None if one lacks its rate. Raises ValueError."""
+def price_of(usage: Usage, model: str, rates: dict[str, Json]) -> Decimal | None:
+    """Return the cost at the library's rates, or None if a unit has none. Raises ValueError."""
+    from genai_prices import types
+
     said = usage.reported
-    usage = read_usage(said.get("billed_units")) or usage  # Cohere's own prompt is free
     units = {unit: n for unit, names in _UNITS.items() if (n := count(names, said))}
-    units |= _extracted(_camel_case(said) if "prompt_token_count" in said else said)
+    if _DEARER.search(str(said).lower()):
+        units |= _extracted(_camel_case(said) if "prompt_token_count" in said else said)
     for unit in units.keys() & _UNITS:
         is_as_text = unit == "input_audio_tokens" and "gemini" in model
         rate = unit.replace("_tokens", "_mtok").replace("searches", "searches_kcount")
         if rate not in rates and not is_as_text:
             return None
+    if not units:  # each rate takes the library time, so leave out those not needed
+        unused = _DEARER if usage.cache_read or usage.cache_write else _DEARER_OR_CACHED
+        rates = {name: rate for name, rate in rates.items() if not unused.search(name)}
     if "web_searches" in units and model.startswith("gemini-2"):
         units["web_searches"] = 1  # it bills the prompt, however many queries it made
-    names = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
-    return units | dict(zip(names, usage.counts, strict=False))
+    billed = read_usage(said.get("billed_units")) or usage  # Cohere's own prompt is free
+    units |= zip(_COUNTS, billed.counts, strict=False)
+    # The library gives zero for a model that it lists without a price for tokens.
+    return types.ModelPrice(**rates).calc_price(types.Usage(**units))["total_price"] or None
 
 
 def _extracted(said: dict[str, Json]) -> dict[str, Json]:

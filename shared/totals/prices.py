@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from agentaudit.shared.runs.usage import Usage
 from agentaudit.shared.system.settings import read_config
-from agentaudit.shared.totals.billing import billed_units, rate_conditions, reported_cost
+from agentaudit.shared.totals.billing import price_of, rate_conditions, reported_cost
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
@@ -31,7 +31,7 @@ _BEDROCK = re.compile(r"[a-z-]+\.[a-z]")  # as in `us.anthropic.claude…`
 # What runs a model on the user's own machines.
 _LOCAL = re.compile(r"ollama|vllm|lm.?studio|llama.?cpp|sglang|local")
 # Open weights cost what their host asks, as do `gpt-oss-20b` and `qwen/qwen3-8b`.
-_ANY_HOST = re.compile(r"gpt-oss|gemma|distill|gguf|awq|/.*\db\b")
+_ANY_HOST = re.compile(r"gpt-oss|gemma|distill|gguf|awq|(/|deepseek).*\db\b")
 # An Ollama tag, as in `deepseek-r1:7b`; a fee that is not listed; a maker with two price lists.
 _NOT_AS_LISTED = re.compile(r":(?!\d$)|search-(preview|api)|^glm-")
 
@@ -108,9 +108,8 @@ def _library_cost(model: str, usage: Usage, at: datetime, calls: int | None) -> 
     if listed is None:
         return None
     conditions = rate_conditions(usage)
-    standard = listed.get_prices(at)
-    if any(listed.get_prices(at, {name: conditions[name]}) == standard for name in conditions):
-        return None
+    if any(listed.get_prices(at, {k: v}) == listed.get_prices(at) for k, v in conditions.items()):
+        return None  # the library has no rates for it
     rates = dict(vars(listed.get_prices(at, conditions)))
     for name, rate in rates.items():
         # A long prompt has a higher rate, but many short ones do not add up to a long one.
@@ -118,13 +117,9 @@ def _library_cost(model: str, usage: Usage, at: datetime, calls: int | None) -> 
             if any(usage.input / (calls or 1) > tier.start for tier in rate.tiers):
                 return None
             rates[name] = rate.base
-    try:
-        units = billed_units(usage, listed.id, rates)
-        price = units and types.ModelPrice(**rates).calc_price(types.Usage(**units))
-    except (ValueError, AttributeError):  # the counts are malformed, or contradict each other
-        return None
-    # The library gives zero for a model that it lists without a price for tokens.
-    return price["total_price"] or None if price else None
+    with suppress(ValueError, AttributeError):  # the counts are malformed, or contradict each other
+        return price_of(usage, listed.id, rates)
+    return None
 
 
 @lru_cache(maxsize=1000)  # the library tries all its models each time that it misses
@@ -139,7 +134,7 @@ def _find(host: str, model: str) -> "ModelInfo | None":
 
 def _readings(host: str, model: str) -> Iterator[tuple[str | None, str]]:
     """Yield the providers and names that a model's name may stand for, likeliest first."""
-    if _LOCAL.search(host) or _LOCAL.match(model):
+    if _LOCAL.search(f"{host} {model}"):
         return
     model = re.sub(r"^(arn:aws.*|bedrock(/converse)?|(.*/)?(?<!fireworks/)models)/", "", model)
     if host and "openai" not in host:  # many hosts are called through OpenAI's client

@@ -81,8 +81,8 @@ def _model_calls(run: Run, prices: Prices) -> Iterator[_Spent]:
     steps = [step for step in run.timeline if step.kind == "model"]
     counted = [(step.model or run.model_name, step.usage) for step in steps if step.usage]
     whole, part = run.tokens or Usage(), sum((usage for _, usage in counted), Usage())
-    is_own = prices.own_price(run.model_name.lower())
-    if reported_cost(whole) and whole.total >= part.total and not is_own:
+    has_cost = reported_cost(whole) and not prices.own_price(run.model_name.lower())
+    if has_cost and whole.total >= part.total:
         yield run.model_name, whole, None
         return
     for model, usage in counted:

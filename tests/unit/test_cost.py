@@ -136,6 +136,7 @@ CASES = {
     "an ARN": (own(ARN, tokens(1000, 0)), 3300),
     "Ollama's tag": (completion("deepseek-r1:7b"), UNKNOWN),
     "Ollama's counts": (own("deepseek-r1", {"prompt_eval_count": 9, "eval_count": 9}), UNKNOWN),
+    "a name like a priced one": (completion("deepseek-r1-0528-qwen3-8b"), UNKNOWN),
     "open weights": (completion("qwen/qwen3-8b"), UNKNOWN),
 }
 
