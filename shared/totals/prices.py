@@ -31,7 +31,7 @@ _BEDROCK = re.compile(r"[a-z-]+\.[a-z]")  # as in `us.anthropic.claude…`
 # What runs a model on the user's own machines.
 _LOCAL = re.compile(r"ollama|vllm|lm.?studio|llama.?cpp|sglang|local")
 # Open weights cost what their host asks, as do `gpt-oss-20b` and `qwen/qwen3-8b`.
-_ANY_HOST = re.compile(r"gpt-oss|gemma|distill|gguf|awq|(/|deepseek).*\db\b")
+_ANY_HOST = re.compile(r"gpt-oss|gemma|distill|gguf|awq|:free|(/|deepseek).*\db\b")
 # An Ollama tag, as in `deepseek-r1:7b`; a fee that is not listed; a maker with two price lists.
 _NOT_AS_LISTED = re.compile(r":(?!\d$)|search-(preview|api)|^glm-")
 
