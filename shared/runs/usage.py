@@ -3,10 +3,19 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from operator import add, sub
 
 from agentaudit.shared.values.aliases import Aliases, as_list
 from agentaudit.shared.values.jsontext import Json
+
+COUNTS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "total_tokens",
+)
 
 _INNER = Aliases("usage token_usage usage_metadata usageMetadata tokens")
 _INPUT = Aliases(
@@ -54,7 +63,8 @@ _ABOUT_USAGE = re.compile(
     "|tier|speed|geo$|traffic|^(model|provider|details)$",
     re.IGNORECASE,
 )
-_PLAIN = _INPUT.keys | _OUTPUT.keys | _TOTAL.keys | {"cache_read_tokens", "cache_write_tokens"}
+_is_about_usage = lru_cache(maxsize=512)(_ABOUT_USAGE.search)
+_PLAIN = _INPUT.keys | _OUTPUT.keys | _TOTAL.keys | set(COUNTS)
 _HOSTS = {"prompt_eval_count": "ollama", "queue_time": "groq"}  # by a member that only they send
 STANDARD = ("standard", "default", "auto", "on_demand", "global", "not_available", "openai")
 """Tiers and regions at the usual price, and the provider that any host's client may name."""
@@ -94,8 +104,8 @@ class Usage:
 
     def to_json(self) -> dict[str, Json]:
         """Return the counts that are not zero, as `input_tokens` and so on, and `reported`."""
-        names = {name: f"{name}_tokens" for name in vars(self)} | {"reported": "reported"}
-        return {names[name]: value for name, value in vars(self).items() if value}
+        members = zip((*COUNTS, "reported"), vars(self).values(), strict=True)
+        return {name: value for name, value in members if value}
 
 
 def read_usage(value: Json) -> Usage | None:
@@ -144,11 +154,9 @@ def count(names: Aliases, usage: dict[str, Json]) -> int:
 def _reported(value: dict[str, Json]) -> dict[str, Json]:
     for member in _HOSTS.keys() & value.keys():
         value = {"provider": _HOSTS[member]} | value
-    if value.keys() <= _PLAIN:
-        return {}
     if isinstance(value.get("reported"), dict):  # as `to_json` writes it
         return dict(value["reported"])
-    kept = _without_zeros({name: value[name] for name in value if _ABOUT_USAGE.search(name)})
+    kept = _without_zeros({name: value[name] for name in filter(_is_about_usage, value)})
     return {} if kept.keys() <= _PLAIN else kept
 
 

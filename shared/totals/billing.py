@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from pydantic.alias_generators import to_camel
 
-from agentaudit.shared.runs.usage import STANDARD, WRITE_1H, Usage, count, read_usage
+from agentaudit.shared.runs.usage import COUNTS, STANDARD, WRITE_1H, Usage, count, read_usage
 from agentaudit.shared.values.aliases import Aliases
 from agentaudit.shared.values.jsontext import Json
 
@@ -24,7 +24,6 @@ _EXTRACTORS = {
     "cacheDetails": ("aws", "default"),
     "cache_creation": ("anthropic", "default"),
 }
-_COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 _REQUIRED = ("input_tokens", "output_tokens", "completion_tokens", "inputTokens", "outputTokens")
 # Units that cost more than text, by the library's name, and as frameworks and spans name them.
 _UNITS = {
@@ -83,7 +82,7 @@ def price_of(usage: Usage, model: str, rates: dict[str, Json]) -> Decimal | None
     if "web_searches" in units and model.startswith("gemini-2"):
         units["web_searches"] = 1  # it bills the prompt, however many queries it made
     billed = read_usage(said.get("billed_units")) or usage  # Cohere's own prompt is free
-    units |= zip(_COUNTS, billed.counts, strict=False)
+    units |= zip(COUNTS[:-1], billed.counts, strict=False)
     # The library gives zero for a model that it lists without a price for tokens.
     return types.ModelPrice(**rates).calc_price(types.Usage(**units))["total_price"] or None
 

@@ -84,7 +84,9 @@ class Prices:
         if (cost := reported_cost(usage)) or not is_whole:
             return cost
         # A name such as `ollama/mistral` or `eu.anthropic.claude…` also tells the host.
-        return _library_cost(asked if answered in asked[1:] else answered, usage, at, calls)
+        is_new_snapshot = answered.startswith(f"{asked}-20") and not _find("", answered)
+        name = asked if answered in asked[1:] or is_new_snapshot else answered
+        return _library_cost(name, usage, at, calls)
 
     def own_price(self, model: str) -> Price | None:
         """Return the price of that very name, or else of the longest pattern that it fits."""
@@ -127,7 +129,7 @@ def _find(host: str, model: str) -> "ModelInfo | None":
     import genai_prices
 
     for provider, name in _readings(host, model):
-        with suppress(LookupError):
+        with suppress(LookupError, ValueError):
             return genai_prices.calc_price(genai_prices.Usage(), name, provider_id=provider).model
     return None
 

@@ -152,6 +152,7 @@ def test_a_cost_is_right_or_unknown(result, expected):
     ("attributes", "expected"),
     [
         ({"gen_ai.response.model": "gpt-4o-mini-2024-07-18"}, 27),
+        ({"gen_ai.response.model": "gpt-4-2099-01-01"}, 4200),
         ({"gen_ai.response.model": "our-own"}, UNKNOWN),
         ({"gen_ai.provider.name": "ollama"}, UNKNOWN),
         ({"gen_ai.usage.cost": 0.5}, 500_000),

@@ -16,7 +16,7 @@ from agentaudit.shared.formats.messages import (
 from agentaudit.shared.formats.otlp import conventions
 from agentaudit.shared.formats.otlp.conventions import EVENT_ROLES, PATTERNS, WORDS
 from agentaudit.shared.formats.otlp.spans import LOG_RECORD, Span
-from agentaudit.shared.runs.usage import Usage, fullest_usage
+from agentaudit.shared.runs.usage import COUNTS, Usage, fullest_usage
 from agentaudit.shared.values.aliases import as_list, decoded, other_texts
 from agentaudit.shared.values.jsontext import Json
 
@@ -25,13 +25,6 @@ CONTAINERS = ("agent", "chain", "unknown")
 
 # What runs inside one of these serves the agent, and is not its talk with the user.
 _ASIDES = ("tool", "retriever", "guardrail", "evaluator")
-_TOKENS = (
-    "input_tokens",
-    "output_tokens",
-    "total_tokens",
-    "cache_read_tokens",
-    "cache_write_tokens",
-)
 _BILLING = ("cost", "provider", "service_tier", "input_audio_tokens", "output_audio_tokens")
 _CHOICE = "gen_ai.choice"
 _MAX_DEPTH = 100  # deeper nodes become siblings, so that walking upwards stays cheap
@@ -141,7 +134,7 @@ class Node:
         """The tokens that it reports. An embedding's are not the run's."""
         if self.kind == "embedding":
             return None
-        counts = {name: self.first(name) for name in _TOKENS if self._paths[name]}
+        counts = {name: self.first(name) for name in COUNTS if self._paths[name]}
         objects = map(decoded, self.values("usage")) if self.kind == "model" else ()
         usage = fullest_usage([*objects, counts]) if counts or objects else None
         if usage is None:
