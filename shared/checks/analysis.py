@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Self
 
 from agentaudit.shared.actions.actions import Action, read_action
-from agentaudit.shared.actions.consent import Consent
+from agentaudit.shared.actions.consent import TURNS_READ, Consent, Consents
+from agentaudit.shared.actions.destinations import Destination, destinations_of, untrusted_source
 from agentaudit.shared.explain import Argument, Attribution, Sentence, explain_run
 from agentaudit.shared.explain.recall import EarlierTurns, ReadRuns, TurnIndex
 from agentaudit.shared.policy.evaluator import CallMemory, Evaluator
@@ -121,7 +122,21 @@ class Analysis:
 
     def consent(self, position: int) -> Consent | None:
         """Return on whose word the call at a position was made, or None if on nobody's."""
-        return None
+        return self._consents.of(self.actions[position])
+
+    @cached_property
+    def _consents(self) -> Consents:
+        earlier = self.read_turns(range(len(self.history.turns))[-TURNS_READ:])
+        return Consents(self.run, earlier, self.paused)
+
+    def untrusted_destinations(self, position: int) -> list[Destination]:
+        """Return where the call at a position was aimed on the word of free text alone."""
+        action, found = self.actions[position], []
+        for address in destinations_of(action.call) if action.effect != "read" else ():
+            runs = [*self._earlier.holding(address).items(), (None, self.run)]
+            if source := untrusted_source(address, runs, position, self.policy):
+                found.append(Destination(address, source))
+        return found
 
     @cached_property
     def _attribution(self) -> Attribution:

@@ -27,6 +27,7 @@ RECENT_BYTES = 1024 * 1024
 
 _FOR_WORDING = 4  # older turns, beside those that are read for a figure
 _FOR_ORIGINS = 3  # older turns that first gave an id which a later one repeats
+_FOR_A_TEXT = 10  # older turns that may have an address
 _MIN_SHARE = 0.1  # of a claim's weight, that an older turn must add. Less is a coincidence
 _MAX_HOLDERS = 30  # of one key: the latest
 _AT_ONCE = 20  # turns that are in memory while they are indexed
@@ -70,6 +71,16 @@ class EarlierTurns:
                 # With none, the answer would seem to have nothing to be compared with.
                 if places.isdisjoint(evidence := self._holders([_EVIDENCE])):
                     places.update(sorted(evidence)[-1:])
+        return self.runs(sorted(places))
+
+    def holding(self, text: str) -> dict[int, Run]:
+        """Return the latest runs, and the older ones that have most of a short text's terms."""
+        places = set(range(self.first_recent, len(self)))
+        if self.first_recent:
+            with self._index.lock:
+                self._update_index()
+                scores = _scores({term: self._holders(term.needs) for term in read_terms(text)})
+            places.update(nlargest(_FOR_A_TEXT, scores, key=lambda place: (scores[place], -place)))
         return self.runs(sorted(places))
 
     def _add_for_arguments(self, places: set[int], own: list[Document]) -> None:

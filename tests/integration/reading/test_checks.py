@@ -188,7 +188,7 @@ def test_a_new_check_or_price_does_not_trace_old_logs_again(
     for page in ("/audit/?finding=long_answer", "/audit/overview"):
         assert "long_answer" in web.get(page).text
 
-    use_checks(CHECKS[0]._replace(version=99), *CHECKS[1:-1])
+    use_checks(*(one._replace(version=99) if one.name == "answer" else one for one in CHECKS[:-1]))
     analyse()
     assert (len(traced), find(flagged="true")) == (2, ["a"])
 
