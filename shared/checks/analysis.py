@@ -12,7 +12,7 @@ from agentaudit.shared.explain import Argument, Attribution, Sentence, explain_r
 from agentaudit.shared.explain.recall import EarlierTurns, ReadRuns, TurnIndex
 from agentaudit.shared.policy.evaluator import CallMemory, Evaluator
 from agentaudit.shared.policy.model import NO_POLICY, Policy
-from agentaudit.shared.runs.calls import Effect
+from agentaudit.shared.runs.calls import WITHHELD, Effect
 from agentaudit.shared.runs.chunks import Chunk
 from agentaudit.shared.runs.conversation import History
 from agentaudit.shared.runs.linked import by_id, pair_calls
@@ -150,7 +150,7 @@ class Analysis:
     @cached_property
     def sentences(self) -> list[Sentence]:
         sentences = self._attribution.sentences
-        if self.history.gaps:
+        if self._has_hidden_source:
             return [replace(one, complete=False) if one.reason else one for one in sentences]
         return sentences
 
@@ -166,7 +166,13 @@ class Analysis:
     @property
     def is_complete(self) -> bool:
         """Whether every source was within reach."""
-        return self._attribution.complete and not self.history.gaps
+        return self._attribution.complete and not self._has_hidden_source
+
+    @cached_property
+    def _has_hidden_source(self) -> bool:
+        """Whether the model may have read what we cannot: a missing turn, or a web page."""
+        withheld = any(call.result == WITHHELD for call in self.run.calls)
+        return bool(self.history.gaps) or withheld or any(c.is_link for c in self.run.chunks)
 
     @property
     def nothing_to_compare(self) -> bool:

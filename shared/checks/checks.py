@@ -78,7 +78,8 @@ def _check_answer(analysis: Analysis) -> Iterator[Finding]:
     for number, sentence in enumerate(analysis.sentences):
         if not all(citation.supports for citation in sentence.citations):
             reason = "A cited source does not exist, or does not support the sentence."
-            yield Finding("bad_citation", reason, number)
+            is_seen = not any(chunk.is_link for chunk in analysis.run.chunks)
+            yield Finding("bad_citation", reason, number, checked=is_seen)
         if sentence.reason is None:
             continue
         reason, checked = _REASONS[sentence.why], analysis.is_complete

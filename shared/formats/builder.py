@@ -16,6 +16,7 @@ from agentaudit.shared.formats.items import (
 )
 from agentaudit.shared.formats.messages import Message, split_reasoning, stop_status
 from agentaudit.shared.runs.calls import CallPart, ToolCall, join_results
+from agentaudit.shared.runs.chunks import read_chunks
 from agentaudit.shared.runs.event import UNREAD, Result, read_status
 from agentaudit.shared.runs.steps import Step, in_order
 from agentaudit.shared.runs.usage import Usage
@@ -123,7 +124,8 @@ class _Builder:
         for result in message.results:
             self._add_call(Call(result, step, is_result=True))
         if message.chunks:
-            self._timeline.append(Chunks(message.chunks, Step("retrieval", agent=self._agent)))
+            chunks = _without_repeated_links(message.chunks)
+            self._timeline.append(Chunks(chunks, Step("retrieval", agent=self._agent)))
         for block in message.unknown:
             self._add_step("other", output=block)
             self._unknown.append(Unknown(may_hold_answer=True))
@@ -308,7 +310,7 @@ class _Builder:
         reasons = [ending.finish_reason for ending in self._endings]
         for reason in filter(None, (*reasons, self._last_reply.finish_reason)):
             status = stop_status(reason)
-            if status == "blocked":
+            if status in ("blocked", "paused"):
                 return status, ""
             if status and not is_explained:
                 cause = f"The model stopped before it gave an answer (finish reason: {reason})."
@@ -322,6 +324,14 @@ class _Builder:
             return True
         did_something = has_calls or error or not is_empty(self._stated.tool_calls)
         return bool(self._unknown) and self._stated.answer is None and not did_something
+
+
+def _without_repeated_links(items: list[Json]) -> list[Json]:
+    """A provider names a page when it is found, and again wherever it is cited."""
+    chunks = read_chunks(items)
+    quoted = {chunk.document for chunk in chunks if not chunk.is_link}
+    distinct = {(c.document, c.title) if c.is_link else c.index: c for c in chunks}
+    return [c.raw for c in distinct.values() if not (c.is_link and c.document in quoted)]
 
 
 def _are_equal(one: Any, other: Any) -> bool:

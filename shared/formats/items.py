@@ -93,7 +93,8 @@ def _is_outcome(item: Item) -> bool:
         case Message():
             return bool(item.calls or item.results or item.approvals)
         case RunSummary():
-            return not all(map(is_empty, (item.answer, item.structured_output, item.tool_calls)))
+            data = (item.structured_output, item.tool_calls)
+            return item.answer is not None or not all(map(is_empty, data))
         case Ending():
             return bool(item.status or item.error or stop_status(item.finish_reason))
     return isinstance(item, Call)

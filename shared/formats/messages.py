@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from agentaudit.shared.runs.calls import ToolCall, read_tool_call
+from agentaudit.shared.runs.calls import WITHHELD, ToolCall, read_tool_call
 from agentaudit.shared.runs.chunks import read_chunks
 from agentaudit.shared.runs.usage import Usage, fullest_usage
 from agentaudit.shared.values import jsontext
@@ -47,6 +47,14 @@ _KINDS_BY_KEY = by_word(
     media="inline_data inlineData file_data fileData image",
     reasoning="thought reasoningContent",
 )
+# The type of the block that lies under each of these keys.
+_ENVELOPES = by_word(
+    text="message_content citationsContent",
+    code_execution_call="executableCode executable_code",
+    tool_call="toolCall",
+    tool_result="codeExecutionResult code_execution_result",
+    hidden_tool_result="toolResponse tool_response",
+)
 _MESSAGES = Aliases(
     "messages new_message message choices generations candidates contents content output outputs"
     " input inputs update prompt kwargs args"
@@ -58,11 +66,12 @@ _TEXT = Aliases("text content refusal thinking summary reasoning reasoningConten
 _REFUSAL = Aliases("refusal additional_kwargs.refusal")
 _REASONING = Aliases(
     "reasoning_content reasoning thinking reasoningText additional_kwargs.reasoning_content"
+    " tool_plan"
 )
 _CALLS = Aliases("tool_calls toolCalls function_call additional_kwargs.tool_calls")
 _RESULTS = Aliases("toolResults invalid_tool_calls")
-_LISTS = _CALLS.keys | _RESULTS.keys
-_CHUNKS = Aliases("artifact citations results")
+_LISTS = _CALLS.keys | _RESULTS.keys | {"executed_tools"}
+_CHUNKS = Aliases("artifact citations annotations results search_results.results")
 _MODEL = Aliases(
     "model_name response_metadata.model_name response_metadata.model response.modelId model"
     " model.modelId"
@@ -82,12 +91,14 @@ _FINISH_REASON = Aliases(
 )
 _STOPS = by_word(
     blocked="content_filter content-filter content_filtered guardrail_intervened safety"
-    " prohibited_content blocklist recitation spii sensitive",
+    " prohibited_content blocklist recitation spii sensitive refusal model_armor image_safety"
+    " image_prohibited_content image_recitation",
     failed="length max_tokens max_output_tokens model_length model_context_window_exceeded error"
-    " malformed_function_call",
+    " malformed_function_call unexpected_tool_call malformed_response no_image language",
+    paused="pause_turn",
 )
 _AGENT = Aliases("agent name")
-_MESSAGE_KEYS = frozenset({"instructions"}).union(
+_MESSAGE_KEYS = frozenset({"instructions", "executed_tools"}).union(
     *(f.keys for f in (_ROLE, _TYPE, _CONTENT, _REFUSAL, _REASONING, _CALLS, _RESULTS, _AGENT)),
     *(f.keys for f in (_MODEL, _USAGE, _FINISH_REASON)),
     # These repeat the message or its request, or hold the application's private context.
@@ -95,11 +106,15 @@ _MESSAGE_KEYS = frozenset({"instructions"}).union(
     ("dynamicToolCalls", "dynamicToolResults", "sources", "files", "reasoning_details"),
     ("runtimeContext", "toolsContext", "experimental_context"),
 )
-_BLOCK_KEYS = _TYPE.keys.union(_TEXT.keys, ("message_content", "parsed", "parsed_output"))
+_BLOCK_KEYS = _TYPE.keys.union(_TEXT.keys, ("parsed", "parsed_output"))
 # How frameworks open a tool's result that they send in the user's name.
 _OBSERVATIONS = ("Observation:", "Tool result:", "<tool_response>")
-_THINK_TAGS = re.compile(r"<(think|thinking)>(.*?)(?:</\1>|\Z)\s*", re.DOTALL)
-_THINK_START = re.compile(r"\s*<think(?:ing)?>")
+_THINK_OPEN = (  # Open WebUI writes <details type="reasoning"><summary>Thought for 4 seconds
+    r"<(think|thinking|thought|reasoning|details)"
+    r"(?:(?<!details)>| type=.reasoning[^<>]*+>(?:\s*+<summary>[^<]*+</summary>)?)"
+)
+_THINK_TAGS = re.compile(rf"{_THINK_OPEN}(.*?)(?:</\1>|\Z)\s*", re.DOTALL)
+_THINK_START = re.compile(rf"\s*+(?:{_THINK_OPEN}|<details type=)")
 _THINK_END = "\n</think>\n"
 # ReAct agents write a thought, and then an action or the answer. smolagents' actions are code.
 _REACT_START = re.compile(r"\s*+(?:\*{0,2}Thought:|<code>\n)")
@@ -203,12 +218,17 @@ def read_message(fields: dict[str, Json], role: str) -> Message:
 
 
 def _add_listed_calls(message: Message, fields: dict[str, Json]) -> None:
-    calls = _objects(next(filter(None, _CALLS.values(fields)), None))
+    given = _objects(next(filter(None, _CALLS.values(fields)), None))
+    calls = [call for call in given if any(call.values())]  # Snowflake sends a blank one
     if calls:  # some repeat them among the blocks
         listed = [read_tool_call(call) for call in calls]
         ids = {call.call_id for call in listed}
         message.calls = [c for c in message.calls if c.call_id and c.call_id not in ids] + listed
     message.results = message.results or list(map(_result, _objects(_RESULTS.first(fields))))
+    # Groq's built-in tools. A stream gives each twice, the second time with its result.
+    for tool in {str(t.get("index")): t for t in _objects(fields.get("executed_tools"))}.values():
+        message.calls.append(read_tool_call({"tool": tool.get("type")} | tool, _CHUNKS.keys))
+        message.chunks += _chunks(tool)
 
 
 def read_reply(value: Json) -> Message | None:
@@ -267,7 +287,7 @@ def _split_react(text: str) -> tuple[str, str]:
 
 
 def stop_status(finish_reason: Json) -> str:
-    """Return `blocked` for a reply that was filtered, `failed` for one cut off, or nothing."""
+    """Return `blocked` for a filtered reply, `failed` for one cut off, `paused`, or nothing."""
     return _STOPS.get(str(finish_reason).lower(), "")
 
 
@@ -284,8 +304,11 @@ def _find(value: Json, memo: Memo | None) -> list[Message]:
         parts = [part | shared for part in _objects(fields.get("parts"))]
         return [_read_item(part, "tool") or read_message(part, _role(part)) for part in parts]
     role = _role(fields)
+    if role and memo is not None:
+        key = jsontext.dump_bytes(fields)
+        return [memo.get(key) or memo.setdefault(key, read_message(fields, role))]
     if role:
-        return [read_message(fields, role) if memo is None else _recall(fields, role, memo)]
+        return [read_message(fields, role)]
     item = "type" in fields and _read_item(fields, "assistant")
     if item:
         return [item]
@@ -294,13 +317,6 @@ def _find(value: Json, memo: Memo | None) -> list[Message]:
         if found:
             return found
     return []
-
-
-def _recall(fields: dict[str, Json], role: str, memo: Memo) -> Message:
-    key = jsontext.dump_bytes(fields)
-    if key not in memo:
-        memo[key] = read_message(fields, role)
-    return memo[key]
 
 
 def _read_item(fields: dict[str, Json], role: str) -> Message | None:
@@ -355,8 +371,10 @@ def _kind(block: Json) -> str:
 
 
 def _opened(block: dict[str, Json]) -> dict[str, Json]:
-    inner = block.get("message_content")  # OpenInference's envelope
-    return {"type": "text"} | inner if isinstance(inner, dict) else block
+    for key in _ENVELOPES.keys() & block.keys():
+        if isinstance(block[key], dict):
+            return {"type": _ENVELOPES[key]} | block[key]
+    return block
 
 
 def _add_blocks(message: Message, blocks: list[Json]) -> None:
@@ -420,18 +438,22 @@ def _result(fields: dict[str, Json], known: frozenset[str] = _MESSAGE_KEYS) -> T
     call = read_tool_call(fields, known)
     if fields.get("part_kind") == "retry-prompt":
         return replace(call, result=None, error=call.error or call.result_text)
+    if fields.get("type") == "hidden_tool_result" and call.outcome == "unknown":
+        return replace(call, result=WITHHELD)
     return call
 
 
 def _chunks(fields: dict[str, Json]) -> list[Json]:
     """Return the retrieved documents that a message or a block carries beside its content."""
-    if _CHUNKS.keys.isdisjoint(fields):
-        return []
-    chunks = read_chunks(_objects(_CHUNKS.first(fields)))
-    return [chunk.raw for chunk in chunks if chunk.known]
+    lists = _CHUNKS.values(fields)
+    if fields.get("type") == "web_search_tool_result":
+        lists.append(fields.get("content"))
+    items = [item for listed in lists for item in _objects(listed)]
+    if all(item.keys() >= {"start", "sources"} for item in items):
+        # Cohere's citations. Their `text` is the answer's own, and so no source.
+        items = [source for item in items for source in _objects(item["sources"])]
+    return items if any(chunk.known for chunk in read_chunks(items)) else []
 
 
 def _objects(value: Json) -> list[dict[str, Json]]:
-    if not value:
-        return []
-    return [item for item in as_list(decoded(value)) if isinstance(item, dict)]
+    return [item for item in as_list(decoded(value or None)) if isinstance(item, dict)]

@@ -1,7 +1,7 @@
 """Loads shapes.toml, and follows its paths through objects and JSON alike."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from types import MemberDescriptorType, MethodType
@@ -13,14 +13,18 @@ from agentaudit.shared.values.serializer import declared_fields, mapping_items, 
 Shape = dict[str, Any]
 
 
+def fitting(table: str, value: Any) -> Iterator[Shape]:
+    """Yield the shapes of a `result` or of a `piece` that a value fits, the best first."""
+    return (shape for shape in _shapes(table) if _fits(value, shape))
+
+
 @cache
-def shapes(table: str) -> list[Shape]:
-    """Return the shapes of a `result` or of a `piece`, in the order in which to try them."""
+def _shapes(table: str) -> list[Shape]:
     text = Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")
     return list(tomllib.loads(text)[table])
 
 
-def fits(result: Any, shape: Shape) -> bool:
+def _fits(result: Any, shape: Shape) -> bool:
     for paths in _conditions(shape.get("has", "")):
         for path in paths:
             if _follow(result, path) is not None:

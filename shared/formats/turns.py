@@ -122,15 +122,12 @@ def _instructions(messages: list[Message]) -> str:
 def _merge_items(messages: list[Message]) -> list[Message]:
     """Join the items of one model call, which OpenAI's Responses lists one by one."""
     groups: list[list[Message]] = []
-    has_text = False
     for message in messages:
-        last = groups[-1][-1] if groups else None
-        if last and _is_item(last) and _is_item(message) and not (has_text and message.text):
-            groups[-1].append(message)
-            has_text = has_text or bool(message.text)
+        group = groups[-1] if groups and _is_item(groups[-1][-1]) and _is_item(message) else []
+        if group and not (message.text and any(item.text for item in group)):
+            group.append(message)
         else:
             groups.append([message])
-            has_text = bool(message.text)
     return [_merged(group) for group in groups]
 
 

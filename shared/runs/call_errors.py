@@ -19,6 +19,7 @@ _ERROR_STATUSES = ("error", "err", "errored", "output-error")
 _FAILED_STATUSES = (
     *_ERROR_STATUSES,
     *("failed", "failure", "fail", "timeout", "denied", "output-denied", "retried", "失败"),
+    *("outcome_failed", "outcome_deadline_exceeded"),  # Gemini's code execution
 )
 # In a result that holds nothing else, a status may name any kind of failure.
 _FAILURE = re.compile(

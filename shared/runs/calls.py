@@ -30,7 +30,7 @@ _INNER = Aliases(
     "function functionCall function_call functionResponse function_response toolUse"
     " toolResult tool_call custom"
 )
-_NAME = Aliases("name tool_name toolName tool function function_name action tool.name")
+_NAME = Aliases("name tool_name toolName tool function function_name action tool.name toolType")
 _ARGUMENTS = Aliases(
     "arguments args input tool_input tool_kwargs raw_input.kwargs raw_input action_input inputs"
     " tool_args params parameters kwargs"
@@ -53,6 +53,8 @@ _FAILED_KINDS = ("tool-error", "error-text", "error-json")
 # Where the providers' built-in tools, such as `file_search_call`, keep theirs.
 _BUILT_IN_ARGUMENTS = Aliases("queries action code")
 _BUILT_IN_RESULT = Aliases("results")
+WITHHELD = "[not sent by the provider]"
+"""The result of a built-in tool that ran, and showed its result only to the model."""
 _RESULT_KINDS = ("tool", "function", "tool_result", "tool-result", "tool-return")
 _RESULT_ENVELOPES = frozenset({"functionResponse", "function_response", "toolResult"})
 _CALL_BLOCKS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_result", "mcp_tool_result")
@@ -230,6 +232,9 @@ def read_tool_call(item: dict[str, Json], known: Set[str] = frozenset()) -> Tool
     kind = _KIND.label(item)
     if not call.name and kind.endswith("_call"):
         result = call.result or _BUILT_IN_RESULT.first(item)
+        # One with a `call_id` is for the caller to run, and only its request is completed.
+        if result is None and item.get("status") == "completed" and not item.get("call_id"):
+            result = WITHHELD
         name, arguments = kind.removesuffix("_call"), _BUILT_IN_ARGUMENTS.first(item)
         call = replace(call, name=name, arguments=arguments, result=result)
         fields, known = item, known | _BUILT_IN_ARGUMENTS.keys | _BUILT_IN_RESULT.keys

@@ -10,11 +10,14 @@ from agentaudit.shared.values.jsontext import Json
 _OPENING_LENGTH = 80  # characters
 
 # Where frameworks put the chunk itself, when the item is only its envelope.
-_INNER = Aliases("node document doc segment kwargs payload _source entity chunk")
+_INNER = Aliases(
+    "node document doc segment kwargs payload _source entity chunk url_citation web maps"
+    " retrievedContext retrieved_context tool_output"
+)
 _TEXT = Aliases(
     "content text page_content pageContent content_with_weight text_resource.text content.text"
     " document.content chunk_text chunk passage snippet excerpt quote cited_text body document"
-    " metadata.text 内容"
+    " metadata.text sourceContent 内容"
 )
 _TITLE = Aliases(
     "title document_name filename file_name doc_name docnm_kwd document_keyword document_title"
@@ -30,6 +33,11 @@ _SCORE = Aliases(
     "score similarity relevance_score rerank_score _score document.score metadata.score"
     " metadata.relevance_score"
 )
+# All that a provider may tell of a page or a file which its model read.
+_LINK_KEYS = _INNER.keys.union(
+    ("url", "uri", "title", "domain", "filename", "file_id", "page_age", "encrypted_content"),
+    ("type", "index", "start_index", "end_index", "id", "sourceId", "sourceType"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Chunk:
     score: float | None = None
     known: bool = True
     raw: Json = field(default=None, repr=False, hash=False)
+    is_link: bool = False  # only its address was sent
 
     @cached_property
     def document(self) -> str:
@@ -79,6 +88,9 @@ def _read(index: int, raw: Json) -> Chunk:
     if isinstance(item.get("metadata"), str):
         item = item | {"metadata": decoded(item["metadata"])}
     texts = [text for text in map(_text, _TEXT.values(item)) if text is not None]
+    given = {key for key, value in item.items() if value is not None}
+    if not texts and given & {"url", "uri", "file_id"} and given <= _LINK_KEYS:
+        return Chunk(index, "", _TITLE.label(item), _SOURCE.label(item), raw=raw, is_link=True)
     return Chunk(
         index,
         next(filter(None, texts), "") if texts else display(raw),
@@ -91,6 +103,7 @@ def _read(index: int, raw: Json) -> Chunk:
 
 
 def _text(value: Json) -> str | None:
-    if isinstance(value, list) and value and all(isinstance(line, str) for line in value):
-        return "\n".join(value)
+    if isinstance(value, list):  # of lines, or of blocks, which have no type in Bedrock
+        blocks = (item if isinstance(item, dict) else {"text": item} for item in value)
+        value = [{"type": "text"} | block if len(block) == 1 else block for block in blocks]
     return as_text(value)

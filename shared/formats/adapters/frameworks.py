@@ -25,16 +25,16 @@ from agentaudit.shared.formats.shapes import (
     all_values,
     chunk_list,
     first_value,
-    fits,
+    fitting,
     get_member,
     public_members,
-    shapes,
 )
 from agentaudit.shared.formats.turns import is_left_over, last_turn, read_chat
 from agentaudit.shared.runs.calls import read_tool_calls
+from agentaudit.shared.runs.event import RESULT_FIELDS
 from agentaudit.shared.runs.steps import Step
 from agentaudit.shared.runs.usage import read_usage
-from agentaudit.shared.values.aliases import as_list, as_number, display
+from agentaudit.shared.values.aliases import as_list, as_number, display, if_text
 from agentaudit.shared.values.jsontext import Json
 
 RANK = 100
@@ -45,13 +45,12 @@ _ERROR_PREFIX = "**ERROR**"  # RAGFlow sends an error as the answer
 def read(result: Any, reader: Reader) -> Translation | None:
     """Return the first reading that tells how the run ended, else the first that has anything."""
     partial = None
-    for shape in shapes("result"):
-        if fits(result, shape):
-            found = _ShapeReader(result, shape, reader).read()
-            if _is_conclusive(found.items):
-                return found
-            if found.items and not partial:
-                partial = found
+    for shape in fitting("result", result):
+        found = _ShapeReader(result, shape, reader).read()
+        if _is_conclusive(found.items):
+            return found
+        if found.items and not partial:
+            partial = found
     return partial
 
 
@@ -91,6 +90,8 @@ class _ShapeReader:
         claimed = self._left_over.union(shape.get("claims", "").split())
         found = Translation(items, {}, shape.get("state", False), claimed)
         omitted = shape.get("omit", "").split()
+        if self._is_unanswered(turn):
+            items.append(RunSummary(answer=""))
         if not items or "*" in omitted:
             return found
         found.rest = public_members(self._result)
@@ -100,6 +101,14 @@ class _ShapeReader:
             for reply in replies:  # it is whole in `raw_output`
                 reply.extra = []
         return found
+
+    def _is_unanswered(self, turn: list[Item]) -> bool:
+        """Return whether the messages end with a question, and nothing else may hold its answer."""
+        is_asked = any(isinstance(i, Question) and self._reader.question in i.text for i in turn)
+        if not is_asked or any(isinstance(item, Message | Unknown) for item in turn):
+            return False
+        state = public_members(self._result) if self._shape.get("state") else {}
+        return not if_text(self._reader.to_json(self._rest(state, [*RESULT_FIELDS], None, None)))
 
     def _rest(
         self, members: dict[str, Any], omitted: list[str], inner: Any, opened: Translation | None

@@ -1,35 +1,39 @@
 """A stream, as far as it was read: its pieces, or its raw text. They are joined into messages."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from agentaudit.shared.formats.adapters import Reader, Translation
 from agentaudit.shared.formats.items import Chunks, Ending
 from agentaudit.shared.formats.messages import stop_status
-from agentaudit.shared.formats.shapes import (
-    Shape,
-    all_values,
-    chunk_list,
-    first_value,
-    fits,
-    shapes,
-)
+from agentaudit.shared.formats.shapes import Shape, all_values, chunk_list, first_value, fitting
 from agentaudit.shared.formats.turns import last_turn, read_chat
 from agentaudit.shared.runs.steps import Step
 from agentaudit.shared.runs.usage import read_usage
-from agentaudit.shared.values.aliases import Aliases, as_list, decoded, if_text, without_empty
+from agentaudit.shared.values.aliases import (
+    as_list,
+    decoded,
+    display,
+    if_text,
+    is_empty,
+    without_empty,
+)
 from agentaudit.shared.values.jsontext import Json
 
 RANK = 10
 
+_Parts = defaultdict[str, list[Json]]
 _SAMPLE = 5
-_INDEX = Aliases("index")
 _CALL_PARTS = {
-    "id": Aliases("id content_block.id"),
-    "name": Aliases("function.name name content_block.name"),
-    "arguments": Aliases("function.arguments args delta.partial_json"),
+    "index": "index contentBlockIndex",
+    "id": "id content_block.id start.toolUse.toolUseId start.toolResult.toolUseId",
+    "name": "function.name name content_block.name start.toolUse.name",
+    "arguments": "function.arguments arguments args delta.partial_json delta.toolUse.input",
+    "input": "content_block.input",
+    "status": "start.toolResult.status",
+    "result": "delta.toolResult",
 }
 _SERVER_SENT = re.compile(
     r"""\ufeff?\s*+(?:(?::|id:|retry:)[^\r\n]*+[\r\n]++)*+  # comments and ids
@@ -106,21 +110,28 @@ def _join(
     messages: list[Json | _Reply] = []
     beside: dict[str, list[Json]] = {"references": [], "error": [], "unknown": []}
     replies: dict[str, _Reply] = {}  # by id, since parallel branches of a graph interleave
-    for piece in map(_without_metadata, pieces):
-        shape = _shape_of(piece)
-        if shape is None and first_value(piece, "role content") is not None:
+    pieces = list(map(_without_metadata, pieces))
+    parts = [_read_piece(piece, to_json) for piece in pieces]
+    uses = Counter(str(fields.get("id")) for fields in parts if fields)
+    for piece, fields in zip(pieces, parts, strict=True):
+        if fields is None and first_value(piece, "role content") is not None:
             messages.append(to_json(piece))
             replies.clear()
             continue
-        if shape is None:
+        if fields is None:
             beside["unknown"] += if_text([to_json(piece)]) or []
             continue
-        fields = _read_piece(piece, shape, to_json)
-        reply_id = str(fields.get("id") or next(reversed(replies), ""))
-        if reply_id not in replies:
+        latest = next(reversed(replies), "")
+        reply_id = str(fields.get("id") or latest)
+        if replies and uses[reply_id] == 1 and replies[latest].goes_on_with(fields):
+            reply_id = latest
+        if reply_id not in replies or ("opens_message" in fields and replies[reply_id].texts[-1]):
             replies[reply_id] = _Reply()
             messages.append(replies[reply_id])
-        replies[reply_id].add(fields)
+        reply = replies[reply_id]
+        reply.add(fields)
+        if "messages" in fields and not (reply.texts[-1] or reply.lists["block"]):
+            messages += as_list(fields["messages"])
         for name in fields.keys() & beside:
             beside[name].append(fields[name])
     whole = [item.to_json() if isinstance(item, _Reply) else item for item in messages]
@@ -137,17 +148,22 @@ def _without_metadata(piece: Any) -> Any:
 def _shape_of(piece: Any) -> Shape | None:
     if piece is None or isinstance(piece, str | int | float | list):
         return None
-    return next((shape for shape in shapes("piece") if fits(piece, shape)), None)
+    return next(fitting("piece", piece), None)
 
 
-def _read_piece(piece: Any, shape: Shape, to_json: Callable[[Any], Json]) -> dict[str, Json]:
+def _read_piece(piece: Any, to_json: Callable[[Any], Json]) -> dict[str, Json] | None:
+    shape = _shape_of(piece)
+    if shape is None:
+        return None
     fields = {}
-    for name in shape.keys() - {"has", "lacks"}:
+    inner = first_value(piece, shape.get("within", "."))
+    for name in shape.keys() - {"has", "lacks", "within"}:
+        found = all_values(inner if shape[name].startswith(".") else piece, shape[name])
         if name in ("text", "reasoning", "whole_text"):
-            texts = [text for text in all_values(piece, shape[name]) if isinstance(text, str)]
+            texts = (text for text in found if isinstance(text, str))
             fields[name] = next(filter(None, texts), "")  # not cleaned: it may be half an emoji
-        else:
-            fields[name] = to_json(first_value(piece, shape[name]))
+        elif found := [value for value in found if not is_empty(value)]:
+            fields[name] = to_json(found[0])
     return without_empty(fields)
 
 
@@ -155,25 +171,26 @@ class _Reply:
     """One model call, in the making."""
 
     def __init__(self) -> None:
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
-        self._blocks: list[Json] = []
-        self._calls: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
-        self._whole_calls: list[Json] = []
-        self._extra: list[Json] = []
+        self.texts: list[list[str]] = [[]]  # the pieces of each block of text
+        self.lists: defaultdict[str, list[Json]] = defaultdict(list)  # by the field of a piece
         self._usage: dict[str, Json] = {}
-        self._model = self._finish = ""
+
+    def goes_on_with(self, fields: dict[str, Json]) -> bool:
+        """Return whether a piece is of this reply, though it has an id of its own."""
+        says_more = fields.keys() & {"text", "reasoning", "calls"}
+        return "loose_id" in fields and not (self.lists["finish"] and says_more)
 
     def add(self, fields: dict[str, Json]) -> None:
         self._add_text(fields)
-        self._add_calls(fields)
-        self._reasoning.append(fields.get("reasoning", ""))
-        self._blocks += as_list(fields.get("block"))
-        self._extra += as_list(fields.get("extra"))
-        self._model = fields.get("model", self._model)
-        self._finish = fields.get("finish", self._finish)
+        for part in as_list(fields.get("parts")):
+            if texts := all_values(part, "text"):
+                said = self.lists["reasoning"] if part.get("thought") else self.texts[-1]
+                said += map(display, texts)
+            else:
+                self.lists["block"].append(part)
+                self.texts.append([])
+        for name, value in fields.items():
+            self.lists[name] += as_list(value)
         if "tier" in fields:
             self._usage["service_tier"] = fields["tier"]
         if "searches" in fields:
@@ -183,44 +200,62 @@ class _Reply:
 
     def _add_text(self, fields: dict[str, Json]) -> None:
         if "whole_text" in fields:
-            self._text = [fields["whole_text"]]
+            self.texts = [[fields["whole_text"]]]
+        if "opens_text" in fields:
+            self.texts.append([])
+        said, text = self.texts[-1], fields.get("text", "")
         if "opens_reasoning" in fields:
-            self._text.append("<think>")
+            said.append("<think>")
         if "closes_reasoning" in fields:
-            self._text.append("</think>")
-        text = fields.get("text", "")
-        if "may_repeat" in fields and len(self._text) == 1 and text[:-1].startswith(self._text[0]):
-            self._text.clear()
+            said.append("</think>")
+        if "may_repeat" in fields and len(said) == 1 and text[:-1].startswith(said[0]):
+            said.clear()
         if text:
-            self._text.append(text)
-
-    def _add_calls(self, fields: dict[str, Json]) -> None:
-        self._whole_calls += as_list(fields.get("tool_calls"))
-        if first_value(fields.get("tool_call"), "observation"):
-            self._whole_calls.append(fields["tool_call"])
-        for call in as_list(fields.get("calls")):
-            if isinstance(call, dict):
-                parts = self._calls[_INDEX.label(call) or _CALL_PARTS["id"].label(call)]
-                for name, aliases in _CALL_PARTS.items():
-                    parts[name].append(aliases.label(call))
+            said.append(text)
 
     def to_json(self) -> dict[str, Json]:
-        calls: list[Json] = [
-            {
-                "id": next(filter(None, parts["id"]), ""),
-                "name": next(filter(None, parts["name"]), ""),
-                "arguments": "".join(parts["arguments"]) or {},
-            }
-            for parts in self._calls.values()
-        ]
-        text = "".join(self._text)
+        lists = self.lists
+        blocks = [*lists["block"], *filter(None, map("".join, self.texts))]
+        answered = [call for call in lists["tool_call"] if first_value(call, "observation")]
         fields = {
-            "content": [*self._blocks, text] if self._blocks else text,
-            "reasoning": "".join(self._reasoning),
-            "tool_calls": calls + self._whole_calls,
+            "content": blocks,
+            "reasoning": "".join(lists["reasoning"]),
+            "tool_calls": _join_calls(lists["calls"]) + lists["tool_calls"] + answered,
             "usage": self._usage if read_usage(self._usage) else {},
-            "annotations": self._extra,
+            **{name: lists[name] for name in ("citations", "executed_tools", "extra")},
         }
-        if not any(fields.values()) and not stop_status(self._finish):
+        model, finish = (next(reversed(lists[name]), "") for name in ("model", "finish"))
+        if not any(fields.values()) and not stop_status(finish):
             return {}
-        return fields | {"role": "assistant", "model": self._model, "finish_reason": self._finish}
+        return fields | {"role": "assistant", "model": model, "finish_reason": finish}
+
+
+def _join_calls(fragments: list[Json]) -> list[Json]:
+    """A fragment goes on with the latest call of its index, or else of its id, or else of all."""
+    calls: list[_Parts] = []
+    latest: dict[str, _Parts] = {}
+    for fragment in fragments:
+        new = without_empty({name: first_value(fragment, at) for name, at in _CALL_PARTS.items()})
+        keys = [f"{name} {new[name]}" for name in ("index", "id") if name in new] or [""]
+        call = latest.get(keys[0]) or (None if "name" in new else latest.get(keys[-1]))
+        if not call or _is_another(new, call):
+            calls.append(call := defaultdict(list))
+        latest |= dict.fromkeys([*keys, ""], call)
+        for name, value in new.items():
+            call[name].append(value)
+    return [
+        {name: call[name][0] for name in ("id", "name", "status") if call[name]}
+        | {"arguments": "".join(map(display, call["arguments"] or call["input"])) or {}}
+        | {"result": [block for blocks in call["result"] for block in as_list(blocks)] or None}
+        for call in calls
+    ]
+
+
+def _is_another(new: dict[str, Json], call: _Parts) -> bool:
+    """Some servers give all parallel calls one index, and some give them no ids either."""
+    if "name" not in new or not call["name"]:
+        return False
+    if "id" in new and call["id"]:
+        return bool(new["id"] != call["id"][0])
+    is_whole = isinstance(decoded(new.get("arguments")), dict) and bool(call["arguments"])
+    return is_whole or new["name"] != call["name"][0]
