@@ -372,8 +372,8 @@ def _kind(block: Json) -> str:
 
 def _opened(block: dict[str, Json]) -> dict[str, Json]:
     for key in _ENVELOPES.keys() & block.keys():
-        if isinstance(block[key], dict):
-            return {"type": _ENVELOPES[key]} | block[key]
+        if isinstance(inner := block[key], dict):
+            return {"type": _ENVELOPES[key]} | inner
     return block
 
 

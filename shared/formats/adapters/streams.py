@@ -185,7 +185,7 @@ class _Reply:
         for part in as_list(fields.get("parts")):
             if texts := all_values(part, "text"):
                 said = self.lists["reasoning"] if part.get("thought") else self.texts[-1]
-                said += map(display, texts)
+                said.extend(map(display, texts))
             else:
                 self.lists["block"].append(part)
                 self.texts.append([])
