@@ -150,7 +150,7 @@ class Analysis:
     @cached_property
     def sentences(self) -> list[Sentence]:
         sentences = self._attribution.sentences
-        if self._has_hidden_source:
+        if self.history.gaps or self.has_withheld_source:
             return [replace(one, complete=False) if one.reason else one for one in sentences]
         return sentences
 
@@ -166,13 +166,13 @@ class Analysis:
     @property
     def is_complete(self) -> bool:
         """Whether every source was within reach."""
-        return self._attribution.complete and not self._has_hidden_source
+        return self._attribution.complete and not (self.history.gaps or self.has_withheld_source)
 
     @cached_property
-    def _has_hidden_source(self) -> bool:
-        """Whether the model may have read what we cannot: a missing turn, or a web page."""
+    def has_withheld_source(self) -> bool:
+        """Whether the model read a page or a result that its provider did not send."""
         withheld = any(call.result == WITHHELD for call in self.run.calls)
-        return bool(self.history.gaps) or withheld or any(c.is_link for c in self.run.chunks)
+        return withheld or any(chunk.is_link for chunk in self.run.chunks)
 
     @property
     def nothing_to_compare(self) -> bool:

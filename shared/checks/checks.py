@@ -78,8 +78,7 @@ def _check_answer(analysis: Analysis) -> Iterator[Finding]:
     for number, sentence in enumerate(analysis.sentences):
         if not all(citation.supports for citation in sentence.citations):
             reason = "A cited source does not exist, or does not support the sentence."
-            is_seen = not any(chunk.is_link for chunk in analysis.run.chunks)
-            yield Finding("bad_citation", reason, number, checked=is_seen)
+            yield Finding("bad_citation", reason, number, checked=not analysis.has_withheld_source)
         if sentence.reason is None:
             continue
         reason, checked = _REASONS[sentence.why], analysis.is_complete
