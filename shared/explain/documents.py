@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from agentaudit.shared.explain.passages import Document
 from agentaudit.shared.explain.results import Part, Source
+from agentaudit.shared.runs.calls import WITHHELD
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.values.cache import TextCache
 
@@ -54,7 +55,7 @@ def has_evidence(run: Run) -> bool:
     """Return whether a run has a chunk or a tool result, with which an answer can be compared."""
     if any(chunk.text for chunk in run.chunks):
         return True
-    return any(call.error or (call.result is not None and not call.sub_agent) for call in run.calls)
+    return any(c.error or (c.result not in (None, WITHHELD) and not c.sub_agent) for c in run.calls)
 
 
 @TextCache

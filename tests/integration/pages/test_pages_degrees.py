@@ -122,3 +122,10 @@ def test_a_finding_leads_to_its_sentence_or_call(store, visit):
     for name, place in places.items():
         assert visit(f"/audit/1/?finding={name}").select_one("[autofocus]")["id"] == place
     assert not visit("/audit/1/?finding=other").select("[autofocus]")
+
+
+def test_a_statement_that_may_rest_on_a_linked_page_is_not_checked(show):
+    references = [RETURNS, {"url": "https://shop.example/fees", "title": "Fees"}]
+    text = words(show(event(answer="Shipping costs 12 euros [2].", references=references)))
+    assert "Not checked:" in text and "sources whose text was not sent" in text
+    assert "very large" not in text

@@ -118,7 +118,7 @@ def test_a_built_in_tool_that_ran_is_done_and_one_left_to_the_caller_is_not(read
     shell = {"type": "shell_call", "call_id": "c", "status": "completed", "action": {"run": "ls"}}
     run = read(response(SEARCH, shell, said(WRONG)))
     assert [call.outcome for call in run.calls] == ["done", "unknown"]
-    assert not Analysis(run).is_complete
+    assert Analysis(run).nothing_to_compare
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])
