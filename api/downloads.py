@@ -2,7 +2,7 @@
 
 import io
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 from flask import Blueprint, Response, request
@@ -22,8 +22,8 @@ from agentaudit.shared.queue.payloads import EvidencePayload, job_for
 from agentaudit.shared.store.database import snapshot
 from agentaudit.shared.store.evidence import EvidenceTooLargeError, EvidenceWriter, NoLogsError
 from agentaudit.shared.store.integrity.checker import NoProofError, proof_of
-from agentaudit.shared.store.queries import FilterError, Filters, LogReader
-from agentaudit.shared.store.queries.exporting import FORMATS, Format
+from agentaudit.shared.store.queries import FilterError, LogReader
+from agentaudit.shared.store.queries.exporting import FORMATS
 from agentaudit.shared.system.settings import MIB
 
 evidence = Blueprint("evidence", __name__, url_prefix="/api/v1")
@@ -32,6 +32,8 @@ integrity = Blueprint("integrity", __name__, url_prefix="/api/v1")
 MAX_EVIDENCE_BYTES = 64 * MIB  # it is made in memory, where no erasure can miss it
 MAX_VERIFIED_LEAVES = 10_000  # a few seconds' work
 SEAL_SECONDS = 15
+
+Lines = Callable[[LogReader], Iterator[bytes]]
 
 _PIECE_BYTES = 64 * 1024
 _SUBJECT = {
@@ -93,19 +95,14 @@ def _seal(writer: EvidenceWriter) -> bool:
     return False
 
 
-def export_reply(format_name: str, filters: Filters) -> Response:
-    if format_name not in FORMATS:
-        raise FilterError("format", f"should be {' or '.join(FORMATS)}")
-    chosen = FORMATS[format_name]
-    pieces = _stream(services(), caller().scope, recorder(), chosen, filters)
+def export_reply(subject: str, format_name: str, lines: Lines) -> Response:
+    pieces = _stream(services(), caller().scope, recorder(), lines)
     next(pieces)  # a database that is unavailable must be an error, while there is time to say so
-    name = f"audit-logs-{datetime.now(UTC):%Y%m%d-%H%M%S}.{format_name}"
-    return file_reply(pieces, name, f"{chosen.media_type}; charset=utf-8")
+    name = f"audit-{subject}-{datetime.now(UTC):%Y%m%d-%H%M%S}.{format_name}"
+    return file_reply(pieces, name, f"{FORMATS[format_name].media_type}; charset=utf-8")
 
 
-def _stream(
-    app: Services, scope: Scope, access: AccessRecorder, chosen: Format, filters: Filters
-) -> Iterator[bytes]:
+def _stream(app: Services, scope: Scope, access: AccessRecorder, lines: Lines) -> Iterator[bytes]:
     """Yield the export in pieces. It outlives the request, so it has its own connection.
 
     An error later on breaks the download off, so that a short file never looks whole.
@@ -115,7 +112,7 @@ def _stream(
         yield b""
         piece = bytearray()
         reader = LogReader(connection, scope, app.keys(), access.record_export)
-        for line in chosen.write(reader.stream(filters), filters.zone):
+        for line in lines(reader):
             piece += line
             if len(piece) >= _PIECE_BYTES:
                 yield bytes(piece)

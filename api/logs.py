@@ -12,8 +12,10 @@ from agentaudit.api.stats import StatsReply, stats_reply
 from agentaudit.shared.checks.checks import names_of, run_checks
 from agentaudit.shared.explain import Argument, Sentence
 from agentaudit.shared.store.integrity.checker import check_log
-from agentaudit.shared.store.queries import FilterError, Filters, Page
-from agentaudit.shared.store.queries.exporting import FORMATS, log_json
+from agentaudit.shared.store.queries import FilterError, Filters, Page, Summary
+from agentaudit.shared.store.queries.actions import ActionItem
+from agentaudit.shared.store.queries.exporting import FORMATS, actions_csv, log_json
+from agentaudit.shared.store.queries.filters import ActionFilters
 from agentaudit.shared.store.queries.totals_reader import GROUP_BY, can_group_by
 from agentaudit.shared.store.records import notes_as_json
 from agentaudit.shared.store.tables import AgentAuditLog
@@ -50,7 +52,7 @@ class Explanation(BaseModel):
 
 
 @blueprint.get("/logs")
-@operation(Page, query=filter_parameters(paged=True))
+@operation(Page[Summary], query=filter_parameters(paged=True))
 def list_logs() -> Response:
     """List the logs that meet the filters, newest first."""
     return json_reply(log_reader().page(Filters.from_query(request.args)))
@@ -89,6 +91,23 @@ def explain_log(log_id: int) -> Response:
     return json_reply(reply)
 
 
+@blueprint.get("/actions")
+@operation(Page[ActionItem], query=filter_parameters(ActionFilters, paged=True))
+def list_actions() -> Response:
+    """List the actions that meet the filters, newest first."""
+    return json_reply(log_reader().actions(ActionFilters.from_query(request.args)))
+
+
+@blueprint.get("/actions.csv")
+@operation({"text/csv": None}, query=filter_parameters(ActionFilters, paged=False))
+def export_actions() -> Response:
+    """Download every action that meets the filters, newest first."""
+    filters = ActionFilters.from_query(request.args)
+    return export_reply(
+        "actions", "csv", lambda reader: actions_csv(reader.stream_actions(filters), filters.zone)
+    )
+
+
 @blueprint.get("/stats")
 @operation(StatsReply, query={"group_by": _GROUP_BY} | _FILTERS)
 def stats() -> Response:
@@ -104,4 +123,9 @@ def stats() -> Response:
 @operation({one.media_type: None for one in FORMATS.values()}, query={"format": _FORMAT} | _FILTERS)
 def export() -> Response:
     """Download every log that meets the filters, oldest first."""
-    return export_reply(request.args.get("format") or "jsonl", Filters.from_query(request.args))
+    name, filters = request.args.get("format") or "jsonl", Filters.from_query(request.args)
+    if name not in FORMATS:
+        raise FilterError("format", f"should be {' or '.join(FORMATS)}")
+    return export_reply(
+        "logs", name, lambda reader: FORMATS[name].write(reader.stream(filters), filters.zone)
+    )

@@ -17,6 +17,7 @@ from agentaudit.api.access.permissions import permission_for, public
 from agentaudit.api.context import services
 from agentaudit.api.problems import MEDIA_TYPE, Problem, ProblemDetails
 from agentaudit.shared.store.queries import Filters
+from agentaudit.shared.store.queries.filters import ActionFilters
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
 
@@ -37,10 +38,10 @@ def text_parameter(description: str) -> Json:
     return {"type": "string", "description": description}
 
 
-def filter_parameters(*, paged: bool) -> dict[str, Json]:
+def filter_parameters(kind: type[Filters] = Filters, *, paged: bool) -> dict[str, Json]:
     """Return the list's filters as a route's `query`."""
     parameters = {}
-    for name, schema in Filters.model_json_schema()["properties"].items():
+    for name, schema in kind.model_json_schema()["properties"].items():
         if name in ("since", "until"):  # a bare date will do, which `date-time` would forbid
             parameters[name] = text_parameter(schema["description"])
         elif name == "meta":
@@ -187,8 +188,8 @@ def refuse_unknown_parameters() -> None:
             continue
         raise _unknown(name, known)
     if takes_filters:
-        filters = {name: given for name, given in request.args.lists() if Filters.accepts(name)}
-        Filters.refuse_mistakes(filters)
+        given = {name: one for name, one in request.args.lists() if ActionFilters.accepts(name)}
+        ActionFilters.refuse_mistakes(given)
 
 
 def _unknown(name: str, known: Collection[str]) -> Problem:

@@ -22,6 +22,8 @@ class GroupFigures(Figures):
     key: str
     calls: int | None = Field(None, description="By tool: its calls.")
     errors: int | None = Field(None, description="By tool: its failed calls.")
+    actions: int | None = Field(None, description="By tool: its calls that do not only read.")
+    amount: float | None = Field(None, description="By tool: of its actions that were done.")
     relied_on: int | None = Field(None, description="By document: the runs that rest on it.")
 
 
@@ -67,6 +69,7 @@ def _group_figures(group: Group, group_by: str) -> GroupFigures:
     figures = GroupFigures(key=group.key, **vars(_figures(group.totals)))
     if group_by == "tool":
         figures.calls, figures.errors = group.totals.calls, group.totals.errors
+        figures.actions, figures.amount = group.totals.actions, group.totals.amount
     if group_by == "document":
         figures.relied_on = group.relied_on
     return figures

@@ -12,7 +12,10 @@ from agentaudit.shared.runs.conversation import Turn
 from agentaudit.shared.store.conversations import analysis_of
 from agentaudit.shared.store.facts import META
 from agentaudit.shared.store.queries import Choices, Filters, LogReader, Page, Summary, TotalsReader
+from agentaudit.shared.store.queries.actions import ActionItem
 from agentaudit.shared.store.queries.choices import logs_named
+from agentaudit.shared.store.queries.conversation_list import ConversationItem
+from agentaudit.shared.store.queries.filters import ActionFilters
 from agentaudit.shared.store.queries.searching import Matches
 from agentaudit.shared.store.rows import LOG_COLUMNS, log_of, read_rows
 from agentaudit.shared.store.tables import AgentAuditLog, logs
@@ -48,6 +51,17 @@ class NotingReader(LogReader):
             return None
         note_shown([log_id], "view")
         return log
+
+    def actions(self, filters: ActionFilters) -> Page[ActionItem]:
+        page = super().actions(filters)
+        note_shown([item.log_id for item in page.items], "list")
+        return page
+
+    def conversations(self, filters: Filters) -> Page[ConversationItem]:
+        page = super().conversations(filters)
+        for item in page.items:
+            note_shown([item.first.id, *item.log_ids], "list")
+        return page
 
     def whole_turns(self, turns: Sequence[Turn]) -> list[AgentAuditLog]:
         rows = read_rows(self._connection, LOG_COLUMNS, [turn.position for turn in turns])
@@ -122,7 +136,7 @@ class NotingReader(LogReader):
             self.note_counted(filters.model_copy(update={"q": ""}))
         return dimensions
 
-    def _page(self, matches: Matches) -> Page:
+    def _page(self, matches: Matches) -> Page[Summary]:
         page = super()._page(matches)
         note_shown([item.id for item in page.items], "list")
         return page

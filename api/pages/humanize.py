@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime, timedelta
+from decimal import Decimal
 
 from markupsafe import Markup
 
@@ -62,6 +63,11 @@ def number(count: float) -> str:
     return f"{count:,}"
 
 
+def amount(value: float) -> str:
+    """Return a sum of money with no currency, since a call names none."""
+    return f"{value:,.2f}" if round(value, 2) == value else f"{Decimal(repr(value)):,f}"
+
+
 def compact(count: int) -> str:
     """Return a large count in few characters, in the units that the reader's language uses."""
     for size, unit in _UNITS[language()].items():
@@ -96,7 +102,9 @@ def bars(series: TimeSeries) -> list[Bucket]:
     return [Bucket(start, start + width) for start in starts] + series.buckets
 
 
-FILTERS = {f.__name__: f for f in (moment, duration, number, compact, percent, dollars, bars)}
+FILTERS = {
+    f.__name__: f for f in (moment, duration, number, amount, compact, percent, dollars, bars)
+}
 
 
 def error_causes(text: str) -> list[str]:

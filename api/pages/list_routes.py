@@ -1,9 +1,10 @@
-"""The list page, its banners about the queue, and the news that an open list asks for."""
+"""The lists of runs, actions and conversations, their banners, and an open list's news."""
 
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from flask import current_app, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
@@ -14,12 +15,15 @@ from agentaudit.api.pages import preferences
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.shared.runs.outcomes import QueueHealth
 from agentaudit.shared.store.queries import Choices, FilterError, Filters, LogReader
+from agentaudit.shared.store.queries.filters import ActionFilters
 
 MAX_SUGGESTIONS = 6
 
 _NOT_NARROWING = ("deep", "tz", "limit", "cursor")
 
 TIMEOUT_SECONDS = 0.4
+
+_Filters = TypeVar("_Filters", bound=Filters)
 
 
 @blueprint.get("/")
@@ -29,7 +33,34 @@ def home() -> ResponseReturnValue:
 
 @blueprint.get("/audit/")
 def index() -> ResponseReturnValue:
-    reader, query = log_reader(), _query()
+    def read(reader: LogReader, filters: Filters) -> dict[str, Any]:
+        latest_id = reader.latest_id()  # first, so that no run slips between page and notice
+        page, series = reader.page_with_series(filters)
+        return {"page": page, "series": series, "pending": series.pending, "latest_id": latest_id}
+
+    return _list_page("list.html", Filters, read)
+
+
+@blueprint.get("/audit/actions")
+def actions() -> ResponseReturnValue:
+    def read(reader: LogReader, filters: ActionFilters) -> dict[str, Any]:
+        return {"page": reader.actions(filters), "pending": reader.pending(filters)}
+
+    return _list_page("actions.html", ActionFilters, read)
+
+
+@blueprint.get("/audit/conversations")
+def conversations() -> ResponseReturnValue:
+    def read(reader: LogReader, filters: Filters) -> dict[str, Any]:
+        return {"page": reader.conversations(filters), "pending": reader.pending(filters)}
+
+    return _list_page("conversations.html", Filters, read)
+
+
+def _list_page(
+    template: str, kind: type[_Filters], read: Callable[[LogReader, _Filters], dict[str, Any]]
+) -> ResponseReturnValue:
+    reader, query = log_reader(), _query(kind)
     choices = reader.choices()
     common = {
         "query": query,
@@ -38,22 +69,13 @@ def index() -> ResponseReturnValue:
         "warnings": queue_warnings(),
     }
     try:
-        Filters.refuse_mistakes(request.args, is_form=True)
-        filters = Filters.from_query(query)
+        kind.refuse_mistakes(request.args, is_form=True)
+        filters = kind.from_query(query)
     except FilterError as error:
-        return render_template("list.html", **common, error=error), 400
-    latest_id = reader.latest_id()  # first, so that no run slips between the page and the notice
-    page, series = reader.page_with_series(filters)
-    return render_template(
-        "list.html",
-        **common,
-        error=None,
-        filters=filters,
-        page=page,
-        series=series,
-        latest_id=latest_id,
-        suggestions=_suggestions(reader, choices, filters.q.strip()),
-    )
+        return render_template(template, **common, error=error), 400
+    common |= read(reader, filters)
+    suggestions = _suggestions(reader, choices, filters.q.strip())
+    return render_template(template, **common, error=None, filters=filters, suggestions=suggestions)
 
 
 @blueprint.get("/audit/arrivals")
@@ -63,15 +85,15 @@ def arrivals() -> ResponseReturnValue:
     filters = Filters.from_query(_query())
     reader = log_reader()
     count, is_all = reader.count_newer(request.args.get("after", 0, type=int), filters)
-    if count and (filters.q or filters.meta or filters.document or filters.relied_on):
+    if count and any((filters.q, filters.meta, filters.document, filters.relied_on, filters.about)):
         reader.note_counted(filters)  # a count tells that these logs have the text asked for
     return render_template("arrivals.html", count=count, is_all=is_all, warnings=queue_warnings())
 
 
-def _query() -> dict[str, list[str]]:
+def _query(kind: type[Filters] = Filters) -> dict[str, list[str]]:
     """Return the URL's filters. Its dates are in the reader's zone, unless it names another."""
     query = {"tz": [preferences.zone().key]}
-    for name in filter(Filters.accepts, request.args):
+    for name in filter(kind.accepts, request.args):
         if values := list(dict.fromkeys(filter(None, request.args.getlist(name)))):
             query[name] = values
     return query
@@ -85,7 +107,7 @@ def _suggestions(reader: LogReader, choices: Choices, text: str) -> list[tuple[s
     number = text.removeprefix("#")
     if number.isascii() and number.isdigit() and len(number) < 19 and reader.has_log(int(number)):
         found.append(("id", number))
-    for name in ("event_id", "conversation_id", "user_id"):
+    for name in ("event_id", "conversation_id", "user_id", "about"):
         if reader.first_time(Filters.from_query({name: text}), newest=True):
             found.append((name, text))
     named = [("tool", tool, tool) for tool in choices.tools]

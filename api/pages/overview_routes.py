@@ -67,6 +67,9 @@ class Options:
         name = clean_text(query.get("document_name", "")).strip()
         return cls(query.get("period") == "all", version, query.get("expand", ""), name)
 
+    def rows(self, table: str) -> int:
+        return ALL_ROWS if table == self.expanded else ROWS
+
     def to_query(self) -> dict[str, str]:
         period = "all" if self.all_time else ""
         return {"period": period, "version": self.version, "document_name": self.document_name}
@@ -79,11 +82,14 @@ class Links:
         self.query = query
         self._filters = filters
         self._options = options
-        self._paths = {name: url_for(f"pages.{name}") for name in ("index", "overview")}
+        self._paths = {name: url_for(f"pages.{name}") for name in ("index", "overview", "actions")}
 
     def runs(self, *changes: Mapping[str, Any], **more: Any) -> str:
         """Return the list of the runs that meet the changed filters."""
         return self._address("index", self.query, *changes, more)
+
+    def actions(self, **changes: Any) -> str:
+        return self._address("actions", self.query, changes)
 
     def overview(self, *changes: Mapping[str, Any], **more: Any) -> str:
         return self._address("overview", self.query, self._options.to_query(), *changes, more)
@@ -132,6 +138,7 @@ class Overview:
     """The gravest first."""
     unreviewed_flagged: int
     unreviewed_down: int
+    actions: int
     tables: dict[str, Groups]
     version: str
     versions_on_offer: list[str]
@@ -154,6 +161,7 @@ def build_overview(reader: LogReader, filters: Filters, options: Options) -> Ove
         unreviewed_flagged = _unreviewed(totals, "flagged", YES)
         unreviewed_down = _unreviewed(totals, "feedback", "down")
         tables = _tables(totals, filters, options, version)
+        actions, tables["action"] = _actions(totals, filters, options)
     first_seen, instructions = {}, {}
     for group in tables["version"].items[:ROWS]:
         having = Filters.from_query({version: group.key, "scenario_id": filters.scenario_id})
@@ -167,6 +175,7 @@ def build_overview(reader: LogReader, filters: Filters, options: Options) -> Ove
         findings=sorted(findings, key=lambda group: gravity(group.key)),
         unreviewed_flagged=unreviewed_flagged,
         unreviewed_down=unreviewed_down,
+        actions=actions,
         tables=tables,
         version=version,
         versions_on_offer=list(dict.fromkeys(["instructions", *on_offer, version])),
@@ -219,8 +228,7 @@ def _tables(
     A run can have several tools, say, and no address could ask for one tool and also another.
     """
 
-    def rows(name: str) -> int:
-        return ALL_ROWS if name == options.expanded else ROWS
+    rows = options.rows
 
     def values(*filters_given: tuple[str, ...]) -> list[str]:
         given = [{label_value(clean_text(one)) for one in some} for some in filters_given if some]
@@ -241,6 +249,16 @@ def _tables(
         "tool": replace(tools, items=by_errors[: rows("tool")], more=len(by_errors) > rows("tool")),
         "document": totals.groups("document", rows("document"), documents, options.document_name),
     }
+
+
+def _actions(totals: TotalsReader, filters: Filters, options: Options) -> tuple[int, Groups]:
+    """Return the number of actions, and the tools that made the most."""
+    tools = totals.groups("tool", keys=[clean_text(name) for name in filters.tool])
+    acting = [group for group in tools.items if group.totals.actions]
+    acting.sort(key=lambda group: -group.totals.actions)
+    rows = options.rows("action")
+    table = Groups(acting[:rows], len(acting) > rows, tools.complete and not tools.more)
+    return sum(group.totals.actions for group in acting), table
 
 
 def _rate(count: int, runs: int) -> float | None:
@@ -278,8 +296,7 @@ def _written(moment: datetime, time_of_a_date: time) -> str:
 def overview() -> ResponseReturnValue:
     reader = log_reader()
     today = datetime.now(preferences.zone()).date()
-    presets = {days: _last_days(days, today) for days in PRESET_DAYS}
-    context: dict[str, Any] = {"choices": reader.choices(), "presets": presets}
+    choices = reader.choices()
     options = Options.from_query(request.args)
     others = {name: given for name, given in request.args.lists() if name not in options.to_query()}
     Filters.refuse_mistakes(others, is_form=True)
@@ -287,7 +304,9 @@ def overview() -> ResponseReturnValue:
     filters = Filters.from_query(query)
     links = Links(query, filters, options)
     view = build_overview(reader, filters, options)
-    return render_template("overview.html", **context, view=view, links=links, options=options)
+    return render_template(
+        "overview.html", choices=choices, view=view, links=links, options=options
+    )
 
 
 def _query(reader: LogReader, options: Options, today: date) -> dict[str, Any]:
@@ -302,6 +321,13 @@ def _query(reader: LogReader, options: Options, today: date) -> dict[str, Any]:
     if newest and newest.date() <= today - timedelta(days=DEFAULT_DAYS):
         last_day = newest.date()  # or else old runs that were just imported would show nothing
     return query | {name: (day,) for name, day in _last_days(DEFAULT_DAYS, last_day).items()}
+
+
+@blueprint.app_template_global()
+def periods() -> dict[int, dict[str, str]]:
+    """Return the filters of the periods on offer, by their days."""
+    today = datetime.now(preferences.zone()).date()
+    return {days: _last_days(days, today) for days in PRESET_DAYS}
 
 
 def _last_days(days: int, last_day: date) -> dict[str, str]:

@@ -16,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from agentaudit.shared.checks.checks import Finding
 from agentaudit.shared.intake.notes import NoteKind
 from agentaudit.shared.runs.event import ALWAYS_FAILED, NEVER_FAILED
+from agentaudit.shared.store.actions import ActionRow, read_action_rows
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import COUNTS, BigId, logs, records, schema
@@ -92,6 +93,7 @@ class Facts:
     labels: dict[Label, Calls] = field(default_factory=dict)
     findings: FindingsByCheck | None = None
     """None if they were not read, or were stored without their places."""
+    actions: list[ActionRow] = field(default_factory=list)
 
     def all_labels(self) -> dict[Label, Calls]:
         """Return the stored labels, and those that follow from the other fields."""
@@ -133,8 +135,10 @@ def read_facts(connection: sa.Connection, chosen: sa.ColumnElement[bool]) -> dic
     return facts
 
 
-def add_labels(connection: sa.Connection, facts: dict[int, Facts]) -> None:
-    """Read the stored labels into these facts."""
+def add_rows(connection: sa.Connection, facts: dict[int, Facts]) -> None:
+    """Read the stored labels and actions into these facts."""
+    for row in read_action_rows(connection, list(facts)):
+        facts[row.position].actions.append(row)
     query = sa.select(log_labels).where(among(connection, log_labels.c.position, list(facts)))
     for position, dimension, value, calls, errors in connection.execute(query).all():
         facts[position].labels[Label(dimension, value)] = Calls(calls, errors)
@@ -144,15 +148,28 @@ def read_whole_facts(connection: sa.Connection, log_ids: Sequence[int]) -> dict[
     """Return the facts that these logs have, by id, with their labels and findings."""
     chosen = among(connection, log_facts.c.log_id, log_ids)
     found = read_facts(connection, chosen)
-    add_labels(connection, found)
+    add_rows(connection, found)
     by_log_id = {}
     query = sa.select(log_facts.c.log_id, log_facts.c.position, log_facts.c.findings)
     for log_id, position, findings in connection.execute(query.where(chosen)):
         if position in found:  # else it was stored just now
             by_log_id[log_id] = found[position]
-            with suppress(ValidationError):  # they are then found again
-                found[position].findings = _FINDINGS.validate_json(findings or "null")
+            found[position].findings = _parsed(findings)
     return by_log_id
+
+
+def read_findings(
+    connection: sa.Connection, positions: Sequence[int]
+) -> dict[int, FindingsByCheck]:
+    query = sa.select(log_facts.c.position, log_facts.c.findings)
+    rows = connection.execute(query.where(among(connection, log_facts.c.position, positions)))
+    return {position: _parsed(findings) or {} for position, findings in rows}
+
+
+def _parsed(findings: str | None) -> FindingsByCheck | None:
+    with suppress(ValidationError):  # they are then found again
+        return _FINDINGS.validate_json(findings or "null")
+    return None
 
 
 def findings_text(facts: Facts) -> str:

@@ -15,7 +15,7 @@ from agentaudit.shared.totals.sums import Totals
 QUARTER, DAY = 900, 86_400
 WIDTHS = (DAY, 7200, QUARTER)  # seconds; each is a multiple of the next
 
-WIDE = ("tokens", "cost_nano_usd", "latency_us")
+WIDE = ("tokens", "cost_nano_usd", "latency_us", "amount_units")
 """The sums that could outgrow 64 bits. SQL keeps and adds their low bits apart from the rest."""
 LOW_BITS = 32
 LOW_MASK = 2**LOW_BITS - 1

@@ -57,6 +57,8 @@ class JsonText(sa.TypeDecorator[Json]):
         return jsontext.load_or_text(value)
 
 
+IS_TURN = sa.text("conversation_id != ''")
+
 # Short columns come first: SQLite reads a row from its start.
 logs = sa.Table(
     "agent_audit_log",
@@ -90,6 +92,9 @@ logs = sa.Table(
     *(
         sa.Index(f"ix_agent_audit_log_{name}", name, "position")
         for name in ("scenario_id", "conversation_id", "user_id", "status", "model_name")
+    ),
+    sa.Index(
+        "ix_agent_audit_log_turns", "position", sqlite_where=IS_TURN, postgresql_where=IS_TURN
     ),
 )
 

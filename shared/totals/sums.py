@@ -7,6 +7,7 @@ from operator import add, neg
 from typing import NamedTuple
 
 NANO = 10**9
+AMOUNT_UNITS = 10**8  # in an amount of 1
 MAX_LATENCY_MS = 10**9  # about 12 days; a longer one counts as this
 
 
@@ -37,6 +38,12 @@ class Totals(NamedTuple):
     """In the totals of a tool: its calls."""
     errors: int = 0
     """In the totals of a tool: its failed calls."""
+    actions: int = 0
+    """In the totals of a tool, as are the rest: its calls that do not only read."""
+    failed_actions: int = 0
+    amounts: int = 0
+    """Its actions that were done, and have an amount."""
+    amount_units: int = 0
 
     @classmethod
     def of_run(cls, *, failed: bool, latency_ms: object) -> "Totals":
@@ -61,6 +68,10 @@ class Totals(NamedTuple):
         return self.cost_nano_usd / NANO if self.priced else None
 
     @property
+    def amount(self) -> float | None:
+        return self.amount_units / AMOUNT_UNITS if self.amounts else None
+
+    @property
     def mean_latency_ms(self) -> float | None:
         return self.latency_us / self.timed / 1000 if self.timed else None
 
@@ -69,8 +80,9 @@ class Totals(NamedTuple):
         return self.correct + self.wrong + self.follow_up
 
 
-SUMS = Totals._fields[:-2]
-"""The fields that a run has whatever the label: all but a tool's `calls` and `errors`."""
+SUMS = Totals._fields[: Totals._fields.index("calls")]
+"""The fields that a run has whatever the label: all but those of a tool."""
+ACTION_SUMS = slice(Totals._fields.index("actions"), None)
 
 
 # A histogram is one integer with 32 bits for each bin, so that `+` and `-` merge histograms.

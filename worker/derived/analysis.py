@@ -24,6 +24,7 @@ from agentaudit.shared.policy.expressions import environment
 from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.runs.event import is_failure
 from agentaudit.shared.runs.run import COLUMNS, INSTRUCTIONS_KEYS, Run
+from agentaudit.shared.store.actions import ActionRow
 from agentaudit.shared.store.conversations import analysis_of, conversations_of
 from agentaudit.shared.store.facts import (
     KIND,
@@ -52,7 +53,7 @@ from agentaudit.shared.values.jsontext import Json
 from agentaudit.worker.derived import totals
 from agentaudit.worker.derived.kind import DerivedKind, LogKey
 
-VERSION = 5  # raise it when labels or totals would change
+VERSION = 6  # raise it when labels or totals would change
 
 MAX_LABELS = 1000  # of documents, and of tools, in one log
 MAX_META_LABELS = 200
@@ -100,6 +101,7 @@ class LogAnalysis(DerivedKind[Facts]):
         facts = Facts(row["position"], run.scenario_id, run.model_name, run.status, sums)
         facts.labels = dict.fromkeys(_plain_labels(run, analysis, sums), Calls())
         facts.labels |= _tool_labels(analysis)
+        facts.actions = list(_action_rows(analysis, facts))
         stored = read_whole_facts(connection, [log_id]).get(log_id) if unchanged else None
         _add_checks(facts, analysis, stored, unchanged)
         return facts
@@ -115,7 +117,7 @@ class LogAnalysis(DerivedKind[Facts]):
         totals.add_facts(connection, {key.id: facts for key, facts in results.items()})
 
     def rows(self, result: Facts) -> int:
-        return len(result.labels)
+        return len(result.labels) + 3 * len(result.actions)  # each has about two keys
 
     def remove(self, connection: sa.Connection, keys: Sequence[LogKey]) -> None:
         totals.remove_facts(connection, [key.id for key in keys])
@@ -222,6 +224,15 @@ def _tool_labels(analysis: Analysis) -> dict[Label, Calls]:
         for dimension, by_name in (("tool", tools), ("tool_error", failed))
         for name, calls in islice(by_name.items(), MAX_LABELS)
     }
+
+
+def _action_rows(analysis: Analysis, facts: Facts) -> Iterator[ActionRow]:
+    for place, action in enumerate(analysis.actions):
+        tool = action.call.name[:MAX_TOOL_NAME_LENGTH]
+        if place in analysis.counted and Label("tool", tool) in facts.labels:
+            did = (tool, action.effect, action.call.outcome, action.is_guess)
+            amount = None if action.amount is None else str(action.amount)
+            yield ActionRow(facts.position, place, *did, "\n".join(action.about), amount)
 
 
 def _document_labels(dimension: str, names: list[str]) -> list[Label]:

@@ -9,13 +9,14 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.intake.notes import VALUES as NOTE_VALUES
+from agentaudit.shared.store.actions import action_keys, key_rows, log_actions, totals_by_tool
 from agentaudit.shared.store.facts import (
     ANY_RUN,
     UNREVIEWED,
     Calls,
     Facts,
     Label,
-    add_labels,
+    add_rows,
     findings_text,
     latest_note,
     log_facts,
@@ -39,6 +40,7 @@ from agentaudit.shared.store.rollups import (
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import ID_BITS, logs
 from agentaudit.shared.totals.sums import (
+    ACTION_SUMS,
     SUMS,
     Totals,
     histogram_of,
@@ -65,6 +67,9 @@ _IS_IMPLIED = rollups.c.dimension.in_([ANY_RUN.dimension, "model_name", "status"
 )
 """The rollups of the labels that `Facts.all_labels` adds, which have no row of their own."""
 _DELETE = rollups.delete().where(*(column == sa.bindparam(column.name) for column in _KEY_COLUMNS))
+_DELETE_KEY = action_keys.delete().where(*(one == sa.bindparam(one.name) for one in action_keys.c))
+_OF_FACTS = (log_labels, log_actions, action_keys)
+_NO_ACTIONS = tuple(Totals())[ACTION_SUMS]
 
 
 def add_facts(connection: sa.Connection, by_log_id: Mapping[int, Facts]) -> None:
@@ -78,10 +83,15 @@ def add_facts(connection: sa.Connection, by_log_id: Mapping[int, Facts]) -> None
         rows.append({**keys, **sums, **names, "findings": findings_text(facts)})
         for label, calls in facts.labels.items():
             labels.append({"position": facts.position, **label._asdict(), **calls._asdict()})
-    if rows:
-        connection.execute(log_facts.insert(), rows)
-    if labels:
-        connection.execute(log_labels.insert(), labels)
+    actions = [row for facts in by_log_id.values() for row in facts.actions]
+    for table, values in (
+        (log_facts, rows),
+        (log_labels, labels),
+        (log_actions, [row._asdict() for row in actions]),
+        (action_keys, key_rows(actions)),
+    ):
+        if values:
+            connection.execute(table.insert(), values)
     _update_rollups(connection, by_log_id.values(), subtract=False)
 
 
@@ -90,8 +100,10 @@ def remove_facts(connection: sa.Connection, log_ids: Sequence[int]) -> None:
     found = read_facts(connection, among(connection, log_facts.c.log_id, log_ids))
     if not found:
         return
-    add_labels(connection, found)
-    for table in (log_facts, log_labels):
+    add_rows(connection, found)
+    if keys := key_rows(row for facts in found.values() for row in facts.actions):
+        connection.execute(_DELETE_KEY, keys)
+    for table in (log_facts, log_labels, log_actions):
         connection.execute(table.delete().where(among(connection, table.c.position, list(found))))
     _update_rollups(connection, found.values(), subtract=True)
 
@@ -106,8 +118,10 @@ def refresh_notes(connection: sa.Connection, log_ids: Sequence[int]) -> None:
 def is_damaged(connection: sa.Connection) -> bool:
     """Return whether facts have outlived their log, or the rollups are not their sum."""
     has_log = sa.exists().where(logs.c.id == log_facts.c.log_id)
-    has_facts = sa.exists().where(log_facts.c.position == log_labels.c.position)
-    for table, is_owned in ((log_facts, has_log), (log_labels, has_facts)):
+    has_facts = {
+        one: sa.exists().where(log_facts.c.position == one.c.position) for one in _OF_FACTS
+    }
+    for table, is_owned in ((log_facts, has_log), *has_facts.items()):
         if connection.scalar(sa.select(table.c.position).where(~is_owned).limit(1)) is not None:
             return True
     of_runs = sa.select(*map(sa.func.sum, summands(log_facts.c, SUMS)))
@@ -127,7 +141,7 @@ def is_damaged(connection: sa.Connection) -> bool:
 
 
 def clear(connection: sa.Connection) -> None:
-    for table in (log_facts, log_labels, rollups):
+    for table in (log_facts, *_OF_FACTS, rollups):
         connection.execute(table.delete())
 
 
@@ -182,8 +196,11 @@ def _changes(runs: Iterable[Facts]) -> dict[_Key, _Rollup]:
     for facts in runs:
         start = round_down(facts.position >> ID_BITS, QUARTER)
         sums, histogram = facts.totals[: len(SUMS)], histogram_of(facts.totals)
+        by_tool = totals_by_tool(facts.actions).items()
+        acted = {Label("tool", tool): tuple(one)[ACTION_SUMS] for tool, one in by_tool}
         for label, calls in facts.all_labels().items():
-            quarters[start, label, facts.scenario_id].append((*sums, *calls, histogram))
+            rollup = (*sums, *calls, *acted.get(label, _NO_ACTIONS), histogram)
+            quarters[start, label, facts.scenario_id].append(rollup)
     cells = defaultdict(list)
     for (start, (dimension, value), scenario_id), parts in quarters.items():
         rollup = _sum(parts)

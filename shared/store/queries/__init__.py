@@ -2,10 +2,11 @@
 
 from agentaudit.shared.store.queries.choices import Choices
 from agentaudit.shared.store.queries.filters import FilterError, Filters
+from agentaudit.shared.store.queries.paging import Page
 from agentaudit.shared.store.queries.reader import LogReader
 from agentaudit.shared.store.queries.search_query import match_spans
 from agentaudit.shared.store.queries.series import Bucket, TimeSeries
-from agentaudit.shared.store.queries.summaries import Page, Snippet, Summary
+from agentaudit.shared.store.queries.summaries import Snippet, Summary
 from agentaudit.shared.store.queries.totals_reader import Group, Groups, TotalsReader
 
 __all__ = [

@@ -60,6 +60,7 @@ CHEAP_COUNT = 20_000
 QUICK_COUNT = 1000  # for the list page, if the period holds more than `CHEAP_COUNT` runs
 QUICK_SEARCH_COUNT = 200  # a search pays far more for each
 
+_NOT_ROLLED_UP = (*IDS, "about")
 _ONE_PER_RUN = ("status", "model_name", "instructions", "feedback", "review")
 
 _OLDEST_HAS_FACTS = sa.select(
@@ -219,7 +220,7 @@ class CountPlanner:
         if self._searches or len(self._narrowing) > 1 or start >= end:
             return self.log_by_log
         for name, values in self._narrowing.items():
-            if by != "scenario" or name in IDS or (name in FLAGS and values != (YES,)):
+            if by != "scenario" or name in _NOT_ROLLED_UP or (name in FLAGS and values != (YES,)):
                 return self.log_by_log
             if len(values) > 1 and name not in _ONE_PER_RUN:  # a run would be counted twice
                 return self.log_by_log
@@ -255,7 +256,7 @@ class CountPlanner:
     def _max_count(self) -> int:
         if not self._quick:
             return MAX_COUNT
-        if not self._searches and any(name in IDS for name in self._narrowing):
+        if not self._searches and any(name in _NOT_ROLLED_UP for name in self._narrowing):
             return CHEAP_COUNT  # one user's runs do not grow with the database
         if self._rollups.count_runs() + self.pending <= CHEAP_COUNT:
             return CHEAP_COUNT

@@ -6,9 +6,11 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from datetime import datetime, tzinfo
+from functools import partial
 from typing import NamedTuple
 
 from agentaudit.shared.files.tables import escape_cell
+from agentaudit.shared.store.queries.actions import ActionItem
 from agentaudit.shared.store.tables import AgentAuditLog
 from agentaudit.shared.values import jsontext
 
@@ -33,12 +35,14 @@ def _json_lines(logs: Iterable[AgentAuditLog], zone: tzinfo) -> Iterator[bytes]:
         yield line + b"\n"
 
 
-def _csv(logs: Iterable[AgentAuditLog], zone: tzinfo) -> Iterator[bytes]:
+def _csv(
+    names: list[str], time_name: str, items: Iterable[object], zone: tzinfo
+) -> Iterator[bytes]:
     # Without the mark, Excel guesses a local encoding.
-    yield codecs.BOM_UTF8 + _csv_row([*_NAMES, "created_at_local"])
-    for log in logs:
-        cells = [_cell(getattr(log, name)) for name in _NAMES]
-        yield _csv_row([*cells, _local_time(log.created_at, zone)])
+    yield codecs.BOM_UTF8 + _csv_row([*names, f"{time_name}_local"])
+    for item in items:
+        cells = [_cell(getattr(item, name)) for name in names]
+        yield _csv_row([*cells, _local_time(getattr(item, time_name), zone)])
 
 
 def _local_time(moment: datetime, zone: tzinfo) -> str:
@@ -62,12 +66,13 @@ def _cell(value: object) -> str:
         return value.isoformat().replace("+00:00", "Z")
     if isinstance(value, str):
         return escape_cell(value)
-    if type(value) is float and value >= 0:  # a duration, which may be rounded
+    if type(value) is float:  # a duration or an amount, which is meant as a number
         return jsontext.dump(value)
     return escape_cell(jsontext.dump(value))
 
 
 FORMATS = {
     "jsonl": Format("application/x-ndjson", _json_lines),
-    "csv": Format("text/csv", _csv),
+    "csv": Format("text/csv", partial(_csv, _NAMES, "created_at")),
 }
+actions_csv = partial(_csv, [field.name for field in fields(ActionItem)], "at")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, time, tzinfo
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 from zoneinfo import ZoneInfo
 
 from pydantic import (
@@ -20,10 +20,12 @@ from pydantic import (
 
 from agentaudit.shared.checks.checks import finding_names
 from agentaudit.shared.errors import AuditError
+from agentaudit.shared.runs.calls import Effect
 from agentaudit.shared.store.facts import MAX_META_KEY_LENGTH, META
 from agentaudit.shared.values.times import parse_time
 
 LAST_POSITION = 2**63 - 1
+AFTER_CALLS = 10**9 - 1  # more than a log has
 MAX_VALUES = 100  # of one filter, and of metadata keys
 
 SINGLE = ("q", "deep", "failed", "flagged", "unpriced", "tz", "since", "until", "limit", "cursor")
@@ -31,8 +33,15 @@ SINGLE = ("q", "deep", "failed", "flagged", "unpriced", "tz", "since", "until", 
 
 _MAY_BE_EMPTY = ("deep", "tz", "limit", "cursor")
 _SIMILAR = 0.65  # as `model` is to `model_name`
-_CURSOR = re.compile(r"(older|newer)-([0-9]{1,19})")
+_CURSOR = re.compile(r"(older|newer)-([0-9]{1,19})(?:\.([0-9]{1,9}))?")
 _LOST_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d(?::?\d\d)?)$")  # a bare + in a URL is a space
+
+
+class Place(NamedTuple):
+    """Where an item of a list lies. A cursor lies just before one."""
+
+    position: int
+    call: int
 
 
 class FilterError(AuditError):
@@ -72,6 +81,9 @@ _FindingName = Annotated[
 ]
 
 
+Outcome = Literal["done", "failed", "unknown"]
+
+
 class Filters(BaseModel):
     """Which logs are wanted. A log must meet every filter, by any one of that filter's values."""
 
@@ -86,6 +98,7 @@ class Filters(BaseModel):
     conversation_id: Texts = Field((), description="The conversation's id.")
     user_id: Texts = Field((), description="The user's id.")
     event_id: Texts = Field((), description="The event's id.")
+    about: Texts = Field((), description="A whole id, address, URL or path in a tool's call.")
     failed: bool | None = Field(None, description="Whether the run counts as failed.")
     flagged: bool | None = Field(None, description="Whether a finding makes the run suspect.")
     unpriced: bool | None = Field(None, description="Whether a model call has no known price.")
@@ -175,10 +188,12 @@ class Filters(BaseModel):
         return _zone(self.tz)
 
     @property
-    def start(self) -> tuple[int | None, bool]:
-        """The position that the page starts beyond, and whether it runs towards newer logs."""
-        direction, _, position = self.cursor.partition("-")
-        return int(position) if position else None, direction == "newer"
+    def start(self) -> tuple[Place | None, bool]:
+        """Where the page starts, and whether it runs towards newer logs."""
+        if not (found := _CURSOR.fullmatch(self.cursor)):
+            return None, False
+        newer = found[1] == "newer"
+        return Place(int(found[2]), int(found[3] or (AFTER_CALLS if newer else 0))), newer
 
     @field_validator("meta")
     @classmethod
@@ -223,8 +238,25 @@ class Filters(BaseModel):
         return cursor
 
 
-def cursor_at(position: int, newer: bool) -> str:
-    return f"{'newer' if newer else 'older'}-{position}"
+class ActionFilters(Filters):
+    """Which actions are wanted. `tool`, `about` and a call's `finding` choose among the calls."""
+
+    effect: Annotated[tuple[Literal[Effect, "all"], ...], _AnyOf] = Field(
+        (), description="By default write and unknown."
+    )
+    outcome: Annotated[tuple[Outcome, ...], _AnyOf] = Field((), description="How the call ended.")
+
+    @property
+    def effects(self) -> tuple[str, ...]:
+        return get_args(Effect) if "all" in self.effect else self.effect or ("write", "unknown")
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        return self.outcome or get_args(Outcome)
+
+
+def cursor_at(position: int, newer: bool, call: int = 0) -> str:
+    return f"{'newer' if newer else 'older'}-{position}.{call}"
 
 
 def _zone(name: str) -> tzinfo:

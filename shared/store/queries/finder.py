@@ -1,5 +1,6 @@
 """Finds the logs that meet the filters and lie within a scope, in order of position."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -8,6 +9,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.access.scope import Scope
 from agentaudit.shared.runs.event import NEVER_FAILED, read_status
+from agentaudit.shared.store.actions import action_key, action_keys
 from agentaudit.shared.store.facts import (
     IS_FAILED,
     META,
@@ -35,7 +37,7 @@ _LABELS = ("finding", "document", "relied_on", "instructions", "feedback", "revi
 _SAMPLE = 200  # index entries read to judge how common a value is
 _STATUSES = distinct_values(logs.c.status)
 _ALIASES: dict[sa.FromClause, sa.FromClause] = {
-    table: table.alias() for table in (logs, log_tools, log_labels)
+    table: table.alias() for table in (logs, log_tools, log_labels, action_keys)
 }
 
 
@@ -73,11 +75,11 @@ class Lookup:
 
     table: sa.FromClause
     column: str
-    values: tuple[str, ...]
+    values: tuple[str | int, ...]
     dimension: str = ""
     """Of a label."""
 
-    def chosen(self, table: sa.FromClause, values: tuple[str, ...]) -> list[Condition]:
+    def chosen(self, table: sa.FromClause, values: tuple[str | int, ...]) -> list[Condition]:
         """Return the tests of a row of the index's table, or of an alias of it."""
         column = table.c[self.column]
         tests = [column == values[0] if len(values) == 1 else column.in_(values)]
@@ -97,6 +99,21 @@ class Lookup:
         return self.has(logs.c.position)
 
 
+@dataclass(frozen=True, eq=False)
+class InConversation(Lookup):
+    """The index of the logs that have a `conversation_id`."""
+
+    table: sa.FromClause = logs
+    column: str = "conversation_id"
+    values: tuple[str, ...] = ("",)
+
+    def chosen(self, table: sa.FromClause, values: tuple[str | int, ...]) -> list[Condition]:
+        return [table.c.conversation_id != sa.literal_column("''")]  # as the index has it
+
+    def condition(self) -> Condition:
+        return ~super().condition()
+
+
 class LogFinder:
     """Applies every filter but the search. It walks one filter's index, and tests the others."""
 
@@ -113,6 +130,13 @@ class LogFinder:
             self._checks.append(logs.c.created_at >= filters.since)
         if filters.until:
             self._checks.append(logs.c.created_at <= filters.until)
+
+    def also(self, lookup: Lookup, drives: bool = False) -> Self:
+        """Return a finder of those that another index lists too. If it `drives`, it is walked."""
+        narrowed = copy(self)
+        narrowed._lookups = [*self._lookups, lookup]
+        narrowed._driver = lookup if drives else narrowed._sparsest()
+        return narrowed
 
     def bounds(self, beyond: int | None = None, ascending: bool = False) -> PositionRange:
         """Return the positions of the filters' period, beyond a position if one is given."""
@@ -156,6 +180,8 @@ class LogFinder:
             self._lookups.append(Lookup(logs, name, values))
         elif name == "tool":
             self._lookups.append(Lookup(log_tools, "name", values))
+        elif name == "about":
+            self._lookups.append(Lookup(action_keys, "key", tuple(map(action_key, values))))
         elif name == "failed":
             self._add_failed(values == (YES,))
         elif name == UNREVIEWED.dimension and UNREVIEWED.value in values:  # no label says so
@@ -178,7 +204,10 @@ class LogFinder:
 
     @cached_property
     def _driver(self) -> Lookup | None:
-        """The lookup whose logs lie furthest apart, so that the fewest are read in vain."""
+        return self._sparsest()
+
+    def _sparsest(self) -> Lookup | None:
+        """Return the lookup whose logs lie furthest apart, so that the fewest are read in vain."""
         if len(self._lookups) < 2:
             return next(iter(self._lookups), None)
 
@@ -230,6 +259,7 @@ def _stored_spellings(connection: sa.Connection, filters: Filters) -> dict[str, 
         given[name] = list(spellings(connection, name, *getattr(filters, name)))
     for name in ("tool", "tool_error"):
         given[name] = [clean_text(text)[:MAX_TOOL_NAME_LENGTH] for text in getattr(filters, name)]
+    given["about"] = [clean_text(text).strip() for text in filters.about]
     given["model_name"] = [clean_text(text) for text in filters.model_name]
     given["status"] = [read_status(clean_text(text), "") for text in filters.status]
     for name in _LABELS:

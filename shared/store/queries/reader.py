@@ -14,18 +14,22 @@ from agentaudit.shared.runs.conversation import Conversation
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.store.conversations import read_conversation
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
+from agentaudit.shared.store.queries.actions import ActionItem, action_page
 from agentaudit.shared.store.queries.choices import (
     Choices,
     all_choices,
     scoped_choices,
     version_dimensions,
 )
-from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters, cursor_at
+from agentaudit.shared.store.queries.conversation_list import ConversationItem, conversation_page
+from agentaudit.shared.store.queries.counting import CountPlanner
+from agentaudit.shared.store.queries.filters import ActionFilters, Filters, Place
 from agentaudit.shared.store.queries.finder import LogFinder, has_row
+from agentaudit.shared.store.queries.paging import Page, read_page
 from agentaudit.shared.store.queries.search_query import SearchQuery
 from agentaudit.shared.store.queries.searching import Found, Matches, holds_words
 from agentaudit.shared.store.queries.series import TimeSeries
-from agentaudit.shared.store.queries.summaries import Page, Summary, add_snippets, read_summaries
+from agentaudit.shared.store.queries.summaries import Summary, add_snippets, read_summaries
 from agentaudit.shared.store.queries.totals_reader import TotalsReader
 from agentaudit.shared.store.records import notes_as_json
 from agentaudit.shared.store.rows import (
@@ -64,7 +68,7 @@ class LogReader:
         self._connection = connection
         self._scope = scope
 
-    def page(self, filters: Filters) -> Page:
+    def page(self, filters: Filters) -> Page[Summary]:
         """Return the page of matches that the filters' cursor points to."""
         return self._page(Matches(self._finder(filters)))
 
@@ -73,12 +77,22 @@ class LogReader:
         with _in_snapshot(self._connection):
             return TotalsReader(Matches(self._finder(filters)), quick=True).series()
 
-    def page_with_series(self, filters: Filters) -> tuple[Page, TimeSeries]:
+    def page_with_series(self, filters: Filters) -> tuple[Page[Summary], TimeSeries]:
         """Return `page` and `series` as of one moment. A search is made only once."""
         with _in_snapshot(self._connection):
             matches = Matches(self._finder(filters))
             series = TotalsReader(matches, quick=True).series()  # first, since it finds more
             return self._page(matches), series
+
+    def actions(self, filters: ActionFilters) -> Page[ActionItem]:
+        return action_page(self._finder(filters), filters)
+
+    def conversations(self, filters: Filters) -> Page[ConversationItem]:
+        return conversation_page(self._finder(filters), self._finder())
+
+    def pending(self, filters: Filters) -> int:
+        """Count the logs of the period that wait for analysis, whether or not they match."""
+        return CountPlanner(Matches(self._finder(filters)), quick=True).pending
 
     def get(self, log_id: int) -> AgentAuditLog | None:
         if not _is_valid_id(log_id):
@@ -182,27 +196,26 @@ class LogReader:
                 return
             start = found[-1] if stopped_at is None else stopped_at
 
-    def _page(self, matches: Matches) -> Page:
+    def stream_actions(self, filters: ActionFilters) -> Iterator[ActionItem]:
+        """Yield every action that matches, newest first, with no transaction open."""
+        cursor: str | None = ""
+        while cursor is not None:
+            page = self.actions(
+                filters.model_copy(update={"cursor": cursor, "limit": _EXPORT_STEP})
+            )
+            self._connection.rollback()
+            self._before_export([item.log_id for item in page.items])
+            yield from page.items
+            cursor = page.next_cursor
+
+    def _page(self, matches: Matches) -> Page[Summary]:
         filters = matches.finder.filters
-        start, newer = filters.start
-        found, stopped_at = matches.find(matches.finder.bounds(start, newer), filters.limit + 1)
-        shown = found[: filters.limit]
-        onward = back = None
-        if len(found) > len(shown):
-            onward = cursor_at(shown[-1], newer)
-        elif stopped_at is not None:
-            onward = cursor_at(stopped_at, newer)
-        if start is not None:  # the way back includes the log at the cursor itself
-            step = 1 if newer else -1
-            back = cursor_at(min(max(start + step, 0), LAST_POSITION), not newer)
-        summaries = read_summaries(self._connection, sorted(shown, reverse=True))
+        page = read_page(matches, lambda positions: ((Place(one, 0), one) for one in positions))
+        summaries = read_summaries(self._connection, page.items)
         add_snippets(self._connection, summaries, SearchQuery(filters.q), filters.deep)
-        states = self._check(_affordable(self._connection, shown))
+        states = self._check(_affordable(self._connection, page.items))
         items = [replace(s, integrity=states.get(s.id, "unchecked")) for s in summaries.values()]
-        timed_out = stopped_at is not None
-        if newer:
-            return Page(items, back, onward, timed_out)
-        return Page(items, onward, back, timed_out)
+        return page.holding(items)
 
     def _check(self, positions: list[int]) -> dict[int, IntegrityState]:
         return IntegrityChecker(self._connection, self._keys).check_logs(positions)

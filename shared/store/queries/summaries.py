@@ -57,20 +57,6 @@ class Summary:
     integrity: IntegrityState = "unchecked"
 
 
-@dataclass(frozen=True)
-class Page:
-    """Logs, newest first.
-
-    If `partial`, a search that reads whole logs has used up its time: the page may be short or
-    empty, and its cursor carries on from where the search stopped.
-    """
-
-    items: list[Summary]
-    next_cursor: str | None
-    previous_cursor: str | None
-    partial: bool
-
-
 _CUT = ("scenario_name", "user_input", "final_answer", "error_message")
 _NAMES = [field.name for field in fields(Summary) if field.name in logs.c]
 _COLUMNS = [

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from agentaudit.shared.store.actions import totals_by_tool
 from agentaudit.shared.store.facts import MAX_META_KEY_LENGTH, META, Facts, log_facts, log_labels
+from agentaudit.shared.store.queries.actions import rows_meant
 from agentaudit.shared.store.queries.counting import CountPlan, CountPlanner
 from agentaudit.shared.store.queries.finder import Condition
 from agentaudit.shared.store.queries.searching import Matches
@@ -26,7 +28,7 @@ from agentaudit.shared.store.queries.series import (
 )
 from agentaudit.shared.store.rollups import DAY, QUARTER, joined, rollups, round_down, summands
 from agentaudit.shared.store.tables import ID_BITS
-from agentaudit.shared.totals.sums import SUMS, Totals
+from agentaudit.shared.totals.sums import Totals
 
 GROUP_BY = ("day", "scenario", "model", "tool", "document", "instructions", "status", "finding")
 """What totals can be grouped by, besides `meta.KEY`."""
@@ -132,6 +134,10 @@ class TotalsReader:
         cut_off = None if found else limit + 1
         for key, totals in self._sum_groups(plan, by, wanted, cut_off).items():
             found[key] = found[key].plus(totals)
+        if by == "tool":
+            for key, totals in self._actions_of_single_logs.items():
+                if key in found:
+                    found[key] = found[key].plus(totals)
         largest = sorted(found, key=lambda key: (-found[key].runs, key))[:limit]
         relied_on = self._relied_on(plan, largest) if by == "document" else {}
         items = [Group(key, found[key], relied_on.get(key, 0)) for key in largest]
@@ -158,6 +164,10 @@ class TotalsReader:
         return TimeSeries(
             self.total, self.complete, self.pending, *percentiles(all_parts), buckets, width
         )
+
+    @cached_property
+    def _actions_of_single_logs(self) -> dict[str, Totals]:
+        return totals_by_tool(rows_meant(self._finder, self._planner.plan("tool").positions))
 
     def _sum_groups(
         self,
@@ -190,10 +200,10 @@ class TotalsReader:
     def _select_single_logs(
         self, plan: CountPlan, by: str, wanted: _KeyTest, names: Sequence[str]
     ) -> sa.Select[Any]:
-        columns: dict[str, Any] = {name: log_facts.c[name] for name in SUMS}
+        zero = sa.literal_column("0", sa.Integer)
+        columns: dict[str, Any] = {name: log_facts.c.get(name, zero) for name in Totals._fields}
         if by in _COLUMN_OF:
             key = log_facts.c[_COLUMN_OF[by]]
-            columns["calls"] = columns["errors"] = sa.literal_column("0", sa.Integer)
             query = sa.select(key.label("key"))
         else:
             key = log_labels.c.value

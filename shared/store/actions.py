@@ -1,0 +1,92 @@
+"""What each call of a log did, as derived data: a row for each call, and keys that find its log."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from hashlib import blake2b
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.tables import schema
+from agentaudit.shared.totals.sums import AMOUNT_UNITS, Totals
+
+log_actions = sa.Table(
+    "log_action",
+    schema,
+    sa.Column("position", sa.BigInteger, primary_key=True),
+    sa.Column("call", sa.Integer, primary_key=True),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("tool", "effect", "outcome")),
+    sa.Column("is_guess", sa.Boolean, nullable=False),
+    sa.Column("ids", sa.Text, nullable=False),
+    sa.Column("amount", sa.Text),
+    sqlite_with_rowid=False,
+)
+
+# The only index of calls. A key is a digest, so a long URL takes no more room than an order's id.
+action_keys = sa.Table(
+    "log_action_key",
+    schema,
+    sa.Column("key", sa.BigInteger, primary_key=True),
+    sa.Column("position", sa.BigInteger, primary_key=True),
+    sqlite_with_rowid=False,
+)
+
+ANY_TOOL = ""
+
+
+class ActionRow(NamedTuple):
+    """A row of `log_actions`. Calls that only read have one too."""
+
+    position: int
+    call: int
+    tool: str
+    effect: str
+    outcome: str
+    is_guess: bool
+    ids: str
+    """`Action.about`, a line for each."""
+    amount: str | None
+    """As text, since SQLite has no exact decimals."""
+
+    @property
+    def about(self) -> list[str]:
+        return self.ids.splitlines()
+
+    def totals(self) -> Totals:
+        is_summed = self.outcome == "done" and self.amount is not None
+        return Totals(
+            actions=1,
+            failed_actions=int(self.outcome == "failed"),
+            amounts=int(is_summed),
+            amount_units=round(Decimal(self.amount or 0) * AMOUNT_UNITS) if is_summed else 0,
+        )
+
+
+def action_key(*parts: str) -> int:
+    """Return the key of an id, or of a tool with an effect and an outcome."""
+    return int.from_bytes(blake2b(json.dumps(parts).encode(), digest_size=8).digest(), signed=True)
+
+
+def key_rows(rows: Iterable[ActionRow]) -> list[dict[str, int]]:
+    """Return the rows of `action_keys` that go with these."""
+    keyed: set[tuple[int, tuple[str, ...]]] = set()
+    for row in rows:
+        keyed.update((row.position, (one,)) for one in row.about)
+        keyed.update((row.position, (one, row.effect, row.outcome)) for one in (ANY_TOOL, row.tool))
+    return [{"key": action_key(*parts), "position": position} for position, parts in keyed]
+
+
+def read_action_rows(connection: sa.Connection, positions: Sequence[int]) -> list[ActionRow]:
+    query = sa.select(log_actions).where(among(connection, log_actions.c.position, positions))
+    return list(map(ActionRow._make, connection.execute(query).all()))
+
+
+def totals_by_tool(rows: Iterable[ActionRow]) -> dict[str, Totals]:
+    parts = defaultdict(list)
+    for row in rows:
+        if row.effect != "read":
+            parts[row.tool].append(row.totals())
+    return {tool: Totals.sum(parts[tool]) for tool in parts}
