@@ -48,9 +48,11 @@ def guess_effect(name: str) -> Effect:
 
 
 def _kind(word: str) -> str:
-    if word not in _KINDS and word[:2] in ("re", "un") and _KINDS.get(word[2:]) in _WRITES:
+    if word in _KINDS:
+        return _KINDS[word]
+    if word[:2] in ("re", "un") and _KINDS.get(word[2:]) in _WRITES:
         return "write"
-    return _KINDS.get(word, "other")
+    return "subjects" if re.search("[^s]s$", word) else "other"
 
 
 def _reading_word(kinds: list[str]) -> int | None:

@@ -188,7 +188,8 @@ def _first_of_each_name(findings: Iterable[Finding]) -> Iterator[Finding]:
     seen: Counter[tuple[str, bool]] = Counter()
     for finding in findings:
         seen[finding.name, finding.checked] += 1
-        if seen[finding.name, finding.checked] <= MAX_FINDINGS:
+        is_listed = finding.checked and finding.call is not None  # with its action
+        if is_listed or seen[finding.name, finding.checked] <= MAX_FINDINGS:
             yield finding
 
 

@@ -48,6 +48,8 @@ def listed(web):
 )
 def test_every_count_leads_to_exactly_its_runs(shop, visit, listed, query):
     page = visit(f"/audit/overview?{query}")
+    for panel in page.select("#by-action"):  # its counts lead to actions
+        panel.decompose()
     links = {link["href"]: link for link in page.select("a[data-figure]") if "%" not in link.text}
     links |= {link["href"]: link for link in page.select("a[data-figure]:has(.count)")}
     assert len(links) > 5

@@ -17,10 +17,12 @@ from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.queries import conversation_list, paging
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker.derived.builder import Builder
+from agentaudit.worker.removal.remover import Remover
+from agentaudit.worker.removal.selection import Selection
 from agentaudit.worker.tokens import create_token
 from tests.events import event
 
-START = datetime(2026, 3, 1, tzinfo=UTC)
+START = datetime(2024, 3, 1, tzinfo=UTC)
 EFFECTS = {"issue_refund": "write", "cancel_order": "write", "get_order": "read", "Bash": "unknown"}
 ENDINGS = {"done": {"result": "ok"}, "failed": {"error": "No."}, "unknown": {}}
 
@@ -118,7 +120,7 @@ def test_about_is_a_filter_of_runs(web, calls):
 
 
 @pytest.mark.parametrize(
-    "query", ["", "since=2026-03-02T00:50:01Z", "about=W101", "finding=tool_error", "tool=Bash"]
+    "query", ["", "since=2024-03-02T00:50:01Z", "about=W101", "finding=tool_error", "tool=Bash"]
 )
 def test_each_total_is_that_of_the_actions_behind_it(web, calls, query):
     groups = web.get(f"/api/v1/stats?group_by=tool&{query}").json["groups"]
@@ -144,7 +146,7 @@ def test_each_total_is_that_of_the_actions_behind_it(web, calls, query):
 
 
 def test_notes_rebuilds_and_erasure_keep_the_rows_in_step(
-    web, calls, engine, add_note, analyse, erase
+    web, calls, engine, add_note, analyse, context
 ):
     def state():
         return walk(web, {"about": "W101"}), web.get("/api/v1/stats?group_by=tool").json["groups"]
@@ -157,8 +159,7 @@ def test_notes_rebuilds_and_erasure_keep_the_rows_in_step(
     Builder(Settings.load(), engine).start_rebuilds(everything=True)
     analyse()
     assert state() == before
-    for log in web.get("/api/v1/logs").json["items"]:
-        erase(log["id"])
+    list(Remover(context).remove(Selection.older_than(0, "prune")))
     with engine.connect() as connection:
         assert [connection.execute(sa.select(t)).all() for t in (log_actions, action_keys)] == [
             [],
@@ -174,6 +175,13 @@ def test_a_call_that_waited_for_approval_is_listed_once(web, store, analyse):
     store(event("b", conversation_id="c", tool_calls=[done]))
     analyse()
     assert [one["event_id"] for one in web.get("/api/v1/actions").json["items"]] == ["b"]
+
+
+def test_every_one_of_very_many_calls_keeps_its_finding(web, store, analyse):
+    store(event(user_input="W100", tool_calls=[call("cancel_order", outcome="failed")] * 150))
+    analyse()
+    items = web.get("/api/v1/actions?finding=tool_error&limit=200").json["items"]
+    assert [one["findings"] for one in items] == [["tool_error"]] * 150
 
 
 def test_the_csv_has_every_match_and_text_stays_text(web, store, analyse):
@@ -216,7 +224,7 @@ def test_a_token_sees_only_its_scenarios_turns(web, engine, store, analyse):
 
 def test_each_conversation_is_listed_once_with_the_figures_of_all_its_turns(web, calls, add_note):
     add_note(next(one["event_id"] for one in calls if one["conversation_id"]), "review", "wrong")
-    for query in ("", "about=W101", "until=2026-03-04", "q=cancel_order"):
+    for query in ("", "about=W101", "until=2024-03-04", "q=cancel_order"):
         logs = web.get(f"/api/v1/logs?{query}").json["items"]
         rows = rows_of(web, f"/audit/conversations?limit=2&{query}")
         names = [row.select_one(".name").text for row in rows]

@@ -95,4 +95,4 @@ def test_runs_with_very_many_tools_are_stored_a_few_at_a_time(store, context, en
     Builder(context.settings, engine).build_some()
     with engine.connect() as connection:
         tools = sa.select(sa.func.count()).where(log_labels.c.dimension == "tool")
-        assert connection.scalar(tools) in (3000, 4000)
+        assert connection.scalar(tools) in (1000, 2000)
