@@ -17,7 +17,7 @@ from agentaudit.shared.store.omissions import note_owners
 from agentaudit.shared.store.spellings import identity, keyed, spellings
 from agentaudit.shared.store.tables import logs, position_of
 from agentaudit.shared.values import jsontext
-from agentaudit.worker import derived, repeats, tombstones
+from agentaudit.worker import derived, growth, repeats, tombstones
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.records import write_waiting_notes
@@ -59,7 +59,8 @@ def write_logs(
     are_erased = tombstones.are_erased(connection, context.signer, [draft.row for draft in drafts])
     ledger = Ledger(connection, context.signer)
     now = datetime.now(UTC)
-    rows, computed, outcomes = [], {}, []
+    rows: list[dict[str, Any]] = []
+    computed, outcomes = {}, []
 
     def compare(key: str, sent: dict[str, Any]) -> Outcome | None:
         earlier = known.get(key)
@@ -68,7 +69,13 @@ def write_logs(
     for draft, erased in zip(drafts, are_erased, strict=True):
         key = identity(connection, "event_id", draft.row["event_id"])
         sent, outcome = draft.row, compare(key, draft.row)
-        if outcome and outcome.kind == "failed" and repeats.is_late(connection, known[key], sent):
+        if outcome and growth.is_transcript(sent):
+            outcome = Outcome("repeated", outcome.log_id)
+            if rest := growth.gained(connection, sent, known[key], rows):
+                draft = Draft(sent | rest.to_row(), derived.compute(rest))
+                sent, key, outcome = draft.row, rest.event_id, None
+                erased |= tombstones.are_erased(connection, context.signer, [sent])[0]
+        elif outcome and outcome.kind == "failed" and repeats.is_late(connection, known[key], sent):
             sent = sent | {"event_id": repeats.late_id(known[key], sent)}
             key = identity(connection, "event_id", sent["event_id"])
             known |= _stored(connection, [sent["event_id"]])

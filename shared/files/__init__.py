@@ -1,7 +1,7 @@
-"""Reads the files that people have: events, flat records, chats and traces, as JSON or CSV."""
+"""Reads the files that people have: events, flat records, chats, traces and transcripts."""
 
 from agentaudit.shared.files.names import field_named
-from agentaudit.shared.files.reader import FileReader
-from agentaudit.shared.files.records import Options, Refusal
+from agentaudit.shared.files.paths import PathReader
+from agentaudit.shared.files.records import Options
 
-__all__ = ["FileReader", "Options", "Refusal", "field_named"]
+__all__ = ["Options", "PathReader", "field_named"]

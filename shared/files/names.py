@@ -9,7 +9,7 @@ from pathlib import Path
 from agentaudit.shared.formats.messages import read_messages
 from agentaudit.shared.formats.turns import read_turn
 from agentaudit.shared.runs.call_errors import is_no_error
-from agentaudit.shared.values.aliases import Aliases, as_list, as_number, decoded
+from agentaudit.shared.values.aliases import Aliases, as_list, as_number, decoded, display, label
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.text import free_name
 from agentaudit.shared.values.times import fold
@@ -199,7 +199,10 @@ def _join_columns(fields: Fields) -> None:
 
 def _open_payloads(fields: Fields, rest: Fields, sources: dict[str, str]) -> None:
     """Find the question and the result where a record holds a whole request and its reply."""
-    if sources.get("user_input", "user_input") != "user_input":
+    if sources.get("user_input", "input") == "input" and label(rest, "instruction"):
+        about = display(fields.get("user_input") or "")  # Alpaca's form: a task, and its text
+        fields["user_input"] = f"{rest.pop('instruction')}\n\n{about}".strip()
+    elif sources.get("user_input", "user_input") != "user_input":
         _open_input(fields, rest, sources["user_input"])
     has_answer = "answer" in fields or "agent_result" in fields
     if "messages" in sources and has_answer and "user_input" not in fields:  # a gateway's log

@@ -5,15 +5,19 @@ import hashlib
 import sys
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile, tee
+from types import ModuleType
 from typing import BinaryIO
 
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.files.adapters import Adapter, Draft, Fit, UnknownFormatError, has_outcome
-from agentaudit.shared.files.names import Fields
+from agentaudit.shared.files.json_values import Parsed
+from agentaudit.shared.files.names import Fields, is_event
 from agentaudit.shared.files.recognition import Candidate, Recogniser
 from agentaudit.shared.files.records import Options, Record, Refusal, parse
 from agentaudit.shared.files.text import FileText
+from agentaudit.shared.files.transcripts import reader_of
+from agentaudit.shared.formats.sessions import AgentThread
 from agentaudit.shared.intake.intake import Intake
 from agentaudit.shared.runs.event import Event, is_unread
 from agentaudit.shared.system.settings import Settings
@@ -23,6 +27,7 @@ from agentaudit.shared.values.jsontext import Json
 EventAtLine = tuple[int, Event]
 
 _SAMPLE_RECORDS = 100
+_HEAD = 20
 
 
 class FileReader:
@@ -37,6 +42,34 @@ class FileReader:
         self._ids = _ContentIds()
         self._summary = _Summary()
         self._is_recognised = False
+        self.head: list[Fields] = []
+        """Its first records."""
+        self.program: ModuleType | None = None
+        """The reader of the coding agent whose transcript it is, if it is one."""
+        self._values: Iterable[Parsed] = ()
+        try:
+            self._look_ahead()
+        except InvalidEventError as error:
+            self._values = [Parsed(1, error)]
+
+    def _look_ahead(self) -> None:
+        self._summary.syntax, values = parse(self._text, self._options, self._max_bytes)
+        self._values, ahead = tee(values)
+        records = (one.value for one in islice(ahead, _HEAD) if isinstance(one.value, dict))
+        self.head = list(takewhile(lambda record: not is_event(record), records))
+        if not self._options.fields:
+            self.program = reader_of(self.head)
+
+    def read_transcript(self, threads: list[AgentThread]) -> Iterator[Refusal]:
+        """Add the file's threads to these, and yield each line that is not JSON."""
+        lines = []
+        for line, value, _ in self._values:
+            if isinstance(value, dict):
+                lines.append(value)
+            elif isinstance(value, InvalidEventError):
+                yield Refusal(line, str(value))
+        if self.program:
+            threads += self.program.threads(lines)
 
     def read(self) -> Iterator[EventAtLine | Refusal]:
         """Yield each event, and each bad record. A file with no run is refused just once."""
@@ -62,8 +95,7 @@ class FileReader:
         return self._summary.notes(self._options, self._text.encoding)
 
     def _results(self) -> Iterator[EventAtLine | Refusal]:
-        self._summary.syntax, values = parse(self._text, self._options, self._max_bytes)
-        records = chain.from_iterable(map(self._recogniser.candidates, values))
+        records = chain.from_iterable(map(self._recogniser.candidates, self._values))
         start = yield from self._start(records)
         sample = [one for one in start if isinstance(one, Candidate)]
         file_format = self._recogniser.format_of(sample, lambda record: not self._trial(record))

@@ -108,7 +108,10 @@ _MESSAGE_KEYS = frozenset({"instructions", "executed_tools"}).union(
 )
 _BLOCK_KEYS = _TYPE.keys.union(_TEXT.keys, ("parsed", "parsed_output"))
 # How frameworks open a tool's result that they send in the user's name.
-_OBSERVATIONS = ("Observation:", "Tool result:", "<tool_response>")
+_OBSERVATIONS = (
+    *("Observation:", "OBSERVATION:", "Tool result:", "EXECUTION RESULT of", "<observation>"),
+    *("<tool_response>", "<tool_result>", "<function_results>", "<returncode>"),
+)
 _THINK_OPEN = (  # Open WebUI writes <details type="reasoning"><summary>Thought for 4 seconds
     r"<(think|thinking|thought|reasoning|details)"
     r"(?:(?<!details)>| type=.reasoning[^<>]*+>(?:\s*+<summary>[^<]*+</summary>)?)"

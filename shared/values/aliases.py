@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Set
+from functools import cache
 
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
@@ -76,6 +77,14 @@ class Aliases:
             if (number := as_number(value)) is not None:
                 return number
         return None
+
+
+_aliases = cache(Aliases)
+
+
+def label(item: Json, names: str) -> str:
+    """Return the text under the first of these names, as `Aliases` reads them, or else nothing."""
+    return _aliases(names).label(item) if isinstance(item, dict) else ""
 
 
 def by_word(**groups: str) -> dict[str, str]:

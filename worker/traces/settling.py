@@ -193,7 +193,8 @@ def _next_phase(trace: StagedTrace, spans: list[Span], assembled: AssembledTrace
         return Phase.OPEN
     # Content that is sent as log records comes from another exporter, on its own schedule.
     settings = (event["metadata"]["otel"].get("content_missing") for event in assembled.events)
-    if "model" in assembled.kinds and not trace.awaited_content and capture_setting("") in settings:
+    may_come = not {capture_setting(""), capture_setting("claude_code")}.isdisjoint(settings)
+    if "model" in assembled.kinds and not trace.awaited_content and may_come:
         return Phase.CONTENT
     return Phase.DONE
 

@@ -17,13 +17,14 @@ from agentaudit.shared.files.records import Options, Record, Refusal
 from agentaudit.shared.formats.messages import Message, read_messages
 from agentaudit.shared.formats.turns import read_turn, split_turns
 from agentaudit.shared.runs.event import EVENT_FIELDS, RESULT_FIELDS
-from agentaudit.shared.values.aliases import as_list, decoded, other_texts
+from agentaudit.shared.values.aliases import as_list, decoded, label, other_texts
 from agentaudit.shared.values.jsontext import Json
 
 # Totals of a whole conversation, which would be counted again with each turn.
 _OF_THE_LAST_TURN = ("usage", "latency_ms", "status", "error", "references", "tool_calls", "steps")
 _OUTCOMES = ("answer", "tool_calls", "structured_output", "error")
 _IDS = ("conversation_id", "user_id", "scenario_id")
+_PARENT = "parent parent_id parentId parent_message_id parentMessageId parent_message_uuid"
 _NO_ANSWER = "no question among these messages has an answer"
 
 
@@ -36,13 +37,22 @@ class _Chat:
     items: list[Json] = field(default_factory=list)  # as they were sent
     messages: list[Message] = field(default_factory=list)
     times: dict[int, Json] = field(default_factory=dict)  # by the `id()` of a message
+    places: dict[int | str, int] = field(default_factory=dict)
+    """Where each message's turn starts, by its `id()` and by the id that the file gives it."""
 
     def add(self, item: Json, time: Json, taken: Container[str | None]) -> None:
         """Add a message, without the keys that are `taken` for its time or the chat's ids."""
         if isinstance(item, dict):
             item = {key: value for key, value in item.items() if key not in taken}
+        if label(item, "from") == "function_call":  # ShareGPT's
+            item = {"role": "assistant", "tool_calls": item.get("value")}
         self.items.append(item)
         for message in read_messages([item]) or [Message("other", unknown=[item])]:
+            # A reply that was generated again may follow later turns. It stays with its parent.
+            parent = "" if message.question else label(item, _PARENT)
+            place = self.places[id(message)] = self.places.get(parent, len(self.messages))
+            if own_id := label(item, "id uuid message_id"):
+                self.places[own_id] = place
             self.messages.append(message)
             self.times[id(message)] = time
 
@@ -51,7 +61,7 @@ class _Chat:
         totals = {name: shared.pop(name) for name in _OF_THE_LAST_TURN if name in shared}
         if isinstance(shared.get("system"), str):
             shared.setdefault("instructions", shared.pop("system"))
-        turns = split_turns(self.messages)
+        turns = split_turns(sorted(self.messages, key=lambda one: self.places[id(one)]))
         runs = [shared | read_turn(turn) for turn in turns]
         runs[-1] = totals | runs[-1]
         if not any(map(_is_answered, runs)) and (cause := _doubt(runs[0], self.items, options)):

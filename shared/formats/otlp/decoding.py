@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from agentaudit.shared.errors import EventTooLargeError
 from agentaudit.shared.formats.otlp import conventions
+from agentaudit.shared.formats.otlp.coding_agents import is_progress, place_event
 from agentaudit.shared.formats.otlp.spans import ID_FIELDS, LOG_RECORD, Span
 from agentaudit.shared.runs.ids import read_id
 from agentaudit.shared.values.aliases import decoded
@@ -92,17 +93,23 @@ class Export:
         """Add a GenAI log record, as a child of the span that it belongs to."""
         check_counts(spans=len(self.spans) + self.rejected + 1)
         name = record.event_name or _short(record.attributes.get("event.name"))
-        if not name.startswith("gen_ai."):
-            self.reject(1, f"{place}: only GenAI events are kept, whose names begin with gen_ai.")
+        content = record.attributes
+        if record.body is not None:
+            content = content | {"body": record.body}
+        coding_event, trace_id = place_event(content, record.trace_id)
+        if coding_event:
+            if is_progress(content):
+                return
+            # It has a parent that never comes, since it does not say whether its turn is over.
+            name, record = coding_event, record._replace(trace_id=trace_id, span_id=trace_id[:16])
+        elif not name.startswith("gen_ai."):
+            self.reject(1, f"{place}: only GenAI events (gen_ai.*) and coding agents' are kept")
             return
         if not (record.trace_id.strip("0") and record.span_id.strip("0")):
             self.reject(1, f"{place}: it belongs to no span; turn tracing on in the agent")
             return
         # A record has no id. This one is the same in whatever batch or order it is sent again.
         own_id = hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:16]
-        content = record.attributes
-        if record.body is not None:
-            content = content | {"body": record.body}
         fields = SpanFields(
             trace_id=record.trace_id,
             span_id=own_id,

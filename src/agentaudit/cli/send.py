@@ -7,14 +7,13 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import IO, BinaryIO, TypeVar
 
 import click
 
 from agentaudit.client.audit import open_outbox
 from agentaudit.shared.errors import AuditError, AuditWriteError
-from agentaudit.shared.files import FileReader, Options, Refusal, field_named
+from agentaudit.shared.files import Options, PathReader, field_named
 from agentaudit.shared.queue.jobs import Job, in_batches
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.queue.payloads import EventPayload, job_for
@@ -55,7 +54,7 @@ def _read_fields(
 
 
 @click.command()
-@click.argument("files", type=click.File("rb"), nargs=-1, required=True)
+@click.argument("files", type=click.Path(exists=True, allow_dash=True), nargs=-1, required=True)
 @click.option("--scenario", metavar="ID", default="", help="The scenario of runs that name none.")
 @click.option(
     "--field",
@@ -81,7 +80,7 @@ def _read_fields(
     help="Stop waiting after so many seconds in which nothing moved.",
 )
 def send(
-    files: Sequence[BinaryIO],
+    files: Sequence[str],
     scenario: str,
     fields: dict[str, str],
     encoding: str | None,
@@ -91,7 +90,8 @@ def send(
 ) -> None:
     """Queue the runs in FILES (- is standard input). Exits with 0 only if all were taken.
 
-    It reads JSON and CSV: events, flat records, chat messages, OTLP, Langfuse and LangSmith.
+    It reads JSON and CSV files, and folders of them: events, flat records, chat messages, OTLP,
+    Langfuse, LangSmith, and the transcripts of Claude Code and Codex.
     """
     settings = Settings.load_for_client()
     options = Options(Redactor(settings), scenario, fields, encoding)
@@ -152,25 +152,17 @@ def _send_over_http(
 
 
 def _read(
-    files: Sequence[BinaryIO], settings: Settings, options: Options, tally: Counter[str]
+    files: Sequence[str], settings: Settings, options: Options, tally: Counter[str]
 ) -> Iterator[tuple[str, Event]]:
     """Yield each event with its place. Refusals are reported at once, and formats at the end."""
-    notes = []
-    for file in files:
-        name = getattr(file, "name", "<stdin>")
-        prefix = ""
-        if len(files) > 1:
-            prefix = f"{click.format_filename(name)}, "
-        reader = FileReader(file, settings, replace(options, is_stream=name == "<stdin>"))
-        for result in _with_progress(reader.read(), file):
-            place = f"{prefix}line {result[0]}"
-            if isinstance(result, Refusal):
-                tally["refused"] += 1
-                click.echo(f"{place}: {result.cause}", err=True)
-            else:
-                yield place, result[1]
-        notes += [prefix.replace(", ", ": ") + note for note in reader.notes()]
-    for note in notes:
+    reader = PathReader(settings, options, _with_progress)
+    for place, result in reader.read(files):
+        if isinstance(result, str):
+            tally["refused"] += 1
+            click.echo(f"{place}: {result}", err=True)
+        else:
+            yield place, result
+    for note in reader.notes():
         click.echo(note, err=True)
 
 

@@ -488,14 +488,14 @@ def entries(*kinds, **fields):
     return [{"type": kind} | fields for kind in kinds]
 
 
-TURN = [
-    {"type": message["role"], "uuid": "u", "parentUuid": None, "message": message}
-    for message in CHAT[1:3]
-]
 SCRAP = {"type": "tool", "input": "ls", "output": "notes.md"}
 UNKNOWN_FORMATS = {
-    "Claude Code": [{"type": "file-history-snapshot"}, *TURN, {"type": "progress", "data": SCRAP}],
-    "Codex": entries("session_meta", payload={}) + entries("response_item", payload=SCRAP),
+    "Qwen Code": [{"type": "user", "uuid": "1", "parentUuid": None, "message": {"parts": []}}],
+    "Gemini CLI": [{"sessionId": "s", "projectHash": "p", "messages": CHAT}],
+    "pi or": [{"type": "session", "id": "s", "timestamp": WHEN, "cwd": "/"}, {"message": CHAT[1]}],
+    "OpenCode": [{"sessionID": "s", "role": "user", "time": {"created": 1}}],
+    "Copilot": entries("session.start", data={"sessionId": "s"}),
+    "Claude Code's printed output": [{"type": "user", "session_id": "s", "parent_tool_use_id": 0}],
     "start, tool, stop": [*entries("start"), SCRAP, *entries("stop")],
     "start, plan, tool": [*entries("start", "plan"), {"type": "tool", "data": SCRAP}],
     "prompt, step": [{"type": "prompt", "message": CHAT[1]}, *entries("step", "step", piece=A)],
@@ -556,3 +556,33 @@ def test_a_downloads_bookkeeping_is_left_out(send):
     kept = {"tags": ["live"], "feedback_stats": {"correct": {"n": 1}}, "remark": "Slow"}
     own = {"share_token": fake_key(), "app_path": "/r", "trace_id": "r", "events": [{"n": 1}]}
     assert send(run | kept | own).runs[0].metadata == kept
+
+
+def test_an_instruction_and_its_input_are_one_question(send):
+    rows = [{"instruction": "Translate.", "input": text, "output": A} for text in ("Hallo", "")]
+    assert dialogue(send(rows)) == [("Translate.\n\nHallo", A), ("Translate.", A)]
+
+
+def test_a_reply_that_was_generated_again_stays_with_its_question(send):
+    said = [("user", Q, None), ("assistant", "No.", 1), ("user", "Why?", 2)]
+    said += [("assistant", "Rules.", 3), ("assistant", A, 1)]
+    rows = [
+        {"id": number, "role": role, "content": text, "parent": parent}
+        for number, (role, text, parent) in enumerate(said, 1)
+    ]
+    sent = send(lines(*rows))
+    assert dialogue(sent) == [(Q, A), ("Why?", "Rules.")]
+    assert "No." in str(sent.runs[0].steps)
+
+
+def test_a_sharegpt_call_keeps_its_name_and_arguments(send):
+    call = {"name": "policy", "arguments": {"topic": "returns"}}
+    said = {"human": Q, "function_call": json.dumps(call), "observation": "30 days", "gpt": A}
+    [run] = send({"conversations": [{"from": k, "value": v} for k, v in said.items()]}).runs
+    assert run.tool_calls == [call | {"result": "30 days"}]
+
+
+def test_a_commands_output_in_the_users_name_is_no_question(send):
+    output = {"role": "user", "content": "<returncode>0</returncode>\n<output>30</output>"}
+    chat = [CHAT[3], {"role": "assistant", "content": "cat policy"}, output, CHAT[-1]]
+    assert dialogue(send(chat)) == [(Q, A)]

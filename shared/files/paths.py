@@ -1,0 +1,159 @@
+"""Reads files and folders into events. It needs no server."""
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+from agentaudit.shared.files.reader import EventAtLine, FileReader
+from agentaudit.shared.files.records import Options, Refusal
+from agentaudit.shared.formats.sessions import AgentThread, join_threads
+from agentaudit.shared.intake.intake import Intake
+from agentaudit.shared.runs.event import Event
+from agentaudit.shared.system.settings import Settings
+from agentaudit.shared.values.serializer import clean
+
+Found = tuple[str, Event | str]
+"""A place, such as a file's line, and the event that is there or why that is refused."""
+
+Results = Iterable[EventAtLine | Refusal]
+
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+_NO_RUNS_IN = {".git", "node_modules", "tool-results"}  # the last holds Claude Code's long outputs
+_MAX_NAMED = 10
+
+
+class PathReader:
+    """A session's transcripts are read together, after the other files."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        options: Options,
+        watch: Callable[[Results, BinaryIO], Results] = lambda results, _: results,
+    ) -> None:
+        self._settings, self._options, self._watch = settings, options, watch
+        self._intake = Intake(settings, options.redactor)
+        self._notes: list[str] = []
+        self._skipped: list[str] = []
+        self._transcripts: list[Path] = []
+        self._kin: dict[Path | str, Path | str] = {}
+        self._has_several = False
+
+    def read(self, paths: Iterable[str]) -> Iterator[Found]:
+        """Yield what these files and folders hold. `-` is standard input."""
+        given = {path: _files_at(path) for path in map(Path, paths)}
+        self._has_several = sum(map(len, given.values())) > 1 or any(map(Path.is_dir, given))
+        for path, files in given.items():
+            skipped = len(self._skipped)
+            for file in files:
+                yield from self._read_file(file, is_named=file is path)
+            if len(self._skipped) - skipped == len(files):
+                yield str(path), "no file in this folder holds a run"
+        families = defaultdict(list)
+        for file in sorted(self._transcripts, key=os.path.getmtime):  # a fork follows its original
+            families[self._eldest(file)].append(file)
+        for family in families.values():
+            session = _session_file(family[0])
+            if all(_session_file(file) != file for file in family) and session.is_file():
+                cause = f"a sub-agent's work is part of a turn; send {clean(str(session))}"
+                yield clean(str(family[0])), cause
+                continue
+            threads: list[AgentThread] = []
+            for file in family:
+                with file.open("rb") as stream:
+                    reader = FileReader(stream, self._settings, self._options)
+                    yield from self._placed(file, reader.read_transcript(threads))
+            yield from self._turns(family[-1], threads)
+
+    def notes(self) -> list[str]:
+        """Say what the files proved to be, and which of a folder's were left out."""
+        more = len(self._skipped) - _MAX_NAMED
+        rest = [f"{more} more files hold no run, and are left out."] if more > 0 else []
+        return [*dict.fromkeys(self._notes), *self._skipped[:_MAX_NAMED], *rest]
+
+    def _read_file(self, file: Path, is_named: bool) -> Iterator[Found]:
+        is_input = str(file) == "-"
+        try:
+            with nullcontext(sys.stdin.buffer) if is_input else file.open("rb") as stream:
+                reader = FileReader(
+                    stream, self._settings, replace(self._options, is_stream=is_input)
+                )
+                if reader.program:
+                    yield from self._add_transcript(file, reader)
+                else:
+                    yield from self._read_runs(file, self._watch(reader.read(), stream), is_named)
+        except OSError as error:
+            yield clean(str(file)), f"it cannot be read: {error.strerror}"
+        else:
+            prefix = f"{clean(str(file))}: " * self._has_several
+            self._notes += [prefix + note for note in reader.notes()]
+
+    def _read_runs(self, file: Path, results: Results, is_named: bool) -> Iterator[Found]:
+        """A file that only happens to lie in a folder is no fault if it holds no run."""
+        found = self._placed(file, results)
+        refusals: list[Found] = []
+        for place, result in found:
+            if is_named or not isinstance(result, str):
+                yield from chain(refusals, [(place, result)], found)
+                return
+            refusals.append((place, result))
+        if not is_named:
+            cause = refusals[0][1] if refusals else "it is empty"
+            self._skipped.append(f"{clean(str(file))} is left out: {cause}")
+
+    def _add_transcript(self, file: Path, reader: FileReader) -> Iterator[Found]:
+        """Put a file with those that share an id with it. A pipe cannot wait for them."""
+        assert reader.program
+        self._notes.append(f"Read as {reader.program.NAME}'s transcripts.")
+        if not file.is_file():
+            threads: list[AgentThread] = []
+            yield from self._placed(file, reader.read_transcript(threads))
+            yield from self._turns(file, threads)
+            return
+        self._transcripts.append(file)
+        session = str(_session_file(file).resolve())
+        for one in filter(None, [session, *reader.program.relatives(reader.head)]):
+            self._kin[self._eldest(file)] = self._eldest(one)
+
+    def _eldest(self, member: Path | str) -> Path | str:
+        """Return what stands for all the files and ids that are related to this one."""
+        while (above := self._kin.setdefault(member, member)) != member:
+            self._kin[member], member = self._kin[above], above
+        return member
+
+    def _turns(self, file: Path, threads: list[AgentThread]) -> Iterator[Found]:
+        for turn in join_threads(threads):
+            fields = turn.fields()
+            fields["scenario_id"] = self._options.scenario or fields["scenario_id"]
+            # Unlike a record, a turn that is too large is cut, since no one can mend it.
+            event = self._intake.from_agent(fields)
+            yield f"{clean(str(file))}, the turn at {event['created_at']}", event
+
+    def _placed(self, file: Path, results: Results) -> Iterator[Found]:
+        prefix = f"{clean(str(file))}, " * self._has_several
+        return ((f"{prefix}line {line}", result) for line, result in results)
+
+
+def _files_at(path: Path) -> list[Path]:
+    """Return a folder's files of data. A transcript has its sub-agents' in a folder of its name."""
+    if path.is_dir():
+        files = (file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES)
+        return sorted(
+            file
+            for file in files
+            if file.is_file() and _NO_RUNS_IN.isdisjoint(file.relative_to(path).parts)
+        )
+    helpers = path.parent / path.stem / "subagents"
+    return [path, *_files_at(helpers)] if helpers.is_dir() else [path]
+
+
+def _session_file(file: Path) -> Path:
+    """Return the file itself or, for a sub-agent of Claude Code, where its parent's would be."""
+    folders = (folder for folder in file.parents if folder.name == "subagents")
+    return next((Path(f"{folder.parent}.jsonl") for folder in folders), file)
