@@ -1,5 +1,6 @@
 """Liveness, readiness and Prometheus metrics."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal
@@ -133,6 +134,10 @@ def _run_counts() -> Iterator[str]:
     with log_reader().counts() as totals:
         by_status = {g.key: g.totals.runs for g in totals.groups("status", MAX_STATUSES).items}
         by_finding = {g.key: g.totals.runs for g in totals.groups("finding").items}
+        unchecked = Counter(dict.fromkeys(log_reader().rules(), 0))
+        for group in totals.groups("rule").items:
+            name, _, state = group.key.partition(":")
+            unchecked[name] += group.totals.runs * (state != "kept")
         pending = totals.pending
     # A status of the sender's own may be any text.
     log_reader().note_names(
@@ -140,8 +145,12 @@ def _run_counts() -> Iterator[str]:
     )
     # A series that is always there lets a rule see its first run.
     by_status = dict.fromkeys(("success", "failed"), 0) | by_status
-    by_finding = dict.fromkeys(finding_names(), 0) | by_finding
-    for name, label, counts in (("runs", "status", by_status), ("findings", "finding", by_finding)):
+    by_finding = dict.fromkeys([*unchecked, *finding_names()], 0) | by_finding
+    for name, label, counts in (
+        ("runs", "status", by_status),
+        ("findings", "finding", by_finding),
+        ("not_checked", "rule", unchecked),
+    ):
         yield f"# HELP agentaudit_{name} Stored runs, by {label}. Erasure lowers it.\n"
         yield f"# TYPE agentaudit_{name} gauge\n"
         for key, count in counts.items():

@@ -9,13 +9,14 @@ from agentaudit.api.lookup import find_log
 from agentaudit.api.openapi import filter_parameters, operation, text_parameter
 from agentaudit.api.replies import json_reply
 from agentaudit.api.stats import StatsReply, stats_reply
-from agentaudit.shared.checks.checks import names_of, run_checks
+from agentaudit.shared.checks.checks import Finding, names_of, run_checks
 from agentaudit.shared.explain import Argument, Sentence
 from agentaudit.shared.store.integrity.checker import check_log
 from agentaudit.shared.store.queries import FilterError, Filters, Page, Summary
 from agentaudit.shared.store.queries.actions import ActionItem
 from agentaudit.shared.store.queries.exporting import FORMATS, actions_csv, log_json
 from agentaudit.shared.store.queries.filters import ActionFilters
+from agentaudit.shared.store.queries.finder import refuse_unknown_names
 from agentaudit.shared.store.queries.totals_reader import GROUP_BY, can_group_by
 from agentaudit.shared.store.records import notes_as_json
 from agentaudit.shared.store.tables import AgentAuditLog
@@ -29,7 +30,9 @@ _GROUP_BY = text_parameter(f"One of {', '.join(GROUP_BY)} or meta.KEY.")
 
 class FindingReply(BaseModel):
     name: str
+    title: str = Field(description="Of a rule, in the language of Accept-Language. Else the name.")
     reason: str
+    values: dict[str, str] = Field(description="What a rule read, by its own words for it.")
     sentence: int | None = Field(description="Its position in `sentences`.")
     step: int | None = Field(description="The position of its call, as in a source.")
 
@@ -41,7 +44,8 @@ class Explanation(BaseModel):
     earlier_ids: list[int] = Field(description="The logs that a source's `turn` is an index into.")
     arguments: list[Argument] = Field(description="Where each id and figure of a call came from.")
     findings: list[FindingReply]
-    not_checked: list[str] = Field(description="Findings that a source out of reach may clear.")
+    not_checked: list[str] = Field(description="Rules, and findings that a gap may clear.")
+    rules_not_checked: list[FindingReply] = Field(description="Each place and why.")
     retrieved: list[str] = Field(description="Its documents, by source, title or first words.")
     relied_on: list[str] = Field(description="The documents that a supported sentence rests on.")
     nothing_to_compare: bool = Field(description="No turn has a chunk or a tool result.")
@@ -78,7 +82,8 @@ def explain_log(log_id: int) -> Response:
         sentences=analysis.sentences,
         earlier_ids=[turn.id for turn in history.turns],
         arguments=analysis.arguments,
-        findings=[FindingReply(**vars(one), step=one.call) for one in findings if one.checked],
+        findings=[_finding_reply(one) for one in findings if one.checked],
+        rules_not_checked=[_finding_reply(one) for one in findings if one.obstacle],
         not_checked=names_of(findings, checked=False),
         retrieved=analysis.retrieved,
         relied_on=analysis.relied_on,
@@ -103,9 +108,17 @@ def list_actions() -> Response:
 def export_actions() -> Response:
     """Download every action that meets the filters, newest first."""
     filters = ActionFilters.from_query(request.args)
+    refuse_unknown_names(database(), filters)  # before the download begins
     return export_reply(
         "actions", "csv", lambda reader: actions_csv(reader.stream_actions(filters), filters.zone)
     )
+
+
+def _finding_reply(finding: Finding) -> FindingReply:
+    rule = log_reader().applied_policy.policy.rule_named(finding.name)
+    language = request.accept_languages.best_match(("en", "zh")) or "en"
+    title = rule.title_in(language) if rule else finding.name
+    return FindingReply(**vars(finding), title=title, step=finding.call)
 
 
 @blueprint.get("/stats")
@@ -126,6 +139,7 @@ def export() -> Response:
     name, filters = request.args.get("format") or "jsonl", Filters.from_query(request.args)
     if name not in FORMATS:
         raise FilterError("format", f"should be {' or '.join(FORMATS)}")
+    refuse_unknown_names(database(), filters)  # before the download begins
     return export_reply(
         "logs", name, lambda reader: FORMATS[name].write(reader.stream(filters), filters.zone)
     )

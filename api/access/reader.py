@@ -8,9 +8,12 @@ from flask import g
 
 from agentaudit.shared.access.record import Action, Extent
 from agentaudit.shared.checks.analysis import Analysis
+from agentaudit.shared.checks.checks import rule_findings
+from agentaudit.shared.policy.model import PolicyRule, fits
 from agentaudit.shared.runs.conversation import Turn
 from agentaudit.shared.store.conversations import analysis_of
 from agentaudit.shared.store.facts import META
+from agentaudit.shared.store.policies import AppliedPolicy, policy_in_force
 from agentaudit.shared.store.queries import Choices, Filters, LogReader, Page, Summary, TotalsReader
 from agentaudit.shared.store.queries.actions import ActionItem
 from agentaudit.shared.store.queries.choices import logs_named
@@ -69,14 +72,33 @@ class NotingReader(LogReader):
         note_shown([log.id for log in found], "view")
         return found
 
+    @property
+    def applied_policy(self) -> AppliedPolicy:
+        """The policy in force. It is read once in a request."""
+        if "policy" not in g:
+            g.policy = policy_in_force(self._connection, self._keys)
+        found: AppliedPolicy = g.policy
+        return found
+
+    def rules(self) -> dict[str, PolicyRule]:
+        """Return the rules by name, except those for scenarios that the caller may not see."""
+        own = self._scope.column_values().get("scenario_id")
+        return {
+            rule.name: rule
+            for rule in self.applied_policy.policy.rules
+            if own is None or not rule.scenarios or any(fits(one, rule.scenarios) for one in own)
+        }
+
     def analysis(self, log: AgentAuditLog) -> Analysis:
         """Return a log traced within its conversation, which quotes the turns that it rests on."""
-        analysis = analysis_of(self._connection, log)
+        analysis = analysis_of(self._connection, log, self.applied_policy.policy)
         sources = [argument.source for argument in analysis.arguments]
         for sentence in analysis.sentences:
             sources += sentence.sources
             sources += (one.source for each in sentence.calculations for one in each.operands)
         places = {source.turn for source in sources if source and source.turn is not None}
+        if list(rule_findings(analysis)):
+            places |= analysis.evaluator.quoted
         note_shown([analysis.history.turns[place].id for place in places], "list")
         return analysis
 

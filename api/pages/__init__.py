@@ -9,13 +9,13 @@ from agentaudit.api.pages import (  # noqa: F401 (importing a routes module regi
     humanize,
     list_routes,
     overview_routes,
+    policy_routes,
     preferences,
     review_routes,
 )
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.markdown import preview
 from agentaudit.api.pages.marking import plain, with_matches
-from agentaudit.shared.checks.checks import finding_names
 from agentaudit.shared.store.facts import label_value
 
 
@@ -31,7 +31,7 @@ def init_app(app: Flask) -> None:
     jinja.filters.update(
         unmarked=preview, error_causes=humanize.error_causes, label_value=label_value
     )
-    jinja.globals.update(preferences.GLOBALS, finding_names=finding_names)
+    jinja.globals.update(preferences.GLOBALS, **policy_routes.GLOBALS)
     jinja.globals["N_"] = str  # marks a message that is translated later, as in gettext
     app.extensions["agentaudit.queue_monitor"] = list_routes.QueueMonitor()
     app.after_request(preferences.remember)

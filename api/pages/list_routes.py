@@ -10,12 +10,13 @@ from flask import current_app, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from agentaudit.api.access.permissions import monitors
-from agentaudit.api.context import caller, log_reader, services
+from agentaudit.api.context import caller, database, log_reader, services
 from agentaudit.api.pages import preferences
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.shared.runs.outcomes import QueueHealth
 from agentaudit.shared.store.queries import Choices, FilterError, Filters, LogReader
 from agentaudit.shared.store.queries.filters import ActionFilters
+from agentaudit.shared.store.queries.finder import refuse_unknown_names
 
 MAX_SUGGESTIONS = 6
 
@@ -71,6 +72,7 @@ def _list_page(
     try:
         kind.refuse_mistakes(request.args, is_form=True)
         filters = kind.from_query(query)
+        refuse_unknown_names(database(), filters)
     except FilterError as error:
         return render_template(template, **common, error=error), 400
     common |= read(reader, filters)

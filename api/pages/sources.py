@@ -15,6 +15,7 @@ from agentaudit.shared.runs.chunks import Chunk
 MAX_CARDS = 100  # of each kind; one that failed or that the answer points to is shown besides
 MAX_ORIGINS = 12  # for one call; an id that has no source is shown first
 MAX_FOLDED_TOTAL = 150_000  # characters, which the cards share evenly
+MAX_RULES_SHOWN = 20
 MAX_INSTRUCTIONS = 100_000
 QUESTION_LIMITS = Limits(max_fold=20_000, opening=1200)
 
@@ -131,7 +132,7 @@ class Sources:
 
     @property
     def calls(self) -> list[Card]:
-        return _shown(self.all_calls)
+        return _shown(self.all_calls, *(card for _, card in self.rules))
 
     @property
     def earlier(self) -> list[Card]:
@@ -148,7 +149,15 @@ class Sources:
 
     @property
     def not_checked(self) -> list[str]:
-        return names_of(self._findings, checked=False)
+        return names_of((one for one in self._findings if not one.obstacle), checked=False)
+
+    @cached_property
+    def rules(self) -> list[tuple[Finding, Card | None]]:
+        """The first rules that were broken, and then those not checked, each with its call."""
+        policy = self._analysis.policy
+        found = (one for one in self._findings if policy.rule_named(one.name))
+        first = sorted(found, key=lambda one: not one.checked)[:MAX_RULES_SHOWN]
+        return [(one, None if one.call is None else self.all_calls[one.call]) for one in first]
 
     def draw(self) -> None:
         self._link_arguments()
@@ -161,6 +170,8 @@ class Sources:
             card.draw(Limits(MAX_FOLDED_TOTAL // max(len(cards), 5)))
 
     def _place(self, finding: Finding) -> str:
+        if any(finding is one for one, _ in self.rules):
+            return f"rule-{finding.name}-{finding.call}"
         if finding.sentence is not None:
             if self.statements[finding.sentence].degree == "plain":
                 return "answer"
@@ -263,10 +274,10 @@ class Sources:
         return card
 
 
-def _shown(cards: list[Card]) -> list[Card]:
+def _shown(cards: list[Card], *more: Card | None) -> list[Card]:
     """Return the first cards, the last failures, and whatever else the page points to."""
     failures = [card for card in cards if card.error]
-    wanted = {*cards[:MAX_CARDS], *failures[-MAX_CARDS:]}
+    wanted = {*cards[:MAX_CARDS], *failures[-MAX_CARDS:], *more}
     return [card for card in cards if card in wanted or card.roles or card.cited]
 
 

@@ -61,7 +61,7 @@ class Finding:
     obstacle: Obstacle | None = None
     """Why a rule was not checked."""
     values: dict[str, str] = field(default_factory=dict, hash=False)
-    """What a rule read, by its own words for it. Only `run_checks` gives them. None is stored."""
+    """What a rule read, by its own words for it. They are never stored."""
 
 
 class Check(NamedTuple):
@@ -198,12 +198,15 @@ def is_flagged(names: Iterable[str]) -> bool:
     return any(name not in FACTS for name in names)
 
 
+def rule_findings(analysis: Analysis) -> Iterator[Finding]:
+    """Yield what the policy's rules find, with the values that each read."""
+    for rule in analysis.policy.rules:
+        for number, finding in enumerate(_check_rule(rule, analysis)):
+            values = analysis.evaluator.values(rule, finding.call) if number < MAX_FINDINGS else {}
+            yield replace(finding, values=values)
+
+
 def run_checks(analysis: Analysis) -> list[Finding]:
     """Return what all the checks find, the gravest first."""
-    findings = []
-    for check in checks_under(analysis.policy):
-        for number, finding in enumerate(check.find(analysis)):
-            if number < MAX_FINDINGS and (rule := analysis.policy.rule_named(finding.name)):
-                finding = replace(finding, values=analysis.evaluator.values(rule, finding.call))
-            findings.append(finding)
-    return sorted(findings, key=lambda finding: gravity(finding.name))
+    ours = (finding for check in CHECKS for finding in check.find(analysis))
+    return sorted([*rule_findings(analysis), *ours], key=lambda finding: gravity(finding.name))

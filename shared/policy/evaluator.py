@@ -1,13 +1,14 @@
 """Gives an expression what it reads: a call, its run, and what came before in the conversation."""
 
 import time
+import weakref
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import cache, partial
+from functools import partial
 from operator import itemgetter
 from threading import RLock
 from typing import Protocol, Self
@@ -80,19 +81,21 @@ class Evaluator:
     """A `position` of None stands for the whole run."""
 
     def __init__(self, subject: Subject, memory: CallMemory) -> None:
-        self._subject = subject
+        self._subject: Subject = weakref.proxy(subject)  # which keeps this, and may be large
         self._memory = memory
         self._own: dict[Hashable, _Shelf] = {}
         self._earlier: dict[Hashable, _Shelf] = {}
         self._seconds: defaultdict[Expression, float] = defaultdict(float)
         self._fields: dict[tuple[int | None, str], Json] = {}
+        self._rulings: dict[str, dict[int | None, bool | Obstacle]] = {}
         self._read: set[int] = set()
         self.quoted: set[int] = set()
         """The places of the earlier turns that `values` has drawn on."""
-        self.rulings = cache(self._rulings)
 
-    def _rulings(self, rule: PolicyRule) -> dict[int | None, bool | Obstacle]:
+    def rulings(self, rule: PolicyRule) -> dict[int | None, bool | Obstacle]:
         """Return whether a rule was broken, or why that is unknown, wherever it applies."""
+        if rule.name in self._rulings:
+            return self._rulings[rule.name]
         rulings: dict[int | None, bool | Obstacle] = {}
         for position in rule.places(self._subject.run, self._subject.counted):
             try:
@@ -100,7 +103,7 @@ class Evaluator:
                 rulings[position] = value if isinstance(value, bool) else "error"
             except NoValueError as error:
                 rulings[position] = error.obstacle
-        return rulings
+        return self._rulings.setdefault(rule.name, rulings)
 
     def values(self, rule: PolicyRule, position: int | None) -> dict[str, str]:
         """Return what a rule read, as text, by the words in which it asked for it."""

@@ -55,15 +55,19 @@ class Evaluation:
     latest: Callable[[str, Json], Json]
     deadline: float
     """By `time.thread_time`."""
-    raised: Exception | None = None
+    obstacle: Obstacle | None = None
+    failure: Exception | None = None
+    """Such as an outage of the database. The library would keep only its text."""
 
     def ask(self, name: str, *arguments: Json) -> Json:
         started = time.thread_time()
         try:
             return getattr(self, name)(*arguments)
-        except Exception as error:  # the library would keep only its text
-            if isinstance(self.raised, NoValueError | None):
-                self.raised = error
+        except NoValueError as error:
+            self.obstacle = error.obstacle
+            raise
+        except Exception as error:
+            self.failure = error
             raise
         finally:  # reading the conversation is not the expression's cost
             self.deadline += time.thread_time() - started
@@ -119,13 +123,13 @@ class Expression:
             raise NoValueError("too_costly" if "budget" in str(error) else "error") from None
         finally:
             _CURRENT.reset(token)
-            if not isinstance(evaluation.raised, NoValueError | None):
-                raise evaluation.raised
+            if evaluation.failure:
+                raise evaluation.failure
         if result.type().name() != "ERROR":
             return value
         evaluation.tick()
-        if evaluation.raised:
-            raise evaluation.raised
+        if evaluation.obstacle:
+            raise NoValueError(evaluation.obstacle)
         if re.search(r'Key not found.*"(confirmed|previous_answer)"', value):
             raise NoValueError("gap")
         raise NoValueError("no_field" if re.search("Key not found|SELECT", value) else "error")

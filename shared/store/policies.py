@@ -69,11 +69,17 @@ def applied_policy(
     return AppliedPolicy(number, changed=True)
 
 
+def rule_names(connection: sa.Connection) -> set[str]:
+    """Return the names of all rules that were ever in force, so that no link or alert breaks."""
+    applied = (applied_policy(connection, one, None) for one in policy_numbers(connection))
+    return {rule.name for one in applied for rule in one.policy.rules}
+
+
 def tool_names(connection: sa.Connection) -> list[str]:
     return list(connection.scalars(sa.select(log_tools.c.name).distinct()))
 
 
-@lru_cache(8)
+@lru_cache(256)
 def _read(number: int, content: str, time: str) -> AppliedPolicy:
     given = jsontext.load(content)
     policy = Policy.model_validate(tomllib.loads(given["text"]))

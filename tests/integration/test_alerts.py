@@ -18,6 +18,7 @@ from agentaudit.worker.alerts import sending
 from agentaudit.worker.alerts.config import AlertConfig, load_config
 from agentaudit.worker.alerts.watcher import Watcher
 from agentaudit.worker.derived.builder import Builder
+from agentaudit.worker.policies import apply_policy
 from tests.events import days_ago, event, fake_key
 from tests.servers import agentaudit, eventually, free_port
 from tests.trails import files_holding
@@ -115,6 +116,16 @@ def test_a_rate_fires_once_and_says_when_it_is_over(both_databases, store, check
     assert check(text) == ["Alert: Refunds fail", "Resolved: Refunds fail"]
 
 
+def test_an_alert_names_a_finding_of_ours_or_a_rule(check, context, store, analyse):
+    text = RULE.replace("failed=true", "finding=always") + "count = 1"
+    with pytest.raises(SetupError, match="finding: should be"):
+        check(text)
+    apply_policy(context, '[[rule]]\nname = "always"\nwhen = "true"', "me")
+    store(event(scenario_id="refunds"))
+    analyse()
+    assert check(text) == ["Alert: Refunds fail"]
+
+
 def test_a_count_of_findings_in_chinese(check, work):
     text = 'language = "zh"' + RULE.replace("failed=true", "finding=tool_error") + "count = 2"
     for number in range(2):
@@ -175,7 +186,6 @@ def test_a_hanging_receiver_delays_neither_storing_nor_another_receiver(
         (RULE, "alert 1: should have either a count or a rate"),
         (RULE + "rate = 20", "alert 1 rate: "),
         (RULE.replace("failed=", "fails=") + "count = 1", "'fails' is not a filter"),
-        (RULE.replace("failed=true", "finding=typo") + "count = 1", "finding: "),
         (RULE.replace('"1h"', "60") + "count = 1", "alert 1 window: should be a length of time"),
         ("[[alerts]]", "alerts: "),
         ("name = ", "not TOML"),

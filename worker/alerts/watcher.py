@@ -15,14 +15,18 @@ from functools import partial
 import sqlalchemy as sa
 from redis import Redis, RedisError
 
+from agentaudit.shared.errors import SetupError
 from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.queries import FilterError, Filters
+from agentaudit.shared.store.queries.finder import refuse_unknown_names
 from agentaudit.shared.store.tables import alert_messages as messages
 from agentaudit.shared.store.tables import alert_states as states
 from agentaudit.worker.alerts.checks import FIRING, QUIET, Checks, Reading
 from agentaudit.worker.alerts.config import AlertConfig, AlertRule
 from agentaudit.worker.alerts.sending import Receiver
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.migrations import migrate
 from agentaudit.worker.writer import is_outage
 
 log = logging.getLogger("agentaudit.worker")
@@ -37,6 +41,7 @@ class Watcher:
     def __init__(
         self, context: WorkerContext, redis: Redis, config: AlertConfig, pages_url: str
     ) -> None:
+        _refuse_unknown_names(context.engine, config)
         self._engine = context.engine
         self._redis = redis
         self._config = config
@@ -126,6 +131,18 @@ class Watcher:
             message |= {"created_at": at, "due_at": at}
             rows = [message | {"receiver": key} for key in self._receivers]
             connection.execute(messages.insert(), rows)
+
+
+def _refuse_unknown_names(engine: sa.Engine, config: AlertConfig) -> None:
+    """Only the database knows the rules. While it is away, the worker must start all the same."""
+    with suppress(sa.exc.SQLAlchemyError):
+        migrate(engine)
+        with engine.connect() as connection:
+            for rule in config.alert:
+                try:
+                    refuse_unknown_names(connection, Filters.from_query(rule.among | rule.filter))
+                except FilterError as error:
+                    raise SetupError(f"The alert {rule.name!r} in AUDIT_ALERTS: {error}") from None
 
 
 def _attempt(task: Callable[[], None]) -> None:

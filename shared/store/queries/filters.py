@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 from zoneinfo import ZoneInfo
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -69,18 +68,6 @@ _AnyOf = BeforeValidator(_distinct_values)
 Texts = Annotated[tuple[str, ...], _AnyOf]
 
 
-def _known_finding(name: str) -> str:
-    """Refuse a mistyped name, which would select nothing, or give an alert that never fires."""
-    if name not in finding_names():
-        raise ValueError(f"should be {', '.join(map(repr, finding_names()))}")
-    return name
-
-
-_FindingName = Annotated[
-    str, AfterValidator(_known_finding), Field(json_schema_extra={"enum": [*finding_names()]})
-]
-
-
 Outcome = Literal["done", "failed", "unknown"]
 
 
@@ -102,7 +89,8 @@ class Filters(BaseModel):
     failed: bool | None = Field(None, description="Whether the run counts as failed.")
     flagged: bool | None = Field(None, description="Whether a finding makes the run suspect.")
     unpriced: bool | None = Field(None, description="Whether a model call has no known price.")
-    finding: Annotated[tuple[_FindingName, ...], _AnyOf] = Field((), description="A finding.")
+    finding: Texts = Field((), description=f"A rule's name, or {', '.join(finding_names())}.")
+    rule: Texts = Field((), description="A rule's NAME:kept, NAME:not_checked, or NAME:WHY_NOT.")
     tool_error: Texts = Field((), description="The whole name of a tool whose call failed.")
     document: Texts = Field((), description="A chunk's source, else title, else opening words.")
     relied_on: Texts = Field((), description="A document that a sentence of the answer rests on.")

@@ -3,11 +3,13 @@
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Self
 
 import sqlalchemy as sa
 
 from agentaudit.shared.access.scope import Scope
+from agentaudit.shared.checks.checks import OBSTACLES, finding_names
 from agentaudit.shared.runs.event import NEVER_FAILED, read_status
 from agentaudit.shared.store.actions import action_key, action_keys
 from agentaudit.shared.store.facts import (
@@ -19,9 +21,11 @@ from agentaudit.shared.store.facts import (
     latest_note,
     log_facts,
     log_labels,
+    rule_label,
 )
+from agentaudit.shared.store.policies import rule_names
 from agentaudit.shared.store.queries.choices import MAX_CHOICES, distinct_values
-from agentaudit.shared.store.queries.filters import LAST_POSITION, Filters
+from agentaudit.shared.store.queries.filters import LAST_POSITION, FilterError, Filters
 from agentaudit.shared.store.search.documents import MAX_TOOL_NAME_LENGTH
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.spellings import spellings
@@ -118,6 +122,7 @@ class LogFinder:
     """Applies every filter but the search. It walks one filter's index, and tests the others."""
 
     def __init__(self, connection: sa.Connection, scope: Scope, filters: Filters) -> None:
+        refuse_unknown_names(connection, filters)
         self.connection = connection
         self.filters = filters
         self.values = _values_of(connection, filters, scope)
@@ -242,6 +247,19 @@ def has_row(
     return found.correlate_except(table).limit(1).scalar_subquery().is_not(None)
 
 
+def refuse_unknown_names(connection: sa.Connection, filters: Filters) -> None:
+    """Refuse a mistyped finding, which would select nothing, or give an alert that never fires."""
+    if not filters.rule and set(filters.finding) <= set(finding_names()):
+        return
+    rules = rule_names(connection)
+    if set(filters.finding) - {*rules, *finding_names()}:
+        ours = ", ".join(map(repr, finding_names()))
+        raise FilterError("finding", f"should be the name of a rule in the policy, or {ours}")
+    states = ("kept", "not_checked", *OBSTACLES)
+    if set(filters.rule) - {rule_label(*pair).value for pair in product(rules, states)}:
+        raise FilterError("rule", f"should be a rule's name, a colon, and {' or '.join(states)}")
+
+
 def _values_of(
     connection: sa.Connection, filters: Filters, scope: Scope
 ) -> dict[str, tuple[str, ...]]:
@@ -264,6 +282,9 @@ def _stored_spellings(connection: sa.Connection, filters: Filters) -> dict[str, 
     given["status"] = [read_status(clean_text(text), "") for text in filters.status]
     for name in _LABELS:
         given[name] = [label_value(clean_text(text)) for text in getattr(filters, name)]
+    given["rule"] = [
+        text.replace(":not_checked", f":{why}") for text in filters.rule for why in OBSTACLES
+    ]
     for key, texts in filters.meta.items():
         given[META + clean_text(key)] = [label_value(clean_text(text)) for text in texts]
     for name in FLAGS:

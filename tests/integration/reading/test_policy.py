@@ -5,45 +5,15 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
-from click.testing import CliRunner
 
-from agentaudit.api.app import create_app
-from agentaudit.cli import main
 from agentaudit.shared.checks import analysis as tracing
-from agentaudit.shared.checks.checks import run_checks
+from agentaudit.shared.checks.checks import OBSTACLES, run_checks
 from agentaudit.shared.checks.policy_file import PolicyError, check_policy, read_policy
 from agentaudit.shared.policy.evaluator import Evaluator
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.store.queries import Filters
 from agentaudit.shared.store.tables import records
-from tests.events import event
-
-ABOVE_PRICE = """\
-[[rule]]
-name = "above_price"
-title = { en = "Refund above the price", zh = "退款高于售价" }
-tools = ["refund"]
-when = 'call.arguments.amount > latest("order_id", call.arguments.order_id).price'
-"""
-ORDER = {"name": "get_order", "result": '{"orders": [{"order_id": "A1", "price": 49.9}]}'}
-
-
-def rule(when, name="mine", tools=("refund",)):
-    return f"[[rule]]\nname = '{name}'\ntools = {list(tools)}\nwhen = '''{when}'''\n"
-
-
-def refund(amount, order_id="A1", **more):
-    arguments = {"order_id": order_id, "amount": amount}
-    return {"name": "refund", "arguments": arguments, "result": "Done"} | more
-
-
-def turn(event_id, *calls, **more):
-    ids = {"conversation_id": "c", "user_input": "Refund A1 or B2"}
-    return event(event_id, answer="", tool_calls=list(calls)) | ids | more
-
-
-def command(*arguments):
-    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+from tests.policies import ABOVE_PRICE, ORDER, command, refund, rule, turn
 
 
 @pytest.fixture
@@ -55,11 +25,6 @@ def apply(engine, tmp_path):
         return result
 
     return apply
-
-
-@pytest.fixture
-def web(engine):
-    return create_app().test_client()
 
 
 def ruling(when, *calls, tools=("refund",), **fields):
@@ -190,8 +155,8 @@ def test_a_policy_covers_old_logs_and_traces_none_again(
 
     store(turn("a", ORDER), turn("b", refund(50)), turn("c", refund(5)))
     builder = analyse()
-    ran, rulings = [], Evaluator._rulings
-    monkeypatch.setattr(Evaluator, "_rulings", lambda s, r: ran.append(r.name) or rulings(s, r))
+    ran, rulings = [], Evaluator.rulings
+    monkeypatch.setattr(Evaluator, "rulings", lambda s, r: ran.append(r.name) or rulings(s, r))
     monkeypatch.setattr(tracing, "explain_run", None)
     apply(ABOVE_PRICE + rule("call.arguments.amount > 100"))
     assert findings() == [[], ["above_price"], []]
@@ -233,3 +198,44 @@ def test_an_edited_policy_does_not_pass_for_the_sealed_one(
     apply(ABOVE_PRICE)
     analyse()
     assert [one.findings for one in reader.page(Filters()).items] == [["above_price"]]
+
+
+def test_a_gap_leaves_unchecked_only_what_reads_across_it(store, apply, erase, explained):
+    apply(
+        ABOVE_PRICE
+        + rule("call.arguments.amount > 9 && size(calls) > 0", "calls")
+        + rule("run.previous_answer == 'x'", "previous")
+        + rule("call.confirmed", "confirmed")
+    )
+    store(turn("a", ORDER), turn("b"), turn("c", refund(50)), turn("d", ORDER, refund(5)))
+    assert (explained(3)["names"][:2], explained(3)["not_checked"]) == (
+        ["above_price", "calls"],
+        [],
+    )
+    erase(2)
+    for log_id, names in ((3, ["above_price", "calls"]), (4, [])):
+        unchecked = {one["name"]: one["reason"] for one in explained(log_id)["rules_not_checked"]}
+        assert unchecked == dict.fromkeys([*names, "previous", "confirmed"], OBSTACLES["gap"])
+
+
+def test_a_call_that_a_resumed_run_repeats_is_checked_and_listed_once(store, apply, explained):
+    apply(rule("size(calls) >= 0") + rule("size(calls) > 0", "run", tools=()))
+    done, waiting = refund(1, id="1"), refund(2, id="2", result=None)
+    paused = turn("a") | {"agent_result": {"status": "paused", "tool_calls": [done, waiting]}}
+    store(paused, turn("b", done, refund(2, id="2")))
+    found = [one for one in explained(2)["findings"] if one["values"]]
+    assert [(one["step"], one["values"]["size(calls)"]) for one in found] == [(1, "1"), (None, "2")]
+
+
+def test_each_earlier_turn_is_read_once_and_a_late_one_counts(
+    store, apply, analyse, find, monkeypatch
+):
+    apply(ABOVE_PRICE + rule("calls.exists(c, c.name == 'get_order')"))
+    read, turns_at = [], tracing.Analysis.turns_at
+    monkeypatch.setattr(tracing.Analysis, "turns_at", lambda a, p: read.extend(p) or turns_at(a, p))
+    store(*(turn(str(n), refund(50)) for n in range(30)))
+    analyse()
+    assert (len(read), find(finding="above_price")) == (2 * 29, [])
+    store(turn("late", ORDER, created_at="2020-01-01T00:00:00Z"))
+    analyse()
+    assert len(find(finding="above_price")) == len(find(finding="mine")) == 30

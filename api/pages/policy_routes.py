@@ -1,0 +1,37 @@
+"""The policy's page, and the names of its rules on every other page."""
+
+from flask import render_template
+
+from agentaudit.api.context import caller, log_reader
+from agentaudit.api.pages.blueprint import blueprint
+from agentaudit.api.pages.preferences import language
+from agentaudit.shared.checks.checks import finding_names
+
+
+@blueprint.get("/audit/policy")
+def policy() -> str:
+    reader = log_reader()
+    with reader.counts() as totals:
+        groups = [*totals.groups("finding").items, *totals.groups("rule").items]
+        pending, complete = totals.pending, totals.complete
+    return render_template(
+        "policy.html",
+        applied=reader.applied_policy,
+        rules=reader.rules().values(),
+        sees_all=caller().scope.is_everything,
+        counts={group.key: group.totals.runs for group in groups},
+        pending=pending,
+        complete=complete,
+    )
+
+
+def rule_title(name: str) -> str:
+    rule = log_reader().applied_policy.policy.rule_named(name)
+    return rule.title_in(language()) if rule else name
+
+
+GLOBALS = {
+    "rule_title": rule_title,
+    "finding_names": lambda: [*log_reader().rules(), *finding_names()],
+    "policy_is_changed": lambda: log_reader().applied_policy.changed,
+}
