@@ -11,7 +11,7 @@ from typing import NamedTuple
 from agentaudit.shared.actions.approvals import was_stopped
 from agentaudit.shared.checks.analysis import Analysis
 from agentaudit.shared.explain import Why
-from agentaudit.shared.policy.expressions import Obstacle, expression
+from agentaudit.shared.policy.expressions import TOOL_KEYS, Obstacle, expression
 from agentaudit.shared.policy.model import NO_POLICY, Policy, PolicyRule, digest_of
 
 FACTS = ("tool_error", "secret_removed")
@@ -174,7 +174,7 @@ def _rule_check(rule: PolicyRule) -> Check:
     consent = [one.version for one in CHECKS if "unconfirmed_action" in one.gives]
     ours = [RULES_VERSION, *(consent if "confirmed" in words else ())]
     version = digest_of((ours, rule.when, rule.tools, rule.scenarios))
-    depends_on = ("effect",) if words & {"effect", "confirmed"} else ()
+    depends_on = tuple(key for word, key in TOOL_KEYS if word in words)
     return Check(f"rule:{rule.name}", version, partial(_check_rule, rule), (rule.name,), depends_on)
 
 

@@ -94,6 +94,8 @@ def _wrong_keys(error: ValidationError) -> Iterator[tuple[_Place, str, int]]:
 def _wrong_meanings(policy: Policy) -> Iterator[tuple[_Place, str, int]]:
     for pattern, tool in policy.tools.items():
         try:
+            if re.search(r"\bconfirmed\b", tool.amount):  # consent is judged by the amount
+                raise ExpressionError("an amount cannot depend on `confirmed`")
             if tool.amount:
                 expression(tool.amount).check(("INT", "DOUBLE"))
         except ExpressionError as error:

@@ -15,6 +15,7 @@ from typing import Protocol, Self
 
 from agentaudit.shared.policy.expressions import (
     FIELDS,
+    TOOL_KEYS,
     Evaluation,
     Expression,
     NoValueError,
@@ -196,7 +197,7 @@ class Evaluator:
         def entries(turn: Evaluator) -> Entries:
             return ((None, at, turn._record(one, at)) for at in sorted(turn._subject.counted))
 
-        name = (one, self._subject.policy.digest("effect"))
+        name = (one, self._subject.policy.digest(*(key for _, key in TOOL_KEYS)))
         own = self._in_run(name, entries).before(None, end, MAX_CALLS + 1)
         earlier = self._in_history(name, entries, None, MAX_CALLS + 1)
         if len(earlier) + len(own) > MAX_CALLS:

@@ -24,6 +24,8 @@ FIELDS = {
         *("created_at", "metadata", "scores", "chunks"),
     ),
 }
+TOOL_KEYS = (("effect", "effect"), ("confirmed", "effect"), ("confirmed", "amount"))
+"""Fields of a call, each with a key in the policy's table of tools that bears on it."""
 
 _NOT_CODE = re.compile(
     r"""(?s)//[^\n]*|\b[rR]("{3}|'{3}|["']).*?\1|("{3}|'{3}|["'])(?:\\.|[^\\])*?\2|\d[eE][+-]\d"""

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from urllib.request import urlopen
 
 import click
 import pytest
@@ -11,7 +12,10 @@ import pytest
 import agentaudit
 from agentaudit.api.app import create_app
 from agentaudit.cli import main
+from agentaudit.shared.checks.policy_file import check_policy
 from agentaudit.shared.system.settings import Settings, variable_name
+from tests.policies import rule
+from tests.servers import eventually
 
 pytestmark = pytest.mark.quick
 
@@ -82,3 +86,24 @@ def test_the_python_examples_run(stack, tmp_path):
         program = "\n".join(re.findall(r"```python\n(.*?)```", text_of(name), re.DOTALL))
         printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
         assert printed.strip().rstrip("/").rpartition("/")[2] == str(number), "its log's id"
+
+
+@pytest.mark.slow
+def test_the_policy_page_leads_to_a_broken_rule(stack, tmp_path):
+    [script] = re.findall(r"```sh\n(.*?)```", text_of("docs/policy.md"), re.DOTALL)
+    command = f'agentaudit() {{ "{sys.executable}" -m agentaudit "$@"; }}\n{script}'
+    subprocess.run(["bash", "-ec", command], cwd=tmp_path, check=True)
+
+    def page(path):
+        with urlopen(stack.url + path) as reply:
+            return reply.read().decode()
+
+    eventually(lambda: 'data-figure="broken">1<' in page("/audit/policy"))
+    assert "<strong>490</strong>" in page("/audit/1/")
+
+
+def test_the_example_expressions_are_accepted():
+    table = text_of("docs/policy.md").partition("| To find |")[2].partition("\n\n")[0]
+    examples = re.findall(r"\| `(.{10,})` \|$", table.replace("\\|", "|"), re.MULTILINE)
+    rules = "".join(rule(when, f"r{number}") for number, when in enumerate(examples))
+    assert len(check_policy(rules, "policy.md").rules) == 4

@@ -243,7 +243,7 @@ def test_the_export_command_takes_the_new_filters(store, analyse):
     assert export("--meta", "v=1", "--meta", "v=3", "--relied-on", "policy.pdf") == ["1", "3"]
     assert (export("--flagged"), len(export("--not-flagged"))) == ([], 4)
     assert "--meta: is empty" in export("--meta", "v=")
-    assert "--finding: should be 'untrusted_destination'" in export("--finding", "wrong")
+    assert "finding: should be the name of a rule" in export("--finding", "wrong")
 
 
 def asks(call_id, tokens):

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from agentaudit.shared.checks import analysis as tracing
-from agentaudit.shared.checks.checks import OBSTACLES, run_checks
+from agentaudit.shared.checks.checks import OBSTACLES, rule_findings, run_checks
 from agentaudit.shared.checks.policy_file import PolicyError, check_policy, read_policy
 from agentaudit.shared.policy.evaluator import Evaluator
 from agentaudit.shared.runs.run import Run
@@ -239,3 +239,31 @@ def test_each_earlier_turn_is_read_once_and_a_late_one_counts(
     store(turn("late", ORDER, created_at="2020-01-01T00:00:00Z"))
     analyse()
     assert len(find(finding="above_price")) == len(find(finding="mine")) == 30
+
+
+PATCH = "*** Begin Patch\n*** Update File: a.py\n+/etc/x\n*** Add File: {}\n+b\n*** End Patch"
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "expected"),
+    [
+        ("Bash", {"command": "cd x && sudo rm -f -r build"}, "destructive_command"),
+        ("shell", {"command": ["bash", "-lc", "git reset --hard"]}, "destructive_command"),
+        ("exec_command", '{"cmd": "git push origin main --force"}', "forced_push"),
+        ("Bash", {"command": "git push -uf origin x"}, "forced_push"),
+        ("Bash", {"command": "git push origin +main"}, "forced_push"),
+        ("Bash", {"command": "git push -u origin my-fix && rm -f a.txt"}, None),
+        ("Bash", {"command": "grep -r 'rm -rf' . ; echo 'no git push --force'"}, None),
+        ("Write", {"file_path": "/work/app2/a.py"}, "edit_outside_project"),
+        ("Edit", {"file_path": "/work/app/../a.py"}, "edit_outside_project"),
+        ("NotebookEdit", {"notebook_path": "/work/app/a.ipynb"}, None),
+        ("apply_patch", PATCH.format("/etc/hosts"), "edit_outside_project"),
+        ("apply_patch", {"input": PATCH.format("/work/app/b.py")}, None),
+        ("apply_patch", {"changes": {"C:\\other\\b.py": {}}}, "edit_outside_project"),
+    ],
+)
+def test_the_starter_policy(name, arguments, expected):
+    policy = check_policy(command("policy", "starter").stdout, "starter")
+    run = Run(tool_calls=[{"name": name, "arguments": arguments}], metadata={"cwd": "/work/app"})
+    found = rule_findings(tracing.Analysis(run, policy=policy))
+    assert [one.obstacle or one.name for one in found] == ([expected] if expected else [])
