@@ -20,7 +20,7 @@ from agentaudit.shared.values.aliases import without_empty
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.times import parse_utc_time
 
-_UNFINISHED = Ending(INTERRUPTED, "The session's record of this turn stops before its end.")
+_UNFINISHED = Ending(INTERRUPTED)
 STOPPED = Ending(INTERRUPTED, "The person stopped this turn.")
 
 

@@ -46,6 +46,7 @@ from tests.unit.traces.otlp import (
     span,
     tool,
 )
+from tests.unit.traces.test_coding_agents import logs as coding_logs
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 OTHER = "cd" * 16
@@ -395,3 +396,19 @@ def test_genai_log_records_are_taken_redacted_and_others_are_declined(
     work()
     [log] = rows(engine)
     assert log.user_input.startswith("my key is [REDACTED:") and log.final_answer == ANSWER
+
+
+def test_each_prompt_to_codex_is_a_turn_though_its_words_are_withheld(
+    monkeypatch, engine, redis_server, request
+):
+    monkeypatch.setenv("AUDIT_TRACE_TIMEOUT_SECONDS", "0.1")
+    work = request.getfixturevalue("work")
+    for count in (1, 2):
+        done = {"event.kind": "response.completed", "input_token_count": count}
+        events = [("codex.user_prompt", {"prompt": "[REDACTED]", "prompt_length": count})]
+        body = coding_logs([*events, ("codex.sse_event", done)], {"conversation.id": "c"})
+        assert create_app().test_client().post("/v1/logs", json=body).json == {}
+        eventually(lambda count=count: (work(), len(rows(engine)) == count)[1])
+    first, second = rows(engine)
+    assert (first.status, second.status) == ("success", "success")
+    assert second.event_id.startswith(f"{first.event_id}-turn-")

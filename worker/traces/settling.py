@@ -98,7 +98,7 @@ def _assemble(
     events = assembled.events
     if earlier is None:
         events[0]["event_id"] = trace.key
-    elif not _is_new_turn(trace, assembled, earlier):
+    elif not (assembled.is_new_turn or _is_new_turn(trace, assembled, earlier)):
         events[0] = _addition(trace, spans, assembled, earlier)
     for event in events:
         if not event.get("created_at"):

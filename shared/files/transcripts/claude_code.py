@@ -20,7 +20,7 @@ _NOTICE = re.compile(
     r"|[a-z-]+-hook>)|Caveat: The messages below|This session is being continued from|Warmup\Z"
 )
 _COMMAND = re.compile(r"<command-(?:name|args)>(.*?)(?:</command-|\Z)", re.DOTALL)
-_SUB_AGENT_TOOLS = ("Task", "Agent")
+_DELEGATING = ("Task", "Agent")
 
 
 def relatives(head: list[Fields]) -> list[str]:
@@ -87,13 +87,13 @@ class _SessionReader:
         stop = message.finish_reason
         # Many versions give no reason, so that only a later call shows that a text was no answer.
         is_final = stop not in ("tool_use", "pause_turn") and bool(stop or message.text.strip())
-        part = Step("model", "", "", message.model, None, message.text, message.reasoning)
+        part = Step("model", model=message.model, output=message.text, reasoning=message.reasoning)
         reply_id = label(line, "message.id requestId") or key
         thread.reply(reply_id, replace(part, usage=message.usage), is_final)
         thread.note(key, message.unknown)
         for call in message.calls:
             helper = label(call.arguments, "subagent_type") or call.name
-            thread.call(replace(call, sub_agent=helper * (call.name in _SUB_AGENT_TOOLS)), key)
+            thread.call(replace(call, sub_agent=helper) if call.name in _DELEGATING else call, key)
         for result in message.results:
             thread.result(result)
         if stop == "refusal":

@@ -68,10 +68,9 @@ class _RolloutReader:
         thread, kind = self.thread, label(payload, "type") or label(line, "type")
         thread.move_to(line.get("timestamp"))
         if kind in ("task_started", "turn_started"):
-            self._task, self._reply, self._is_running = label(payload, "turn_id"), "", False
-            self._is_copy = (
-                bool(thread.agent and _TIMED_ID.match(self._task)) and self._task < thread.id
-            )
+            task = self._task = label(payload, "turn_id")
+            self._reply, self._asked_in, self._is_running = "", "", False
+            self._is_copy = bool(thread.agent and _TIMED_ID.match(task)) and task < thread.id
         elif kind in ("task_complete", "turn_aborted"):
             self._task, self._is_running = "", False
         if kind == "token_count":
@@ -118,9 +117,8 @@ class _RolloutReader:
             self._ask("\n".join(text for text in texts if not _NOTICE.match(text)), kind)
         elif kind.endswith("_output"):
             thread.result(_result(item))
-            self._reply = (
-                self._reply if self._total.total else ""
-            )  # the earliest versions count none
+            if not self._total.total:  # early versions write no count to end a model call
+                self._reply = ""
         elif role == "assistant" or kind == "reasoning" or kind.endswith("_call"):
             self._read_reply(kind, item)
         else:
@@ -132,9 +130,11 @@ class _RolloutReader:
         part = Step("model", model=self._model, output=said.text, reasoning=said.reasoning)
         self.thread.reply(self._reply, part, bool(said.text) and item.get("phase") != "commentary")
         for call in said.calls:
-            name = "__".join(filter(None, (label(item, "namespace"), call.name.lstrip("_"))))
-            is_hosted = "call_id" not in item and item.get("status") == "completed"
-            result = if_text(call.result) or "" if is_hosted else None
+            name, result, server = call.name, None, label(item, "namespace")
+            if server.startswith("mcp__"):
+                name = f"{server.rstrip('_')}__{name.lstrip('_')}"
+            if "call_id" not in item and item.get("status") == "completed":  # OpenAI ran it
+                result = if_text(call.result) or ""
             self.thread.call(replace(call, name=name, result=result), self._key())
 
     def _ask(self, text: str, kind: str) -> None:

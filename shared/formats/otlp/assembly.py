@@ -9,7 +9,7 @@ from typing import Any
 from agentaudit.shared.formats.builder import ANSWER_TOOLS, build
 from agentaudit.shared.formats.items import Ending, Item, RunSummary, Unknown
 from agentaudit.shared.formats.messages import read_messages
-from agentaudit.shared.formats.otlp.coding_agents import read_session
+from agentaudit.shared.formats.otlp.coding_agents import begins_with_prompt, read_session
 from agentaudit.shared.formats.otlp.conventions import WORDS, capture_setting
 from agentaudit.shared.formats.otlp.dialogue import read_conclusion, read_question, work_in
 from agentaudit.shared.formats.otlp.retrieval import read_retrieval
@@ -44,6 +44,8 @@ class AssembledTrace:
     """The kinds of work in it. With none, it is no agent's run."""
     is_side_call: bool = False
     """Whether it holds only calls like a title maker's, which may belong to an earlier run."""
+    is_new_turn: bool = False
+    """Whether its sender says that it begins a turn."""
 
 
 def assemble_trace(spans: list[Span], key: str) -> AssembledTrace:
@@ -64,7 +66,7 @@ def in_order(spans: list[Span]) -> list[Span]:
 def _assemble(spans: list[Span], key: str) -> AssembledTrace:
     spans, evaluations = _without_evaluations(spans)
     if session := read_session(spans, key):
-        return AssembledTrace(session, {"model"})
+        return AssembledTrace(session, {"model"}, is_new_turn=begins_with_prompt(spans))
     nodes = read_tree(spans)
     work = work_in(nodes)
     if not work and all(span["span_id"] in evaluations for span in spans):

@@ -21,6 +21,7 @@ _PROGRAMS = {"claude_code": "claude-code", "codex": "codex"}
 _WITHHELD = ("<REDACTED>", "[REDACTED]")
 _SHARED = ("user.", "terminal.", "app.", "event.", "auth", "originator", "slug", "body")
 _MODEL_KINDS = ("llm_request", "api_request", "api_error", "assistant_response", "sse_event")
+_CODEX_WORK = ("codex.user_prompt", "codex.sse_event", "codex.tool_result")
 _SPAN_ARGUMENTS = ("full_command", "file_path", "skill_name", "subagent_type")
 _OUTCOME = ("output", "content", "success", "duration_ms")
 _MAIN_SOURCES = ("repl_main_thread", "sdk")
@@ -52,6 +53,12 @@ def is_progress(content: dict[str, Json]) -> bool:
     return kind not in ("", "response.completed") and "error.message" not in content
 
 
+def begins_with_prompt(spans: list[Span]) -> bool:
+    """Return whether Codex was asked anew before it did more, though the words may be withheld."""
+    names = (span["name"] for span in spans if span["name"] in _CODEX_WORK)
+    return next(names, "") == "codex.user_prompt"
+
+
 def read_session(spans: list[Span], key: str) -> list[dict[str, Json]] | None:
     """Return the events of spans in order, or None unless they are one of these programs'."""
     own = [span for span in spans if span["name"].partition(".")[0] in _PROGRAMS]
@@ -70,7 +77,9 @@ def read_session(spans: list[Span], key: str) -> list[dict[str, Json]] | None:
         if not (turn.question and reader.has_events):
             otel["content_missing"] = capture_setting(program)
         own_id = turn_id(key, sha256(turn.key.encode()).hexdigest()[:16])
-        events.append(turn.fields() | ids | {"event_id": own_id, "metadata": {"otel": otel}})
+        events.append(
+            {"user_id": ""} | turn.fields() | ids | {"event_id": own_id, "metadata": {"otel": otel}}
+        )
     return events
 
 

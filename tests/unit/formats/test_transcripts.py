@@ -109,11 +109,11 @@ FAILED = codex(9, "event_msg", "task_complete", error={"message": "API Error: 52
             "529",
         ),
         ([*CLAUDE_TURN[:2], user(9, "[Request interrupted by user]")], "interrupted", "person"),
-        (CLAUDE_TURN[:1], "interrupted", "before its end"),
-        (CLAUDE_TURN[:4], "interrupted", "before its end"),
+        (CLAUDE_TURN[:1], "interrupted", ""),
+        (CLAUDE_TURN[:4], "interrupted", ""),
         ([*CODEX[:9], FAILED], "failed", "529"),
         ([*CODEX[:9], codex(9, "event_msg", "turn_aborted")], "interrupted", "person"),
-        (CODEX[:7], "interrupted", "before its end"),
+        (CODEX[:7], "interrupted", ""),
     ],
 )
 def test_a_turn_that_ends_badly_says_so_and_has_no_answer(lines, status, cause):
