@@ -2,7 +2,7 @@
 
 import re
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response, current_app, request
 from flask.blueprints import BlueprintSetupState
 from pydantic import BaseModel, Field
 from werkzeug.routing import PathConverter
@@ -14,7 +14,7 @@ from agentaudit.api.openapi import operation, text_parameter
 from agentaudit.api.problems import Problem
 from agentaudit.api.replies import json_reply
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.queue.payloads import EventPayload, job_for
+from agentaudit.shared.queue.payloads import EventPayload, LivePayload, UnreadPayload, job_for
 from agentaudit.shared.queue.status import FIRST_CURSOR
 from agentaudit.shared.runs.event import Event, is_unread, unread_warning
 from agentaudit.shared.runs.outcomes import EventStatus, State
@@ -94,6 +94,22 @@ def send_events() -> Response:
     return json_reply(accepted.model_dump(exclude_unset=True), 202)
 
 
+@blueprint.post("/pieces")
+@operation(dict, 202, body=dict)
+@writes
+def send_pieces() -> Response:
+    """Take the Python client's live calls, spans and heartbeats. Their form is private."""
+    body, app = read_json(), services()
+    content = body if isinstance(body, dict) else {}
+    given = {"scenarios": caller().scope.scenarios, "relayed": "IS_LISTENING" in current_app.config}
+    payload = LivePayload.read(UnreadPayload(content | given, "", app.intake, app.redactor, False))
+    for piece in payload.pieces:  # the worker checks a trace, whose scenario may follow from a name
+        if "span_id" not in piece:
+            _check_scope(piece, "pieces")
+    app.outbox.send([job_for(payload)])
+    return json_reply({}, 202)
+
+
 @blueprint.get("/events/<text:event_id>", merge_slashes=False)
 @operation(StatusReply)
 @any_role
@@ -139,11 +155,15 @@ def _read_event(value: Json, within: str) -> Event:
         event = services().intake.from_outside(value)
     except InvalidEventError as error:
         raise type(error)(error.cause, f"{within}.{error.place}".strip(".")) from None
+    _check_scope(event, within)
+    return event
+
+
+def _check_scope(event: Event, within: str) -> None:
     if not caller().scope.allows(event["scenario_id"], event["conversation_id"]):
         place = f"{within}.scenario_id".strip(".")
         detail = f"{place}: not one of the scenarios that this token is restricted to"
         raise Problem(403, "out_of_scope", detail, place=place)
-    return event
 
 
 def _find(event_id: str) -> EventStatus:

@@ -28,6 +28,7 @@ from agentaudit.api.access.guard import guard_of
 from agentaudit.api.admission import MAX_ADMITTED
 from agentaudit.api.bodies import body_limit
 from agentaudit.api.problems import MEDIA_TYPE, RETRY_SECONDS, ProblemDetails, safe_traceback
+from agentaudit.shared.queue.health import keep_listening
 from agentaudit.shared.system.settings import MIB, Settings
 
 SENDER_THREADS = 8  # beside those of the requests that `admission` lets in
@@ -65,6 +66,8 @@ def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
     assert isinstance(server, BaseWSGIServer)
     server.channel_class = type("Channel", (_Channel,), {"settings": settings})
     threading.Thread(target=guard_of(app).token_cache.watch, name="tokens", daemon=True).start()
+    threading.Thread(target=keep_listening, args=[settings], name="listening", daemon=True).start()
+    app.config["IS_LISTENING"] = True
 
     gc.freeze()  # or else a page now and then waits for a walk of all that the imports made
     sys.setswitchinterval(0.001)  # a sender waits this long for a busy page, at each read and write

@@ -1,18 +1,18 @@
 """`AuditClient`: what an agent calls."""
 
+import inspect
 import logging
 import os
 import time
-import traceback
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cache, partial
-from types import TracebackType
-from typing import Any, Literal, Self
+from functools import partial
+from typing import Any, Literal, TypeVar, get_args, overload
 
+from agentaudit.client.blocks import CallBlock, LoneCall, RunBlock, off_the_loop, open_block
+from agentaudit.client.heartbeat import Reporter
 from agentaudit.client.notices import Notices
+from agentaudit.client.tools import recorded
 from agentaudit.shared.errors import AuditError, AuditWriteError
 from agentaudit.shared.intake.intake import Intake
 from agentaudit.shared.intake.notes import make_note
@@ -20,85 +20,18 @@ from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.queue.payloads import EventPayload, NotePayload, job_for
 from agentaudit.shared.queue.spool import Spool
 from agentaudit.shared.redaction import Redactor
+from agentaudit.shared.runs.calls import Effect
 from agentaudit.shared.runs.event import Event, is_unread, unread_warning
-from agentaudit.shared.runs.outcomes import EventStatus, Failure
+from agentaudit.shared.runs.outcomes import EventStatus, Failure, Receipt
 from agentaudit.shared.system.host import shielded
 from agentaudit.shared.system.settings import Settings
 
 log = logging.getLogger("agentaudit.client")
 
-MAX_THREADS = 32
-
 HTTP_TIMEOUT_SECONDS = 1  # the server reads and redacts a run before it waits for Redis
+LONE_CALLS = "tools"  # the scenario of a call that is in no run
 
-
-@dataclass(frozen=True)
-class Receipt:
-    """The event is on a disk: the queue's (`queued`) or this machine's (`spooled`)."""
-
-    event_id: str
-    state: Literal["queued", "spooled"]
-
-
-class RunBlock:
-    """Times a `with audit.run(...)` block, and records it whether it ends well or not.
-
-    Set `result` inside the block. After it, `receipt` holds what `record` returned.
-    """
-
-    def __init__(self, record: Callable[[Any, float, BaseException | None], Receipt]) -> None:
-        self._record = record
-        self._started = time.perf_counter()
-        self.result: Any = None
-        self.receipt: Receipt | None = None
-
-    def __enter__(self) -> Self:
-        self._started = time.perf_counter()
-        return self
-
-    def __exit__(
-        self, kind: object, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._finish(self._elapsed_ms(), error)
-
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(
-        self, kind: object, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        await off_the_loop(self._finish, self._elapsed_ms(), error)
-
-    def _elapsed_ms(self) -> float:
-        return round((time.perf_counter() - self._started) * 1000, 1)
-
-    def _finish(self, latency_ms: float, error: BaseException | None) -> None:
-        try:
-            self.receipt = self._record(self.result, latency_ms, error)
-        except AuditWriteError as failure:
-            if error is None:
-                raise
-            log.error("%s", failure)  # the agent's own exception is the one that its caller expects
-
-
-async def off_the_loop(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Run in a thread, to its end even if the task is cancelled meanwhile."""
-    import asyncio  # slow to import, and loaded already wherever this is called
-
-    call = partial(function, *arguments, **keywords)
-    try:
-        future = asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
-    except RuntimeError as error:
-        if "shutdown" not in str(error):
-            raise
-        return call()  # once the main thread has ended, Python's pools take no work
-    return await asyncio.shield(future)
-
-
-@cache
-def _threads(pid: int) -> ThreadPoolExecutor:
-    """Return this process's pool. The loop's own may be busy with the agent's slow tools."""
-    return ThreadPoolExecutor(MAX_THREADS, "agentaudit-record")
+Tool = TypeVar("Tool", bound=Callable[..., Any])
 
 
 class AuditClient:
@@ -115,7 +48,9 @@ class AuditClient:
         self._intake = Intake(self._settings, self._redactor)
         self._outbox = shielded(lambda: open_outbox(self._settings))
         self._notices = Notices(self._outbox, self._settings.overdue_seconds)
+        self._reporter = Reporter(self._settings, self._outbox)
         self._warned_scenarios: set[str] = set()
+        self._warned_of_lone_call = False
 
     def record(
         self,
@@ -174,25 +109,33 @@ class AuditClient:
             "event_id": event_id,
             "created_at": created_at or datetime.now(UTC),
         }
+        return RunBlock(self, fields)
 
-        def record(agent_result: Any, latency_ms: float, error: BaseException | None) -> Receipt:
-            if agent_result is None:
-                agent_result = error  # a framework's exception may carry the run so far
-            event = self._take({**fields, "agent_result": agent_result})
-            result = event["agent_result"]
-            if result["latency_ms"] is None:
-                result["latency_ms"] = latency_ms
-            if error is not None:
-                if result["status"] != "blocked":
-                    result["status"] = "failed"
-                lines = traceback.format_exception_only(error)
-                if agent_result is not error:
-                    lines.insert(0, result["error"] + "\n")
-                result["error"] = "".join(lines).strip()
-                event = self._take(event)
-            return self._send(event)
+    @overload
+    def tool(self, function: Tool, /, *, name: str = "", effect: Effect | None = None) -> Tool: ...
+    @overload
+    def tool(
+        self, /, *, name: str = "", effect: Effect | None = None
+    ) -> Callable[[Tool], Tool]: ...
+    def tool(self, function: Any = None, /, *, name: str = "", effect: Effect | None = None) -> Any:
+        """Decorate a tool, so that each call is on a disk before it runs, and its result after.
 
-        return RunBlock(record)
+        The call joins the open `run` block. With none, it is a log of its own.
+        """
+        if effect not in (None, *get_args(Effect)):
+            raise AuditError("A tool's effect is `write`, `read` or `unknown`.")
+        if function is None:
+            return partial(self.tool, name=name, effect=effect)
+        if not (inspect.isroutine(function) or isinstance(function, partial)):
+            raise AuditError("Put @audit.tool right on a function, below a framework's decorator.")
+        name = name or getattr(getattr(function, "func", function), "__name__", "tool")
+        return recorded(function, partial(self._call, name, effect))
+
+    def span_processor(self) -> Any:
+        """Return a processor for an OpenTelemetry `TracerProvider`, in place of an exporter."""
+        from agentaudit.client.span_processor import AuditSpanProcessor  # slow to import
+
+        return AuditSpanProcessor(self._reporter, self._redactor)
 
     def feedback(
         self,
@@ -232,6 +175,14 @@ class AuditClient:
     def poll_failures(self, conversation_id: Any = None) -> list[Failure]:
         """Return the conversation's failures that this client has not given yet. Never raises."""
         return self._notices.poll(conversation_id)
+
+    def _call(self, name: str, effect: Effect | None, arguments: dict[str, Any]) -> CallBlock:
+        if block := open_block():
+            return block.tool(name, arguments, effect)
+        if not self._warned_of_lone_call:
+            self._warned_of_lone_call = True
+            log.warning("%r was called outside `audit.run`. Such a call is a log of its own.", name)
+        return LoneCall(self.run(LONE_CALLS), name, arguments, effect)
 
     def _take(self, fields: Mapping[str, Any]) -> Event:
         try:

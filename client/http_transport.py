@@ -37,6 +37,8 @@ def _request_for(job: Job) -> tuple[str, Json]:
         kind, content = parse_call(job.call)
         if kind == "event":
             return "/events", dict(content["event"])
+        if kind == "pieces":
+            return "/pieces", content
         if kind == "note":
             note = content["note"]
             body = {"event_id": note["event_id"], "rating": note["value"], "comment": note["text"]}

@@ -19,6 +19,7 @@ from agentaudit.shared.queue.payloads import (
     AccessPayload,
     EventPayload,
     EvidencePayload,
+    LivePayload,
     NotePayload,
     Payload,
     SignOutPayload,
@@ -62,10 +63,20 @@ def _stage_spans(
     return [Outcome("stored")] * len(payloads)
 
 
+def _write_logs(
+    connection: sa.Connection, context: WorkerContext, drafts: Sequence[Draft]
+) -> list[Outcome]:
+    outcomes = write_logs(connection, context, drafts)
+    pairs = zip(drafts, outcomes, strict=True)
+    traces.close_runs(connection, [draft.row for draft, end in pairs if end.kind == "stored"])
+    return outcomes
+
+
 # Within a batch, the kinds are written in this order.
 HANDLERS: dict[type[Payload], Handler] = {
-    EventPayload: Handler(write_logs, prepare=_draft_logs),
+    EventPayload: Handler(_write_logs, prepare=_draft_logs),
     SpansPayload: Handler(_stage_spans),
+    LivePayload: Handler(traces.stage_live),
     TracePayload: Handler(traces.write_settlements, prepare=traces.prepare_settlements),
     NotePayload: Handler(write_notes),
     AccessPayload: Handler(write_accesses),

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.errors import AuditError, SetupError
 from agentaudit.shared.runs.run import Run
+from agentaudit.shared.store import open_runs as staging
 from agentaudit.shared.store.backlog import progress
 from agentaudit.shared.store.database import (
     cause_of,
@@ -23,7 +24,6 @@ from agentaudit.shared.system.disk import sync_folder
 from agentaudit.worker import derived
 from agentaudit.worker.fence import removal_allowed
 from agentaudit.worker.migrations import migrate
-from agentaudit.worker.traces import tables as staging
 
 ROWS_AT_ONCE = 1000
 LOGS_AT_ONCE = 32  # few, since a log may have 16 MiB

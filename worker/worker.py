@@ -22,6 +22,7 @@ from rq.serializers import JSONSerializer
 
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.queue.connection import describe_outage
+from agentaudit.shared.queue.health import note_listening
 from agentaudit.shared.queue.jobs import BATCH_JOBS
 from agentaudit.shared.queue.keys import QUEUE_NAME
 from agentaudit.shared.queue.leases import ClaimedJob, Heartbeat, Leases
@@ -174,6 +175,7 @@ class BatchWorker(SimpleWorker):
         if held:
             self._leases.renew(held)
         self._heartbeat.beat(bool(held), self.successful_job_count)
+        note_listening(self.connection, "worker")
 
 
 class PeriodicTasks:

@@ -14,6 +14,7 @@ from agentaudit.api.context import caller, database, log_reader, services
 from agentaudit.api.pages import preferences
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.shared.runs.outcomes import QueueHealth
+from agentaudit.shared.store.open_runs import count_open_runs
 from agentaudit.shared.store.queries import Choices, FilterError, Filters, LogReader
 from agentaudit.shared.store.queries.filters import ActionFilters
 from agentaudit.shared.store.queries.finder import refuse_unknown_names
@@ -123,9 +124,9 @@ def _suggestions(reader: LogReader, choices: Choices, text: str) -> list[tuple[s
 
 
 class QueueWarning(NamedTuple):
-    kind: Literal["unavailable", "no_worker", "behind", "dead_letters"]
+    kind: Literal["unavailable", "no_worker", "behind", "dead_letters", "open_runs"]
     amount: float = 0
-    """The seconds that the queue is behind, or the number of dead letters."""
+    """The seconds that the queue is behind, or the number of dead letters or open runs."""
 
 
 class QueueMonitor:
@@ -161,4 +162,6 @@ def queue_warnings() -> list[QueueWarning]:
         warnings.append(QueueWarning("behind", health.oldest_seconds))
     if health.dead_letters and caller().scope.is_everything:  # they may be any scenario's
         warnings.append(QueueWarning("dead_letters", health.dead_letters))
+    if caller().scope.is_everything and (count := count_open_runs(database())):
+        warnings.append(QueueWarning("open_runs", count))
     return warnings

@@ -1,22 +1,27 @@
 """The state of the queue: its depth, how far the workers are behind, and whether it is safe."""
 
+import time
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from redis import Redis, RedisError, ResponseError
 from redis.exceptions import OutOfMemoryError
 
 from agentaudit.shared.queue import keys
-from agentaudit.shared.queue.connection import Script
+from agentaudit.shared.queue.connection import Script, open_redis
 from agentaudit.shared.queue.jobs import BOOKKEEPING
 from agentaudit.shared.runs.outcomes import QueueHealth
+from agentaudit.shared.system.settings import Settings
 
 COUNTERS = (
     *("stored", "repeated", "erased", "failed", "delayed", "skipped_traces"),
     *("alert_failures", "alerts_dropped"),
 )
 DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+GAP_SECONDS = 3  # a shorter gap in listening is not noticed
+
+Listener = Literal["worker", "web"]
 
 
 _HEALTH = Script("""
@@ -56,6 +61,37 @@ return times
 """)
 
 
+# A full Redis refuses the first write, as it does the heartbeats of open runs.
+_LISTEN = Script(f"""
+redis.call('SET', PROBE, 1)
+local key = LISTENING .. ARGV[1]
+redis.call('SET', key, redis.call('GET', key) or redis.call('TIME')[1], 'EX', {GAP_SECONDS})
+""")
+_LISTENED = Script("""
+local since = redis.call('GET', LISTENING .. ARGV[1])
+return since and redis.call('TIME')[1] - since or 0
+""")
+
+
+def keep_listening(settings: Settings) -> None:
+    """Say for ever that a web app passes heartbeats on."""
+    redis = open_redis(settings)
+    while True:
+        note_listening(redis, "web")
+        time.sleep(1)
+
+
+def note_listening(redis: Redis, listener: Listener) -> None:
+    """Say, every second, that heartbeats get through."""
+    with suppress(RedisError):
+        _LISTEN(redis, listener)
+
+
+def listened_seconds(redis: Redis, listener: Listener) -> int:
+    """Return for how long heartbeats have got through. Before that, silence meant nothing."""
+    return int(_LISTENED(redis, listener))
+
+
 def read_health(redis: Redis) -> QueueHealth:
     depth, times, workers, dead_letters = _HEALTH(redis)
     counts: Any = redis.hmget(keys.COUNTERS, COUNTERS)
@@ -88,9 +124,9 @@ def is_full(redis: Redis) -> bool:
     return False
 
 
-def age_of(time: bytes) -> float:
+def age_of(when: bytes) -> float:
     try:
-        return (datetime.now(UTC) - datetime.fromisoformat(time.decode())).total_seconds()
+        return (datetime.now(UTC) - datetime.fromisoformat(when.decode())).total_seconds()
     except (ValueError, TypeError):  # anyone may enqueue
         return 0.0
 

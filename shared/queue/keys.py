@@ -23,6 +23,7 @@ BOOKMARK = "agentaudit:newest-log"
 NAME = "agentaudit:name"  # random; tells this Redis from another
 PROBE = "agentaudit:probe"
 UNUSED = "agentaudit:unused"  # never set, so deleting it is a write that changes nothing
+LISTENING = "agentaudit:listening:"  # then `worker` or `web`; since when one has been, with no gap
 # Each is followed by the `id_key` of an event or of a conversation.
 STATUS = "agentaudit:status:"
 FAILURES = "agentaudit:failures:"

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from agentaudit.shared.access.record import Access
 from agentaudit.shared.access.scope import Scope
 from agentaudit.shared.errors import AuditError, InvalidEventError
-from agentaudit.shared.formats.otlp.spans import MAX_SPAN_LEVELS, TRACE_KEY, redact_spans
+from agentaudit.shared.formats.otlp.spans import MAX_SPAN_LEVELS, TRACE_KEY, Span, redact_spans
 from agentaudit.shared.intake.intake import IDS, Intake
 from agentaudit.shared.intake.notes import Note, read_note
 from agentaudit.shared.queue.jobs import (
@@ -33,7 +33,7 @@ from agentaudit.shared.queue.jobs import (
 )
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.runs.event import Event
-from agentaudit.shared.runs.ids import id_key, read_id
+from agentaudit.shared.runs.ids import OPEN_RUN, id_key, read_id
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.parsing import parse_json
@@ -41,6 +41,9 @@ from agentaudit.shared.values.serializer import clean, is_clean
 
 MAX_JOB_DEPTH = 190  # levels; above any limit that may be set before a replay
 VOUCHING = "vouching for jobs"  # the purpose of the key
+MAX_BEAT_SECONDS = 5
+
+_OPEN_KEY = re.compile(f"({OPEN_RUN})?{TRACE_KEY.pattern}")
 
 
 @dataclass(frozen=True)
@@ -82,17 +85,58 @@ class SpansPayload:
 
     @classmethod
     def read(cls, unread: UnreadPayload) -> Self:
-        spans = unread.content["spans"]
-        if not isinstance(spans, list):
-            raise _unknown_kind()
-        if not is_clean(spans, MAX_SPAN_LEVELS):
-            spans = clean(spans, MAX_SPAN_LEVELS)
-        return cls(redact_spans(spans, unread.redactor), unread.content.get("scenarios"))
+        spans = _read_spans(unread.content["spans"], unread.redactor)
+        return cls(spans, unread.content.get("scenarios"))
+
+
+@dataclass(frozen=True)
+class LivePayload:
+    """What a client says of its open runs. It says more at least every `beat_seconds`."""
+
+    pieces: list[Json]
+    """Spans, and events that hold one call each."""
+    alive: list[str]
+    """The ids of traces, and the `open_run_key` of blocks."""
+    beat_seconds: float
+    scenarios: Json = None
+    relayed: bool = False
+    """Whether it came through a web app that says when it is listening."""
+    sender: ClassVar[Sender] = OUR_SPANS
+
+    @classmethod
+    def read(cls, unread: UnreadPayload) -> Self:
+        match unread.content:
+            case {
+                "pieces": [*pieces],
+                "alive": [*alive],
+                "beat_seconds": int() | float() as seconds,
+            }:
+                spans = [one for one in pieces if isinstance(one, dict) and "span_id" in one]
+                events = [one for one in pieces if not (isinstance(one, dict) and "span_id" in one)]
+                return cls(
+                    [
+                        *_read_spans(spans, unread.redactor),
+                        *map(unread.intake.from_outside, events),
+                    ],
+                    [key for key in map(str, alive) if _OPEN_KEY.fullmatch(key)],
+                    max(0, min(seconds, MAX_BEAT_SECONDS)),
+                    unread.content.get("scenarios"),
+                    unread.content.get("relayed") is True,
+                )
+        raise InvalidEventError("send the arrays `pieces` and `alive`, and `beat_seconds`")
+
+
+def _read_spans(spans: Json, redactor: Redactor) -> list[Span]:
+    if not isinstance(spans, list):
+        raise _unknown_kind()
+    if not is_clean(spans, MAX_SPAN_LEVELS):
+        spans = clean(spans, MAX_SPAN_LEVELS)
+    return redact_spans(spans, redactor)
 
 
 @dataclass(frozen=True)
 class TracePayload:
-    """A trace that has settled. Its spans are in the database, under the key `trace`."""
+    """A settled trace or a silent block. Its pieces are in the database, under the key `trace`."""
 
     trace: str
     scenario_id: str
@@ -102,7 +146,7 @@ class TracePayload:
     @classmethod
     def read(cls, unread: UnreadPayload) -> Self:
         key, *sender = (read_id(unread.content.get(field.name)) for field in fields(cls))
-        if not TRACE_KEY.fullmatch(key):
+        if not _OPEN_KEY.fullmatch(key):
             raise _unknown_kind()
         return cls(key, *unread.redactor.identifiers(sender))
 
@@ -211,6 +255,7 @@ class SignOutPayload:
 Payload = (
     EventPayload
     | SpansPayload
+    | LivePayload
     | TracePayload
     | NotePayload
     | AccessPayload

@@ -2,12 +2,16 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
 
 from agentaudit.shared.redaction import pseudonym
 from agentaudit.shared.values.serializer import Serializer
 from agentaudit.shared.values.text import clean_text
 
 MAX_EVENT_ID_LENGTH = 128
+OPEN_RUN = "run-"  # how the key of a block's live calls begins
 
 
 def read_id(value: object) -> str:
@@ -30,3 +34,13 @@ def read_id(value: object) -> str:
 def id_key(value: object) -> str:
     """Return an opaque key that is the same for an id and for its stored form."""
     return pseudonym(read_id(value))
+
+
+def open_run_key(run: Mapping[str, Any]) -> str:
+    """Return the key under which the live calls of an event or a row wait.
+
+    Whoever may not send the run cannot send a piece with its key. A second try has another.
+    """
+    ids = [id_key(run[name]) for name in ("event_id", "scenario_id", "conversation_id")]
+    started = datetime.fromisoformat(str(run["created_at"])).timestamp()
+    return OPEN_RUN + hashlib.sha256(f"{ids} {started}".encode()).hexdigest()[:32]

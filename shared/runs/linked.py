@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import islice
 
 from agentaudit.shared.runs.calls import ToolCall, name_and_arguments
 
@@ -10,6 +11,7 @@ Clue = Callable[[ToolCall], Hashable]
 """What two listings of one call share. A false value says nothing."""
 
 _LATE = re.compile(r"-late-[0-9a-f]{16}\Z")
+_MAX_TRIED = 50  # of the calls that share a clue; it keeps the work linear
 
 
 def addition_prefix(event_id: str) -> str:
@@ -30,10 +32,18 @@ def _by_start(call: ToolCall) -> Hashable:
     return call.started_at and (call.name, call.started_at)
 
 
+def _may_be_one(one: ToolCall, other: ToolCall) -> bool:
+    """An agent that is started again may make the same call twice. Both times then count."""
+    if one.started_at and other.started_at:
+        return one.started_at == other.started_at
+    return not (one.call_id and other.call_id) or one.call_id == other.call_id
+
+
 def pair_calls(
     ours: Sequence[ToolCall],
     theirs: Sequence[ToolCall],
     clues: Iterable[Clue] = (_by_start, by_id, name_and_arguments),
+    fit: Callable[[ToolCall, ToolCall], bool] = _may_be_one,
 ) -> dict[int, ToolCall]:
     """Return, by our position, their listing of the same call. Equal calls are paired in order."""
     pairs: dict[int, ToolCall] = {}
@@ -43,10 +53,13 @@ def pair_calls(
         for call in theirs:
             if call.position not in taken and (key := clue(call)):
                 waiting[key].append(call)
-        for call in ours:
-            alike = call.position not in pairs and waiting.get(clue(call))
-            if alike and not _differ(call, alike[0]):
-                pairs[call.position] = alike.popleft()
+        for call in (call for call in ours if waiting and call.position not in pairs):
+            alike = waiting.get(clue(call), deque())
+            for place, other in enumerate(islice(alike, _MAX_TRIED)):
+                if fit(call, other):
+                    pairs[call.position] = other
+                    del alike[place]
+                    break
     return pairs
 
 
@@ -58,10 +71,3 @@ def untold(ours: Sequence[ToolCall], theirs: Sequence[ToolCall]) -> list[ToolCal
         for call in ours
         if call.position not in pairs or pairs[call.position].outcome == "unknown" != call.outcome
     ]
-
-
-def _differ(one: ToolCall, other: ToolCall) -> bool:
-    """An agent that is started again may make the same call twice. Both times then count."""
-    if one.started_at and other.started_at:
-        return one.started_at != other.started_at
-    return bool(one.call_id and other.call_id) and one.call_id != other.call_id

@@ -20,6 +20,14 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Receipt:
+    """The event is on a disk: the queue's (`queued`) or this machine's (`spooled`)."""
+
+    event_id: str
+    state: Literal["queued", "spooled"]
+
+
+@dataclass(frozen=True)
 class EventStatus:
     """Where an event is. `log_id` is set once a run with its id is stored."""
 

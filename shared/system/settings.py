@@ -20,7 +20,7 @@ MAX_SOCKET_PATH_LENGTH = 100  # bytes; Linux allows 107 and macOS 103
 
 # The client reads only these from the environment, and each that begins with one of the prefixes.
 _CLIENT_SETTINGS = (
-    *("data_dir", "server_url", "token", "overdue_seconds"),
+    *("data_dir", "server_url", "token", "overdue_seconds", "trace_timeout_seconds"),
     *("max_event_bytes", "max_depth", "max_spool_bytes", "redact_", "redis_"),
 )
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import_module("concurrent.futures.thread")
 
 if TYPE_CHECKING:
-    from agentaudit.client.audit import AuditClient, Receipt
+    from agentaudit.client.audit import AuditClient
     from agentaudit.shared.errors import AuditError, AuditWriteError, SetupError
     from agentaudit.shared.explain import explain
     from agentaudit.shared.redaction import redact, register_secret
     from agentaudit.shared.runs.event import AgentResult
-    from agentaudit.shared.runs.outcomes import EventStatus, Failure
+    from agentaudit.shared.runs.outcomes import EventStatus, Failure, Receipt
     from agentaudit.shared.store.tables import AgentAuditLog
     from agentaudit.worker.direct import create_audit_log
 
@@ -37,10 +37,10 @@ __all__ = [
 
 _HOMES = {
     "shared.explain": ("explain",),
-    "client.audit": ("AuditClient", "Receipt"),
+    "client.audit": ("AuditClient",),
     "shared.errors": ("AuditError", "AuditWriteError", "SetupError"),
     "shared.runs.event": ("AgentResult",),
-    "shared.runs.outcomes": ("EventStatus", "Failure"),
+    "shared.runs.outcomes": ("EventStatus", "Failure", "Receipt"),
     "shared.redaction": ("redact", "register_secret"),
     "shared.store.tables": ("AgentAuditLog",),
     "worker.direct": ("create_audit_log",),

@@ -5,7 +5,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from click.testing import CliRunner
 
-import agentaudit.worker.traces.tables
+import agentaudit.shared.store.open_runs
 from agentaudit import SetupError
 from agentaudit.cli.queue import status
 from agentaudit.shared.store.database import REVISION

@@ -28,10 +28,11 @@ from agentaudit.shared.queue.jobs import Job, Sender, enqueue
 from agentaudit.shared.queue.leases import Leases
 from agentaudit.shared.queue.payloads import EventPayload, SpansPayload, job_for
 from agentaudit.shared.runs.ids import id_key
+from agentaudit.shared.store import open_runs as tables
 from agentaudit.shared.store.tables import logs
 from agentaudit.shared.system.settings import MIB, Settings
 from agentaudit.worker.batch import MAX_CRASHES, BatchHandler
-from agentaudit.worker.traces import TraceScheduler, scheduling, tables
+from agentaudit.worker.traces import TraceScheduler, scheduling
 from tests.events import fake_key
 from tests.servers import agentaudit, eventually
 from tests.trails import files_holding, settle_traces

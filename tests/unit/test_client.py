@@ -8,7 +8,7 @@ import fakeredis
 import pytest
 
 from agentaudit import AgentResult, AuditClient, AuditWriteError, SetupError, redact
-from agentaudit.client import audit as audit_module
+from agentaudit.client import blocks
 from agentaudit.shared.queue import keys, outbox
 from agentaudit.shared.queue import transport as redis_transport
 from agentaudit.shared.redaction import Redactor
@@ -170,8 +170,8 @@ def test_an_async_run_is_timed_before_it_waits_for_a_thread(monkeypatch):
         async with AuditClient().run("s", "S", "q"):
             clock.now += 0.01
 
-    monkeypatch.setattr(audit_module, "time", clock)
-    monkeypatch.setattr(audit_module, "off_the_loop", late)
+    monkeypatch.setattr(blocks, "time", clock)
+    monkeypatch.setattr(blocks, "off_the_loop", late)
     with capture() as events:
         asyncio.run(agent())
     assert events[0]["agent_result"]["latency_ms"] == 10

@@ -12,8 +12,8 @@ from redis import Redis
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.formats.otlp.spans import check_spans
 from agentaudit.shared.queue import erasure
-from agentaudit.shared.queue.jobs import Job
-from agentaudit.shared.queue.payloads import KINDS, SpansPayload, job_for, run_named_by
+from agentaudit.shared.queue.jobs import OUR_SPANS, Job
+from agentaudit.shared.queue.payloads import KINDS, run_named_by
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.values.parsing import parse_json
 from agentaudit.shared.values.times import parse_utc_time
@@ -28,15 +28,15 @@ _ID_IN_TEXT = re.compile(rf'"({"|".join(_IDS)})"\s*:\s*("(?:[^"\\]|\\.)*"|\d+)'.
 
 
 class Contents:
-    """The runs in a job: one event, or one run for each span. A job may hold anything at all."""
+    """The runs in a job: one event, or one run for each piece. A job may hold anything at all."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._payload: dict[str, Any] = {}
         try:
             self._payload = payload = parse_json(job.call)[2][0]
-            if "spans" in payload:
-                named = list(_traces(payload))
+            if "spans" in payload or "pieces" in payload:
+                named = list(_pieces(payload))
             elif "trace" in payload:
                 named = [{"event_id": payload["trace"]}]
             elif "note" in payload:
@@ -63,8 +63,9 @@ class Contents:
         kept = [place for place, run in enumerate(self.runs) if run["event_id"] not in gone]
         if not kept:
             return None
-        spans = [self._payload["spans"][place] for place in kept]
-        return job_for(SpansPayload(spans, self._payload.get("scenarios")))
+        name = "spans" if "spans" in self._payload else "pieces"
+        rest = [self._payload[name][place] for place in kept]
+        return Job.carrying(self._payload | {name: rest}, OUR_SPANS)
 
 
 def drop_jobs(
@@ -98,14 +99,15 @@ def drop_notices(redis: Redis, are_erased: AreErased) -> None:
         erasure.remove_notices(redis, conversation_key, list(compress(notices, are_erased(runs))))
 
 
-def _traces(payload: Mapping[str, Any]) -> Iterator[Run]:
+def _pieces(payload: Mapping[str, Any]) -> Iterator[Run]:
     suffix = key_suffix(payload.get("scenarios"))
-    for span in check_spans(payload["spans"]):
-        yield {
-            **span,
-            "event_id": span["trace_id"] + suffix,
-            "created_at": _time(span["start_ns"] / 1e9),
-        }
+    for piece in payload.get("spans") or payload.get("pieces", ()):
+        if "event_id" in piece:  # a live call
+            yield piece
+        else:
+            [span] = check_spans([piece])
+            created_at = _time(span["start_ns"] / 1e9)
+            yield {**span, "event_id": span["trace_id"] + suffix, "created_at": created_at}
 
 
 def _ids_in_text(call: bytes) -> Iterator[tuple[str, Any]]:

@@ -1,21 +1,25 @@
-"""OpenTelemetry spans wait here until their trace has settled, and leave as logs.
+"""A trace's spans and a block's live calls wait here, until their run ends or goes silent.
 
-1. `staging`: redacted spans join their trace, in the transaction of the job that brought them.
-2. `scheduling`: a trace that has waited long enough gets a job of its own.
-3. `settling`: that job assembles and redacts the trace with no lock, and then commits its logs
-   together with the removal of its spans. It crashes, is retried and fails like any other job.
+1. `staging` and `live`: redacted pieces join their run, in the transaction of their job. A block
+   that ends sends an ordinary event, and storing that clears its pieces.
+2. `scheduling`: a run that has waited long enough gets a job of its own.
+3. `settling`: that job assembles and redacts the run with no lock, and then commits its logs
+   together with the removal of its pieces. It crashes, is retried and fails like any other job.
 """
 
 from agentaudit.worker.traces.erasure import forget, staged_runs
+from agentaudit.worker.traces.live import close_runs, stage_live
 from agentaudit.worker.traces.scheduling import TraceScheduler
 from agentaudit.worker.traces.settling import prepare_settlements, write_settlements
 from agentaudit.worker.traces.staging import stage
 
 __all__ = [
     "TraceScheduler",
+    "close_runs",
     "forget",
     "prepare_settlements",
     "stage",
+    "stage_live",
     "staged_runs",
     "write_settlements",
 ]

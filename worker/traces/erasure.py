@@ -7,20 +7,19 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from agentaudit.shared.formats.otlp.tree import instant
+from agentaudit.shared.store.open_runs import Phase, traces
 from agentaudit.worker import tombstones
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.removal.rows import remove_all
 from agentaudit.worker.removal.selection import Selection
 from agentaudit.worker.traces.staging import (
     EarlierLog,
-    Phase,
     StagedTrace,
     earlier_log,
     remove_spans,
     save,
     waiting_spans,
 )
-from agentaudit.worker.traces.tables import traces
 from agentaudit.worker.writer import Draft
 
 _OWNERS: dict[Literal["user", "conversation"], str] = {
@@ -35,16 +34,20 @@ def staged_runs(connection: sa.Connection) -> list[dict[str, Any]]:
 
 
 def forget(connection: sa.Connection, keys: Collection[str]) -> int:
-    """Remove the waiting traces with these keys, and drop what still comes of them.
+    """Remove the open runs with these event ids, and drop what still comes of them.
 
     Late spans whose first log is gone are removed too. Return how many traces went.
     """
     count, listed = 0, set(keys)
     for trace, first in _waiting(connection):
-        if trace.key in listed or (trace.logged_in is not None and first is None):
+        is_listed = trace.key in listed or (
+            trace.is_block
+            and any(run["event_id"] in listed for run in _runs(connection, trace, None))
+        )
+        if is_listed or (trace.logged_in is not None and first is None):
             trace.finish(datetime.now(UTC))
             remove_spans(connection, [trace.key])
-            save(connection, [trace], replacing=[trace.key])
+            save(connection, [] if trace.is_block else [trace], replacing=[trace.key])
             count += 1
     return count
 
@@ -80,6 +83,9 @@ def _runs(
     connection: sa.Connection, trace: StagedTrace, first: EarlierLog | None
 ) -> list[dict[str, Any]]:
     """Return a run, as tombstones know them, for each user and conversation that it names."""
+    if trace.is_block:  # all its pieces name the same
+        pieces = [piece for row in waiting_spans(connection, [trace.key]) for piece in row.spans]
+        return [dict(piece) for piece in pieces[:1]]
     owners = {(first.user_id, first.conversation_id)} if first else set()
     start_ns = int(trace.waiting_since * 1e9)
     for row in waiting_spans(connection, [trace.key]):

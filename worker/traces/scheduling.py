@@ -8,23 +8,23 @@ from datetime import UTC, datetime, timedelta
 import sqlalchemy as sa
 from redis import Redis
 
-from agentaudit.shared.queue.health import span_lag_seconds
+from agentaudit.shared.queue.health import GAP_SECONDS, listened_seconds, span_lag_seconds
 from agentaudit.shared.queue.jobs import BATCH_JOBS, Job, enqueue_from_worker, job_statuses
 from agentaudit.shared.queue.payloads import TracePayload, job_for
 from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.open_runs import UNENDED_PHASES, Phase, traces
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.traces.staging import (
-    Phase,
     StagedTrace,
     read_traces,
     remove_spans,
     save,
     within_bounds,
 )
-from agentaudit.worker.traces.tables import traces
 
 MAX_TRACES = 3 * BATCH_JOBS  # in one round, so that a batch is prepared while another is written
 CONTENT_WAITS = 4  # quiet periods; exporters send every 5 seconds, unless told otherwise
+MAX_GRACE_SECONDS = 30  # after an outage, for senders to be heard again
 REMEMBERED_FOR = timedelta(days=7)
 
 _IN_PHASE = (
@@ -42,8 +42,9 @@ class TraceScheduler:
         self._redis = redis
         timeout = timedelta(seconds=context.settings.trace_timeout_seconds)
         quiet = timedelta(seconds=context.settings.trace_quiet_seconds)
+        self._grace = max(GAP_SECONDS, min(timeout.total_seconds(), MAX_GRACE_SECONDS))
         self._waits = {
-            Phase.OPEN: timeout,
+            **dict.fromkeys(UNENDED_PHASES, timeout),
             Phase.READY: quiet,
             Phase.CONTENT: min(timeout, CONTENT_WAITS * quiet),
             Phase.SKIPPED: timeout,
@@ -53,42 +54,50 @@ class TraceScheduler:
 
     def is_expecting(self) -> bool:
         """Return whether a trace waits only to be quiet, so that a burst should not end yet."""
-        return self._is_due(
-            datetime.now(UTC) + max(self._waits[Phase.READY], self._waits[Phase.CONTENT])
+        now = datetime.now(UTC)
+        soon = now + max(self._waits[Phase.READY], self._waits[Phase.CONTENT])
+        return self._is_due(soon, (Phase.ALIVE, Phase.RELAYED)) or self._is_due(
+            now, [Phase.RELAYED]
         )
 
     def schedule_traces(self) -> bool:
         """Queue the traces that are due. Return whether there is more to do at once."""
         # A trace is quiet only up to the oldest spans that are not staged, which may be its own.
         lag = timedelta(seconds=span_lag_seconds(self._redis))
-        return self.schedule_at(datetime.now(UTC) - lag)
+        # And one with a heartbeat is silent only if we could have heard it.
+        unheard = [Phase.ALIVE, Phase.RELAYED]
+        if listened_seconds(self._redis, "worker") > self._grace:
+            unheard = [] if listened_seconds(self._redis, "web") > self._grace else [Phase.RELAYED]
+        return self.schedule_at(datetime.now(UTC) - lag, unheard)
 
-    def schedule_at(self, now: datetime) -> bool:
+    def schedule_at(self, now: datetime, unheard: Sequence[Phase] = ()) -> bool:
         """Do as `schedule_traces` does, for spans that are all staged up to this time."""
         with self._engine.connect() as connection:
             rows = connection.execute(_IN_PHASE, {"phase": Phase.QUEUED.value, "limit": BATCH_JOBS})
             earlier = [StagedTrace.of(row) for row in rows]
         repaired = self._check_jobs(earlier)
-        if not self._is_due(now):
+        if not self._is_due(now, unheard):
             return repaired
         limit = MAX_TRACES
         if len(earlier) == BATCH_JOBS:  # a backlog of traces must not pile up ahead of new runs
             limit = BATCH_JOBS
         with write_transaction(self._engine) as connection:
-            due = within_bounds(self._due(connection, now, limit))
+            due = within_bounds(self._due(connection, now, unheard, limit))
             queued = self._advance(connection, due, now)
         self._enqueue(queued)
         return True
 
-    def _is_due(self, now: datetime) -> bool:
+    def _is_due(self, now: datetime, unheard: Sequence[Phase]) -> bool:
         with self._engine.connect() as connection:
-            return bool(self._due(connection, now, limit=1))
+            return bool(self._due(connection, now, unheard, limit=1))
 
-    def _due(self, connection: sa.Connection, now: datetime, limit: int) -> list[StagedTrace]:
+    def _due(
+        self, connection: sa.Connection, now: datetime, unheard: Sequence[Phase], limit: int
+    ) -> list[StagedTrace]:
         due: list[StagedTrace] = []
         for phase, wait in self._waits.items():
             room = limit - len(due)
-            if room:
+            if room and phase not in unheard:
                 values = {"phase": phase.value, "before": now - wait, "limit": room}
                 due += map(StagedTrace.of, connection.execute(_DUE, values))
         return due
@@ -101,8 +110,8 @@ class TraceScheduler:
         statuses = job_statuses(self._redis, failed)
         kept, expired = [], []
         for trace in due:
-            if trace.phase in (Phase.OPEN, Phase.READY, Phase.CONTENT):
-                trace.timed_out = trace.phase == Phase.OPEN
+            if trace.phase in (*UNENDED_PHASES, Phase.READY, Phase.CONTENT):
+                trace.timed_out = trace.phase in UNENDED_PHASES
                 trace.phase = Phase.QUEUED
                 trace.job_id = f"{trace.key}-{os.urandom(4).hex()}"
             elif not statuses.get(trace.job_id):  # a dead letter's spans go when it has gone

@@ -14,17 +14,18 @@ from agentaudit.shared.errors import AuditError
 from agentaudit.shared.formats.otlp.assembly import AssembledTrace, assemble_trace, in_order
 from agentaudit.shared.formats.otlp.conventions import capture_setting
 from agentaudit.shared.formats.otlp.side_calls import quotes
-from agentaudit.shared.formats.otlp.spans import Span, out_of_scope
+from agentaudit.shared.formats.otlp.spans import Span, latest_forms, out_of_scope
 from agentaudit.shared.queue.payloads import TracePayload
 from agentaudit.shared.runs.linked import addition_prefix
 from agentaudit.shared.runs.outcomes import Outcome
 from agentaudit.shared.store.database import snapshot
+from agentaudit.shared.store.open_runs import Phase
 from agentaudit.shared.values import jsontext
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.traces.erasure import follows_erased_log
+from agentaudit.worker.traces.live import event_of
 from agentaudit.worker.traces.staging import (
     EarlierLog,
-    Phase,
     SpansRow,
     StagedTrace,
     digest,
@@ -85,9 +86,13 @@ def _assemble(
 ) -> tuple[Settlement, list[dict[str, Any]]]:
     """Return what is to become of a trace, and its events, which are not yet redacted again."""
     spans = [span for row in rows for span in row.spans]
-    assembled = assemble_trace(spans, trace.key)
+    last_row_id = max(row.id for row in rows)
+    if trace.is_block:
+        return Settlement(trace, last_row_id, Phase.DONE), [event_of(spans)]
+    is_silent = trace.timed_out and not trace.is_cut and bool(trace.at_work or not trace.rooted)
+    assembled = assemble_trace(spans, trace.key, is_silent)
     phase = _next_phase(trace, spans, assembled)
-    settlement = Settlement(trace, max(row.id for row in rows), phase)
+    settlement = Settlement(trace, last_row_id, phase)
     is_orphan = trace.logged_in is not None and earlier is None  # its first part was erased
     if phase != Phase.DONE or is_orphan:
         return settlement, []
@@ -141,7 +146,8 @@ def write_settlements(
         changed.append(trace.key)
         if _advance(connection, trace, settlement, now):
             emptied.append(trace.key)
-        if not (trace.phase == Phase.SKIPPED and trace.timed_out):
+        is_over = trace.is_block and trace.phase == Phase.DONE  # its log tells what has come
+        if not (is_over or (trace.phase == Phase.SKIPPED and trace.timed_out)):
             kept.append(trace)
     remove_spans(connection, emptied)
     save(connection, kept, replacing=changed)
@@ -224,7 +230,7 @@ def _addition(
         otel.pop("content_missing", None)
     result = event["agent_result"]
     if len(assembled.events) == 1:  # late spans may hold nothing that a log has a field for
-        result["raw_output"] = {"spans": in_order(spans)}
+        result["raw_output"] = {"spans": in_order(latest_forms(spans))}
     # A title or a grade must not stand as the answer to the user's question.
     if not (result["answer"] and event["user_input"]):
         event["user_input"] = earlier.user_input or event["user_input"]

@@ -5,19 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.formats.otlp.spans import LOG_RECORD, Span
-from agentaudit.shared.runs.ids import id_key
+from agentaudit.shared.formats.otlp.spans import LOG_RECORD, UNENDED, Span, is_at_work
+from agentaudit.shared.runs.ids import OPEN_RUN, id_key
+from agentaudit.shared.store import open_runs as tables
+from agentaudit.shared.store.open_runs import UNENDED_PHASES, Phase
 from agentaudit.shared.store.spellings import spellings
 from agentaudit.shared.store.tables import logs
 from agentaudit.shared.system.settings import MIB
 from agentaudit.shared.values import jsontext
-from agentaudit.worker.traces import tables
 
 # A trace that never ends is stored in parts, each as soon as it reaches one of these.
 MAX_WAITING_SPANS = 5000
@@ -60,19 +60,9 @@ _READ_LOG = sa.select(*(logs.c[name] for name in EarlierLog._fields)).where(
 )
 
 
-class Phase(StrEnum):
-    OPEN = "open"  # waits for its root, until the timeout
-    READY = "ready"  # waits only to be quiet
-    CONTENT = "content"  # waits a little longer, for log records with its messages
-    SKIPPED = "skipped"  # no agent's run so far; its spans stay until the timeout
-    QUEUED = "queued"  # a job is to store it
-    FAILED = "failed"  # that job is a dead letter, and the spans stay for its replay
-    DONE = "done"  # remembered, without content, to tell a repeated span from a late one
-
-
 @dataclass
 class StagedTrace:
-    """What is known of a trace apart from its spans. New fields need a default, for old rows."""
+    """What is known of a trace or a block, apart from its pieces. New fields need a default."""
 
     key: str
     phase: str
@@ -91,6 +81,12 @@ class StagedTrace:
     job_id: str = ""  # only the job with this id may store it
     timed_out: bool = False
     awaited_content: bool = False
+    at_work: list[str] = field(default_factory=list)  # spans that have begun and not ended
+    is_cut: bool = False  # it is stored for its size or its age, and goes on
+
+    @property
+    def is_block(self) -> bool:
+        return self.key.startswith(OPEN_RUN)
 
     @classmethod
     def of(cls, row: Sequence[Any]) -> Self:
@@ -108,39 +104,53 @@ class StagedTrace:
             if span["span_id"] not in seen:
                 new.append(span)
                 # Equal records of one request all count: a user may have said "yes" twice.
-                if LOG_RECORD not in span["attributes"]:
+                if span["attributes"].keys().isdisjoint((LOG_RECORD, UNENDED)):
                     seen.add(span["span_id"])
         return new
 
-    def add(self, spans: list[Span], size: int, now: datetime) -> None:
-        self.seen = (self.seen + [span["span_id"] for span in spans])[-_MAX_REMEMBERED_SPANS:]
-        parents = {span["parent_id"] for span in spans if span["parent_id"] and not span["entry"]}
-        self.awaited = sorted(parents.union(self.awaited).difference(self.seen))
+    def count(self, pieces: int, size: int, now: datetime) -> None:
         self.waiting_since = self.waiting_since or now.timestamp()
-        self.waiting_spans += len(spans)
+        self.waiting_spans += pieces
         self.waiting_bytes += size
         self.touched_at = now
+
+    def add(self, spans: list[Span], size: int, now: datetime) -> None:
+        ended = [span for span in spans if UNENDED not in span["attributes"]]
+        self.seen = (self.seen + [span["span_id"] for span in ended])[-_MAX_REMEMBERED_SPANS:]
+        parents = {span["parent_id"] for span in spans if span["parent_id"] and not span["entry"]}
+        self.awaited = sorted(parents.union(self.awaited).difference(self.seen))
+        begun = {span["span_id"] for span in spans if is_at_work(span)}
+        self.at_work = sorted(begun.union(self.at_work).difference(self.seen))
+        self.count(len(spans), size, now)
         for span in spans:
             if span["conversation_id"] and not (self.conversation_key and span["parent_id"]):
                 self.conversation_key = id_key(span["conversation_id"])
 
         # A parent ends after its children, so one that has not come is still running. Only the
         # root's coming ends that wait, since senders may leave out spans in between.
-        has_root = any(not span["parent_id"] for span in spans)
-        self.rooted |= has_root or any(span["entry"] for span in spans)
+        has_root = any(not span["parent_id"] for span in ended)
+        self.rooted |= has_root or any(span["entry"] for span in ended)
         if not self.job_id:
-            self._choose_phase(has_root, now)
+            is_whole = has_root or self.phase == Phase.READY or (self.rooted and not self.awaited)
+            self.phase = Phase.READY if is_whole and not self.at_work else Phase.OPEN
+            self._cut_if_large(now)
 
-    def _choose_phase(self, has_root: bool, now: datetime) -> None:
-        if has_root or (self.rooted and not self.awaited):
-            self.phase = Phase.READY
-        elif self.phase != Phase.READY:
-            self.phase = Phase.OPEN
-        if (
+    def hear(self, phase: Phase, now: datetime, extra_seconds: float) -> None:
+        """Note that its sender is alive, which calls off a job that was to store it as silent."""
+        if self.phase == Phase.QUEUED and self.timed_out and not self.is_cut:
+            has_ended = self.rooted and not (self.at_work or self.awaited)
+            self.phase, self.job_id = Phase.READY if has_ended else Phase.OPEN, ""
+        if self.phase in UNENDED_PHASES:
+            self.phase, self.touched_at = phase, now + timedelta(seconds=extra_seconds)
+            self._cut_if_large(now)
+
+    def _cut_if_large(self, now: datetime) -> None:
+        self.is_cut = not self.is_block and (
             self.waiting_spans >= MAX_WAITING_SPANS
             or self.waiting_bytes >= MAX_WAITING_BYTES
             or now.timestamp() - self.waiting_since >= MAX_WAIT.total_seconds()
-        ):
+        )
+        if self.is_cut:
             self.phase, self.touched_at = Phase.OPEN, datetime.fromtimestamp(0, now.tzinfo)
 
     def finish(self, now: datetime) -> None:
@@ -148,7 +158,7 @@ class StagedTrace:
         self.logged_in = self.logged_in or ""
         self.waiting_spans = self.waiting_bytes = self.waiting_since = 0
         self.conversation_key = self.job_id = ""
-        self.awaited_content = False
+        self.awaited_content = self.is_cut = False
 
 
 def stage(
@@ -158,7 +168,7 @@ def stage(
     now: datetime,
 ) -> None:
     """Keep those of the redacted spans that are new. `scenarios` is their sender's scope."""
-    scope = _checked_scope(scenarios)
+    scope = checked_scope(scenarios)
     suffix = key_suffix(scope)
     by_key: defaultdict[str, list[Span]] = defaultdict(list)
     for span in spans:
@@ -244,7 +254,7 @@ def digest(texts: Iterable[str]) -> str:
     return hashlib.sha256(jsontext.dump_bytes(sorted(texts))).hexdigest()[:16]
 
 
-def _checked_scope(scenarios: Sequence[str] | None) -> list[str] | None:
+def checked_scope(scenarios: Sequence[str] | None) -> list[str] | None:
     if scenarios is None:
         return None
     if not isinstance(scenarios, list | tuple) or not all(isinstance(s, str) for s in scenarios):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -18,11 +18,19 @@ from agentaudit.shared.formats.otlp.side_calls import (
     gives_verdict,
     looks_like_side_call,
 )
-from agentaudit.shared.formats.otlp.spans import LOG_RECORD, Span, turn_id
+from agentaudit.shared.formats.otlp.spans import (
+    LOG_RECORD,
+    UNENDED,
+    Span,
+    is_at_work,
+    latest_forms,
+    turn_id,
+)
 from agentaudit.shared.formats.otlp.steps import SpanTimeline
 from agentaudit.shared.formats.otlp.tools import read_tool_uses
 from agentaudit.shared.formats.otlp.tree import Node, instant, milliseconds, read_tree
 from agentaudit.shared.formats.otlp.turns import TracedTurn, find_turns
+from agentaudit.shared.runs.event import INTERRUPTED
 from agentaudit.shared.values.aliases import decoded, without_empty
 from agentaudit.shared.values.jsontext import Json
 
@@ -48,10 +56,13 @@ class AssembledTrace:
     """Whether its sender says that it begins a turn."""
 
 
-def assemble_trace(spans: list[Span], key: str) -> AssembledTrace:
-    """Return the events of a trace's spans. Spans that cannot be read are kept as they are."""
+def assemble_trace(spans: list[Span], key: str, is_silent: bool = True) -> AssembledTrace:
+    """Return the events of a trace's spans. Spans that cannot be read are kept as they are.
+
+    If it `is_silent` and has not ended, it is interrupted. Otherwise this is only a part of it.
+    """
     try:
-        return _assemble(spans, key)
+        return _assemble(latest_forms(spans), key, is_silent)
     except MemoryError:
         raise
     except Exception as error:  # its text may quote a span
@@ -63,10 +74,11 @@ def in_order(spans: list[Span]) -> list[Span]:
     return sorted(spans, key=lambda span: (span["start_ns"], span["span_id"]))
 
 
-def _assemble(spans: list[Span], key: str) -> AssembledTrace:
+def _assemble(spans: list[Span], key: str, is_silent: bool) -> AssembledTrace:
     spans, evaluations = _without_evaluations(spans)
     if session := read_session(spans, key):
         return AssembledTrace(session, {"model"}, is_new_turn=begins_with_prompt(spans))
+    is_silent &= not all(LOG_RECORD in span["attributes"] for span in spans)  # they have no root
     nodes = read_tree(spans)
     work = work_in(nodes)
     if not work and all(span["span_id"] in evaluations for span in spans):
@@ -78,7 +90,7 @@ def _assemble(spans: list[Span], key: str) -> AssembledTrace:
     for turn in turns:
         around = [node for node in turn.shared if node not in kept]
         kept.update(around)
-        event = _TurnReader(turn, side_calls, is_last=turn is turns[-1]).event(around)
+        event = _TurnReader(turn, side_calls, turn is turns[-1], is_silent).event(around)
         event["event_id"] = turn_id(key, turn.nodes[0].span["span_id"])
         for name in ("conversation_id", "user_id"):  # they may be set only once, at the start
             if events and not event[name]:
@@ -110,7 +122,9 @@ def _without_evaluations(spans: list[Span]) -> tuple[list[Span], dict[str, list[
 
 
 class _TurnReader:
-    def __init__(self, turn: TracedTurn, side_calls: set[Node], is_last: bool) -> None:
+    def __init__(
+        self, turn: TracedTurn, side_calls: set[Node], is_last: bool, is_silent: bool
+    ) -> None:
         self._nodes = nodes = turn.nodes
         side_calls = side_calls.intersection(nodes)
         self._uses = read_tool_uses(nodes, side_calls)
@@ -125,8 +139,22 @@ class _TurnReader:
         ends_with_root = root not in turn.shared or (is_last and not end.answer)
         if root and root.failed and ends_with_root and end.status in ("success", "failed"):
             end.status, end.cause = "failed", root
+        is_open = root is None or any(is_at_work(node.span) for node in self._outermost)
+        self._is_interrupted = is_silent and is_last and is_open
+        self._note_what_ended()
         hands_in = any(use.call.name in ANSWER_TOOLS and use.call.arguments for use in self._uses)
         self._has_ending = bool(end.answer or end.cause or hands_in)
+
+    def _note_what_ended(self) -> None:
+        end = self._end
+        if end.status == "paused" and end.cause and UNENDED in end.cause.span["attributes"]:
+            end.status, end.cause = "success", None  # the tool is running, and waits for nobody
+        if self._is_interrupted and end.author and end.author.calls_tools:
+            end.answer = ""  # words before a call
+        for use in self._uses:
+            node = use.runner
+            if node and node.end_ns and not node.outcome and end.status != "paused":
+                use.call = replace(use.call, returned=use.call.result is None)
 
     def event(self, around: list[Node]) -> dict[str, Any]:
         end, outermost = self._end, self._outermost
@@ -168,8 +196,9 @@ class _TurnReader:
 
     def _ending(self) -> list[Item]:
         end, author = self._end, self._end.author
-        if end.status == "failed" and end.cause:
-            return [Ending("failed", _error(end.cause, self._nodes))]
+        error = _error(end.cause, self._nodes) if end.status == "failed" and end.cause else ""
+        if error or self._is_interrupted:
+            return [Ending(INTERRUPTED if self._is_interrupted else "failed", error)]
         # With no question, the sender leaves all text out, and an empty reply says nothing.
         if end.status != "success" or end.answer or not (author and self._question):
             return [Ending(end.status)]
@@ -182,7 +211,7 @@ class _TurnReader:
         root, spans = self._root, [node.span for node in self._outermost]
         otel: dict[str, Json] = {
             "trace_id": spans[0]["trace_id"],
-            "incomplete": root is None and self._is_last,
+            "incomplete": self._is_last and (root is None or UNENDED in root.span["attributes"]),
             "span_count": len(spans),
             "root_span": root and root.name,
             "service": _first(span["service"] for span in spans),
@@ -210,7 +239,7 @@ class _TurnReader:
 
     def _lacks_content(self) -> bool:
         models = [node for node in self._work if node.kind in ("model", "agent")]
-        if not models:
+        if not models or UNENDED in models[-1].span["attributes"]:
             return False
         outputs = models[-1].outputs
         said = any(m.text or any(call.arguments is not None for call in m.calls) for m in outputs)

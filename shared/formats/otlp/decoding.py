@@ -22,7 +22,7 @@ MAX_VALUES = 6_000_000  # fields, of which an attribute takes four
 
 _MAX_SHARED_TEXT_LENGTH = 1024  # a resource's text is copied to each of its spans
 _SERVER, _CONSUMER = 2, 5
-_KNOWS_IF_REMOTE, _REMOTE = 0x100, 0x200
+KNOWS_IF_REMOTE, REMOTE = 0x100, 0x200
 STATUS_ERROR = 2
 
 
@@ -141,8 +141,8 @@ def check_counts(spans: int = 0, values: int = 0) -> None:
 
 def _span(fields: SpanFields, parent_id: str, emitter: Emitter) -> Span:
     ids = emitter.ids | _ids(fields.attributes)
-    if fields.flags & _KNOWS_IF_REMOTE:
-        remote = bool(fields.flags & _REMOTE)
+    if fields.flags & KNOWS_IF_REMOTE:
+        remote = bool(fields.flags & REMOTE)
     else:
         remote = fields.kind in (_SERVER, _CONSUMER)
     return {

@@ -7,7 +7,7 @@ from typing import Any
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.formats.otlp.assembly import assemble_trace
 from agentaudit.shared.formats.otlp.json_encoding import read_document, signal_of
-from agentaudit.shared.formats.otlp.spans import Span
+from agentaudit.shared.formats.otlp.spans import Span, latest_forms
 from agentaudit.shared.values.jsontext import Json
 
 
@@ -36,7 +36,7 @@ def read_otlp(documents: Iterable[Json]) -> list[dict[str, Any]]:
 def events_of(all_spans: Iterable[Span]) -> list[dict[str, Any]]:
     """Return the events of the agent runs among these spans. Raises InvalidEventError if none."""
     traces: defaultdict[str, dict[str, Span]] = defaultdict(dict)
-    for span in all_spans:
+    for span in latest_forms(all_spans):
         traces[span["trace_id"]].setdefault(span["span_id"], span)
     events = []
     for trace_id, spans in traces.items():

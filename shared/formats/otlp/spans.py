@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, TypedDict, cast
 
 from agentaudit.shared.errors import InvalidEventError
+from agentaudit.shared.formats.otlp.conventions import kind_of
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.values.jsontext import Json
 
@@ -38,6 +39,9 @@ MAX_SPAN_LEVELS = 110  # in a list of spans; the decoders allow fewer
 LOG_RECORD = "agentaudit.log_record"
 """The attribute that marks a log record in a span's form. Its value orders those of one time."""
 
+UNENDED = "agentaudit.unended"
+"""The attribute that marks a span which has only begun. Its value orders the forms of one."""
+
 TRACE_KEY = re.compile("[0-9a-f]{32}(-[0-9a-f]{16})?")
 """A trace's id and, from a token with a scope, a digest of that scope."""
 
@@ -49,6 +53,7 @@ _FORMS = {
 }
 _TEXTS = ("name", "library", "service", "service_version", "status_message")
 _CONTENT = ("attributes", "events")
+_AT_WORK = ("tool", "agent", "chain")
 _SPANS_IN_A_SCAN = 100
 _TYPES = {name: getattr(kind, "__origin__", kind) for name, kind in Span.__annotations__.items()}
 
@@ -73,6 +78,26 @@ def check_spans(spans: Sequence[Json]) -> list[Span]:
     if not isinstance(spans, list | tuple):
         raise InvalidEventError("must be an array", "spans")
     return [cast(Span, _checked(span, index)) for index, span in enumerate(spans)]
+
+
+def latest_forms(spans: Iterable[Span]) -> list[Span]:
+    """Return the spans that have ended, and each of the others as it last stood."""
+    ended: list[Span] = []
+    unended: list[Span] = []
+    for span in spans:
+        (unended if type(span["attributes"].get(UNENDED)) is int else ended).append(span)
+    unended.sort(key=lambda span: span["attributes"][UNENDED])
+    latest = {(span["trace_id"], span["span_id"]): span for span in unended}
+    for span in ended if latest else ():
+        latest.pop((span["trace_id"], span["span_id"]), None)
+    return ended + list(latest.values())
+
+
+def is_at_work(span: Span) -> bool:
+    """Return whether its run goes on. A model's span may stay open, if a stream is dropped."""
+    attributes = span["attributes"]
+    is_outermost = span["entry"] or not span["parent_id"]
+    return UNENDED in attributes and (is_outermost or kind_of(attributes) in _AT_WORK)
 
 
 def turn_id(trace_key: str, span_id: str) -> str:

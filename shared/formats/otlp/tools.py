@@ -45,7 +45,9 @@ class ToolUse:
             "started_at": node and instant(node.start_ns),
             "duration_ms": node and milliseconds(node.start_ns, node.end_ns),
         }
-        return item | without_empty({"sub_agent": call.sub_agent, "extra": call.extra})
+        return item | without_empty(
+            {"returned": call.returned or None, "sub_agent": call.sub_agent, "extra": call.extra}
+        )
 
 
 def read_tool_uses(nodes: list[Node], side_calls: set[Node]) -> list[ToolUse]:

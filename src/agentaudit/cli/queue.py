@@ -22,6 +22,7 @@ from agentaudit.shared.store.database import (
     open_database,
     translate_db_errors,
 )
+from agentaudit.shared.store.open_runs import count_open_runs
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.values import jsontext
 from agentaudit.worker.agreement import differing_variable, redis_traits
@@ -39,7 +40,7 @@ def status(as_json: bool) -> None:
     own_spool = redis_spool(settings)
     spooled, spool_bytes = own_spool.usage()
     health: QueueHealth | None = None
-    early_feedback = 0
+    early_feedback = open_runs = 0
     errors: list[str] = []
     warnings: list[str] = []
     try:
@@ -57,7 +58,7 @@ def status(as_json: bool) -> None:
     try:
         check_ready(engine)
         with translate_db_errors(engine), engine.connect() as connection:
-            early_feedback = count_waiting(connection)
+            early_feedback, open_runs = count_waiting(connection), count_open_runs(connection)
             if health and differing_variable(engine, redis_traits(settings, redis)):
                 errors.append(
                     "This Redis is not the one that the workers last used. Check AUDIT_REDIS_URL."
@@ -68,10 +69,12 @@ def status(as_json: bool) -> None:
     if as_json:
         queue = dataclasses.asdict(health) if health else {}
         spool = {"spooled": spooled, "spool_bytes": spool_bytes, "waiting_feedback": early_feedback}
+        spool["open_runs"] = open_runs
         click.echo(jsontext.dump({**queue, **spool, "warnings": warnings, "errors": errors}))
     else:
         lines = _queue_lines(health) if health else {}
         lines |= {"Spool": f"{spooled} events, {spool_bytes} bytes", "Database": describe(engine)}
+        lines["Open runs"] = str(open_runs)
         if early_feedback:
             lines["Feedback"] = f"{early_feedback} waiting for a run that has not come"
         for label, value in lines.items():

@@ -21,7 +21,7 @@ PUBLIC = {
     "/api/v1/openapi.json",
     "/audit/static/<path:filename>",
 }
-SENDING = {"/api/v1/events", "/v1/traces", "/v1/logs", "/api/v1/feedback"}
+SENDING = {"/api/v1/events", "/api/v1/pieces", "/v1/traces", "/v1/logs", "/api/v1/feedback"}
 ASKING = {"/api/v1/events/<text:event_id>", "/api/v1/failures"}
 
 

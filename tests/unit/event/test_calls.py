@@ -113,7 +113,7 @@ def test_two_spans_without_arguments_stay_two_calls():
     tool = {"gen_ai.tool.name": "pay"}
     [event] = send(request(span(1), span(2, 1, tool), span(3, 1, tool, error="declined")))
     calls = read_tool_calls(event["agent_result"]["tool_calls"])
-    assert [call.outcome for call in calls] == ["unknown", "failed"]
+    assert [call.outcome for call in calls] == ["done", "failed"]
 
 
 def test_a_step_never_points_into_a_list_that_it_was_not_written_for():

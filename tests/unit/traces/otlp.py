@@ -80,7 +80,7 @@ def decoded(*spans, **options):
 
 def events_of(*spans, **options):
     """Return the events of these spans. A fault in assembly is raised."""
-    return assembly._assemble(decoded(*spans, **options), TRACE).events
+    return assembly._assemble(decoded(*spans, **options), TRACE, True).events
 
 
 def event_of(*spans, **options):

@@ -13,10 +13,11 @@ from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.jobs import enqueue
 from agentaudit.shared.queue.payloads import SpansPayload, TracePayload, job_for
 from agentaudit.shared.runs.ids import id_key
+from agentaudit.shared.store import open_runs as tables
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker import traces
-from agentaudit.worker.traces import scheduling, settling, staging, tables
+from agentaudit.worker.traces import scheduling, settling, staging
 from tests.trails import settle_traces
 from tests.unit.traces.otlp import (
     ANSWER,
