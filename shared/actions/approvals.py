@@ -42,9 +42,8 @@ class Approvals:
             # A bare reply, such as `true`, answers what the paused run waited for.
             subjects = [asked] if asked[1:] else answered or self._resumed or [asked]
             self._replies += [(one + fields, _decisions(fields)) for one in subjects]
-        self.is_implied = not self._replies
 
-    def allow(self, proposal: Proposal) -> bool | None:
+    def allow(self, proposal: Proposal, user_said_no: bool) -> bool | None:
         """Return whether a call was allowed, or None if nothing was decided."""
         decided = [said for about, said in self._replies if said and self._cover(about, proposal)]
         if decided:  # in a list of decisions, the refused calls say so themselves
@@ -52,7 +51,8 @@ class Approvals:
         is_awaited = any(self._cover(request, proposal) for request in self._resumed)
         is_awaited &= proposal.call.position in self._continued
         if is_awaited and proposal.call.outcome != "unknown":
-            return not was_stopped(proposal.call)  # most frameworks keep no other trace of a yes
+            # Most frameworks keep no other trace of a yes.
+            return not (user_said_no or was_stopped(proposal.call))
         return None
 
     def _cover(self, fields: Fields, proposal: Proposal) -> bool:

@@ -3,13 +3,26 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
+from itertools import islice
 
 from agentaudit.shared.actions.actions import Action
-from agentaudit.shared.actions.wording import is_field, leaves, named, spelled_out
+from agentaudit.shared.actions.wording import MAX_LENGTH, is_field, leaves, named, spelled_out
 from agentaudit.shared.explain.terms import read_keys
+from agentaudit.shared.values.cache import TextCache
 
 _TOKEN = re.compile(r"[a-z0-9](?:[\w@.+/:-]*[a-z0-9])?", re.ASCII)
 _LABELLED = re.compile(r"(?:#|\b(?:order|id|number|ticket)|[单号])[ :：#]*(\d+)\b", re.ASCII)
+_ID_PREFIX = re.compile(r"^.*/|^[a-z]+[-_]?(?=\d{4,}$)")
+_ORDINALS = "first 一,second 二 两 two,third 三 three,fourth 四,fifth 五".split(",")  # noqa: SIM905
+_NUMBERS = {word: n for n, words in enumerate(_ORDINALS, 1) for word in (*words.split(), str(n))}
+_ORDINAL = re.compile(
+    r"(?:first |前)(?P<count>two|three|[两二三23])|(最后)|^([1-5])$"
+    r"|(?:option |number |第|方案|选项?)([1-5一二三四五])(?![\d.])"
+    r"|(?:the |^|and )(first|second|third|fourth|fifth|last)\b(?! t[wh])"
+)
+_ITEM = re.compile(r"(?:^|(?<=[\s：:；;，？]))\**(?:option |方案)?[1-9一二三四五][.)、:：](?!\d)")
+_MAX_PICKS = 5
+_MAX_VALUES = 500
 _MIN_BARE_DIGITS = 6  # a shorter number is an id only after a label, as in "order 1001"
 _INCIDENTAL = {"refund", "pay", "send"}  # "The difference will be refunded" offers no other action
 
@@ -18,14 +31,12 @@ def plain_id(value: str) -> str:
     return value.lower().strip("#+/.~ ")
 
 
-def tokens_of(text: str) -> set[str]:
+@TextCache
+def _tokens(text: str) -> set[str]:
     """Return the words of a text in lower case. "id:a/b.txt" also gives "a/b.txt" and "b.txt"."""
-    whole = _TOKEN.findall(text)
-    return {
-        *whole,
-        *(one.partition(":")[2] for one in whole),
-        *(one.rpartition("/")[2] for one in whole),
-    } - {""}
+    whole = set(_TOKEN.findall(text))
+    parts = (part for one in whole for part in (one.partition(":")[2], one.rpartition("/")[2]))
+    return whole.union(filter(None, parts))
 
 
 def _shape(value: str) -> str:
@@ -49,21 +60,26 @@ class Proposal:
 
     def __init__(self, action: Action, known: Mapping[str, Set[str]]) -> None:
         self.call, self.amount, self._known = action.call, action.amount, known
-        name = spelled_out(self.call.name.rpartition("__")[2])
-        verbs = named("verbs", name.replace("create ", "") if " refund" in name else name)
-        verbs.pop("look", None)
+        name = spelled_out(self.call.name.rpartition("__")[2]).removeprefix("create refund")
+        verbs = {
+            verb: at for verb, at in named("verbs", name or "refund").items() if verb != "look"
+        }
         self.verbs = {verb for verb in verbs if verbs[verb] == min(verbs.values())}
         self.stem = name.split(" ")[0][:5] if name.isascii() else name[:2]
         self.things = set(named("things", name)) if self.verbs & {"change", "delete"} else set()
-        self.values = {plain_id(value) for _, value in leaves(self.call.arguments)}
-        ids: defaultdict[str, set[str]] = defaultdict(set)
-        for field, value in leaves(self.call.arguments):
-            if value in action.about and not is_field("owner", field):
-                ids[field].add(plain_id(value))
-        self._fields = ids
-        self.ids = set[str]().union(*ids.values())
-        self.objects = next(iter(ids.values()), set())
-        """The values of its first id, such as the order. The user's own id is none."""
+        fields = list(islice(leaves(self.call.arguments), _MAX_VALUES))
+        self.values = {plain_id(value) for _, value in fields}
+        # The user's own id is no object, except to a tool such as `delete_user`.
+        fields = [one for one in fields if not is_field("owner", one[0]) or name.endswith(" user")]
+        self.details = {plain_id(value) for field, value in fields if not is_field("prose", field)}
+        self._ids: defaultdict[str, set[str]] = defaultdict(set)
+        for field, value in fields:
+            if value in action.about:
+                self._ids[field].add(plain_id(value))
+        self.ids = set[str]().union(*self._ids.values())
+        field, self.objects = next(iter(self._ids.items()), (None, set[str]()))
+        """The values of its first id, such as the order."""
+        self.others = known.get(field, set()) - self.values if field else set[str]()
 
     def names_action(self, text: str, *, in_passing: bool = False) -> bool | None:
         verbs = set(named("verbs", text))
@@ -78,29 +94,39 @@ class Proposal:
 
     def mentioned(self, ids: Iterable[str], text: str) -> set[str]:
         """Return the ids that a text has. "1001" stands for "ORD-1001", and a name for a path."""
-        tokens = tokens_of(text)
-        short = {one: re.sub(r"^.*/|^[a-z]+[-_]?(?=\d{4,}$)", "", one) for one in ids}
-        return {one for one in short if {one, short[one]} & tokens or (" " in one and one in text)}
+        tokens = _tokens(text)
+        whole = {one for one in ids if one in tokens or _ID_PREFIX.sub("", one) in tokens}
+        return whole | {one for one in ids if not _TOKEN.fullmatch(one) and one and one in text}
 
     def rivals(self, text: str) -> set[str]:
         """Return the other ids in a text that are of its object's kind."""
-        shapes = set(map(_shape, self.objects))
-        known = self._known.get(next(iter(self._fields), ""), set()) if shapes else set()
-        labelled = set(_LABELLED.findall(text))
+        shapes, labelled = set(map(_shape, self.objects)), set(_LABELLED.findall(text))
         return {
             token
-            for token in tokens_of(text) - self.values
-            if (token in known or _shape(token) in shapes)
+            for token in _tokens(text) - self.values
+            if (token in self.others or (not token.isalpha() and _shape(token) in shapes))
             and (not token.isdigit() or len(token) >= _MIN_BARE_DIGITS or token in labelled)
         }
 
-    def differs_from(self, text: str) -> bool | None:
-        """Return whether a text gives other values than the call's, such as another flight."""
-        tokens = tokens_of(text)
-        for field, own in list(self._fields.items())[1:]:
-            if tokens & self._known.get(field, set()) - self.values and not tokens & own:
-                return True
-        return False
+    def names_details(self, text: str) -> bool | None:
+        """Look at its second id, such as the new flight of a booking."""
+        for field, own in list(self._ids.items())[1:2]:
+            if tokens := _tokens(text) & self._known.get(field, set()):
+                return bool(tokens & own)
+        return None
+
+    def picked(self, text: str, answer: str) -> str:
+        """Add to a clause the ids of the options that it picks by number: "the second one"."""
+        for pick in list(_ORDINAL.finditer(text))[:_MAX_PICKS]:
+            answer = answer[:MAX_LENGTH].lower()
+            ids = self.rivals(answer) | self.mentioned(self.objects, answer)
+            options = _ITEM.split(answer)[1:] or sorted(ids, key=answer.find)
+            number = _NUMBERS.get(pick[pick.lastindex or 0], len(options))
+            chosen = _tokens(" ".join(options[0 if pick["count"] else number - 1 : number]))
+            text = " ".join(
+                [text, *sorted(chosen & ids.union(*(self._known[one] for one in self._ids)))]
+            )
+        return text
 
     def names_amount(self, text: str) -> bool | None:
         if self.amount is None:

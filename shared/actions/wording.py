@@ -56,6 +56,7 @@ def spelled_out(name: str) -> str:
     return (" " if name.isascii() else "").join(words_of(name))
 
 
+@lru_cache(maxsize=512)
 def named(section: str, text: str) -> dict[str, int]:
     """Return the verbs or things that a text names, each with where it first does."""
     found = ((name, pattern(section, name).search(text)) for name in _DATA[section])

@@ -126,8 +126,8 @@ class Analysis:
 
     @cached_property
     def _consents(self) -> Consents:
-        earlier = self.read_turns(range(len(self.history.turns))[-TURNS_READ:])
-        return Consents(self.run, earlier, self.paused)
+        places = range(len(self.history.turns))[-TURNS_READ:]
+        return Consents(self.run, self.read_turns(places), self.paused)
 
     def untrusted_destinations(self, position: int) -> list[Destination]:
         """Return where the call at a position was aimed on the word of free text alone."""

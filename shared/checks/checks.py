@@ -151,7 +151,7 @@ CHECKS = [  # the gravest first
     ),
     Check("consent", 1, _check_consent, ("unconfirmed_action",), ("confirm", "amount")),
     ANSWER,
-    Check("arguments", 1, _check_arguments, ("unsourced_argument",)),
+    Check("arguments", 2, _check_arguments, ("unsourced_argument",)),
     Check("calls", 1, _check_calls, ("tool_error",)),
     Check("secrets", 1, _check_secrets, ("secret_removed",)),
     Check("reading", 1, _check_reading, ("unread",)),

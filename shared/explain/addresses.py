@@ -25,10 +25,10 @@ def address_pattern(address: str) -> re.Pattern[str]:
         digits = re.sub(r"\W", "", wanted)
         code = digits[:-_NATIONAL_DIGITS] if wanted[0] == "+" else ""  # it may be left out
         code = "86" if code.startswith("86") else code
-        first = rf"\+?{_SEPARATORS.join(code)}" if code else r"\+\d{1,3}"
+        first = rf"\+?{_SEPARATORS.join(code)}" if code else r"\+\d{1,3}|(?:1|86)(?=[ -])"
         body = _SEPARATORS.join(digits.removeprefix(code))
-        body = rf"(?:{first}{_SEPARATORS}|[(+])?{body}"
-        pattern = rf"(?<![a-z\d])(?<!\d[ -]){body}(?![a-z\d]|-\d| \d{{4}}\b)"
+        body = rf"(?:(?:{first}){_SEPARATORS}|[(+])?{body}"
+        pattern = rf"(?<![a-z\d])(?<!\d-)(?<!\b\d{{4}} ){body}(?![a-z\d]|-\d| \d{{4}}\b)"
     else:
         body = r"[\s,]+".join(map(re.escape, re.split(r"[\s,]+", wanted)))
         pattern = rf"(?<![\w+-])(?<!\w\.){body}(?![\w@-]|\.\w)"

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from string import ascii_lowercase, digits
-from typing import Literal
 
+from agentaudit.shared.explain.addresses import NUMBER, URL, find_address
 from agentaudit.shared.explain.matching import FREE_TEXT, IDENTIFYING, Corpus
 from agentaudit.shared.explain.passages import Document, Passage, read_passages, without_separators
-from agentaudit.shared.explain.results import Argument, Source
+from agentaudit.shared.explain.results import Argument, ArgumentKind, Source
 from agentaudit.shared.explain.terms import Term
 
 _MAX_ARGUMENTS = 500
@@ -35,8 +35,19 @@ def _first_passages(arguments: Document) -> Iterable[Passage]:
     return read_passages(arguments, 0, _MAX_LENGTH)
 
 
+def _is_address(value: str, passage: Passage) -> bool:
+    """Return whether it is a URL, or a number in groups. Its parts say nothing on their own."""
+    is_named = passage.name.last in IDENTIFYING or not value[:1].isdigit()
+    is_grouped = is_named and NUMBER.fullmatch(value) and not _TOKEN.fullmatch(value)
+    return bool(is_grouped or URL.fullmatch(value))
+
+
 def _terms(passage: Passage) -> Iterator[Term]:
     value = _VALUE.fullmatch(passage.text)
+    if value and _is_address(value[1], passage):
+        start = passage.start + value.start(1)
+        yield Term(start, start + len(value[1]), "name", (value[1],), sort="address")
+        return
     if not value or not passage.record or not all(figure.strict for figure in passage.figures):
         return
     start, sorts = passage.start + value.start(1), {figure.sort for figure in passage.figures}
@@ -74,16 +85,22 @@ def trace_arguments(
             earlier = (one for one in sources if one.order < call.order and not _echoes(one, term))
             found = (_find_id(term.needs[0], one) for one in earlier)
             source = next(filter(None, found), None)
-        kind: Literal["id", "figure"] = "figure" if term.figure else "id"
+        kind: ArgumentKind = "address" if term.sort == "address" else "id"
+        kind = "figure" if term.figure else kind
         yield Argument(call.place.step, term.start, term.end, kind, source)
 
 
 def _echoes(document: Document, term: Term) -> bool:
     arguments = document.arguments
-    return document.failed and arguments is not None and term.needs[0] in arguments.lowered
+    return document.failed and arguments is not None and term.needs[0].lower() in arguments.lowered
 
 
 def _find_id(wanted: str, document: Document) -> Source | None:
+    is_address = "@" in wanted or not set(wanted).isdisjoint("/ (") or wanted.startswith("www.")
+    if is_address or NUMBER.fullmatch(wanted.upper()):
+        span = find_address(wanted if is_address else wanted.upper(), document.text)
+        if span or is_address:
+            return span and document.source(*span)
     text = document.lowered
     if document.is_users:
         wanted = wanted.lstrip("#+")

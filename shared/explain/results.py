@@ -10,6 +10,7 @@ MatchDegree = Literal["close", "calculated", "loose"]
 Reason = Literal["wording", "figure", "conflict"]
 Kind = Literal["reference", "tool_call", "user_input", "instructions"]
 Part = Literal["text", "result", "arguments", "error"]
+ArgumentKind = Literal["id", "address", "figure"]
 Why = Literal[
     "same_wording",  # close: a source says it in much the same words
     "same_values",  # close: its values are those of a tool's result
@@ -114,7 +115,7 @@ class Sentence(_Item):
 
 @dataclass(frozen=True)
 class Argument(_Item):
-    """An id or a figure in the `arguments_text` of the tool call at `step`, and its origin.
+    """An id, address or figure in the `arguments_text` of the call at `step`, and its origin.
 
     `source` is None if nothing before the call gave it.
     """
@@ -122,7 +123,7 @@ class Argument(_Item):
     step: int
     start: int
     end: int
-    kind: Literal["id", "figure"]
+    kind: ArgumentKind
     source: Source | None
 
 
