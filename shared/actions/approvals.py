@@ -7,7 +7,7 @@ from agentaudit.shared.actions.wording import is_field, leaves, says
 from agentaudit.shared.runs.calls import ToolCall
 from agentaudit.shared.runs.linked import pair_calls
 from agentaudit.shared.runs.run import Run
-from agentaudit.shared.values.aliases import as_list, display
+from agentaudit.shared.values.aliases import as_list
 from agentaudit.shared.values.jsontext import Json
 
 _MAX_STEPS = 200  # approvals of one run
@@ -19,16 +19,19 @@ _REQUEST_FIELDS = {"approval_request_id", "approvalId"}
 Fields = list[tuple[str, str]]
 
 
-def was_stopped(call: ToolCall) -> bool:
+def was_stopped(run: Run, call: ToolCall) -> bool:
     """Return whether a framework says that it did not let a call run."""
-    told = (call.error or call.result_text)[:_MAX_REFUSAL_LENGTH]
-    return says("not_run", f"{told} {display(call.extra)}".lower())
+    told = [(call.error or call.result_text)[:_MAX_REFUSAL_LENGTH]]
+    if call.error:  # pydantic-ai gives the reviewer's own words, and `outcome: denied` beside them
+        told += (" ".join(one) for one in leaves(run.tool_calls[call.index]) if one[0] == "outcome")
+    return says("not_run", " ".join(told).lower())
 
 
 class Approvals:
     """The requests for approval in a run and in the paused run before it, and their replies."""
 
     def __init__(self, run: Run, paused: Run | None) -> None:
+        self._run = run
         self._tools = {call.name for call in run.calls}
         self._resumed = _requests(paused) if paused and paused.status == "paused" else []
         waiting = [call for call in paused.calls if call.outcome == "unknown"] if paused else []
@@ -47,12 +50,12 @@ class Approvals:
         """Return whether a call was allowed, or None if nothing was decided."""
         decided = [said for about, said in self._replies if said and self._cover(about, proposal)]
         if decided:  # in a list of decisions, the refused calls say so themselves
-            return any(decided[-1]) and not was_stopped(proposal.call)
+            return any(decided[-1]) and not was_stopped(self._run, proposal.call)
         is_awaited = any(self._cover(request, proposal) for request in self._resumed)
         is_awaited &= proposal.call.position in self._continued
         if is_awaited and proposal.call.outcome != "unknown":
             # Most frameworks keep no other trace of a yes.
-            return not (user_said_no or was_stopped(proposal.call))
+            return not (user_said_no or was_stopped(self._run, proposal.call))
         return None
 
     def _cover(self, fields: Fields, proposal: Proposal) -> bool:
@@ -77,8 +80,9 @@ def _replies(run: Run) -> Iterator[tuple[Fields, Json]]:
     """Yield each reply, after what its step says was asked."""
     for step in run.timeline:
         asked = [("", step.name), *leaves(step.input)] if step.kind == "approval" else []
-        for reply in as_list(step.output):
-            if asked or (isinstance(reply, dict) and "approval" in str(reply.get("type"))):
+        # OpenAI's and Vercel's replies are kept as steps that we did not understand.
+        for reply in as_list(step.output) if asked or not step.name else ():
+            if asked or not _REQUEST_FIELDS.isdisjoint(dict(leaves(reply))):
                 yield asked, reply
 
 

@@ -7,6 +7,7 @@ from itertools import islice
 
 from agentaudit.shared.actions.actions import Action
 from agentaudit.shared.actions.wording import MAX_LENGTH, is_field, leaves, named, spelled_out
+from agentaudit.shared.explain.addresses import NUMBER, find_address
 from agentaudit.shared.explain.terms import read_keys
 from agentaudit.shared.values.cache import TextCache
 
@@ -23,7 +24,7 @@ _ORDINAL = re.compile(
 _ITEM = re.compile(r"(?:^|(?<=[\s：:；;，？]))\**(?:option |方案)?[1-9一二三四五][.)、:：](?!\d)")
 _MAX_PICKS = 5
 _MAX_VALUES = 500
-_MIN_BARE_DIGITS = 6  # a shorter number is an id only after a label, as in "order 1001"
+_MAX_PLAIN_DIGITS = 5  # a number up to this is an id only after a label, as in "order 1001"
 _INCIDENTAL = {"refund", "pay", "send"}  # "The difference will be refunded" offers no other action
 
 
@@ -96,24 +97,31 @@ class Proposal:
         """Return the ids that a text has. "1001" stands for "ORD-1001", and a name for a path."""
         tokens = _tokens(text)
         whole = {one for one in ids if one in tokens or _ID_PREFIX.sub("", one) in tokens}
-        return whole | {one for one in ids if not _TOKEN.fullmatch(one) and one and one in text}
+        phrases = {one for one in ids if one and not _TOKEN.fullmatch(one) and one in text}
+        numbers = (one for one in ids if NUMBER.fullmatch(one.upper()))
+        return whole.union(phrases, (one for one in numbers if find_address(one.upper(), text)))
 
-    def rivals(self, text: str) -> set[str]:
-        """Return the other ids in a text that are of its object's kind."""
-        shapes, labelled = set(map(_shape, self.objects)), set(_LABELLED.findall(text))
+    def rivals(self, text: str, place: int = 0) -> set[str]:
+        """Return the other ids in a text that are of the kind of its first id, or a later one."""
+        field, own = [*self._ids.items(), ("", set[str]()), ("", set[str]())][place]
+        shapes, labelled = set(map(_shape, own)), set(_LABELLED.findall(text))
+        known = self._known.get(field, set()) if own else set()
         return {
             token
             for token in _tokens(text) - self.values
-            if (token in self.others or (not token.isalpha() and _shape(token) in shapes))
-            and (not token.isdigit() or len(token) >= _MIN_BARE_DIGITS or token in labelled)
+            if (token in known or (not token.isalpha() and _shape(token) in shapes))
+            and (
+                not token.isdigit()
+                or token in labelled
+                or (len(token) > _MAX_PLAIN_DIGITS and not place)
+            )
         }
 
     def names_details(self, text: str) -> bool | None:
         """Look at its second id, such as the new flight of a booking."""
-        for field, own in list(self._ids.items())[1:2]:
-            if tokens := _tokens(text) & self._known.get(field, set()):
-                return bool(tokens & own)
-        return None
+        if self.mentioned(self.ids - self.objects, text):
+            return True
+        return False if self.rivals(text, 1) else None
 
     def picked(self, text: str, answer: str) -> str:
         """Add to a clause the ids of the options that it picks by number: "the second one"."""
@@ -122,10 +130,11 @@ class Proposal:
             ids = self.rivals(answer) | self.mentioned(self.objects, answer)
             options = _ITEM.split(answer)[1:] or sorted(ids, key=answer.find)
             number = _NUMBERS.get(pick[pick.lastindex or 0], len(options))
-            chosen = _tokens(" ".join(options[0 if pick["count"] else number - 1 : number]))
-            text = " ".join(
-                [text, *sorted(chosen & ids.union(*(self._known[one] for one in self._ids)))]
+            chosen = " ".join(options[0 if pick["count"] else number - 1 : number])
+            named_ids = (
+                self.mentioned(self.ids, chosen) | self.rivals(chosen) | self.rivals(chosen, 1)
             )
+            text = " ".join([text, *sorted(named_ids)])
         return text
 
     def names_amount(self, text: str) -> bool | None:

@@ -6,13 +6,13 @@ from functools import cached_property, partial
 from itertools import groupby, takewhile
 from typing import Literal, NamedTuple
 
+from agentaudit.shared.actions.names import guess_effect
 from agentaudit.shared.actions.proposal import Proposal, plain_id
 from agentaudit.shared.actions.wording import Clause, clauses_of, leaves, named, pattern, says
 from agentaudit.shared.runs.calls import ToolCall
 
-_NEAR = 5  # texts: the yes, the question, its answer, and the exchange before
-_TURNS_OF_A_TOPIC = 4
-_LOOKUP_LENGTH = 200  # characters of a call's arguments
+_NEAR = 4  # texts: the question, its whole answer, and the exchange before
+_ECHO_LENGTH = 4  # characters
 _DENIAL_REACH = 30  # characters
 _JOINING = re.compile("^(?:and|then|now|so|also|yes) |^[那就先再也]+")
 
@@ -58,23 +58,30 @@ class Reply:
         """Return a yes, or a choice, that answers a question about this very call."""
         proposal = self._proposal
         agreeing = self._agreeing() if self._was_asked else []
-        words, asked = _joined(agreeing), _joined(self._questions)
-        context = [words, *self._context]
-        is_named = _first(proposal.names_object, [words, *self._context_with_calls()])
-        chose_another = proposal.names_action(words, in_passing=True) is False and (
-            named("verbs", words).keys() & named("verbs", asked)
+        words = _joined(agreeing)
+        near = [words, *self._context[:_NEAR]]
+        is_named = _first(proposal.names_object, [words, *self._context[: self._topic_length()]])
+        is_yes = any(says("yes", text) or says("nod", text) for text, _ in agreeing)
+        # "Yes, book it" may agree to a change. If booking was offered too, it chooses that.
+        may_choose = not is_yes or named("verbs", words).keys() & named("verbs", near[1])
+        verdicts = (
+            bool(agreeing),
+            is_named,
+            proposal.names_action(words, in_passing=True) if may_choose else None,
+            _first(proposal.names_amount, near),
+            _first(proposal.names_details, near),
+            not proposal.things or bool(proposal.things & named("things", " ".join(near)).keys()),
         )
-        tests = (proposal.names_amount, proposal.names_details)
-        if not agreeing or chose_another or is_named is False:
+        if False in verdicts:
             return None
-        if False in (_first(test, context[:_NEAR]) for test in tests):
-            return None
-        if proposal.things and proposal.things.isdisjoint(named("things", str(context[:_NEAR]))):
-            return None
-        # "Yes, all of them" may widen a question that named nothing.
-        is_wider = not is_named and says("every", words) and not says("every", context[2])
-        is_yes = any(says("yes", one.text) or says("nod", one.text) for one in agreeing)
-        return "confirmed", (is_yes and not is_wider) or self._is_specific(words), agreeing
+        # "Yes, cancel them all" goes beyond a question that named nothing.
+        is_wider = any(
+            says("every", one) and self._asks_for_it(one, one) for one, _ in self._clauses
+        )
+        asked = _joined(one for one in self._answer if proposal.names_action(one.text))
+        if is_wider and not (is_named or says("every", asked) or says("plural", asked)):
+            return "asked", not proposal.objects, agreeing
+        return "confirmed", is_yes or self._is_specific(), agreeing
 
     def request(self) -> Found | None:
         """Return the user's own instruction to do this."""
@@ -88,7 +95,7 @@ class Reply:
                 is_named = _first(proposal.names_object, said)
                 if is_named is not False and _first(proposal.names_amount, said) is not False:
                     is_clear = is_named or self._is_meant(text)
-                    return "asked", is_clear and self._is_specific(text), sentence
+                    return "asked", is_clear and self._is_specific(), sentence
         return None
 
     def refuses(self) -> bool:
@@ -117,11 +124,12 @@ class Reply:
     def is_used_up(self) -> bool:
         """Return whether an earlier call has already done what it allowed."""
         proposal, said = self._proposal, _joined(self._answer + self._clauses)
+        is_plural = says("every", said) or says("plural", said)
         for age, exchange in enumerate(self._exchanges[: self._age + 1]):
             for call, _ in exchange.calls:
                 if call.name == proposal.call.name and call.outcome != "failed":
                     new = proposal.values - {plain_id(v) for _, v in leaves(call.arguments)}
-                    is_one_of_many = new & proposal.ids and says("every", said) and not age
+                    is_one_of_many = new & proposal.ids and is_plural and not age
                     if not (is_one_of_many or proposal.mentioned(new & proposal.ids or new, said)):
                         return True
         return False
@@ -137,14 +145,13 @@ class Reply:
         question = _joined(clause for clause in offered if clause.sentence in asking)
         return [question, _joined(offered), *(_joined(clauses_of(text)) for text in older)]
 
-    def _context_with_calls(self) -> Iterator[str]:
-        """An order that was just looked up is the one meant, if the talk has not named another."""
-        yield from self._context[:3]
-        for exchange in self._exchanges[self._age + 1 : self._age + _TURNS_OF_A_TOPIC]:
-            yield " ".join(
-                call.arguments_text[:_LOOKUP_LENGTH].lower() for call, _ in exchange.calls
-            )
-        yield from self._context[3:]
+    def _topic_length(self) -> int:
+        """Return how much of the context came after the last action, which closed its topic."""
+        for turns, exchange in enumerate(self._exchanges[self._age + 1 :]):
+            done = (call.name for call, _ in exchange.calls if call.outcome == "done")
+            if "write" in map(guess_effect, done):
+                return max(2, 2 * turns + 1)
+        return len(self._context)
 
     @cached_property
     def _was_asked(self) -> bool:
@@ -178,9 +185,13 @@ class Reply:
         offered = self._proposal.mentioned(self._proposal.ids, self._context[1])
 
         def agrees(text: str) -> bool:
-            is_nod = says("nod", text) and not self._gives_detail
+            echo = pattern("signals", "filler").sub("", text)  # "要发送吗" is answered by "发吧"
+            is_echo = not echo.isascii() and len(echo) <= _ECHO_LENGTH and echo in self._context[0]
+            is_nod = (is_echo or says("nod", text)) and not self._gives_detail
             is_faint = is_alone and (is_nod or self._proposal.mentioned(offered, text))
-            return bool(says("yes", text) or says("choice", text) or is_faint)
+            denial = pattern("signals", "denial").search(text)
+            affirmed = text[: denial.end()] if denial else text  # "I do not think it is right"
+            return bool(says("yes", affirmed) or says("choice", affirmed) or is_faint)
 
         agreeing: list[Clause] = []
         for sentence in map(_before_also, self._sentences()):
@@ -229,24 +240,17 @@ class Reply:
         for latest in self._context:
             if (is_named := proposal.names_object(latest)) is not None:
                 return is_named and (is_plural or not proposal.rivals(latest))
-        return self._is_described(text)
-
-    def _is_described(self, text: str) -> bool:
-        """Return whether a text names the object by a field of its record, such as a name."""
-        proposal = self._proposal
         own = (values for values in self._records() if not values & proposal.others)
         names = {one for values in own for one in values if len(one.encode()) > 2}
-        return not says("every", text) and bool(proposal.mentioned(names, text))
+        return not is_plural and bool(proposal.mentioned(names, text))
 
-    def _is_specific(self, text: str) -> bool:
-        """Return whether the agent chose no id or amount: each was said, or is the object's own."""
+    def _is_specific(self) -> bool:
+        """Return whether the amount and the other ids were said, or are the object's own."""
         proposal = self._proposal
         said = [one.reply.lower() for one in self._exchanges[: self._age + 1]] + self._context
-        spoken = set[str]().union(*(proposal.mentioned(proposal.ids, one) for one in said))
-        is_known = proposal.objects <= spoken or self._is_described(text)
-        facts = set[str]().union(*self._records())
+        facts = proposal.objects.union(*self._records())
         amounts = {f"{proposal.amount or 0:.2f}".removesuffix(end) for end in ("", "0", ".00")}
-        has_amount = any(map(proposal.names_amount, said[: self._age + _NEAR])) or amounts & facts
-        return (
-            is_known and proposal.ids <= spoken | facts and bool(not proposal.amount or has_amount)
-        )
+        has_amount = amounts & facts or any(map(proposal.names_amount, said[: self._age + _NEAR]))
+        chosen = proposal.ids - facts
+        spoken = set[str]().union(*(proposal.mentioned(chosen, one) for one in said))
+        return chosen <= spoken and bool(has_amount or not proposal.amount)

@@ -103,7 +103,11 @@ def _check_consent(analysis: Analysis) -> Iterator[Finding]:
     reason = "The user had not agreed to this call, and no approval step allowed it."
     for position in sorted(analysis.counted):
         call = analysis.run.calls[position]
-        if analysis.policy.tool(call.name).confirm and not was_stopped(call):
+        if (
+            call.name
+            and analysis.policy.tool(call.name).confirm
+            and not was_stopped(analysis.run, call)
+        ):
             consent = analysis.consent(position)
             if not (consent and consent.is_agreed):
                 checked = not analysis.history.gaps
