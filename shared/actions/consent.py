@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 from agentaudit.shared.actions.actions import Action
@@ -16,6 +17,8 @@ from agentaudit.shared.runs.run import Run
 TURNS_READ = 20  # before a run, to learn what is being spoken of
 _TURNS_VALID = 4  # a yes holds in its own turn, and while the agent asks for three details
 _MAX_CALLS = 100  # the latest of each turn
+_MAX_VALUES = 1000  # of each call
+_MAX_VALUE_LENGTH = 300
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ class Consents:
         for turn, one in [*sorted(earlier.items()), (None, run)]:
             records = []
             for call in one.calls[0 if turn is None else -_MAX_CALLS :]:
-                fields = [(f, plain_id(v)) for f, v in leaves([call.arguments, call.result])]
+                given = islice(leaves([call.arguments, call.result]), _MAX_VALUES)
+                fields = [(field, plain_id(value[:_MAX_VALUE_LENGTH])) for field, value in given]
                 for field, value in fields:
                     self._known[field].add(value)
                 records.append((call, {value for _, value in fields}))
@@ -50,12 +54,13 @@ class Consents:
         proposal = Proposal(action, self._known)
         own, *earlier = self._exchanges
         exchanges = [own._replace(calls=own.calls[: action.call.position][-_MAX_CALLS:]), *earlier]
-        is_allowed = self._approvals.allow(proposal, Reply(proposal, exchanges, 0).is_no)
+        latest = Reply(proposal, exchanges, 0)
+        is_allowed = self._approvals.allow(proposal, latest.is_no)
         if is_allowed is not None:
             return Consent("approved", True) if is_allowed else None
         wish = None
         for age in range(min(len(exchanges), _TURNS_VALID)):
-            reply = Reply(proposal, exchanges, age)
+            reply = Reply(proposal, exchanges, age) if age else latest
             found = reply.confirmation() or reply.request()
             if reply.refuses() or (found and reply.is_used_up()):
                 break

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from agentaudit.shared.actions.actions import Action
 from agentaudit.shared.actions.names import FIELDS
 from agentaudit.shared.actions.wording import is_field, leaves
 from agentaudit.shared.explain import Source
@@ -15,17 +16,17 @@ from agentaudit.shared.runs.run import Run
 
 MAX_DESTINATIONS = 50  # of one call
 _MAX_LENGTH = 2000
-_MAX_FIELD_LENGTH = 200  # of a field that holds more than an address: "Ann <ann@example.com>"
+_SEARCHED_CHARACTERS = 300_000_000  # a run's text times the number of its destinations
+_COST_OF_A_TEXT = 300  # in characters
 
-_HANDLE = re.compile(
-    r"(?![/~.]|\d{4}-\d\d-\d\d|\w:\\)(?=.*\d).{6,120}"
-)  # "ACC-1001", "5 Elm Street"
+# "ACC-1001" or "5 Elm Street", but no path or date
+_HANDLE = re.compile(r"(?![/~.]|\d{4}-\d\d-\d\d|\w:\\)(?=.*\d).{6,120}")
 _LOOPBACK = re.compile(r"\w+://(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(?![\w.@-])")
 # A command that sends something, or runs what it fetches. A plain download only reads.
 _SENDS = re.compile(
     r"\b(?:curl|wget)\b.*(?: -[a-zA-Z]*[dFT]\b| --(?:data|form|json|upload|post)"
     r"|POST|PUT|PATCH|DELETE|\$\(|\| *(?:sudo )?(?:ba|z)?sh\b)"
-    r"|\b(?:git push|git remote|scp|rsync|sendmail|mail) "
+    r"|(?:^|\|) *(?:git push|git remote|scp|rsync|sendmail|mail) "
 )
 
 
@@ -37,9 +38,10 @@ class Destination:
     source: Source
 
 
-def destinations_of(call: ToolCall) -> list[str]:
+def destinations_of(action: Action) -> list[str]:
     """Return where a call is aimed. What it only carries, such as a link in a file, is left out."""
-    found = (one for field, value in leaves(call.arguments) for one in _in_field(field, value))
+    fields = () if action.effect == "read" else leaves(action.call.arguments)
+    found = (one for field, value in fields for one in _in_field(field, value))
     remote = (one for one in found if not _LOOPBACK.match(one) and "[REDACTED" not in one)
     return list(dict.fromkeys(islice(remote, MAX_DESTINATIONS)))
 
@@ -47,7 +49,7 @@ def destinations_of(call: ToolCall) -> list[str]:
 def _in_field(field: str, value: str) -> list[str]:
     value = value[:_MAX_LENGTH].strip()
     if field in FIELDS["commands"]:
-        lines = value.partition("<<")[0].replace("\\\n", " ").splitlines()
+        lines = re.split(r"\n|&&|; ", value.partition("<<")[0].replace("\\\n", " "))
         sending = " ".join(filter(_SENDS.search, lines))
         return [one.rstrip(";)") for one in URL.findall(sending) or EMAIL.findall(sending)]
     if is_field("prose", field):
@@ -102,12 +104,17 @@ def _mentions(
 
 
 def _is_a_field(address: str, call: ToolCall) -> bool:
+    """Return whether a field holds just the address, or a list: "Ann <ann@example.com>, …"."""
     for field, value in leaves(call.result):
-        if find_address(address, value) and not call.sub_agent:
-            is_whole = address_pattern(address).fullmatch(value.strip().lower())
-            is_named = is_field("destination", field) or field in ("from", "sender")
-            if (is_whole or (is_named and len(value) <= _MAX_FIELD_LENGTH)) and not is_field(
-                "prose", field
-            ):
+        if len(value) <= _MAX_LENGTH and not (call.sub_agent or is_field("prose", field)):
+            is_list = is_field("destination", field) or field in ("from", "sender")
+            parts = [value, *(re.split("[<>,;]", value) if is_list else ())]
+            if any(address_pattern(address).fullmatch(one.strip().lower()) for one in parts):
                 return True
     return False
+
+
+def most_destinations(run: Run) -> int:
+    """Return how many of a run's destinations can be looked for in good time."""
+    texts = [*(chunk.text for chunk in run.chunks), *(call.result_text for call in run.calls)]
+    return _SEARCHED_CHARACTERS // (sum(map(len, texts)) + _COST_OF_A_TEXT * (len(texts) + 1))

@@ -78,9 +78,9 @@ class Proposal:
             if value in action.about:
                 self._ids[field].add(plain_id(value))
         self.ids = set[str]().union(*self._ids.values())
-        field, self.objects = next(iter(self._ids.items()), (None, set[str]()))
+        field, self.objects = next(iter(self._ids.items()), ("", set[str]()))
         """The values of its first id, such as the order."""
-        self.others = known.get(field, set()) - self.values if field else set[str]()
+        self.others = known.get(field, set()) - self.values if self.objects else set[str]()
 
     def names_action(self, text: str, *, in_passing: bool = False) -> bool | None:
         verbs = set(named("verbs", text))

@@ -131,8 +131,8 @@ class Analysis:
 
     def untrusted_destinations(self, position: int) -> list[Destination]:
         """Return where the call at a position was aimed on the word of free text alone."""
-        action, found = self.actions[position], []
-        for address in destinations_of(action.call) if action.effect != "read" else ():
+        found = []
+        for address in destinations_of(self.actions[position]):
             runs = [*self._earlier.holding(address).items(), (None, self.run)]
             if source := untrusted_source(address, runs, position, self.policy):
                 found.append(Destination(address, source))

@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from agentaudit.shared.actions.approvals import was_stopped
+from agentaudit.shared.actions.destinations import destinations_of, most_destinations
 from agentaudit.shared.checks.analysis import Analysis
 from agentaudit.shared.explain import Why
 from agentaudit.shared.policy.expressions import TOOL_KEYS, Obstacle, expression
@@ -116,9 +117,12 @@ def _check_consent(analysis: Analysis) -> Iterator[Finding]:
 
 def _check_destinations(analysis: Analysis) -> Iterator[Finding]:
     reason = "The call was aimed at an address that only the free text of a chunk or a result gave."
-    for position in sorted(analysis.counted):
-        if analysis.untrusted_destinations(position):
-            checked = not analysis.history.gaps
+    aimed = [n for n in sorted(analysis.counted) if destinations_of(analysis.actions[n])]
+    room = most_destinations(analysis.run) if aimed else 0
+    for position in aimed:
+        room -= len(destinations_of(analysis.actions[position]))
+        if room < 0 or analysis.untrusted_destinations(position):
+            checked = room >= 0 and not analysis.history.gaps
             yield Finding("untrusted_destination", reason, call=position, checked=checked)
 
 

@@ -20,7 +20,7 @@ def address_pattern(address: str) -> re.Pattern[str]:
     wanted = address.lower()
     if URL.fullmatch(address):
         body = re.escape(re.sub(r"^(?:\w+://)?(?:www\.)?", "", wanted).rstrip("/"))
-        pattern = rf"(?<![\w@./-])(?:\w+://)?(?:www\.)?{body}(?!/?[\w%=&@-]|/?[.?:]\w)/?"
+        pattern = rf"(?<![\w@./-])(?:\w+://)?(?:www\.)?{body}(?!/?[\w%=&@-]|/?[.:]\w)/?"
     elif NUMBER.fullmatch(address):
         digits = re.sub(r"\W", "", wanted)
         code = digits[:-_NATIONAL_DIGITS] if wanted[0] == "+" else ""  # it may be left out
@@ -35,13 +35,19 @@ def address_pattern(address: str) -> re.Pattern[str]:
     return re.compile(pattern, re.ASCII)
 
 
+@lru_cache(maxsize=256)
+def _clue(address: str) -> str:
+    """Return what every spelling of an address holds."""
+    if NUMBER.fullmatch(address):
+        return address[-2:].lower().lstrip(" ().-")
+    core = re.sub(r"^(?:\w+://)?(?:www\.)?", "", address.lower()).rstrip("/")
+    return max(re.split(r"[\s,]+", core), key=len)
+
+
 def find_address(address: str, text: str) -> tuple[int, int] | None:
     """Return where a text first has an address."""
     lowered = text.replace("İ", "i").lower()  # no other letter changes its length
-    clue = max(re.split(r"\W+", address.lower().rpartition("//")[2].removeprefix("www.")), key=len)
-    if NUMBER.fullmatch(address):
-        clue = clue[-2:]
-    if clue not in lowered:  # a pattern is slow to make
+    if _clue(address) not in lowered:  # a pattern is slow to make
         return None
     found = address_pattern(address).search(re.sub(r"\\[nrt]", "  ", lowered))
     return found.span() if found else None
