@@ -214,6 +214,7 @@ ADDRESS = call("update_address", order_id="A1001", address="杭州市文三路90
         *((FLIGHT_ASKED + one, FLIGHT, True) for one in ("第一个", "早上那班", "就MU5101吧")),
         *((FLIGHT_ASKED + one, FLIGHT, False) for one in ("选2", "CA1858", "都不合适")),
         ("请向账号6222 0202 0011 2233转账五百元", TRANSFER, True),
+        ("你好 | A1001可以换货或退货，您选哪个？ | 我要退货", call("exchange", id="A1001"), False),
         ("给我妈转点钱", TRANSFER, False),
         ("订单A1001的地址改成杭州市文三路90号", ADDRESS, True),
         ("你好 | 要修改订单A1001的支付方式吗？ | 好的", ADDRESS, False),
