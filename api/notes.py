@@ -1,7 +1,7 @@
-"""Feedback and reviews over HTTP. They are enqueued like events, and the worker stores them."""
+"""Notes over HTTP. They are enqueued like events, and the worker stores them."""
 
 from datetime import datetime
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from flask import Blueprint, Response
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
@@ -13,7 +13,7 @@ from agentaudit.api.lookup import find_log
 from agentaudit.api.openapi import operation
 from agentaudit.api.replies import json_reply
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.intake.notes import NOTE_ID, Note, make_note, read_account
+from agentaudit.shared.intake.notes import NOTE_ID, Note, NoteKind, make_note, read_account
 from agentaudit.shared.queue.payloads import NotePayload, job_for
 from agentaudit.shared.store.records import notes_as_json
 from agentaudit.shared.store.tables import AgentAuditLog
@@ -23,13 +23,10 @@ blueprint = Blueprint("notes", __name__, url_prefix="/api/v1")
 KEY_SECONDS = 10  # feedback must not wait each time for a database that is away
 
 
-class Feedback(BaseModel):
-    """An end user's rating of a run, which need not be stored yet."""
-
+class _OfAnyRun(BaseModel):
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
     event_id: str | int
-    rating: Literal["up", "down"]
     comment: str | None = None
     user_id: str | int | None = Field(
         None, description="Lets erasure find it before its run comes."
@@ -38,6 +35,19 @@ class Feedback(BaseModel):
         None, pattern=NOTE_ID, description="Keeps a retry from doubling it."
     )
     at: AwareDatetime | None = Field(None, description="When it was given. By default, now.")
+
+
+class Feedback(_OfAnyRun):
+    """An end user's rating of a run, which need not be stored yet."""
+
+    rating: Literal["up", "down"]
+
+
+class Score(_OfAnyRun):
+    """A program's judgement of a run, which need not be stored yet."""
+
+    name: str = Field(description="The latest score of each name counts.")
+    value: Any = Field(description="A number, true, false or a label.")
 
 
 class Review(BaseModel):
@@ -56,16 +66,19 @@ class NoteAccepted(BaseModel):
 
 
 class NoteItem(BaseModel):
-    """Feedback has `rating` and `comment`, and a review has `verdict` and `note`."""
+    """Feedback has a `rating`, a review a `verdict`, and a score a `name` and a `value`."""
 
     id: int
-    kind: Literal["feedback", "review"]
+    kind: NoteKind
     by: str
     at: datetime
     rating: str | None = None
     comment: str | None = None
     verdict: str | None = None
     note: str | None = None
+    name: str | None = None
+    value: bool | float | str | None = None
+    label: str | None = Field(None, description="OpenTelemetry's word for a score's number.")
     account: dict[str, str] | None = Field(None, description="By single sign-on: issuer and sub.")
     claimed_by: str | None = Field(None, description="In place of `by`, if that is unconfirmed.")
     changed: bool = Field(False, description="Present if the row is not what was sealed.")
@@ -77,7 +90,7 @@ class Notes(BaseModel):
     items: list[NoteItem]
 
 
-_Body = TypeVar("_Body", Feedback, Review)
+_Body = TypeVar("_Body", Feedback, Review, Score)
 
 
 @blueprint.post("/feedback")
@@ -86,15 +99,26 @@ _Body = TypeVar("_Body", Feedback, Review)
 def send_feedback() -> Response:
     """Take an end user's feedback on a run."""
     body = _read_body(Feedback)
-    app, name = services(), caller().name
-    note = make_note(
-        app.redactor, "feedback", body.event_id, body.rating, body.comment, name, body.user_id
-    )
+    return _take(body, "feedback", body.rating)
+
+
+@blueprint.post("/scores")
+@operation(NoteAccepted, 202, body=Score)
+@writes
+def send_score() -> Response:
+    """Take a program's score of a run."""
+    body = _read_body(Score)
+    return _take(body, "score", body.value, body.name)
+
+
+def _take(body: _OfAnyRun, kind: NoteKind, value: object, name: str | None = None) -> Response:
+    app, by = services(), caller().name
+    note = make_note(app.redactor, kind, body.event_id, value, body.comment, by, body.user_id, name)
     if body.note_id:
         note["note_id"] = body.note_id
     if body.at:
         note["at"] = body.at.isoformat()
-    _enqueue(note, app.vouching_key.read(KEY_SECONDS) if name else None)
+    _enqueue(note, app.vouching_key.read(KEY_SECONDS) if by else None)
     return _accepted(note)
 
 
@@ -111,7 +135,7 @@ def send_review(log_id: int) -> Response:
 @blueprint.get("/logs/<int:log_id>/notes")
 @operation(Notes)
 def list_notes(log_id: int) -> Response:
-    """List a log's feedback and reviews, oldest first."""
+    """List a log's feedback, reviews and scores, oldest first."""
     find_log(log_id)
     items = notes_as_json(database(), services().keys(), [log_id])[log_id]
     return json_reply({"items": items})

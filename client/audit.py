@@ -153,6 +153,13 @@ class AuditClient:
         note = make_note(self._redactor, "feedback", event_id, rating, comment, user_id=user_id)
         return Receipt(note["note_id"], self._outbox.send([job_for(NotePayload(note))]))
 
+    def score(
+        self, event_id: Any, name: str, value: float | bool | str, comment: str = ""
+    ) -> Receipt:
+        """Record a program's score of a run, as `feedback` does. The latest of each name counts."""
+        note = make_note(self._redactor, "score", event_id, value, comment, name=name)
+        return Receipt(note["note_id"], self._outbox.send([job_for(NotePayload(note))]))
+
     def status(self, event_id: Any) -> EventStatus:
         """Return where the event is now."""
         [status] = self._outbox.statuses([event_id])

@@ -41,11 +41,12 @@ def _request_for(job: Job) -> tuple[str, Json]:
             return "/pieces", content
         if kind == "note":
             note = content["note"]
-            body = {"event_id": note["event_id"], "rating": note["value"], "comment": note["text"]}
-            if "user_id" in note:
-                body["user_id"] = note["user_id"]
             # With its own id and time, a note that is sent again is stored once.
-            return "/feedback", body | {"note_id": note["note_id"], "at": note["at"]}
+            names = ("event_id", "name", "user_id", "note_id", "at")
+            body = {name: note[name] for name in names if name in note} | {"comment": note["text"]}
+            if note["kind"] == "score":
+                return "/scores", body | {"value": note["value"]}
+            return "/feedback", body | {"rating": note["value"]}
     raise RefusedError("The job is damaged, or of a kind that no route takes.")
 
 

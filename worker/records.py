@@ -7,9 +7,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from hashlib import sha256
 
 import sqlalchemy as sa
 
+from agentaudit.shared.intake.notes import read_note
 from agentaudit.shared.ledger.leaf import EvidenceEntry, RecordEntry, RecordKind, record_digest
 from agentaudit.shared.queue.payloads import (
     AccessPayload,
@@ -23,6 +25,7 @@ from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.spellings import keyed, spellings, with_spellings
 from agentaudit.shared.store.tables import logs, records, waiting_notes
 from agentaudit.shared.values import jsontext
+from agentaudit.shared.values.aliases import without_empty
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.worker import derived, tombstones
 from agentaudit.worker.context import WorkerContext
@@ -89,8 +92,26 @@ def write_notes(
     ledger = Ledger(connection, context.signer)
     outcomes = [_write_note(connection, context, ledger, payload) for payload in payloads]
     ledger.seal()
-    derived.refresh_notes(connection, [one.log_id for one in outcomes if one.log_id is not None])
+    scored, judged = set[int](), set[int]()
+    for payload, outcome in zip(payloads, outcomes, strict=True):
+        if outcome.log_id is not None:
+            (scored if payload.note["kind"] == "score" else judged).add(outcome.log_id)
+    derived.refresh_notes(connection, list(judged))
+    derived.recheck_rules(connection, scored)
     return outcomes
+
+
+def score_payloads(
+    context: WorkerContext, event_id: str, scores: Sequence[Json], scenarios: Sequence[str] | None
+) -> list[NotePayload]:
+    """Return the notes for scores that came with a run or its spans. Sent again, none doubles."""
+    payloads = []
+    for number, score in enumerate(scores):
+        fields = {name: score.get(name) for name in ("kind", "name", "value", "label", "at")}
+        fields |= {"event_id": event_id, "text": score.get("comment")}
+        note_id = sha256(jsontext.dump_bytes([event_id, number, score])).hexdigest()[:32]
+        payloads.append(NotePayload(read_note(fields, context.redactor, note_id), scenarios))
+    return payloads
 
 
 def write_waiting_notes(
@@ -137,11 +158,13 @@ def _write_note(
         content = {"claimed_by": note["claimed_by"]} | content  # first, where `COUNTS` looks
     elif "account" in note:
         content["account"] = note["account"]
+    if note["kind"] == "score":
+        content |= without_empty({"label": note.get("label")}) | {"value": note["value"]}
     record = NewRecord(
         kind=note["kind"],
         content=jsontext.load(keyed(connection, jsontext.dump(content))),
         created_at=datetime.fromisoformat(note["at"]),
-        value=note["value"],
+        value=note.get("name", note["value"]),
         key=note["note_id"],
         log_id=log.id,
     )
@@ -157,14 +180,26 @@ def _is_repeat(connection: sa.Connection, record: NewRecord) -> bool:
     """
     if connection.scalar(sa.select(records.c.id).where(records.c.key == record.key)) is not None:
         return True
-    previous = connection.execute(
+    earlier = (
         sa.select(records.c.value, records.c.content)
         .where(records.c.log_id == record.log_id, records.c.kind == record.kind)
         .where(records.c.created_at <= record.created_at)
         .order_by(records.c.created_at.desc(), records.c.id.desc())
-        .limit(1)
-    ).first()
-    return previous is not None and tuple(previous) == (record.value, record.content)
+    )
+    if record.kind != "score":
+        return connection.execute(earlier.limit(1)).first() == (record.value, record.content)
+    # It may be an export's copy, which cannot vouch for its sender.
+    named = earlier.where(records.c.value == record.value)
+    alike = list(connection.execute(named.limit(1)))
+    if not record.content["by"]:
+        alike += connection.execute(named.where(records.c.created_at == record.created_at))
+    return any(_said(row.content) == _said(record.content) for row in alike)
+
+
+def _said(score: Json) -> str:
+    """As JSON, since to Python `True` equals 1."""
+    said = [score.get(key) for key in ("value", "label", "text")] if isinstance(score, dict) else []
+    return jsontext.dump(said)
 
 
 def _keep_waiting(

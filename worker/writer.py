@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,15 +12,17 @@ from agentaudit.shared.intake.intake import IDS
 from agentaudit.shared.runs.event import Event
 from agentaudit.shared.runs.outcomes import Outcome
 from agentaudit.shared.runs.run import Run
+from agentaudit.shared.runs.scores import split_scores
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.omissions import note_owners
 from agentaudit.shared.store.spellings import identity, keyed, spellings
 from agentaudit.shared.store.tables import logs, position_of
 from agentaudit.shared.values import jsontext
+from agentaudit.shared.values.jsontext import Json
 from agentaudit.worker import derived, growth, repeats, tombstones
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
-from agentaudit.worker.records import write_waiting_notes
+from agentaudit.worker.records import score_payloads, write_notes, write_waiting_notes
 
 _KNOWN = sa.select(logs.c.id, logs.c.event_id, *repeats.COLUMNS).where(
     logs.c.event_id.in_(sa.bindparam("event_ids", expanding=True))
@@ -34,11 +36,14 @@ class Draft:
     row: dict[str, Any]
     """All columns but those given under the write lock: `id`, `position` and `stored_at`."""
     computed: derived.Computed
+    scores: Sequence[Json] = ()
+    """Those that came with it. They are no part of its log."""
 
     @classmethod
     def of(cls, event: Event) -> "Draft":
         run = Run.from_event(event)
-        return cls(run.to_row() | {"salt": os.urandom(16).hex()}, derived.compute(run))
+        run.metadata, scores = split_scores(run.metadata)
+        return cls(run.to_row() | {"salt": os.urandom(16).hex()}, derived.compute(run), scores)
 
 
 def store_logs(context: WorkerContext, drafts: Sequence[Draft]) -> list[Outcome]:
@@ -102,8 +107,26 @@ def write_logs(
         note_owners(connection, rows)
         derived.store(connection, computed)
         ledger.seal()
+    _write_scores(connection, context, drafts, outcomes)
     write_waiting_notes(connection, context, event_ids)
     return outcomes
+
+
+def _write_scores(
+    connection: sa.Connection,
+    context: WorkerContext,
+    drafts: Sequence[Draft],
+    outcomes: Sequence[Outcome],
+) -> None:
+    """Store the scores that came with runs. Their sender may score only in that run's scenario."""
+    payloads = []
+    for draft, outcome in zip(drafts, outcomes, strict=True):
+        if draft.scores and outcome.kind in ("stored", "repeated"):
+            named = sa.select(logs.c.event_id).where(logs.c.id == outcome.log_id)
+            event_id = connection.scalars(named).one()
+            payloads += score_payloads(context, event_id, draft.scores, [draft.row["scenario_id"]])
+    if payloads:
+        write_notes(connection, context, payloads)
 
 
 def _stored(connection: sa.Connection, event_ids: Sequence[str]) -> dict[str, Mapping[Any, Any]]:
@@ -118,8 +141,9 @@ def _with_keyed_pseudonyms(connection: sa.Connection, draft: Draft) -> Draft:
         return draft
     row = draft.row | {name: keyed(connection, draft.row[name]) for name in names}
     if set(names) <= set(IDS):
-        return Draft(row, draft.computed)
-    return Draft(row, derived.compute(Run.from_row(row)))  # a span's ids may be among its texts
+        return replace(draft, row=row)
+    # A span's ids may be among its texts.
+    return replace(draft, row=row, computed=derived.compute(Run.from_row(row)))
 
 
 def is_outage(error: BaseException) -> bool:

@@ -35,7 +35,7 @@ class LogNotes(NamedTuple):
     left_out: int
     changed: set[int]
     latest: dict[str, StoredNote]
-    """The note of each kind that counts."""
+    """The note of each topic that counts."""
     missing: list[Omission]
 
 
@@ -57,7 +57,8 @@ def notes_of(log_ids: Iterable[int]) -> dict[int, LogNotes]:
     missing = missing_notes(database(), stored)
     for log_id, notes in stored.items():
         latest = latest_notes(notes)
-        shown = notes[-MAX_NOTES:]
+        recent = {note.id for note in notes[-MAX_NOTES:]}  # no flood of scores hides a verdict
+        shown = [one for one in notes if one.id in recent or one is latest.get(one.kind)]
         ids = {note.id for note in (*shown, *latest.values())}
         changed = changed_records(database(), services().keys(), ids) if ids else set()
         found[log_id] = LogNotes(shown, len(notes) - len(shown), changed, latest, missing[log_id])

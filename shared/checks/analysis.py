@@ -17,6 +17,7 @@ from agentaudit.shared.runs.chunks import Chunk
 from agentaudit.shared.runs.conversation import History
 from agentaudit.shared.runs.linked import by_id, pair_calls
 from agentaudit.shared.runs.run import Run
+from agentaudit.shared.values.jsontext import Json
 
 MAX_ANSWER_LENGTH = 50_000  # characters
 
@@ -33,12 +34,14 @@ class Analysis:
         policy: Policy = NO_POLICY,
         read_linked: Callable[[Run], list[Run]] = lambda run: [],
         memory: CallMemory | None = None,
+        read_scores: Callable[[int], dict[str, Json]] = lambda log_id: {},
     ) -> None:
         self.run = run.readable()
         """All offsets refer to its texts."""
         self.history = history or History()
         """A source's `turn` is a place in its `turns`."""
         self.policy = policy
+        self.read_scores = read_scores
         self._read = read
         self._read_linked = read_linked
         self._index = index or TurnIndex()

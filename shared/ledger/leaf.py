@@ -44,7 +44,7 @@ RECORD_FIELDS = ("salt", "id", "kind", "key", "log_id", "value", "created_at", "
 ENTRY_HEADING = b"agentaudit entry 1\n"
 
 RemovalKind = Literal["user", "conversation", "log", "prune", "retention", "release"]
-RecordKind = Literal["feedback", "review", "hold", "policy", "access"]
+RecordKind = Literal["feedback", "review", "score", "hold", "policy", "access"]
 
 
 def canonical_text(value: Any) -> str | None:

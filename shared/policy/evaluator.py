@@ -47,6 +47,7 @@ class Subject(Protocol):
     run: Run
     history: History
     policy: Policy
+    read_scores: Callable[[int], dict[str, Json]]
 
     @property
     def counted(self) -> Collection[int]: ...
@@ -177,7 +178,9 @@ class Evaluator:
             case "chunks":
                 shown = ("text", "title", "source", "score")
                 return [{key: getattr(chunk, key) for key in shown} for chunk in run.chunks]
-            case "scores" | "created_at":  # the library takes a time only as a variable of its own
+            case "scores":
+                return self._subject.read_scores(run.id)
+            case "created_at":  # the library takes a time only as a variable of its own
                 return {}
         return getattr(run, name)
 

@@ -30,6 +30,7 @@ from agentaudit.shared.runs.run import Run
 from agentaudit.shared.store.integrity.stored import any_text
 from agentaudit.shared.store.lookup import linked_ids
 from agentaudit.shared.store.policies import policy_in_force
+from agentaudit.shared.store.records import read_scores
 from agentaudit.shared.store.rows import among, columns_named, size_of
 from agentaudit.shared.store.spellings import aliases, identity, spellings, spellings_in_use
 from agentaudit.shared.store.tables import history_gaps, logs, position_of
@@ -114,6 +115,7 @@ def analysis_of(connection: sa.Connection, run: Run, policy: Policy | None = Non
     """Return a stored run within its conversation. Earlier turns are read as they are needed."""
     policy = policy or policy_in_force(connection).policy
     analysis = partial(Analysis, run, policy=policy, read_linked=partial(_read_linked, connection))
+    analysis = partial(analysis, read_scores=partial(read_scores, connection))
     if not run.conversation_id:
         return analysis()
     ids = spellings_in_use(connection, "conversation_id", run.conversation_id)

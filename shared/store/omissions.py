@@ -29,7 +29,7 @@ PRUNED = 0  # in place of the ids of all pruned logs; a negative id is one that 
 _FIELDS = ("conversation_id", "user_id")
 # What follows the digest in a note's entry, as the index `ix_ledger_leaf_note` has it.
 _ENTRY_END = sa.literal_column("substr(entry, 94, 32)", sa.Text)
-_ENDINGS = ('"log":%d}', '","log":%d}')  # of a review, and of feedback
+_ENDINGS = ('"log":%d}', '","log":%d}', 'log":%d}')  # of a review, feedback and a score
 
 
 def note_owners(connection: sa.Connection, rows: Iterable[Mapping[str, Any]]) -> None:

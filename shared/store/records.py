@@ -28,8 +28,8 @@ class StoredNote:
     note_id: str
     log_id: int
     kind: NoteKind
-    value: str
-    """The rating or the verdict."""
+    value: Json
+    """The rating, the verdict or the score."""
     text: str
     by: str
     """The reviewer's name or, for feedback, the run's user. Empty if there is none."""
@@ -38,6 +38,14 @@ class StoredNote:
     """The name that it came with, in place of `by`, if the web app did not vouch for it."""
     account: dict[str, str] | None = None
     """The `issuer` and `sub` of a reviewer who used single sign-on."""
+    name: str = ""
+    label: str = ""
+    """Only a score has these two."""
+
+    @property
+    def topic(self) -> str:
+        """A later note with the same topic replaces it."""
+        return f"score:{self.name}" if self.kind == "score" else self.kind
 
     @property
     def counts(self) -> bool:
@@ -47,6 +55,7 @@ class StoredNote:
     def to_json(self, changed: bool) -> dict[str, Json]:
         value_name, text_name = FIELD_NAMES[self.kind]
         common = {"id": self.id, "kind": self.kind, "by": self.by, "at": self.at}
+        common |= {name: text for name in ("name", "label") if (text := getattr(self, name))}
         fields: dict[str, Json] = common | {value_name: self.value, text_name: self.text}
         if self.claimed_by is not None:
             fields["claimed_by"] = self.claimed_by
@@ -68,8 +77,14 @@ def read_notes(connection: sa.Connection, log_ids: Iterable[int]) -> dict[int, l
 
 
 def latest_notes(notes: Iterable[StoredNote]) -> dict[str, StoredNote]:
-    """Return the note of each kind that stands, of one log's notes."""
-    return {note.kind: note for note in notes if note.counts}
+    """Return the note of each topic that stands, of one log's notes."""
+    return {note.topic: note for note in notes if note.counts}
+
+
+def read_scores(connection: sa.Connection, log_id: int) -> dict[str, Json]:
+    """Return the latest value of each of a log's scores."""
+    notes = read_notes(connection, [log_id])[log_id]
+    return {note.name: note.value for note in notes if note.kind == "score"}
 
 
 def notes_as_json(
@@ -94,8 +109,11 @@ def _note_of(row: sa.Row[Any]) -> StoredNote:
     text, by = str(content.get("text", "")), str(content.get("by", ""))
     claim = str(content["claimed_by"]) if "claimed_by" in content else None
     account = content["account"] if isinstance(content.get("account"), dict) else None
-    stored = (row.id, str(row.key), row.log_id, row.kind, str(row.value))
-    return StoredNote(*stored, text, by, row.created_at, claim, account)
+    value, name, label = str(row.value), "", str(content.get("label", ""))
+    if row.kind == "score":  # its name is in the column, where a query can find it
+        value, name = content.get("value", ""), value
+    stored = (row.id, str(row.key), row.log_id, row.kind, value)
+    return StoredNote(*stored, text, by, row.created_at, claim, account, name, label)
 
 
 def read_access_records(

@@ -121,7 +121,7 @@ class AgentAuditLog(Run):
     integrity: IntegrityState = "unchecked"
     """Whether it is what the ledger sealed. This is no column: a reader works it out."""
     notes: list[dict[str, Any]] = field(default_factory=list)
-    """Its feedback and reviews, where a reader adds them. They are sealed apart from it."""
+    """Its feedback, reviews and scores, where a reader adds them. They are sealed apart."""
 
     def __post_init__(self) -> None:
         vars(self).setdefault("notes", [])  # a session does not call `__init__`
@@ -172,7 +172,7 @@ records = sa.Table(
     sa.Column("id", BigId, primary_key=True, autoincrement=False),
     sa.Column("kind", sa.Text, nullable=False),
     sa.Column("log_id", sa.BigInteger),  # of a note
-    sa.Column("value", sa.Text, nullable=False),  # a rating, a verdict, or what a hold is on
+    sa.Column("value", sa.Text, nullable=False),  # a rating, verdict, score's name or subject
     sa.Column("created_at", UtcDateTime, nullable=False),
     sa.Column("key", sa.Text, unique=True, index=True),  # a note's own id
     sa.Column("salt", sa.Text, nullable=False),

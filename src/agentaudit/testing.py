@@ -1,5 +1,6 @@
 """For your own tests: see what an agent records, with no Redis, worker or database."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -16,6 +17,7 @@ from agentaudit.shared.runs.ids import id_key
 from agentaudit.shared.runs.outcomes import EventStatus, State
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.values import jsontext
+from agentaudit.shared.values.jsontext import Json
 
 __all__ = ["capture"]
 
@@ -25,6 +27,7 @@ def capture() -> Iterator[list[Event]]:
     """Collect what every `AuditClient` of this process records, cleaned and redacted.
 
     Nothing is sent or spooled. Each event's status is `stored`, and no failure comes.
+    A run's scores are in its event's `notes`, as in an export.
     """
     transport = _CaptureTransport()
     previous, Outbox.override = Outbox.override, transport
@@ -39,6 +42,7 @@ class _CaptureTransport(Transport):
         self.events: list[Event] = []
         self._log_ids: dict[str, int | None] = {}  # by the `id_key` of an event or a note
         self._traces: dict[str, list[Span]] = {}
+        self._scores: defaultdict[str, list[Json]] = defaultdict(list)
 
     def send(self, jobs: Sequence[Job], timeout: float) -> None:
         for job in jobs:
@@ -49,10 +53,21 @@ class _CaptureTransport(Transport):
                 self._stage([piece for piece in payload["pieces"] if "span_id" in piece])
             else:
                 self._log_ids[id_key(job.sender.event_id)] = None
+            if (note := payload.get("note")) and note["kind"] == "score":
+                score = {name: note[name] for name in ("kind", "name", "value", "at")}
+                self._scores[id_key(note["event_id"])].append(score | {"comment": note["text"]})
+                self._hand_over_scores(id_key(note["event_id"]))
+
+    def _hand_over_scores(self, key: str) -> None:
+        """A score that comes before its run waits for it."""
+        if key in self._scores and (number := self._log_ids.get(key)):
+            event: Json = self.events[number - 1]
+            event.setdefault("notes", []).extend(self._scores.pop(key))
 
     def _store(self, event: Event) -> None:
         self.events.append(event)
         self._log_ids[id_key(event["event_id"])] = len(self.events)
+        self._hand_over_scores(id_key(event["event_id"]))
 
     def _stage(self, spans: list[Span]) -> None:
         """A trace gives its events when its outermost span ends."""

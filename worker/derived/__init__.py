@@ -1,6 +1,6 @@
 """Derived data: one list of kinds, which writing, erasing, copying and rebuilding go through."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,7 +12,16 @@ from agentaudit.worker.derived.kind import DerivedKind, LogKey, read_keys
 from agentaudit.worker.derived.search import SearchIndex
 from agentaudit.worker.derived.totals import refresh_notes
 
-__all__ = ["KINDS", "Computed", "LogKey", "compute", "refresh_notes", "remove", "store"]
+__all__ = [
+    "KINDS",
+    "Computed",
+    "LogKey",
+    "compute",
+    "recheck_rules",
+    "refresh_notes",
+    "remove",
+    "store",
+]
 
 KINDS: list[DerivedKind[Any]] = [SearchIndex(), LogAnalysis()]
 
@@ -30,6 +39,11 @@ def store(connection: sa.Connection, computed: Mapping[LogKey, Computed]) -> Non
     for kind in KINDS:
         if kind.in_transaction:
             kind.store(connection, {key: results[kind.name] for key, results in computed.items()})
+
+
+def recheck_rules(connection: sa.Connection, log_ids: Collection[int]) -> None:
+    """Have the policy's rules run again on these logs, whose other findings stand."""
+    Backlog(connection, LogAnalysis()).redo(log_ids, "rule:")
 
 
 def remove(connection: sa.Connection, keys: Sequence[LogKey]) -> None:

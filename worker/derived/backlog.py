@@ -1,7 +1,7 @@
 """The logs that wait for one kind of derived data. Every change needs the write lock."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -71,6 +71,20 @@ class Backlog:
             self.discard(some)
             rows = [{**task, "log_id": one, "unchanged": unchanged} for one in some]
             self._connection.execute(backlog.insert(), rows)
+
+    def redo(self, log_ids: Collection[int], prefix: str) -> None:
+        """Have the parts of the work whose words begin with a prefix done again for these logs."""
+        if not log_ids or prefix not in (self.version() or ""):
+            return
+        state = self._state()
+        query = sa.select(backlog.c.log_id, backlog.c.unchanged)
+        queued = self._connection.execute(query.where(self._tasks, backlog.c.log_id.in_(log_ids)))
+        held = {row.log_id: row.unchanged for row in queued}
+        for log_id in log_ids:
+            if log_id <= state.newest_id:  # a newer one is still to be queued
+                usual = state.unchanged if log_id <= state.rebuild_id else state.version
+                words = held.get(log_id, usual).split()
+                self.add([log_id], " ".join(one for one in words if not one.startswith(prefix)))
 
     def discard(self, log_ids: Sequence[int]) -> None:
         self._connection.execute(backlog.delete().where(self._tasks, backlog.c.log_id.in_(log_ids)))

@@ -1,6 +1,5 @@
 """A settled trace's job: its spans become logs, and leave staging in the same transaction."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,9 +20,11 @@ from agentaudit.shared.runs.outcomes import Outcome
 from agentaudit.shared.store.database import snapshot
 from agentaudit.shared.store.open_runs import Phase
 from agentaudit.shared.values import jsontext
+from agentaudit.shared.values.jsontext import Json
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.traces.erasure import follows_erased_log
 from agentaudit.worker.traces.live import event_of
+from agentaudit.worker.traces.scores import later_turns, write_scores
 from agentaudit.worker.traces.staging import (
     EarlierLog,
     SpansRow,
@@ -39,8 +40,6 @@ from agentaudit.worker.traces.staging import (
 )
 from agentaudit.worker.writer import Draft, write_logs
 
-log = logging.getLogger("agentaudit")
-
 
 @dataclass
 class Settlement:
@@ -51,6 +50,7 @@ class Settlement:
     """Rows of spans after this one came too late for it."""
     phase: Phase
     drafts: list[Draft] = field(default_factory=list)
+    scores: dict[str, list[Json]] = field(default_factory=dict)
 
 
 def prepare_settlements(
@@ -94,10 +94,9 @@ def _assemble(
     phase = _next_phase(trace, spans, assembled)
     settlement = Settlement(trace, last_row_id, phase)
     is_orphan = trace.logged_in is not None and earlier is None  # its first part was erased
-    if phase != Phase.DONE or is_orphan:
-        return settlement, []
-    if not assembled.events:
-        log.warning("Evaluations came after their run was stored, and are not kept.")
+    if (phase == Phase.DONE or trace.timed_out) and not is_orphan:  # the spans now leave staging
+        settlement.scores = assembled.scores
+    if phase != Phase.DONE or is_orphan or not assembled.events:
         return settlement, []
 
     events = assembled.events
@@ -113,6 +112,7 @@ def _assemble(
             event["user_id"] = event["user_id"] or earlier.user_id
         if not Scope.of(trace.scenarios).allows(event["scenario_id"]):
             raise AuditError(out_of_scope(event["scenario_id"]))
+    trace.turns = later_turns(trace, assembled)
     return settlement, events
 
 
@@ -127,7 +127,7 @@ def write_settlements(
     current = read_traces(connection, [each.trace.key for each in settlements if each])
     outcomes: list[Outcome] = []
     drafts: list[Draft] = []
-    kept, changed, emptied = [], [], []
+    kept, changed, emptied, scored = [], [], [], []
     for settlement in settlements:
         trace = current.pop(settlement.trace.key, None) if settlement else None
         # Another worker may have stored it meanwhile, or an erasure may have removed it.
@@ -139,8 +139,10 @@ def write_settlements(
         ):
             settlement.drafts = []
         drafts += settlement.drafts
+        trace.turns = settlement.trace.turns
+        scored += [settlement] if settlement.scores else []
         is_skipped = settlement.phase in (Phase.SKIPPED, Phase.DONE) and not (
-            settlement.drafts or trace.counted
+            settlement.drafts or settlement.scores or trace.counted
         )
         outcomes.append(Outcome("settled", counts={"skipped_traces": int(is_skipped)}))
         changed.append(trace.key)
@@ -156,6 +158,8 @@ def write_settlements(
     for outcome in written:
         if outcome.kind == "failed":
             raise AuditError(outcome.error)
+    for settlement in scored:
+        write_scores(connection, context, settlement.trace, settlement.scores)
     counts = Counter[str](outcome.kind for outcome in written)
     counts.update(outcomes[0].counts)
     return [Outcome("settled", counts=counts), *outcomes[1:]]

@@ -74,6 +74,7 @@ class StagedTrace:
     counted: bool = False  # as skipped
     logged_in: str | None = None  # the scenario of its latest stored turn
     last_turn: str = ""  # the event id of that turn
+    turns: dict[str, str] = field(default_factory=dict)  # later turns' event ids, by span id
     waiting_spans: int = 0
     waiting_bytes: int = 0
     waiting_since: float = 0

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -31,6 +31,7 @@ from agentaudit.shared.formats.otlp.tools import read_tool_uses
 from agentaudit.shared.formats.otlp.tree import Node, instant, milliseconds, read_tree
 from agentaudit.shared.formats.otlp.turns import TracedTurn, find_turns
 from agentaudit.shared.runs.event import INTERRUPTED
+from agentaudit.shared.runs.scores import is_score
 from agentaudit.shared.values.aliases import decoded, without_empty
 from agentaudit.shared.values.jsontext import Json
 
@@ -39,6 +40,12 @@ log = logging.getLogger("agentaudit")
 NO_SERVICE = "unknown_service"  # OpenTelemetry's own default
 _MAX_METADATA_LENGTH = 1000
 _MAX_METADATA_ITEMS = 128  # as many as OpenTelemetry lets a span have, by default
+_SCORE_FIELDS = {
+    "gen_ai.evaluation.name": "name",
+    "gen_ai.evaluation.score.value": "value",
+    "gen_ai.evaluation.score.label": "label",
+    "gen_ai.evaluation.explanation": "comment",
+}
 
 
 @dataclass
@@ -54,6 +61,10 @@ class AssembledTrace:
     """Whether it holds only calls like a title maker's, which may belong to an earlier run."""
     is_new_turn: bool = False
     """Whether its sender says that it begins a turn."""
+    scores: dict[str, list[Json]] = field(default_factory=dict)
+    """By the id of the span that they judge, which may have come earlier."""
+    turn_of: dict[str, int] = field(default_factory=dict)
+    """By a span's id, the place of its event."""
 
 
 def assemble_trace(spans: list[Span], key: str, is_silent: bool = True) -> AssembledTrace:
@@ -76,16 +87,23 @@ def in_order(spans: list[Span]) -> list[Span]:
 
 def _assemble(spans: list[Span], key: str, is_silent: bool) -> AssembledTrace:
     spans, evaluations = _without_evaluations(spans)
+    scores = {
+        span_id: valid
+        for span_id, found in evaluations.items()
+        if (valid := list(filter(is_score, map(_score, found))))
+    }
     if session := read_session(spans, key):
-        return AssembledTrace(session, {"model"}, is_new_turn=begins_with_prompt(spans))
+        is_new_turn = begins_with_prompt(spans)
+        return AssembledTrace(session, {"model"}, is_new_turn=is_new_turn, scores=scores)
     is_silent &= not all(LOG_RECORD in span["attributes"] for span in spans)  # they have no root
     nodes = read_tree(spans)
     work = work_in(nodes)
     if not work and all(span["span_id"] in evaluations for span in spans):
-        return AssembledTrace([], set())
+        return AssembledTrace([], set(), scores=scores)
     side_calls = find_side_calls(nodes)
     turns = find_turns(nodes, side_calls)
     events: list[dict[str, Any]] = []
+    turn_of: dict[str, int] = {}
     kept: set[Node] = set()  # of the spans that several turns share, each in its first
     for turn in turns:
         around = [node for node in turn.shared if node not in kept]
@@ -96,11 +114,24 @@ def _assemble(spans: list[Span], key: str, is_silent: bool) -> AssembledTrace:
             if events and not event[name]:
                 event[name] = events[-1][name]
         judged = list(evaluations) if turn is turns[-1] else [n.span["span_id"] for n in turn.nodes]
-        if scores := [one for span_id in judged for one in evaluations.pop(span_id, ())]:
-            event["metadata"]["otel"]["evaluations"] = scores
+        found = (one for span_id in judged for one in evaluations.pop(span_id, ()))
+        if rest := [x for x in found if x.keys() - _SCORE_FIELDS or not is_score(_score(x))]:
+            event["metadata"]["otel"]["evaluations"] = rest
+        turn_of |= {node.span["span_id"]: len(events) for node in (*turn.shared, *turn.nodes)}
         events.append(event)
     is_side_call = all(n.text and looks_like_side_call(n) and gives_verdict(n) for n in work)
-    return AssembledTrace(events, {node.kind for node in work}, is_side_call)
+    kinds = {node.kind for node in work}
+    return AssembledTrace(events, kinds, is_side_call, scores=scores, turn_of=turn_of)
+
+
+def _score(evaluation: dict[str, Json]) -> dict[str, Json]:
+    """Return an evaluation as an export lists a score. With no number, its label is its value."""
+    if isinstance(evaluation.get("body"), dict):  # where an older SDK puts an event's fields
+        evaluation = evaluation["body"] | evaluation
+    score = {ours: evaluation[name] for name, ours in _SCORE_FIELDS.items() if name in evaluation}
+    if "value" not in score:
+        score["value"] = score.pop("label", None)
+    return score | {"kind": "score"}
 
 
 def _without_evaluations(spans: list[Span]) -> tuple[list[Span], dict[str, list[Json]]]:

@@ -43,6 +43,8 @@ def events_of(all_spans: Iterable[Span]) -> list[dict[str, Any]]:
         trace = assemble_trace(list(spans.values()), trace_id)
         if trace.kinds:
             trace.events[0]["event_id"] = trace_id
+            for span_id, scores in trace.scores.items():
+                trace.events[trace.turn_of.get(span_id, 0)].setdefault("notes", []).extend(scores)
             events += trace.events
     if not events:
         raise InvalidEventError("no span of a model, tool or retriever was found in this OTLP")

@@ -28,6 +28,7 @@ from agentaudit.shared.store.tables import checkpoints, leaves, logs, records
 _RECORD_NAMES = {
     "feedback": "a note: feedback on log {}",
     "review": "a note: a review of log {}",
+    "score": "a note: a score of log {}",
     "hold": "a hold",
     "policy": "a policy",
     "access": "a batch of accesses",

@@ -23,7 +23,7 @@ from werkzeug.serving import make_server
 from agentaudit import AuditClient, AuditWriteError, SetupError
 from agentaudit.cli import main
 from agentaudit.shared.queue import keys, outbox
-from agentaudit.shared.store.records import read_notes
+from agentaudit.shared.store.records import read_notes, read_scores
 from agentaudit.shared.store.tables import logs
 from tests.events import event, fake_key
 from tests.servers import eventually, free_port
@@ -139,6 +139,14 @@ def test_feedback_is_redacted_and_stored_once(
         [note] = read_notes(connection, [1])[1]
     assert (note.note_id, note.value, note.text[:2]) == (receipt.event_id, "down", "不对")
     assert not any(fake_key().encode() in request.data for request in server.requests)
+
+
+def test_a_score_is_sent_over_http(server, token, connect, work, store, engine):
+    store(event())
+    assert connect(server.url, token).score("e-1", "safe", False).state == "queued"
+    work()
+    with engine.connect() as connection:
+        assert read_scores(connection, 1) == {"safe": False}
 
 
 def test_the_environment_chooses_the_server_and_an_argument_overrides_it(

@@ -15,6 +15,7 @@ from agentaudit.shared.queue.payloads import SpansPayload, TracePayload, job_for
 from agentaudit.shared.runs.ids import id_key
 from agentaudit.shared.store import open_runs as tables
 from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.records import read_scores
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker import traces
 from agentaudit.worker.traces import scheduling, settling, staging
@@ -170,7 +171,7 @@ def test_a_late_span_is_a_linked_addition_once(both_databases, stage):
     assert not stage.wait(TIMEOUT).events
 
 
-def test_a_late_evaluation_is_no_second_run(stage, caplog):
+def test_a_late_evaluation_is_no_second_run(stage):
     stage.send(*agent_run())
     stage.wait(QUIET)
     verdict = ("gen_ai.evaluation.result", {"gen_ai.evaluation.name": "relevance"})
@@ -178,8 +179,52 @@ def test_a_late_evaluation_is_no_second_run(stage, caplog):
     assert stage.wait(TIMEOUT) == Settled(skipped=1)
     stage.send(span(9, 1, events=[verdict]))
     assert stage.wait(TIMEOUT) == Settled(skipped=1)
-    assert "Evaluations came after their run" in caplog.text
     assert len(stage.rows(logs)) == 1
+
+
+def evaluation(value, name="relevance"):
+    names = ("gen_ai.evaluation.name", "gen_ai.evaluation.score.value")
+    return "gen_ai.evaluation.result", dict(zip(names, (name, value), strict=True))
+
+
+def scores(stage, log_id=1):
+    with stage.context.engine.connect() as connection:
+        return read_scores(connection, log_id)
+
+
+def test_an_evaluation_is_a_score_whenever_it_comes(stage):
+    stage.send_content(4, [evaluation(0.5, "early")])
+    stage.send(*agent_run(), span(8, 1, events=[evaluation(0.2)]))
+    [event] = stage.wait(QUIET).events
+    assert "relevance" not in json.dumps(event["metadata"])
+    assert scores(stage) == {"early": 0.5, "relevance": 0.2}
+    for number, value in enumerate([0.9, 0.2], start=9):
+        stage.send(span(number, 1, events=[evaluation(value)]))
+        assert stage.wait(QUIET) == Settled()
+        assert scores(stage)["relevance"] == value
+    stage.wait(scheduling.REMEMBERED_FOR.total_seconds())
+    stage.send_content(4, [evaluation(1, "forgotten")])
+    assert stage.wait(TIMEOUT) == Settled()
+    assert scores(stage)["forgotten"] == 1
+
+
+def test_a_late_evaluation_finds_its_turn(stage):
+    turns = [span(n, 1, chat([says("user", f"Q{n}")], [says("assistant", "A")])) for n in (2, 3)]
+    stage.send(span(1), *turns)
+    assert len(stage.wait(QUIET).events) == 2
+    for number in (2, 3):
+        stage.send_content(number, [evaluation(number)])
+    stage.wait(QUIET)
+    assert [scores(stage, 1), scores(stage, 2)] == [{"relevance": 2}, {"relevance": 3}]
+
+
+def test_a_judge_scores_only_within_its_scope(stage):
+    stage.send(*agent_run(), scenarios=["refunds"])
+    assert stage.wait(QUIET).events
+    stage.send(span(8, 1, events=[evaluation(1, "allowed")]))
+    stage.send(span(9, 1, events=[evaluation(1, "forbidden")]), scenarios=["hr"])
+    stage.wait(TIMEOUT)
+    assert scores(stage) == {"allowed": 1}
 
 
 def test_an_early_evaluation_waits_for_its_run(stage):
