@@ -84,7 +84,7 @@ def leaves(value: Json) -> Iterator[tuple[str, str]]:
         if field in ("", "text", "args", "arguments", "result", "output", "value"):
             value = _parsed(value)
         if isinstance(value, dict):
-            waiting += reversed(value.items())
+            waiting += ((str(name), one) for name, one in reversed(value.items()))
         elif isinstance(value, list):
             waiting += ((field, one) for one in reversed(value))
         elif value is not None:

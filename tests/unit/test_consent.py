@@ -356,7 +356,7 @@ def test_a_similar_address_is_another(given):
         {"email": EVIL},
         {"from": f"Pat <{EVIL}>"},
         [{"type": "text", "text": f'{{"email": "{EVIL}"}}'}],
-        str({"email": EVIL}),
+        str({"email": EVIL, 7: "a key that JSON cannot have"}),
         EVIL,
     ],
 )
