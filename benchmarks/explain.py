@@ -2,9 +2,10 @@
 
     python benchmarks/explain.py DATA_FOLDER [--fit] [--only accuracy|speed]
 
-The folder holds answers-en.jsonl, support-zh.jsonl, support-en.jsonl and runs-airline.jsonl, whose
-origins are in docs/explain.md. `--fit` writes shared/explain/weights.toml. Accuracy is always
-measured on sources that were left out of the fit. It needs SciPy, and git for the first release.
+The folder holds answers-en.jsonl, support-zh.jsonl, support-en.jsonl, runs-rag-zh.jsonl and
+runs-airline.jsonl, whose origins are in docs/explain.md. `--fit` writes
+shared/explain/weights.toml. Accuracy is always measured on sources that were left out of the fit.
+It needs SciPy, and git for the first release.
 """
 
 import argparse
@@ -147,12 +148,35 @@ def report_statements(name, rows):
     print(f"  supported but doubted {1 - good:.1%}, unsupported but passed {bad:.1%}")
 
 
+def report_first_sources(cases):
+    right = []
+    for case in (case for case in cases if case["supported"]):
+        sentences = explain(case["statement"], case["references"])
+        first = next((source.index for one in sentences for source in one.sources), None)
+        right.append(first in case["supporting"])
+    print(f"support-en: the first source is right for {statistics.mean(right):.1%} of {len(right)}")
+
+
+def chinese_rows(folder):
+    """Return the one labelled statement of each whole answer, as judged inside that answer."""
+    rows = []
+    runs, cases = (read(folder / f"{name}.jsonl") for name in ("runs-rag-zh", "support-zh"))
+    for number, (run, case) in enumerate(zip(runs, cases, strict=True)):
+        answer = run["agent_result"]["answer"]
+        start = answer.find(case["statement"])
+        for one, found in assessed(answer, case | {"user_input": run["user_input"]}):
+            if start >= 0 and one.start < start + len(case["statement"]) and one.end > start:
+                wrong = not case["supported"]
+                rows.append(Row("answers-zh", ("answers-zh", number), 0, found, wrong, weight=0))
+    return rows
+
+
 def report_accuracy(rows):
     cross_validate(rows)
     ragtruth = [row for row in rows if row.set in RAGTRUTH]
     report_sentences("RAGTruth", ragtruth)
     report_calibration(ragtruth)
-    for name in (*RAGTRUTH, "gsmarena"):
+    for name in (*RAGTRUTH, "gsmarena", "answers-zh"):
         report_sentences(name, [row for row in rows if row.set == name])
     for name in ("support-zh", "support-en"):
         report_statements(name, [row for row in rows if row.set == name])
@@ -188,7 +212,7 @@ def report_conversations(events):
             other = int(price[0]) + chance.randint(1, 40)
             changed = explain(f"{answer[: price.start()]}{other}{answer[price.end() :]}", **sources)
             caught.append(any(is_flagged(s) and s.start <= price.start() < s.end for s in changed))
-        earlier.append(turn)
+        earlier.append(turn | {"answer": answer})
     print(f"airline: {len(events)} runs, {flagged / len(events):.1%} flagged; {dict(whys)}")
     print(f"  flagged once a price is changed, of {len(caught)}: {statistics.mean(caught):.1%}")
     median, most = statistics.median(seconds) * 1000, max(seconds) * 1000
@@ -276,11 +300,12 @@ def main():
     options = parser.parse_args()
     folder = options.data
     if options.only != "speed":
-        rows = labelled_rows(folder)
+        rows = labelled_rows(folder) + chinese_rows(folder)
         if options.fit:
             scoring.MODEL = fit(rows)
             (ROOT / "shared/explain/weights.toml").write_text(as_toml(scoring.MODEL), "utf-8")
         report_accuracy(rows)
+        report_first_sources(read(folder / "support-en.jsonl"))
         report_conversations(read(folder / "runs-airline.jsonl"))
     if options.only != "accuracy":
         report_speed([one for one in read(folder / "answers-en.jsonl") if one["set"] in RAGTRUTH])

@@ -84,6 +84,7 @@ class ArgumentOrigin(NamedTuple):
     text: str
     kind: str
     link: Link | None
+    doubt: str | None
 
 
 class Token(NamedTuple):
@@ -237,7 +238,7 @@ class Sources:
             argument, link = arguments[text], None
             if argument.source:
                 link = self._link(argument.source, f"{card.number}-{argument.start}", "origin")
-            card.origins.append(ArgumentOrigin(text, argument.kind, link))
+            card.origins.append(ArgumentOrigin(text, argument.kind, link, argument.doubt))
 
     def _link(self, source: Source, key: str, role: Literal["supports", "near", "origin"]) -> Link:
         card = self._card(source)

@@ -36,6 +36,7 @@ _UNSUPPORTED = {
 _REASONS: dict[Why | None, str] = {
     "not_found": "Too little of the sentence is in the sources.",
     "empty_field": "The field that the sentence speaks of is empty in the source.",
+    "may_differ": "A source seems to say otherwise, but it may mean something else.",
     "figure_not_found": "A number, date or id in the sentence is in no source.",
     "other_value": "The source gives another value for the same thing.",
     "other_sign": "The source has this figure with the opposite sign.",
@@ -151,7 +152,7 @@ def _check_rule(rule: PolicyRule, analysis: Analysis) -> Iterator[Finding]:
 
 
 ANSWER = Check(
-    "answer", 1, _check_answer, ("false_success", *_UNSUPPORTED.values(), "bad_citation")
+    "answer", 2, _check_answer, ("false_success", *_UNSUPPORTED.values(), "bad_citation")
 )
 CHECKS = [  # the gravest first
     Check(

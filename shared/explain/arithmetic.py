@@ -1,35 +1,39 @@
 """Works out a figure that no source gives from figures that sources do give.
 
-With enough operands any figure can be reached, so only a few are tried: those that the answer
-itself states nearby, and the like fields of the records that it is about.
+With enough operands any figure can be reached. So the sentence must write the calculation out or
+name its operation, and the operands must be of the figure's unit: those that the answer states
+nearby, or the like fields of a list.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import combinations, permutations
+from itertools import combinations, pairwise, permutations, product
 from typing import NamedTuple
 
 from agentaudit.shared.explain import lexicon
 from agentaudit.shared.explain.claims import Claim
 from agentaudit.shared.explain.figures import Figure
 from agentaudit.shared.explain.matching import MAX_HOLDERS, Corpus, Match
-from agentaudit.shared.explain.passages import Passage
+from agentaudit.shared.explain.passages import Passage, read_name
 from agentaudit.shared.explain.results import Calculation, Operand
 from agentaudit.shared.explain.terms import Term
 
 _MAX_OPERANDS = 6
 _MAX_ATTEMPTS = 60  # in one answer
-_CALCULATING = lexicon.pattern("calculating")
+_ADDING = lexicon.pattern("adding")
+_SUBTRACTING = lexicon.pattern("subtracting")
 _OPERATOR = re.compile(r"[+*×÷/−]| [-x] ")
 _SPAN_OF_TIME = re.compile(r"\W?(?:(?P<time>hour|hr|个?小时)|(?P<date>day|night|[天晚]))")
+_BOUND = re.compile(r"(?:than|over|under|least|most|up to|within|超过|至少|最多|不到)\W{0,4}$")
+_RANGE = re.compile(r"\d[-–~～至到]\d")
 
 
 class Value(NamedTuple):
     """A number, and how it is written: as operators, and figures with their passages."""
 
     value: float
-    unit: str
+    unit: str  # "money", "%", "time", "date", or the word after it
     parts: tuple[str | tuple[str, Passage], ...]
 
 
@@ -48,22 +52,25 @@ def _join(operator: str, values: Sequence[Value]) -> Value:
     return Value(result, values[0].unit, tuple(parts))
 
 
-def _value(figure: Figure, passage: Passage, text: str = "") -> Value:
-    if figure.sort != "number":
-        return Value(figure.value, figure.sort, ((text, passage),))
+def _value(figure: Figure, passage: Passage, unit: str = "") -> Value:
     if figure.unit == "%":
         return Value(figure.value / 100, "%", ((f"{figure.value:g}%", passage),))
-    is_money = figure.unit or lexicon.MONEY in passage.label
-    amount = abs(figure.value)
-    return Value(amount, "money" if is_money else "", ((f"{amount:.12g}", passage),))
+    unit = unit or "money" * bool(figure.unit or lexicon.MONEY in passage.label)
+    return Value(figure.value, unit, ((f"{figure.value:.12g}", passage),))
 
 
 class Calculator:
-    """Holds the figures of one answer that have a source, or that were worked out."""
+    """Holds the figures of one answer that have a source, or that were worked out.
 
-    def __init__(self, matches: list[Match], corpus: Corpus) -> None:
+    `recall` gives what an earlier answer worked out, if it has a figure.
+    """
+
+    def __init__(
+        self, matches: list[Match], corpus: Corpus, recall: Callable[[Figure], Iterable[Value]]
+    ) -> None:
         self._matches = matches
         self._corpus = corpus
+        self._recall = recall
         self._attempts = 0
 
     def calculate(self, match: Match, term: Term) -> Calculation | None:
@@ -73,103 +80,146 @@ class Calculator:
         if not figure or term.sort != "number" or self._attempts > _MAX_ATTEMPTS:
             return None
         scale, tolerance = 100 if figure.unit == "%" else 1, min(figure.step / 2, 0.05) + 1e-6
-        for found in self._candidates(match, figure):
-            if abs(found.value * scale - abs(figure.value)) <= tolerance:
-                self._stated[start + term.start] = found
-                coincidences = match.holders.pop(term, [])
-                match.chosen = [one for one in match.chosen if one not in coincidences]
-                match.covered |= term.bits
-                match.missing = [other for other in match.missing if other is not term]
+        for found in self._candidates(match, term, figure):
+            if abs(abs(found.value) * scale - abs(figure.value)) <= tolerance:
+                self._stated[start + term.start] = found._replace(unit=match.claim.unit_of(term))
+                match.work_out(term)
                 return Calculation(start + term.start, start + term.end, *_written(found))
         return None
+
+    def results(self) -> list[Value]:
+        """Work out every figure that has no source, and return those that could be."""
+        for match in self._matches:
+            for term in match.claim.figures:
+                if not match.holders.get(term):
+                    self.calculate(match, term)
+        return [value for value in self._stated.values() if len(value.parts) > 1]
 
     @cached_property
     def _stated(self) -> dict[int, Value]:
         """The answer's figures that have a source or were worked out, by their offsets."""
-        values = {}
+        values: dict[int, Value] = {}
         for match in self._matches:
+            claim = match.claim
             for term, holders in match.holders.items():
                 holders = holders or self._corpus.holding(term)[: len(term.needs[0]) == 2]
-                if holders and term.figure and term.sort in ("number", "time", "date"):
-                    text = match.claim.text[term.start : term.end]
-                    values[match.claim.start + term.start] = _value(term.figure, holders[0], text)
+                if holders and term.figure and term.sort == "number":
+                    # Two gift cards may each hold 250, but a payment and its refund differ.
+                    used = {value.parts[0][1] for value in values.values()}
+                    twins = (
+                        one for one in holders if one not in used and _is_twin(one, holders[0])
+                    )
+                    value = _value(term.figure, next(twins, holders[0]), claim.unit_of(term))
+                    values[claim.start + term.start] = value
+                elif holders and term.figure and term.sort in ("time", "date"):
+                    part = claim.text[term.start : term.end], holders[0]
+                    values[claim.start + term.start] = Value(term.figure.value, term.sort, (part,))
         return values
 
-    def _candidates(self, match: Match, figure: Figure) -> Iterator[Value]:
-        text, here = match.claim.text, match.claim.start + figure.start
+    def _candidates(self, match: Match, term: Term, figure: Figure) -> Iterator[Value]:
+        claim, here = match.claim, match.claim.start + term.start
+        text, unit = claim.text.lower(), claim.unit_of(term)
         stated = {at: value for at, value in sorted(self._stated.items()) if at != here}
-        yield from _written_out(match.claim, stated)
-        yield from (value for value in stated.values() if len(value.parts) > 1)  # said again
-        unit = "money" if figure.unit not in ("", "%") else ""
-        if span := _SPAN_OF_TIME.match(text, figure.end):
-            moments = [
-                v
-                for at, v in stated.items()
-                if v.unit == span.lastgroup and at < match.claim.start + len(text)
-            ]
-            yield from (_join("−", pair) for pair in permutations(moments[-4:], 2))
-        like = {at: v for at, v in stated.items() if v.unit == unit or figure.unit == "%"}
-        before = [value for at, value in like.items() if at < here][-12:]
-        after = [value for at, value in like.items() if at > here][:_MAX_OPERANDS]
-        totals = list(self._totals(match, unit))
-        if not _CALCULATING.search(text.lower()):
-            yield from totals
-            return
-        runs = [_join("+", before[first:]) for first in range(len(before) - 1)]
-        runs += [_join("+", after[:last]) for last in range(2, len(after) + 1)]
-        near = sorted(like, key=lambda at: abs(at - here))
-        pool = list({like[at].value: like[at] for at in reversed(near[:8])}.values())[::-1]
-        pool = pool[:_MAX_OPERANDS] + self._amounts(unit)
-        yield from [*reversed(runs), *totals]
-        yield from (_join("+", pair) for pair in combinations(pool, 2))
-        pool += totals[:4] + runs[-1:]
-        yield from (_join("−", pair) for pair in permutations(pool, 2))
-        for factor in self._factors(stated, here):
-            for value in pool:
-                yield (part := _join("×", (value, factor)))
-                if factor.unit == "%":
-                    yield from (_join("+", (value, part)), _join("−", (value, part)))
-                else:
-                    yield _join("÷", (value, factor))
-        for first, second in permutations(pool[:4] if figure.unit == "%" else (), 2):
-            yield from (_join("÷", (top, second)) for top in (first, _join("−", (first, second))))
-            yield _join("÷", (_join("−", (second, first)), second))
+        yield from _written_out(claim, stated)
+        around = text[max(term.start - 2, 0) : term.end + 2]
+        if _BOUND.search(text, 0, term.start) or _RANGE.search(around) or not (unit or figure.step):
+            return  # "longer than 3 hours" and "1-2 weeks" are no results, and any digit is one
+        if span := _SPAN_OF_TIME.match(text, term.end):
+            end = claim.start + len(text)
+            moments = [v for at, v in stated.items() if v.unit == span.lastgroup and at < end]
+            pairs = pairwise(moments[-4:])
+            yield from (_join("−", (b, a)) for a, b in pairs if b.value > a.value)
+        units = {unit} if unit else {"", "money"}
+        like = {at: v for at, v in stated.items() if v.unit in units or unit == "%"}
+        yield from (v for v in like.values() if len(v.parts) > 1)  # said again
+        totals = list(self._totals(match, units))
+        if _ADDING.search(text) or _SUBTRACTING.search(text):
+            found = _combined(text, like, here, totals, self._factors(stated, here))
+            yield from _shares(_nearest(like, here)) if unit == "%" else found
+        yield from totals if term.is_money or _ADDING.search(text) else ()
+        yield from (value for value in self._recall(figure) if value.unit in units)
 
-    def _totals(self, match: Match, unit: str) -> Iterator[Value]:
+    def _totals(self, match: Match, units: set[str]) -> Iterator[Value]:
         """Yield the sum of a field over the records of a list that the answer is about."""
-        ids = match.claim.ids | match.subject
+        ids, is_money = match.claim.ids | match.subject, units == {"money"}
         anchors = ids or frozenset().union(*(one.claim.ids for one in self._matches))
         for name, fields in self._corpus.fields.items():
             groups: dict[object, list[Value]] = {}
+            is_named = not name.keys.isdisjoint(match.claim.keys)
             for field in fields[:MAX_HOLDERS]:
-                record, is_named = field.record, not name.keys.isdisjoint(match.claim.keys)
+                record = field.record
                 if record and len(field.figures) == 1 and field.figures[0].sort == "number":
                     value = _value(field.figures[0], field)
-                    is_about = not anchors.isdisjoint(record.identity)
-                    is_new = not anchors and (is_named or field.document.place.turn is None)
-                    if (is_about or is_new) and value.unit == unit and (unit or is_named):
+                    is_about = not anchors or not anchors.isdisjoint(record.identity)
+                    if is_about and (value.unit in units if is_money or value.unit else is_named):
                         around = record.parent
                         if around and record.name is not around.name:  # "prices": {"economy": 5}
                             around = around.parent
                         groups.setdefault(around, []).append(value)
             yield from (_join("+", group) for group in groups.values() if 1 < len(group) <= 20)
 
-    def _amounts(self, unit: str) -> list[Value]:
-        """Return the amounts that the latest result gives, if they are few."""
-        fields = (p for p in self._corpus.passages if p.record and p.document.place.turn is None)
-        numbers = [(f, p) for p in fields for f in p.figures if f.sort == "number" and f.strict]
-        values = [value for f, p in numbers if (value := _value(f, p)).unit == unit]
-        return values if len(values) <= _MAX_OPERANDS else []
-
     def _factors(self, stated: dict[int, Value], here: int) -> list[Value]:
         """Return the counts and percentages that the answer, or a record that it names, gives."""
-        near = sorted(stated, key=lambda at: abs(at - here))
-        values = [stated[at] for at in near]
-        records = {p.record for match in self._matches for p in match.chosen}
-        counts = (p for p in self._corpus.passages if p.record in records or p.document.is_users)
-        values += [_value(f, p) for p in counts for f in p.figures if f.sort == "number"]
-        factors = [v for v in values if v.unit == "%" or (not v.unit and 1 < v.value < 100)]
+        values = _nearest(stated, here)
+        chosen = [passage for match in self._matches for passage in match.chosen]
+        records = {passage.record for passage in chosen}
+        said = frozenset[str]().union(*(match.claim.keys for match in self._matches))
+        for one in self._corpus.passages:
+            is_named = one.record in records and not said.isdisjoint(one.label)
+            # The length of a list of payments is no factor of one of them.
+            if one.document.is_users or (is_named and not (one.is_count and _has_money(one))):
+                values += [_value(f, one) for f in one.figures if f.sort == "number"]
+        counted = (v for v in values if v.unit not in ("money", "time", "date"))
+        factors = [v for v in counted if v.unit == "%" or 1 < v.value < 100]
         return list({factor.value: factor for factor in reversed(factors)}.values())[-3:]
+
+
+def _has_money(passage: Passage) -> bool:
+    return lexicon.MONEY in read_name(passage.text).keys
+
+
+def _is_twin(one: Passage, other: Passage) -> bool:
+    return one.document is other.document and one.text == other.text
+
+
+def _nearest(values: dict[int, Value], here: int) -> list[Value]:
+    """Return the values nearest to an offset, each once."""
+    near = sorted(values, key=lambda at: abs(at - here))[:8]
+    return list({values[at].value: values[at] for at in reversed(near)}.values())[::-1]
+
+
+def _combined(
+    text: str, like: dict[int, Value], here: int, totals: list[Value], factors: list[Value]
+) -> Iterator[Value]:
+    """Yield what the operations that a sentence names make of the figures around it."""
+    before = [value for at, value in like.items() if at < here][-12:]
+    after = [value for at, value in like.items() if at > here][:_MAX_OPERANDS]
+    runs = [before[first:] for first in reversed(range(len(before) - 1))]
+    runs += [after[:last] for last in range(2, len(after) + 1)]
+    # An amount that is said twice was still paid once.
+    sums = [_join("+", run) for run in runs if len({one.parts for one in run}) == len(run)]
+    pool = _nearest(like, here)[:_MAX_OPERANDS]
+    if _ADDING.search(text):
+        yield from [*sums, *totals]
+        yield from (_join("+", pair) for pair in combinations(pool, 2))
+    pool += totals[:4]
+    if _SUBTRACTING.search(text):
+        pairs = permutations(pool + sums[:1], 2)
+        yield from (_join("−", (a, b)) for a, b in pairs if a.value > b.value > 0)
+    for factor, value in product(factors, pool):
+        if factor.unit == "%":
+            yield (part := _join("×", (value, factor)))
+            yield from (_join("+", (value, part)), _join("−", (value, part)))
+        elif factor.unit != value.unit:  # a price and a count, but not days and days
+            yield from (_join("×", (value, factor)), _join("÷", (value, factor)))
+
+
+def _shares(values: list[Value]) -> Iterator[Value]:
+    """Yield one value as a share of another, and the change between them."""
+    for first, second in permutations(values[:4], 2):
+        if first.unit == second.unit:
+            change = _join("−", sorted((first, second), key=lambda one: -one.value))
+            yield from (_join("÷", (top, second)) for top in (first, change))
 
 
 def _written(value: Value) -> tuple[str, tuple[Operand, ...]]:

@@ -17,7 +17,7 @@ PLACEHOLDER = (
 )
 # Placeholders, the targets of links, tags, and the numbers of options and steps.
 _NOT_WORDING = re.compile(
-    rf"{PLACEHOLDER}|(?<=\])\([^()\s]{{1,2000}}\)|</?[a-z]{{1,10}} ?/?>"
+    rf"{PLACEHOLDER}|(?<=\])\([^()\s]{{1,2000}}\)|</?[a-z]{{1,10}}\d? ?/?>"
     r"|data:[\w/+.-]{1,60};base64,[\w+/=]*"
     r"|(?i:\b(?:option|step|passenger|flight|leg|segment|reservation) #?\d\b(?![.,]\d))"
     r"|(?:^|(?<=[:;：；]))[(（]?\d[)）]|(?<=[A-Za-z] )\d(?=\**:\D)"
@@ -91,6 +91,9 @@ class Claim:
     def among(self, bits: int) -> list[Term]:
         return [term for term in self.terms if term.bits & bits]
 
+    def unit_of(self, figure: Term) -> str:
+        return unit_of(self.terms, figure)
+
     @property
     def is_question(self) -> bool:
         return self.text.rstrip(_CLOSERS).endswith(("?", "？"))
@@ -106,6 +109,17 @@ class Claim:
     @cached_property
     def is_tentative(self) -> bool:
         return bool(_TENTATIVE.search(f" {self.text.lower()}"))
+
+
+def unit_of(terms: list[Term], figure: Term) -> str:
+    """Return what a figure measures: "money", "%", or the key of the word that follows it."""
+    if figure.figure and figure.figure.unit:
+        return "money" if figure.is_money else "%"
+    after = (term for term in terms if figure.end <= term.start <= figure.end + 1)
+    term = next((term for term in after if figure.sort == "number" and not term.figure), None)
+    if term is None:
+        return ""
+    return term.hint if HAN.match(term.needs[0]) else term.needs[0]
 
 
 def read_claim(start: int, sentence: str, kind: PieceKind, requested: bool) -> Claim:
@@ -179,7 +193,7 @@ def _polite_spans(text: str, figures: list[int]) -> list[tuple[int, int]]:
             turn = _TURN.search(text, courtesy.end(), end)
             end = turn.start() if turn else end
             if not any(start <= figure < end for figure in figures):
-                spans.append((start, end))
+                spans.append((start if preamble is None else preamble, end))
         elif spans and _ADDRESSEE.match(text, start, end):
             spans.append((start, end))
         elif preamble is None and _PREAMBLE.match(text, start):

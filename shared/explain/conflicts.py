@@ -1,13 +1,17 @@
-"""Finds the passage that contradicts a claim: by its structure first, and then by its wording."""
+"""Finds the passage that contradicts a claim: by its structure first, and then by its wording.
+
+A conflict is stated as fact, so each rule asks that both sides plainly speak of the same thing.
+"""
 
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
+from itertools import combinations, islice, product
+from math import inf
 from typing import NamedTuple
 
 from agentaudit.shared.explain import lexicon
-from agentaudit.shared.explain.claims import Claim
+from agentaudit.shared.explain.claims import Claim, unit_of
 from agentaudit.shared.explain.figures import Figure
 from agentaudit.shared.explain.matching import MAX_HOLDERS, Corpus, Match
 from agentaudit.shared.explain.passages import Passage
@@ -15,10 +19,17 @@ from agentaudit.shared.explain.results import Why
 from agentaudit.shared.explain.terms import NEGATION, WORD, Term, read_terms
 
 _SAME_WORDING = 0.8  # of a clause
+_SAME_TOPIC = 0.6  # of a question
 _MAX_FIGURES = 24  # of one passage
-_NEGATIVE = lexicon.pattern("negative")
-_WISH = re.compile("budget|limit|request|prefer|asked|after|before|预算|要求")
-_CONDITION = re.compile(r"\b(?:[Ii]f|unless|[Ww]hen)\b|如果|若|除非|[?？]$")
+_NO_GUESS = re.compile(
+    r"\b(?:why|how|what|which|please|(?:can|[cw]ould|will) you)\b|什么|怎|哪|帮我"
+)
+_LIMIT = re.compile("within|up to|at most|内|最多")
+_HEDGE = re.compile(  # with one of these, a negation need not turn the sense around
+    r"\b(?:if|unless|when|whether|little|few|yet|hardly|barely|rarely|despite|avoid\w*)\b"
+    "|如果|若|除非|是否|几乎|很少|难以|[?？]$"
+)
+_TAG = re.compile(r"[,，]\s*(?:right|correct|isn't it|对吗|对吧|是吗|是吧|对不对)\W*$")
 _CURRENCY = re.compile(rf"(?<![a-z])(?:{lexicon.any_of(lexicon.CURRENCIES)})(?![a-z])")
 _SHARING_A_SIGN = {"$": {"usd", "cad", "aud", "hkd"}, "¥": {"cny", "jpy"}}
 
@@ -35,22 +46,28 @@ def find_conflicts(match: Match, corpus: Corpus) -> Iterator[Conflict]:
     """Yield the passages that give another figure, another state or the opposite sense."""
     claim = match.claim
     for term, holders in match.holders.items():
-        if holders and term.sort != "year":
+        if holders and term.sort != "year" and not term.denied:
             yield from _other_unit(claim, term, holders)
-            yield from _other_figure(match, term, corpus)
-    records = [passage.record for passage in match.chosen]
-    flags = [passage for passage in match.hits if passage.flag and passage.record in records]
-    for passage in dict.fromkeys(match.chosen + flags):
-        # What the user wished for, or the model asked for, is no fact to contradict.
-        if passage.document.is_users or passage.document.is_arguments:
-            continue
+            if is_asked(term, holders):
+                yield from _other_answer(match, term, corpus)
+            elif not all(one.document.is_users for one in holders):
+                yield from _other_figure(match, term, corpus)
+    # What the user wished for, or the model asked for, is no fact to contradict.
+    for passage in filter(_is_fact, match.chosen):
         if passage.record is None:
             yield from _other_words(match, passage)
-        elif passage.flag:
-            if flag_differs(match, passage) and not claim.is_tentative:
-                yield Conflict("opposite", passage)
-        elif claim.is_short and not claim.is_tentative:
+            yield from _swapped_figures(match, passage)
+        elif claim.is_short and not (claim.is_tentative or passage.flag):
             yield from _other_state(match, passage, corpus)
+    records = [passage.record for passage in match.chosen]
+    for field in filter(_is_fact, match.hits):
+        is_near = field.flag and field.record in records
+        if is_near and flag_differs(match, field) and not claim.is_tentative:
+            yield Conflict("opposite" if _names_flag(match, field) else "may_differ", field)
+
+
+def _is_fact(passage: Passage) -> bool:
+    return not (passage.document.is_users or passage.document.is_arguments)
 
 
 def _other_unit(claim: Claim, term: Term, holders: list[Passage]) -> Iterator[Conflict]:
@@ -62,7 +79,7 @@ def _other_unit(claim: Claim, term: Term, holders: list[Passage]) -> Iterator[Co
     given = [(p, f) for p in facts for f in p.figures[:_MAX_FIGURES] if f.is_among({*term.needs})]
     unsigned = claim.text if said.value > 0 else facts[0].text
     is_opposed = given and all(figure.value * said.value < 0 for _, figure in given)
-    if is_opposed and not _NEGATIVE.search(unsigned.lower()):
+    if is_opposed and not lexicon.NEGATIVE.search(unsigned.lower()):
         yield Conflict("other_sign", facts[0])
     if given and term.is_money and all(_is_other_currency(said.unit, *one) for one in given):
         yield Conflict("other_currency", facts[0])
@@ -78,79 +95,149 @@ def _is_other_currency(said: str, passage: Passage, figure: Figure) -> bool:
     return bool(units) and given.isdisjoint({said, *_SHARING_A_SIGN.get(said, ())})
 
 
-def _other_figure(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict]:
-    """Find a passage that fits the clause better than any that has its figure, and has another."""
-    claim, best = match.claim, match.holders[term][0]
-    facts = [one for one in match.holders[term] if not one.document.is_users]
-    if term.denied or (not facts and (claim.is_tentative or _WISH.search(claim.text.lower()))):
+def is_asked(term: Term, holders: list[Passage]) -> bool:
+    """Say whether a figure is only in a question: "Is it 90 days?", not "I paid $5, can I go?"."""
+    if term.sort == "id" or not holders or not all(one.is_question for one in holders):
+        return False
+    terms = _terms_of(_TAG.sub("", holders[0].text))
+    is_guess = holders[0].document.is_users and not _NO_GUESS.search(holders[0].text.lower())
+    return is_guess and any(_is_same(t, term) and t.clause == terms[-1].clause for t in terms)
+
+
+def _other_answer(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict]:
+    """Find what the sources answer to a question whose figure the claim repeats."""
+    claim, question = match.claim, match.holders[term][0]
+    terms = _terms_of(_TAG.sub("", question.text))
+    asked = next(one for one in terms if _is_same(one, term))
+    topic = [one for one in terms if one.kind != "light" and one.sort in ("", "id")]
+    rivals: dict[Passage, int] = {}
+    for passage in filter(_is_fact, corpus.passages):
+        around = passage.record.identity if passage.record else ()
+        keys = passage.label.union(passage.values, around) if passage.figures else frozenset()
+        shared = sum(not keys.isdisjoint(one.needs) for one in topic)
+        if shared >= max(_SAME_TOPIC * len(topic), 1) and _alike(passage, terms, asked):
+            rivals[passage] = shared
+    best = [one for one, shared in rivals.items() if shared == max(rivals.values())]
+    if not best or any(figure.is_among(claim.keys) for one in rivals for figure in one.figures):
         return
+    # "You can return it within 3 days" is as true as the source's "within 7".
+    limits = (one.value for one in best[0].figures if _LIMIT.search(best[0].text))
+    is_beyond = (
+        _LIMIT.search(claim.text) and term.figure and term.figure.value > max(limits, default=inf)
+    )
+    if is_beyond or not claim.is_tentative:
+        is_sure = len({one.text for one in best}) == 1
+        yield Conflict("user_guess" if is_sure else "may_differ", best[0], term)
+
+
+def _alike(passage: Passage, terms: list[Term], figure: Term) -> list[Term]:
+    """Return a passage's figures that measure the same as one among some terms."""
+    unit, theirs = unit_of(terms, figure), _terms_of(passage.text)
+    units = {unit, ""} if (lexicon.MONEY if unit == "money" else unit) in passage.label else {unit}
+    return [one for one in theirs if one.sort == figure.sort and unit_of(theirs, one) in units]
+
+
+def _other_figure(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict]:
+    """Find a passage that fits the claim better than any that has its figure, and has another."""
+    claim = match.claim
+    facts = [one for one in match.holders[term] if not one.document.is_users]
     clause = claim.among(claim.clauses[term.clause] & ~term.bits)
     words = frozenset([lexicon.MONEY] * term.is_money).union(*[one.needs for one in clause])
-    rivals = _rivals(match, term, words, corpus)
-    # Its clause says which record it is about, or else the sentence and the lines above it do.
-    tiers = [_owners(claim)] if term.sort == "id" else [words & match.anchors, match.anchors]
-    for tier in tiers if rivals else ():
-        anchors = tier.difference(term.needs)
-        fits = {_fit(one, words, anchors) for one in facts}
-        for rival in rivals:
-            if _outranks(rival, _fit(rival, words, anchors), facts, fits):
-                if best.record and rival.record and term.sort != "id" and rival.shape != best.shape:
-                    continue
-                figures = [f for f in rival.figures if f.sort == term.sort and f.strict]
-                stated = _stated(claim, term) if figures else set()
-                if figures and not any(figure.is_among(stated) for figure in figures):
-                    yield Conflict("other_value" if facts else "user_guess", rival, term)
-        if best.record and (anchors & best.record.identity) - best.label:
-            return
+    rivals = _rival_fields(match, term, facts[0], words, corpus) + _rival_prose(match, term)
+    # In "Basic is $10 and Pro is $25", each clause says which record its figure is of.
+    is_listed = any(
+        one.is_money == term.is_money and one.sort == term.sort and one.clause != term.clause
+        for one in claim.figures
+    )
+    anchors = match.anchors & words if is_listed else match.anchors
+    anchors = (claim.ids if term.sort == "id" else anchors or match.anchors).difference(term.needs)
+    fits = {_fit(one, words, anchors) for one in facts} if rivals else set()
+    for rival in rivals:
+        if _outranks(rival, _fit(rival, words, anchors), facts, fits):
+            figures = [one for one in rival.figures if one.sort == term.sort and one.strict]
+            stated = _stated(claim, term) if figures else set()
+            if figures and not any(figure.is_among(stated) for figure in figures):
+                is_peer = claim.is_short and rival.document.topic == facts[0].document.topic
+                is_sure = is_peer or not rival.record or _is_about(match, rival)
+                yield Conflict("other_value" if is_sure else "may_differ", rival, term)
 
 
-def _rivals(match: Match, term: Term, words: frozenset[str], corpus: Corpus) -> list[Passage]:
-    """Return the passages whose figure could stand in the place of the claim's."""
-    best, fields = match.holders[term][0], []
-    if best.record and not best.is_bare:  # the same field elsewhere, and others beside it
+def _rival_fields(
+    match: Match, term: Term, best: Passage, words: frozenset[str], corpus: Corpus
+) -> list[Passage]:
+    """Return the fields whose figure could stand in the place of the one that a passage has."""
+    if best.is_bare:
+        return []
+    if best.record:  # the same field elsewhere, and others beside it
         named = corpus.fields[best.name][:MAX_HOLDERS]
         fields = [one for one in named if one.label == best.label or _are_cousins(one, best)]
         if term.sort != "id":
             fields += best.record.fields[:MAX_HOLDERS] if words & best.label else []
-    elif term.sort != "id":  # a field that answers the user, or that of the record named
-        for name, named in corpus.fields.items():
-            if len(words & name.keys) > (not best.document.is_users):
-                fields += [one for one in named[:MAX_HOLDERS] if _answers(match, one, best)]
+            fields = [one for one in fields if one.shape == best.shape]
+    else:  # a field of the record that the claim names
+        groups = (some for name, some in corpus.fields.items() if len(words & name.keys) > 1)
+        fields = [one for some in groups for one in some[:MAX_HOLDERS] if _is_about(match, one)]
     if term.is_money:
         fields = [one for one in fields if lexicon.MONEY in one.label or one.label == best.label]
-    clause = match.claim.clauses[term.clause] & ~term.bits
-    for passage in match.chosen if term.sort != "id" else ():
-        is_close = (match.hits[passage] & clause).bit_count() >= _SAME_WORDING * clause.bit_count()
-        if clause and is_close and not passage.record and not match.hits[passage] & term.bits:
-            fields += [passage] * _in_same_place(match.claim.terms, term, passage)
-    return [one for one in fields if not (one.document.is_users or one.document.failed)]
+    return [one for one in fields if not one.document.failed]
+
+
+def _rival_prose(match: Match, term: Term) -> list[Passage]:
+    """Return the sentences in the words of a figure's clause, with another figure in its place."""
+    claim = match.claim
+    clause, words = claim.clauses[term.clause] & ~term.bits, _beside(claim.terms, term)
+    if term.sort == "id" or clause.bit_count() < min(
+        3 * WORD, (claim.bits ^ term.bits).bit_count()
+    ):
+        return []
+    return [
+        passage
+        for passage in filter(_is_fact, match.chosen)
+        if not (passage.record or passage.document.failed or match.hits[passage] & term.bits)
+        and (match.hits[passage] & clause).bit_count() >= _SAME_WORDING * clause.bit_count() > 0
+        and not claim.names & ~match.hits[passage]
+        and claim.denies == passage.denies
+        and any(
+            2 * len(words & _beside(_terms_of(passage.text), one)) >= len(words)
+            for one in _alike(passage, claim.terms, term)
+        )
+    ]
+
+
+def _swapped_figures(match: Match, passage: Passage) -> Iterator[Conflict]:
+    """Find two figures of a sentence, each of which the claim gives the words of the other."""
+    ours = [t for t, held in match.holders.items() if held[:1] == [passage] and t.sort != "id"]
+    terms, source = match.claim.terms, _terms_of(passage.text) if len(ours) > 1 else []
+    for one, other in combinations(ours[:6], 2):
+        theirs = [term for term in source if _is_same(term, one) or _is_same(term, other)]
+        if one.sort != other.sort or len(theirs) != 2 or _is_same(*theirs):
+            continue
+        own, crossed = theirs if _is_same(theirs[0], one) else theirs[::-1]
+        first, second = _beside(terms, one), _beside(terms, other)
+        right, wrong = _beside(source, own), _beside(source, crossed)
+        if _is_likelier(first, wrong, right) and _is_likelier(second, right, wrong):
+            yield Conflict("other_value", passage)
+
+
+def _beside(terms: list[Term], figure: Term) -> set[tuple[str, bool]]:
+    """Return the words of a figure's clause, each with whether it is the one just before it."""
+    at = terms.index(figure)
+    near = [one for one in terms[max(at - 4, 0) : at + 5] if one.clause == figure.clause]
+    words = {(one.hint, False) for one in near if not one.figure}
+    return words | {(one.hint, True) for one in terms[at - 1 : at] if one in near}
+
+
+def _is_likelier(words: set[tuple[str, bool]], *others: set[tuple[str, bool]]) -> bool:
+    first, second = (len(words & other) for other in others)
+    return first > second and 2 * first >= len(words)
 
 
 def _are_cousins(one: Passage, other: Passage) -> bool:
     return bool(one.record and other.record and one.record.parent is other.record.parent)
 
 
-def _answers(match: Match, field: Passage, holder: Passage) -> bool:
-    if holder.document.is_users:
-        return field.document.order > holder.document.order
+def _is_about(match: Match, field: Passage) -> bool:
     return field.record is not None and not match.claim.ids.isdisjoint(field.record.identity)
-
-
-def _in_same_place(terms: list[Term], term: Term, passage: Passage) -> bool:
-    """Say whether a figure of its sort stands before the same unit, or after the same word."""
-    place, theirs = terms.index(term), _terms_of(passage.text)
-    step = 1 if place + 1 < len(terms) and terms[place + 1].clause == term.clause else -1
-    return any(
-        other.sort == term.sort and theirs[i + step].hint == terms[place + step].hint != ""
-        for i, other in enumerate(theirs)
-        if 0 <= i + step < len(theirs)
-    )
-
-
-def _owners(claim: Claim) -> frozenset[str]:
-    """Return the keys that say whose value a claim gives: its ids and, if it is short, names."""
-    names = [claim.terms[0], *(term for term in claim.terms if term.kind in ("name", "character"))]
-    return claim.ids.union(*(term.needs for term in names if claim.is_short))
 
 
 def _fit(passage: Passage, words: frozenset[str], anchors: frozenset[str]) -> frozenset[str]:
@@ -187,98 +274,116 @@ def _stated(claim: Claim, term: Term) -> set[str]:
 
 
 def _other_state(match: Match, field: Passage, corpus: Corpus) -> Iterator[Conflict]:
-    """Find the field that gives the record of a short claim another state."""
+    """Find the field that gives another state, for a claim that is only "order B1 was shipped"."""
     assert field.record is not None
-    claim = match.claim
-    for near in field.record.fields[:MAX_HOLDERS]:
-        yield from _opposite_state(match, near)
-    said = [t for t in claim.terms if not t.figure and not field.values.isdisjoint(t.needs)]
-    is_plain = claim.ids or lexicon.STATUS & field.label or len(claim.terms) <= 4
-    if not said or NEGATION in field.values or not is_plain:
+    claim, records = match.claim, [field.record]
+    if claim.ids and not field.values & claim.ids:
+        records = [one.record for one in match.hits if one.record and one.values & claim.ids]
+    fields = (one for record in records for one in record.fields[:MAX_HOLDERS])
+    states = [one for one in fields if lexicon.STATUS & one.name.keys and _is_fact(one)]
+    state = max(states, key=lambda one: one.document.order, default=None)
+    if state is None or NEGATION in state.values or len(claim.clauses) > 1:
         return
-    if any(term.negated for term in said):
-        yield Conflict("opposite", field)
-    holders = [one for one in match.hits if not one.values.isdisjoint(said[0].needs)]
-    if said[0].denied or any(one.record is None for one in holders):
+    known = set[str]().union(*(one.values for one in corpus.fields[state.name][:MAX_HOLDERS]))
+    # The state comes last, and all before it says whose it is.
+    last = next((term for term in reversed(claim.terms) if term.kind != "light"), claim.terms[0])
+    is_plain = len(claim.ids) == 1 or len(corpus.fields[state.name]) == 1
+    if not is_plain or last.figure or (claim.bits & ~match.covered & ~last.bits).bit_count() > WORD:
         return
-    owners = _owners(claim) - field.values
-    fits = {_fit(one, frozenset(), owners) for one in holders}
-    for rival in corpus.fields[field.name][:MAX_HOLDERS]:
-        is_other = rival.record is not field.record and rival.values.isdisjoint(claim.keys)
-        if is_other and _outranks(rival, _fit(rival, frozenset(), owners), holders, fits):
-            yield Conflict("other_value", rival)
+    if not state.values.isdisjoint(last.needs):
+        if any(term.negated and not state.values.isdisjoint(term.needs) for term in claim.terms):
+            yield Conflict("opposite", state)
+    elif not last.denied and not known.isdisjoint(last.needs):
+        yield Conflict("other_value", state)
+    elif not last.denied and lexicon.OPPOSITES.get(last.needs[0], frozenset()) & state.values:
+        yield Conflict("opposite", state)
+
+
+def _naming(match: Match, field: Passage) -> list[Term]:
+    head = field.name.head or field.label
+    return [
+        term for term in match.claim.among(match.hits[field]) if not head.isdisjoint(term.needs)
+    ]
+
+
+def _names_flag(match: Match, field: Passage) -> bool:
+    """Say whether a claim means the field, as "SIM card slot" and "street food" do not."""
+    claim, named = match.claim, _naming(match, field)
+    if claim.is_chinese or field.is_bare:
+        return True
+    own = claim.among(match.hits[field])
+    before = (t for t in claim.terms if t.kind == "name" and any(t.end + 1 == o.start for o in own))
+    after = (
+        t
+        for t in claim.terms
+        if t.kind != "light" and 0 < t.start - named[-1].end < 3 and t.clause == named[-1].clause
+    )
+    word = claim.text[named[0].start : named[0].end].lower()
+    is_spelled = (
+        claim.is_short or word in field.document.lowered[max(field.start - 60, 0) : field.end]
+    )
+    return is_spelled and all(term in own for term in (*before, *after))
 
 
 def flag_differs(match: Match, field: Passage) -> bool:
     """Say whether a claim asserts what a field says no to, or denies what it says yes to."""
-    claim, bits = match.claim, match.hits[field]
-    named = [
-        t for t in claim.among(bits) if not (field.name.head or field.label).isdisjoint(t.needs)
-    ]
-
-    def is_about(passage: Passage) -> bool:
-        return passage.record is not None and not claim.ids.isdisjoint(passage.record.identity)
-
+    named = _naming(match, field)
     if field.flag == "yes":
         differs = any(term.negated for term in named)
     else:
-        is_count = "#0" in field.values and any(term.figure for term in claim.terms)
+        is_count = "#0" in field.values and any(term.figure for term in match.claim.terms)
         differs = field.flag == "no" and not is_count and not any(term.denied for term in named)
     return (bool(named) and differs) and not any(  # unless another source agrees with the claim
         other.flag != field.flag and ("no" in (field.flag, other.flag) or other.document.is_users)
         for other, theirs in match.hits.items()
         if all(term.bits & theirs for term in named) and other.record is not field.record
-        if not (is_about(field) and other.record and not is_about(other))
+        if not (_is_about(match, field) and other.record and not _is_about(match, other))
     )
-
-
-def _opposite_state(match: Match, passage: Passage) -> Iterator[Conflict]:
-    """Find "delivered" where the claim says "cancelled", and none of its sources does."""
-    for term in match.claim.among(~match.covered):
-        others = lexicon.OPPOSITES.get(term.needs[0], frozenset()) - match.claim.keys
-        if others & passage.values and not term.denied and NEGATION not in passage.values:
-            yield Conflict("opposite", passage)
 
 
 def _other_words(match: Match, passage: Passage) -> Iterator[Conflict]:
     """Find prose in the claim's own words, but for a negation, an opposite or a name."""
     claim, hits = match.claim, match.hits[passage]
     if (claim.bits & ~hits).bit_count() <= 2 * WORD <= hits.bit_count():
-        yield from _opposite_state(match, passage)
-        left = [term.kind for term in claim.among(~match.covered)]
-        if left == ["name"] and claim.is_short and match.covered == hits:
-            names = (term for term in _terms_of(passage.text) if term.kind == "name")
-            if any(claim.keys.isdisjoint(name.needs) for name in names):
-                yield Conflict("other_value", passage)
-    for clause in claim.clauses.values() if claim.denies or NEGATION in passage.values else ():
+        yield from _other_word(match, passage)
+    if claim.denies == passage.denies or _HEDGE.search(f"{claim.text} {passage.text}".lower()):
+        return
+    for clause in claim.clauses.values():
         shared = hits & clause
         if shared.bit_count() >= max(_SAME_WORDING * clause.bit_count(), 2 * WORD):
             peers = (p for p, bits in match.hits.items() if not shared & ~bits and not p.record)
-            if all(
-                _flips(claim.among(clause), p) for p in islice(peers, 5) if not p.document.is_users
-            ):
+            if all(_flips(claim, clause, one) for one in islice(filter(_is_fact, peers), 5)):
                 yield Conflict("opposite", passage)
 
 
-def _flips(clause: list[Term], passage: Passage) -> bool:
+def _other_word(match: Match, passage: Passage) -> Iterator[Conflict]:
+    """Find "rose" where the claim says "fell", or one name in the place of another."""
+    claim, left = match.claim, match.claim.among(~match.covered)
+    for term in left:
+        others = lexicon.OPPOSITES.get(term.needs[0], frozenset()) - claim.keys
+        if others & passage.values and not term.denied and not passage.denies:
+            yield Conflict("opposite", passage)
+    if [term.kind for term in left] == ["name"] and match.covered == match.hits[passage]:
+        unsaid = (term for term in _terms_of(passage.text) if claim.keys.isdisjoint(term.needs))
+        if [term.kind for term in unsaid if term.kind != "light"] == ["name"]:
+            yield Conflict("other_value", passage)
+
+
+def _flips(claim: Claim, clause: int, passage: Passage) -> bool:
     """Say whether a passage has a clause's terms side by side, and only one side negates them."""
-    if NEGATION not in passage.values and not any(term.negated for term in clause):
-        return False
-    sides = [
+    ours, theirs = (
         [term for term in terms if term.kind != "light" or term.negated]
-        for terms in (clause, _terms_of(passage.text))
-    ]
-    for ours, others in sides, sides[::-1]:
-        for i in (i for i, t in enumerate(ours) if t.negated and t.kind not in ("figure", "name")):
-            same = [j for j, other in enumerate(others) if _is_same(ours[i], other)]
-            if any(others[j].denied for j in same):
-                return False
-            for j in same:  # the terms on both sides of it must agree, or the next two
-                before = i and j and _is_same(ours[i - 1], others[j - 1])
-                after = list(map(_is_same, ours[i + 1 : i + 3], others[j + 1 : j + 3]))
-                if (before and all(after[:1])) or after == [True, True]:
-                    return not _CONDITION.search(passage.text)
-    return False
+        for terms in (claim.among(clause), _terms_of(passage.text))
+    )
+    flipped = set()
+    for (i, one), (j, other) in product(enumerate(ours), enumerate(theirs)):
+        if (one.negated or other.negated) and one.kind != "figure" and _is_same(one, other):
+            is_whole = clause == claim.bits and (len(ours) > 2 or len(ours) == len(theirs))
+            follows = j and theirs[j - 1].clause == other.clause
+            before = follows and _is_same(ours[i - 1], theirs[j - 1]) if i else is_whole
+            if before and all(map(_is_same, ours[i + 1 : i + 3], theirs[j + 1 : j + 3])):
+                flipped.add(one.denied != other.denied)
+    return flipped == {True}
 
 
 def _is_same(one: Term, other: Term) -> bool:

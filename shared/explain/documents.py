@@ -52,10 +52,14 @@ def is_too_long(run: Run) -> bool:
 
 
 def has_evidence(run: Run) -> bool:
-    """Return whether a run has a chunk or a tool result, with which an answer can be compared."""
+    """Return whether a run has a chunk, a tool result or a search that found nothing."""
     if any(chunk.text for chunk in run.chunks):
         return True
-    return any(c.error or (c.result not in (None, WITHHELD) and not c.sub_agent) for c in run.calls)
+    if any(c.error or (c.result not in (None, WITHHELD) and not c.sub_agent) for c in run.calls):
+        return True
+    # A search with no query on record may have had its results left out too.
+    searches = (step for step in run.timeline if step.kind == "retrieval")
+    return any(step.input and not (step.output or step.chunks) for step in searches)
 
 
 @TextCache

@@ -1,14 +1,15 @@
 """Follows each sentence of an answer, and each argument of a tool call, to its sources."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
 from itertools import chain, islice, starmap
 from operator import or_
 from typing import Any
 
 from agentaudit.shared.explain import prefilter, scoring
 from agentaudit.shared.explain.arguments import find_arguments, trace_arguments
+from agentaudit.shared.explain.arithmetic import Calculator, Value
 from agentaudit.shared.explain.citations import Mark
 from agentaudit.shared.explain.claims import Claim, read_claim
 from agentaudit.shared.explain.documents import (
@@ -19,13 +20,14 @@ from agentaudit.shared.explain.documents import (
     own_documents,
 )
 from agentaudit.shared.explain.failures import Failures
+from agentaudit.shared.explain.figures import Figure
 from agentaudit.shared.explain.matching import Corpus, Match, Thread, find_match
 from agentaudit.shared.explain.passages import Document, Passage, read_passages, unread_copies
 from agentaudit.shared.explain.recall import EarlierTurns, TurnIndex
 from agentaudit.shared.explain.results import Attribution, Citation, Sentence
 from agentaudit.shared.explain.sentences import Piece, shortened, split_answer
 from agentaudit.shared.explain.terms import WORD
-from agentaudit.shared.explain.verdicts import assess, decide
+from agentaudit.shared.explain.verdicts import Assessment, assess, decide
 from agentaudit.shared.runs.conversation import Turn
 from agentaudit.shared.runs.run import NO_TIME, Run
 from agentaudit.shared.values.aliases import display
@@ -38,6 +40,7 @@ _MAX_TERMS = 5_000
 _FIGURE_COST = 2
 _SENTENCE_COST = 4  # in terms
 _MAX_SENTENCE_LENGTH = 800
+_MAX_RECALLED = 2  # earlier answers that are read again for one figure
 _CITED_SHARE = 0.5  # of the words before a mark, that its reference must have
 
 
@@ -54,7 +57,7 @@ def explain(
 
     It compares values and wording, and does not prove truth. `earlier` holds the conversation's
     earlier turns, oldest first: mappings or objects with `user_input`, `references` (or
-    `retrieved_chunks`) and `tool_calls`.
+    `retrieved_chunks`), `tool_calls` and `answer` (or `final_answer`).
     """
     given = {"references": references, "tool_calls": tool_calls, "user_input": user_input}
     run = _run_of(given, instructions=_text(instructions))
@@ -77,7 +80,9 @@ def explain_run(answer: str, run: Run, earlier: EarlierTurns) -> Attribution:
 
     # What became of an older failure may lie in a turn that was not read.
     failures = Failures([one for one in documents if one.order[0] >= earlier.first_recent])
-    sentences = list(_sentences(claims, corpus, failures, len(run.chunks)))
+    matches = list(_matches(claims, corpus))
+    calculator = Calculator(matches, corpus, _earlier_results(turns, passages, len(earlier)))
+    sentences = list(_sentences(assess(matches, corpus, failures, calculator), len(run.chunks)))
     if not (complete and is_whole):
         sentences = list(map(_in_doubt, sentences))
     if answer[unread:].strip():
@@ -101,11 +106,37 @@ def _read_sources(
     return documents, passages, fits and next(reader, None) is None
 
 
-def _sentences(
-    claims: dict[Piece, Claim], corpus: Corpus, failures: Failures, references: int
-) -> Iterator[Sentence]:
-    from_zero = any(mark.number == 0 for claim in claims.values() for mark in claim.marks)
-    for assessment in assess(list(_matches(claims, corpus)), corpus, failures):
+def _earlier_results(
+    turns: dict[int, Run], passages: list[Passage], place: int
+) -> Callable[[Figure], list[Value]]:
+    """Return what looks a figure up among those that the answers before a place worked out.
+
+    An answer is no source, so its calculations are checked again, against what it had to go on.
+    """
+
+    @cache
+    def results_of(turn: int) -> list[Value]:
+        claims, _ = _read_claims(turns[turn].final_answer)
+        terms = [term for claim in claims.values() for term in claim.terms]
+        corpus = Corpus([one for one in passages if one.document.order[0] <= turn], terms)
+        return Calculator(list(_matches(claims, corpus)), corpus, before(turn)).results()
+
+    def before(place: int) -> Callable[[Figure], list[Value]]:
+        def look_up(figure: Figure) -> list[Value]:
+            digits = figure.needs[0][1:]
+            saying = (
+                n for n in turns if n < place and digits in turns[n].final_answer.replace(",", "")
+            )
+            return [value for turn in sorted(saying)[:_MAX_RECALLED] for value in results_of(turn)]
+
+        return look_up
+
+    return before(place)
+
+
+def _sentences(assessments: list[Assessment], references: int) -> Iterator[Sentence]:
+    from_zero = any(mark.number == 0 for one in assessments for mark in one.match.claim.marks)
+    for assessment in assessments:
         sentence = decide(assessment, scoring.MODEL)
         if assessment.match.claim.marks:
             citations = _citations(assessment.match, sentence, references, from_zero)
@@ -143,13 +174,23 @@ def _matches(claims: dict[Piece, Claim], corpus: Corpus) -> Iterator[Match]:
         subject = frozenset[str]().union(*parents.values())
         if not claim.ids and depth > 0:
             subject |= siblings.get(depth, frozenset())
+        is_title = len(claim.terms) <= 4 and not claim.figures
+        if is_title and _only_names_fields(claim, corpus):
+            claim.stance = "labels"
         if claim.stance == "asserts":
             yield find_match(claim, corpus, subject, thread)
         else:
             yield Match(claim, subject)
-        is_title = len(claim.terms) <= 4 and not claim.figures
         parents[depth] = claim.keys if is_title else claim.ids
         siblings[depth] = siblings.get(depth, frozenset()) | claim.ids
+
+
+def _only_names_fields(claim: Claim, corpus: Corpus) -> bool:
+    """Say whether a line is a heading that is not marked as one, such as "Reservation IDs"."""
+    if claim.stance != "asserts" or claim.label or claim.denies or claim.text.endswith((".", "。")):
+        return False
+    terms = (term for term in claim.terms if term.kind != "light")
+    return all(not corpus.keys.isdisjoint(t.needs) and not corpus.holding(t) for t in terms)
 
 
 def _citations(
@@ -192,6 +233,7 @@ def _run_of(given: Any, instructions: str = "") -> Run:
     """Read a mapping or an object that was passed to `explain`. Its values may be of any type."""
     return Run(
         user_input=_text(_get(given, "user_input")),
+        final_answer=_text(_get(given, "answer", "final_answer")),
         retrieved_chunks=_items(_get(given, "references", "retrieved_chunks")),
         tool_calls=_items(_get(given, "tool_calls")),
         instructions=instructions,

@@ -30,14 +30,14 @@ class Failures:
         """Return the error of the call whose action the claim reports as done."""
         verbs = _done_verbs(claim) if self._errors else set()
         for error in self._errors:
-            action, ids = read_name(error.topic).keys, _ids(error)
+            action, ids = _action(error), _ids(error)
             if claim.ids and ids and claim.ids.isdisjoint(ids):
                 continue
             later = [call for call in self._done if call.order > error.order]
             is_last = error.place.turn is None and not later
             # Another tool may have done what this one could not.
             said = verbs.difference(*(read_name(call.topic).keys for call in later))
-            is_finished = said == verbs and said & _FINISHING and (is_last or action & claim.keys)
+            is_finished = said == verbs and said & _FINISHING and (is_last or action <= claim.keys)
             if said & action or is_finished or (is_last and _DONE.match(claim.text.lower())):
                 return error
         return None
@@ -50,6 +50,11 @@ class Failures:
     def _was_retried(self, error: Document) -> bool:
         calls = (c for c in self._done if c.topic == error.topic and c.order > error.order)
         return any(not _ids(error) or _ids(error) & _ids(call) for call in calls)
+
+
+def _action(error: Document) -> frozenset[str]:
+    """Return the keys of a tool's name. "return_delivered_items" does not deliver."""
+    return read_name(re.sub(r"_[a-z]+(?:ed|ing)(?=_)", "", error.topic)).keys
 
 
 def _ids(document: Document) -> set[str]:

@@ -67,6 +67,7 @@ _BACKWARDS = re.compile(
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF10, 0xFF5B) if chr(code).isalnum()}
 _HAS_FULL_WIDTH = re.compile("[０-９Ａ-Ｚａ-ｚ]")
 _SEASON = re.compile(r"[12]\d{3}[-–/]")
+_JARGON = re.compile(r"[a-z]{1,8}\d{1,2}[a-z]?")  # h1, utf8 and e2e are words
 _EPOCH = re.compile(r"1\d{9}(?:\d{3})?")
 
 Found = re.Match[str]
@@ -158,7 +159,8 @@ def _id(match: Found) -> Iterator[Figure]:
     offers = ["=" + "".join(pieces), f"*{text[-4:]}"]
     if len(pieces) > 1:
         offers += [f"={piece}" for piece in pieces] + [f"#{run}" for run in _DIGITS.findall(text)]
-    yield Figure(*match.span(), "id", (offers[0],), tuple(offers))
+    strict = not _JARGON.fullmatch(match[0])
+    yield Figure(*match.span(), "id", (offers[0],), tuple(offers), strict=strict)
 
 
 def _number(match: Found) -> Iterator[Figure]:

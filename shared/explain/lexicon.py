@@ -59,6 +59,7 @@ CURRENCIES = {name: line.split()[0] for line in _DATA["currencies"] for name in 
 WEEKDAYS = [key_of(day) for day in _DATA["weekdays"].split()]
 MONEY = key_of("price")
 CURRENCY = key_of("currency")
+NEGATIVE = pattern("negative")
 STATUS = frozenset({key_of("status"), key_of("state")})
 LIGHT_CHINESE = re.compile(any_of(_DATA["light_chinese"].split()))
 CHINESE_MEANING = re.compile(any_of(word for word in _MEANINGS if not word.isascii()))

@@ -117,6 +117,18 @@ class Match:
     covered: int = 0  # by the chosen passages
     missing: list[Term] = field(default_factory=list)  # in no source
 
+    def work_out(self, figure: Term) -> None:
+        """Count a calculated figure as matched, with the few words that name it."""
+        coincidences = self.holders.pop(figure, [])
+        self.chosen = [one for one in self.chosen if one not in coincidences]
+        clause = self.claim.clauses[figure.clause]
+        words = self.claim.among(clause) if clause.bit_count() <= 10 * WORD else []
+        self.excuse(figure.bits | sum(term.bits for term in words if not term.figure))
+
+    def excuse(self, bits: int) -> None:
+        self.covered |= bits
+        self.missing = [term for term in self.missing if not term.bits & bits]
+
 
 @dataclass
 class Thread:
@@ -143,8 +155,7 @@ def find_match(claim: Claim, corpus: Corpus, subject: frozenset[str], thread: Th
     if not match.chosen:
         match.missing = claim.terms
     elif corpus.fields and (excused := _names_of_values(match)):
-        match.covered |= excused
-        match.missing = [term for term in match.missing if not term.bits & excused]
+        match.excuse(excused)
         match.hits[match.chosen[0]] |= excused
     return match
 
@@ -187,6 +198,13 @@ def _hold_figures(match: Match, corpus: Corpus, ranks: dict[Passage, float]) -> 
     for term in match.claim.figures[:_MAX_FIGURES]:
         holders = [p for p in corpus.holding(term) if p in match.hits and _counts(match, p, term)]
         holders.sort(key=ranks.__getitem__, reverse=True)
+        if minus := [one for one in holders if one.record and one.is_negative]:
+            words = match.claim.among(match.claim.clauses[term.clause])
+            text = match.claim.text.lower()
+            if signs := sum(t.bits for t in words if lexicon.NEGATIVE.match(text, t.start)):
+                holders.sort(key=minus.__contains__, reverse=True)  # "$490 was refunded" is -490
+                match.hits[holders[0]] |= signs
+                match.excuse(signs)
         match.holders[term] = holders[:_MAX_CANDIDATES]
         if holders and holders[0] not in match.chosen:
             match.chosen.append(holders[0])

@@ -160,6 +160,10 @@ class Passage:
         return NEGATION in self.values or self.flag == "no"
 
     @property
+    def is_negative(self) -> bool:
+        return len(self.figures) == 1 and self.figures[0].value < 0
+
+    @property
     def is_bare(self) -> bool:
         """Whether it is a tool's whole result, and only a value: 255.0."""
         return self.record is not None and self.end - self.start == len(self.document.text)

@@ -20,6 +20,7 @@ Why = Literal[
     "partly_found",  # loose: some of its words are in no source
     "not_found",  # wording: too little of it is in the sources
     "empty_field",  # wording: the field that it speaks of is null
+    "may_differ",  # wording: a source seems to say otherwise, but may speak of something else
     "figure_not_found",  # figure: a number, date, time or id is in no source
     "other_value",  # conflict: the source gives another value for the same thing
     "other_sign",  # conflict: the source's figure has the opposite sign
@@ -27,6 +28,10 @@ Why = Literal[
     "opposite",  # conflict: the source says the opposite
     "user_guess",  # conflict: the figure is the user's, and a tool or document gives another
     "failed_call",  # conflict: it reports as done what a failed call did not do
+]
+Doubt = Literal[
+    "several",  # more than one passage could have given the figure
+    "unrelated",  # some passages have the figure, but none seems to be about this call
 ]
 
 
@@ -117,7 +122,8 @@ class Sentence(_Item):
 class Argument(_Item):
     """An id, address or figure in the `arguments_text` of the call at `step`, and its origin.
 
-    `source` is None if nothing before the call gave it.
+    It has a `source` only if that is known. If not, `doubt` says why, or else is None: nothing
+    before the call has the value.
     """
 
     step: int
@@ -125,6 +131,7 @@ class Argument(_Item):
     end: int
     kind: ArgumentKind
     source: Source | None
+    doubt: Doubt | None = None
 
 
 @dataclass(frozen=True)

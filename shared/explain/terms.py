@@ -32,6 +32,7 @@ _NOT_ONLY = re.compile(r" (?:only|just|(?:more|less|later|fewer) than)\b|\. ?\d|
 _OPENING = re.compile(r"[*_| ]*(?:[A-Za-z -]{1,30}\**:|\w)")
 _UNTIL = re.compile(r" ?(?:to|through|thru|[-–]) ?")
 _SPACES = bytes.maketrans(b"-.,;:!?()*\"'/", b" " * 13)
+_SERIAL = re.compile(r"\d{8,}")  # a quantity this large would be written in groups
 _PREFIX = 5
 _LIGHT = "~"
 
@@ -157,6 +158,8 @@ def read_terms(text: str) -> list[Term]:
             figure = found[start]
             kind = "figure" if figure.strict else "word"
             sort = figure.sort if figure.strict else ""
+            if sort == "number" and not figure.unit and _SERIAL.fullmatch(text, start, figure.end):
+                sort = "id"
             terms.append(Term(start, figure.end, kind, figure.needs, clause, "", figure, sort))
         elif group == "han":
             for at, character, needs in _with_pairs(word, start):

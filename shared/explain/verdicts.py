@@ -1,12 +1,12 @@
 """Checks each claim of an answer, and turns what was found into a verdict."""
 
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 from agentaudit.shared.explain import scoring
 from agentaudit.shared.explain.arithmetic import Calculator
-from agentaudit.shared.explain.conflicts import find_conflicts, flag_differs
+from agentaudit.shared.explain.conflicts import find_conflicts, flag_differs, is_asked
 from agentaudit.shared.explain.failures import Failures
 from agentaudit.shared.explain.matching import Corpus, Match
 from agentaudit.shared.explain.passages import Document, Passage
@@ -29,6 +29,7 @@ _NEAR = 0.3  # of a claim's wording, for an unsupported claim to list its neares
 _REASONS: dict[Why, Reason] = {
     "not_found": "wording",
     "empty_field": "wording",
+    "may_differ": "wording",
     "figure_not_found": "figure",
 }
 
@@ -48,9 +49,10 @@ class Assessment:
     is_admission: bool = False  # it says that something failed, and a call did
 
 
-def assess(matches: list[Match], corpus: Corpus, failures: Failures) -> list[Assessment]:
+def assess(
+    matches: list[Match], corpus: Corpus, failures: Failures, calculator: Calculator
+) -> list[Assessment]:
     """Check each claim's values, and measure its wording."""
-    calculator = Calculator(matches, corpus)
     assessments = [Assessment(match) for match in matches]
     claims = sum(match.claim.stance == "asserts" for match in matches)
     for found in assessments:
@@ -112,7 +114,8 @@ def _check_values(found: Assessment, corpus: Corpus, calculator: Calculator) -> 
     for term in claim.figures:
         is_absent = corpus.keys.isdisjoint(term.needs)
         is_stray = match.holders.get(term) == []
-        if not (is_absent or is_stray or any(one.figure is term for one in conflicts)):
+        is_elsewhere = any(one.figure is term and one.why != "other_sign" for one in conflicts)
+        if not (is_absent or is_stray or is_elsewhere):
             continue
         if calculation := calculator.calculate(match, term):
             found.calculations.append(calculation)
@@ -122,7 +125,8 @@ def _check_values(found: Assessment, corpus: Corpus, calculator: Calculator) -> 
         elif is_stray and term.is_money:
             found.fault = "not_found"  # the amount is there, but as something else
     if conflicts:
-        found.fault, found.against = conflicts[0].why, conflicts[0].passage.source
+        conflict = min(conflicts, key=lambda one: one.why == "may_differ")
+        found.fault, found.against = conflict.why, conflict.passage.source
     for term in found.unsourced:
         # A year is often understood, so it decides only where the sources name other years.
         if term.sort != "year" or any(figure.sort == "year" for figure in corpus.figures):
@@ -185,10 +189,22 @@ def _risk(found: Assessment, has_source: bool, model: dict[str, Any]) -> float:
     # What no passage supports cannot be a loose match, so any doubt about it is a flag.
     if not (has_source or match.claim.is_tentative) and risk >= model["loose"][found.kind]:
         return max(risk, flag)
+    loose = float(model["loose"][found.kind])
+    if any(starmap(is_asked, match.holders.items())):
+        return max(risk, loose)  # a question is no evidence
+    if _is_quoted(match):
+        return min(risk, loose - 0.001)  # whatever the sentences around it are
     is_found = found.kind == "fields" and has_source and len(match.missing) < 2
     if found.is_admission or (is_found and not _SIGNALS & found.features.keys()):
         return min(risk, flag - 0.01)  # a flag would have nothing to point at
     return risk
+
+
+def _is_quoted(match: Match) -> bool:
+    """Say whether one sentence of a source has all of a claim's terms, in the same sense."""
+    claim = match.claim
+    whole = (one for one in match.chosen if match.hits[one] == claim.bits and not one.record)
+    return any(one.denies == claim.denies and not one.is_question for one in whole)
 
 
 def _is_telling(match: Match, passage: Passage) -> bool:
@@ -218,9 +234,9 @@ def _flag(found: Assessment, sources: list[Source]) -> tuple[Why, list[Source]]:
     if not found.fault and found.features.get("null_alone"):
         return "empty_field", [one.source for one in match.hits if one.flag == "null"][:3]
     if not found.fault and found.features.get("flag_differs"):
-        return "opposite", [p.source for p in match.hits if p.flag and flag_differs(match, p)][:3]
+        return "may_differ", [p.source for p in match.hits if p.flag and flag_differs(match, p)][:3]
     if not found.fault and found.features.get("figure_left_out"):
-        return "other_value", sources[:3]
+        return "may_differ", sources[:3]
     is_near = match.covered.bit_count() >= _NEAR * match.claim.bits.bit_count()
     return found.fault or "not_found", sources[:3] if is_near else []
 

@@ -297,6 +297,5 @@ def test_each_argument_is_traced_to_what_came_before_it():
         ("V-5150", "id", "reference"),
         ("Z999", "id", None),
         ("250", "figure", "tool_call"),
-        ("utf8", "figure", None),
         ("Z999", "id", None),
     ]
