@@ -20,6 +20,7 @@ from agentaudit.shared.values.text import detect_encoding
 MAX_BYTES = 100_000
 
 _Place = Sequence[str | int]
+_ANY_VALUE = re.compile(r"""[=:](?:(?:\\{1,4}[sSwd]|\.)[+*]?)+(?=["')|])""")  # password=\S+
 _CAUSES = {
     "extra_forbidden": "unknown key",
     "missing": "this key is missing",
@@ -52,7 +53,8 @@ def check_policy(text: str, source: str, redacted: Callable[[str], str] = redact
     """Return the policy in a text. Secrets are refused first, so that no message quotes one."""
     environment()
     lines = text.split("\n")
-    pairs = enumerate(zip(lines, redacted(text).split("\n"), strict=False), 1)
+    scanned = _ANY_VALUE.sub("", text)
+    pairs = enumerate(zip(scanned.split("\n"), redacted(scanned).split("\n"), strict=False), 1)
     if secret := next((number for number, (line, clean) in pairs if line != clean), None):
         raise PolicyError(
             f"{source}, line {secret}: this holds a secret, or other text that is redacted."
@@ -86,8 +88,7 @@ def _wrong_keys(error: ValidationError) -> Iterator[tuple[_Place, str, int]]:
         cause = _CAUSES.get(fault["type"], fault["msg"].removeprefix("Input "))
         if place[2:] == ("title",):
             cause = 'should be text, or { en = "…", zh = "…" }'
-        if fault["type"] != "too_short":
-            causes[place] = cause
+        causes[place] = cause
     return ((place, cause, 0) for place, cause in causes.items())
 
 

@@ -32,7 +32,7 @@ from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.text import clean_text
 
 MAX_SECONDS = 0.5  # of CPU time, for one expression in one run
-MAX_CALLS = 5000  # in `calls`
+MAX_CALLS = 5000  # in `calls`, of those that the expression may need
 MAX_VALUE_LENGTH = 500  # that is shown
 
 _AT_ONCE = 20  # turns that are read
@@ -109,14 +109,18 @@ class Evaluator:
 
     def values(self, rule: PolicyRule, position: int | None) -> dict[str, str]:
         """Return what a rule read, as text, by the words in which it asked for it."""
-        whole, values = expression(rule.when), {}
-        for part in whole.parts:
+        whole = expression(rule.when)
+        values: dict[str, str] = {}
+        for words, part in whole.parts.items():
             with suppress(NoValueError):
                 self._read = set()
                 value = self._evaluate(part, position, shared_with=whole)
                 text = value if isinstance(value, str) and value else _dump(value)
-                cut = "…" if len(text) > MAX_VALUE_LENGTH else ""
-                values[" ".join(part.text.split())] = text[:MAX_VALUE_LENGTH] + cut
+                text = text[:MAX_VALUE_LENGTH] + "…" * (len(text) > MAX_VALUE_LENGTH)
+                is_alias = words.isidentifier() and text in values.values()
+                is_shown_in_parts = isinstance(value, dict) and f"{words}." in whole.text
+                if not (is_alias or is_shown_in_parts):
+                    values[words] = text
                 self.quoted.update(() if isinstance(value, bool) else self._read)
         return values
 
@@ -198,8 +202,10 @@ class Evaluator:
 
     def _calls(self, one: Expression, end: int) -> list[Json]:
         def entries(turn: Evaluator) -> Entries:
-            return ((None, at, turn._record(one, at)) for at in sorted(turn._subject.counted))
+            records = ((at, turn._record(one, at)) for at in sorted(turn._subject.counted))
+            return ((None, at, call) for at, call in records if one.may_need(call, deadline))
 
+        deadline = time.thread_time() + MAX_SECONDS
         name = (one, self._subject.policy.digest(*(key for _, key in TOOL_KEYS)))
         own = self._in_run(name, entries).before(None, end, MAX_CALLS + 1)
         earlier = self._in_history(name, entries, None, MAX_CALLS + 1)

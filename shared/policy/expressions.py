@@ -4,6 +4,7 @@ import operator
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal
@@ -32,9 +33,17 @@ _NOT_CODE = re.compile(
 )
 _NAME = r"(?<![.\w])(%s)\b"
 _LOOP = r"\.\s*(?:all|exists|exists_one|map|filter|bind)\s*\(\s*(\w+)\s*,"
-_REWRITTEN = re.compile(rf"{_LOOP}|{_NAME % 'calls'}|(?<=[\w)\]}}\"])(?<!\bin)\s*([-+*/])")
+_NUMBER = r"(?<![\w.])\d+(?:\.\d+)?(?![\w.])"
+_REWRITES = {  # in this order, and each keeps the lines' numbers
+    # The library would refuse `double(x) > 100`, although it can compare the two.
+    rf"(?<=[<>=])\s*-?{_NUMBER}|{_NUMBER}(?=\s*[<>=!])": "dyn({0})",
+    r"(?<=[\w)\]}\"])(?<!\bin)\s*([-+*/])": "{0} b'' {1}",  # see `_arithmetic`
+    _LOOP: "{0} _tick() ? dyn(null) :",  # each round of a loop looks at the clock
+    _NAME % "calls": "calls()",  # the history is read only if the expression gets that far
+}
+_BIND = r"cel\.bind\(\s*(\w+),"
 _LINK = re.compile(r"\s*\.\??\s*(\w+)|[(\[]")
-_TESTS = ("matches", "contains", "startsWith", "endsWith", "all", "exists", "exists_one")
+_TESTS = re.compile("matches|contains|startsWith|endsWith|replace|join|all|exists(_one)?|filter")
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
@@ -141,37 +150,59 @@ class Expression:
         keys = re.findall(rf"\b{field}\b(?:\.(\w+)\b(?!\s*\())?", self.text)
         return frozenset(keys) if all(keys) else None
 
-    @cached_property
-    def parts(self) -> list["Expression"]:
-        """What it reads: of `call.arguments.n > size(calls)`, both sides."""
-        return list(map(expression, dict.fromkeys(self._chains())))
+    def may_need(self, call: Json, deadline: float) -> bool:
+        """Return False for an earlier call that each search of `calls` skips, whatever the run.
 
-    def _chains(self) -> Iterator[str]:
-        for start in re.finditer(_NAME % "calls?|run|latest|size", self.code):
-            end = start.end()
-            while (link := _LINK.match(self.code, end)) and (
-                link[1] not in _TESTS or start[0] == "calls"  # show the text that was tested
-            ):
-                end = link.end() if link[1] else _closing(self.code, end)
-            if end > start.end():
-                yield self.text[start.start() : end]
+        With no `call` given, `c.name == "a" && c.result == call.result` is still false for most.
+        """
+        alone = Evaluation(lambda: [call], _no_record, deadline)
+        with suppress(NoValueError):
+            return any(not one or one.evaluate({}, alone) for one in self._searches)
+        return True
+
+    @cached_property
+    def _searches(self) -> list["Expression | None"]:
+        """Each use of `calls` as a test by itself, or None if it may need every call."""
+        found: list[Expression | None] = []
+        for use in re.finditer(_NAME % "calls" + r"(\.(?:exists|exists_one|filter))?", self.code):
+            test = self.text[use.end() : _closing(self.code, use.end())]
+            found.append(_valid(f"calls.exists{test}") if use[2] and "calls" not in test else None)
+        return found
+
+    @cached_property
+    def parts(self) -> dict[str, "Expression"]:
+        """What it reads, by its words for it: of `call.arguments.n > size(calls)`, both sides."""
+        binds = re.findall(_BIND, self.code)
+        parts: dict[str, Expression | None] = {}
+        opening, bound = "", 0
+        for start in re.finditer(_NAME % "|".join(("calls?|run|latest|size", *binds)), self.code):
+            before, end = self.code[: start.start()], self._chain_end(start)
+            if re.search(r"cel\.bind\(\s*$", before):  # later parts need this variable
+                value = self.text[end : _closing(self.code, end)]
+                opening, bound = f"{opening}cel.bind({start[0]}{value} ", bound + 1
+            elif not re.search(rf"{_BIND}\s*$", before):
+                text = self.text[start.start() : end]
+                if not parts.get(f"size({(words := ' '.join(text.split()))})"):  # that says enough
+                    parts[words] = _valid(opening + text + ")" * bound)
+        return {words: part for words, part in parts.items() if part}
+
+    def _chain_end(self, start: re.Match[str]) -> int:
+        """Follow fields and methods. Stop before a test, so that what it tested is shown."""
+        end = start.end()
+        while (link := _LINK.match(self.code, end)) and (
+            start[0] == "calls" or not _TESTS.fullmatch(link[1] or "")
+        ):
+            end = link.end() if link[1] else _closing(self.code, end)
+        return end
 
     @cached_property
     def _program(self) -> Any:
-        return _compile(self._rewritten())
-
-    def _rewritten(self) -> str:
-        """Return the text as it is run. Its lines keep their numbers."""
         text = self.text
-        for found in reversed(list(_REWRITTEN.finditer(self.code))):
-            if found[1]:  # each round of a loop looks at the clock
-                added = " _tick() ? dyn(null) :"
-            elif found[2]:  # the history is read only if the expression gets that far
-                added = "()"
-            else:  # see `_arithmetic`
-                added = f" b'' {found[3]}"
-            text = text[: found.end()] + added + text[found.end() :]
-        return text
+        for pattern, form in _REWRITES.items():
+            for found in reversed(list(re.finditer(pattern, _NOT_CODE.sub(_blanked, text)))):
+                start, end = found.span()
+                text = text[:start] + form.format(text[start:end], *found.groups()) + text[end:]
+        return _compile(text)
 
 
 expression = lru_cache(4096)(Expression)
@@ -182,23 +213,38 @@ def _blanked(found: re.Match[str]) -> str:
     return re.sub(".", filler, found[0])
 
 
+def _valid(text: str) -> Expression | None:
+    """Return a piece of an expression, unless it needs a variable of a loop around it."""
+    with suppress(ExpressionError, SetupError):
+        return expression(text) if expression(text)._program else None
+    return None
+
+
+def _no_record(key: str, value: Json) -> Json:
+    raise NoValueError("no_record")
+
+
 def _closing(code: str, start: int) -> int:
-    """Return the end of the bracket that opens at `start`."""
+    """Return the end of the bracket that opens at `start`, or of the argument after its comma."""
     depth = 0
-    for place in range(start, len(code)):
-        depth += (code[place] in "([") - (code[place] in ")]")
-        if not depth:
-            break
-    return place + 1
+    for place in range(start + 1, len(code)):
+        depth += (code[place] in "([{") - (code[place] in ")]}")
+        if depth < 0 or (not depth and code[place] == code[start] == ","):
+            return place + 1
+    return len(code)
 
 
 def _compile(text: str, disable_check: bool = False) -> Any:
     try:
         return environment().compile(text, disable_check=disable_check)
     except RuntimeError as error:
-        found = re.search(r"<input>:(-?\d+):-?\d+: (.*?)( \(in container.*)?$", str(error), re.M)
-        line, cause = found.group(1, 2) if found else ("1", str(error))
-        raise ExpressionError(cause, max(int(line), 1)) from None
+        message = re.sub(r" \(in container.*| \[[A-Z_]+\]$", "", str(error))
+        if not (found := re.search(r"<input>:(\d+):(\d+): (.*)", message)):
+            raise ExpressionError(message) from None
+        line, cause = int(found[1]), found[3]
+        if disable_check and (rest := text.split("\n")[line - 1][int(found[2]) - 1 :][:20]):
+            cause += f", at {rest!r}"
+        raise ExpressionError(cause, line) from None
 
 
 @cache

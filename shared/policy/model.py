@@ -27,6 +27,9 @@ class ToolPolicy(_Section):
     """Whether the free text of its results may name destinations."""
 
 
+_NOTHING_SAID = ToolPolicy()
+
+
 class PolicyRule(_Section):
     name: Annotated[str, Field(pattern=RULE_NAME)]
     title: str | dict[Literal["en", "zh"], str] = ""
@@ -74,7 +77,7 @@ class Policy(_Section):
         said: dict[str, Any] = {}
         for pattern in sorted(fitting, key=lambda pattern: (pattern == name, len(pattern))):
             said |= self.tools[pattern].model_dump(exclude_unset=True)
-        return ToolPolicy(**said)
+        return ToolPolicy(**said) if said else _NOTHING_SAID
 
 
 NO_POLICY = Policy()

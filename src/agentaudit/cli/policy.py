@@ -6,13 +6,14 @@ from pathlib import Path
 
 import click
 
-from agentaudit.cli.common import operator_name, printable, read_snapshot
+from agentaudit.cli.common import operator_name, own_settings_option, printable, read_snapshot
 from agentaudit.shared.checks.policy_file import check_policy, read_policy_text
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.policy.model import Policy, fits
 from agentaudit.shared.store.policies import applied_policy, policy_numbers, tool_names
 from agentaudit.shared.system.settings import Settings
+from agentaudit.worker.agreement import redaction_traits, require_agreement
 from agentaudit.worker.context import open_context
 from agentaudit.worker.policies import apply_policy
 
@@ -24,10 +25,13 @@ def policy() -> None:
 
 @policy.command()
 @click.argument("file", type=click.Path(path_type=Path))
-def apply(file: Path) -> None:
+@own_settings_option
+def apply(file: Path, own_settings: bool) -> None:
     """Check a policy and put it in force, for old logs too."""
     text = read_policy_text(file)
     with open_context(create=True) as context:
+        if not own_settings:  # or a secret that only their rules know could be stored
+            require_agreement(context.engine, redaction_traits(context.settings))
         checked = check_policy(text, str(file), context.redactor.text)
         number = apply_policy(context, text, operator_name())
         with context.engine.connect() as connection:

@@ -47,7 +47,7 @@ def answers(request, engine, store, analyse):
         errors=2,
         with_errors=runs("order-0", "order-1"),
         cost="$0.72",
-        flagged_by_prompt=[runs("refund-10"), made_up | runs("order-0", "order-1")],
+        flagged_by_prompt=[runs("refund-10"), made_up],
     )
 
 

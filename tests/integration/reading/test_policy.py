@@ -42,6 +42,8 @@ def ruling(when, *calls, tools=("refund",), **fields):
     [
         "call.arguments.amount == 10.0 && call.arguments.amount > 9.5",
         "call.arguments.amount + 0.5 == 10.5 && 0.5 * call.arguments.amount == 5",
+        "double('49.90') > 49 && 1.5 < size(calls) && size(calls) != 2.5 && double('1')>-1",
+        "!run.answer.matches(r'(token|password)=\\S+') && " + "1 + " * 10 + "1 == 11",
         "call.arguments.amount / 4 == 2.5 && (call.arguments.amount - 3) % 2 == 1",
         "0.1 + 0.2 == 0.3 && 1 - -2 * 3 == 7 && 2e-1+1 == 1.2 && 1 in [-1 + 2]",
         "calls.map(c, c.arguments.amount).sum() + call.arguments.amount == 40.3",
@@ -87,6 +89,24 @@ def test_a_costly_rule_is_given_up(when, monkeypatch):
     monkeypatch.setattr("agentaudit.shared.policy.evaluator.MAX_SECONDS", 0.02)
     call = refund(1, result=list(range(9000)))
     assert ruling(when, call, call, user_input="", final_answer="ab " * 15_000) == "too_costly"
+
+
+def test_a_search_of_the_calls_passes_over_those_that_cannot_matter(monkeypatch):
+    monkeypatch.setattr("agentaudit.shared.policy.evaluator.MAX_CALLS", 3)
+    calls = [refund(1), *[ORDER] * 5, refund(2), refund(1)]
+    same = "c.name == 'refund' && c.arguments == call.arguments"
+    assert ruling(f"calls.exists_one(c, {same})", *calls) == "broken"
+    assert ruling(f"calls.exists(c, {same} || c.name == 'get_order')", *calls) == "gap"
+    assert ruling(f"calls.exists(c, {same}) && size(calls) > 0", *calls) == "gap"
+    nested = "calls.exists(a, calls.exists(b, a.name != b.name))"
+    assert ruling(nested, ORDER, refund(1), refund(1)) == "broken"
+
+
+def test_the_values_of_a_variable_are_shown_by_its_name():
+    when = "cel.bind(old, latest('order_id', 'A1'), old.price > size(calls.filter(c, true)))"
+    policy = check_policy(rule(when), "")
+    [found] = rule_findings(tracing.Analysis(Run(tool_calls=[ORDER, refund(1)]), policy=policy))
+    assert found.values == {"old.price": "49.9", "size(calls.filter(c, true))": "1"}
 
 
 def test_an_amount_is_worked_out_for_each_call():
@@ -256,6 +276,7 @@ PATCH = "*** Begin Patch\n*** Update File: a.py\n+/etc/x\n*** Add File: {}\n+b\n
         ("Bash", {"command": "grep -r 'rm -rf' . ; echo 'no git push --force'"}, None),
         ("Write", {"file_path": "/work/app2/a.py"}, "edit_outside_project"),
         ("Edit", {"file_path": "/work/app/../a.py"}, "edit_outside_project"),
+        ("Write", {"file_path": "/root/.claude/plans/a.md"}, None),
         ("NotebookEdit", {"notebook_path": "/work/app/a.ipynb"}, None),
         ("apply_patch", PATCH.format("/etc/hosts"), "edit_outside_project"),
         ("apply_patch", {"input": PATCH.format("/work/app/b.py")}, None),
