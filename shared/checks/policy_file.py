@@ -52,6 +52,8 @@ def read_policy_text(path: str | Path) -> str:
 def check_policy(text: str, source: str, redacted: Callable[[str], str] = redact) -> Policy:
     """Return the policy in a text. Secrets are refused first, so that no message quotes one."""
     environment()
+    if not text.strip():  # as a failed `policy show > FILE` leaves it
+        raise PolicyError(f"{source} is empty. To have no rules, write only a `# comment` in it.")
     lines = text.split("\n")
     scanned = _ANY_VALUE.sub("", text)
     pairs = enumerate(zip(scanned.split("\n"), redacted(scanned).split("\n"), strict=False), 1)

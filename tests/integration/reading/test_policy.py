@@ -1,6 +1,7 @@
 """A policy, from its file to the findings of its rules."""
 
 import json
+import os
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -183,7 +184,8 @@ def test_a_policy_covers_old_logs_and_traces_none_again(
     ran.clear()
     apply(ABOVE_PRICE.replace("Refund above", "Over") + rule("call.arguments.amount < 10"))
     assert (findings(), set(ran)) == ([["mine"], ["above_price"], []], {"mine"})
-    apply("")
+    assert "is empty" in command("policy", "apply", os.devnull).output
+    apply("# None")
     assert findings() == [[], [], []]
 
 
