@@ -81,6 +81,8 @@ class BatchWorker(SimpleWorker):
 
         A burst ends once no job waits or is leased, and raises SetupError at an outage.
         """
+        with suppress(sa.exc.SQLAlchemyError):  # before the first heartbeat says that it runs
+            require_library(self._context.engine)
         ended = threading.Event()
         heart = threading.Thread(target=self._keep_beating, args=(ended,), daemon=True)
         heart.start()

@@ -13,7 +13,9 @@ from agentaudit.shared.queue.health import read_health
 from agentaudit.shared.queue.jobs import NOBODY, Job, enqueue
 from agentaudit.shared.store.facts import log_facts
 from agentaudit.shared.store.tables import logs
+from agentaudit.worker.policies import apply_policy
 from tests.events import event, fake_key
+from tests.policies import ABOVE_PRICE
 from tests.servers import PostgresServer, agentaudit, eventually
 
 # A worker that sends itself a signal on entering a function, when its arguments hold some text.
@@ -164,3 +166,12 @@ def test_a_worker_rides_out_restarts_of_both_servers(
     assert audit.poll_failures("c") == []
     assert worker.poll() is None
     assert "A1001" not in worker.output()
+
+
+def test_with_a_policy_and_no_library_the_stack_refuses_to_start(context, spawn, tmp_path):
+    apply_policy(context, ABOVE_PRICE, "Ada")
+    (tmp_path / "cel_expr_python.py").write_text("raise ImportError")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    process = spawn("up", env=os.environ | {"PYTHONPATH": path})
+    assert process.wait(60) == 1
+    assert "agentaudit[policy]" in process.output() and "Ready." not in process.output()
