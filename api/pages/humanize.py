@@ -96,7 +96,7 @@ def dollars(amount: float) -> str:
 
 def bars(series: TimeSeries) -> list[Bucket]:
     """Return the chart's buckets, with empty ones in front if there are few."""
-    missing = MIN_BARS - len(series.buckets) if series.complete else 0
+    missing = MIN_BARS - len(series.buckets)
     first, width = series.buckets[0].start, timedelta(seconds=series.bucket_seconds)
     starts = (first - n * width for n in range(missing, 0, -1))
     return [Bucket(start, start + width) for start in starts] + series.buckets

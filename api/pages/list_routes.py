@@ -81,6 +81,13 @@ def _list_page(
     return render_template(template, **common, error=None, filters=filters, suggestions=suggestions)
 
 
+@blueprint.get("/audit/figures")
+def figures() -> ResponseReturnValue:
+    """Return the figures above a list whose runs were too many to count at once."""
+    with log_reader().totals(Filters.from_query(_query())) as totals:
+        return render_template("list/figures.html", series=totals.series(), error=None)
+
+
 @blueprint.get("/audit/arrivals")
 @monitors
 def arrivals() -> ResponseReturnValue:

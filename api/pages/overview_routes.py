@@ -148,8 +148,8 @@ class Overview:
     """By digest, the words at which each text of instructions differs from the others."""
 
     @property
-    def tables_complete(self) -> bool:
-        return all(table.complete for table in self.tables.values())
+    def complete(self) -> bool:
+        return self.series.complete and all(table.complete for table in self.tables.values())
 
 
 def build_overview(reader: LogReader, filters: Filters, options: Options) -> Overview:

@@ -64,4 +64,13 @@ async function askForNews() {
   setTimeout(askForNews, ASK_EVERY_MS);
 }
 
+// A slow count arrives after its rows.
+async function showFigures(waiting) {
+  const reply = await fetch(waiting.dataset.count, { redirect: "manual" }).catch(() => null);
+  if (!reply?.ok) return;
+  const figures = new DOMParser().parseFromString(await reply.text(), "text/html");
+  waiting.closest(".heading").replaceChildren(...figures.body.children);
+}
+
+document.querySelectorAll("[data-count]").forEach(showFigures);
 if (arrivals) setTimeout(askForNews, ASK_EVERY_MS);

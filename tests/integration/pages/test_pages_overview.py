@@ -96,7 +96,9 @@ def test_it_says_what_waits_and_what_was_not_counted(store, visit, monkeypatch):
     store(*(event(str(n)) for n in range(3)))
     assert "3 runs wait for analysis" in visit("/audit/overview").text
     monkeypatch.setattr(counting, "MAX_COUNT", 2)
-    assert "only the newest 2 matching runs" in visit("/audit/overview?q=退款").text
+    page = visit("/audit/overview?q=退款")
+    assert "than could be counted in time" in page.text
+    assert page.select("[data-figure]") == []
 
 
 def test_it_opens_at_the_newest_runs_if_none_is_recent(store, visit):

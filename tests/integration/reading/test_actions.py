@@ -9,8 +9,10 @@ from decimal import Decimal
 import pytest
 import sqlalchemy as sa
 from bs4 import BeautifulSoup
+from click.testing import CliRunner
 
 from agentaudit.api.app import create_app
+from agentaudit.cli import main
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.store.actions import action_keys, log_actions
 from agentaudit.shared.store.database import write_transaction
@@ -182,6 +184,22 @@ def test_every_one_of_very_many_calls_keeps_its_finding(web, store, analyse):
     analyse()
     items = web.get("/api/v1/actions?finding=tool_error&limit=200").json["items"]
     assert [one["findings"] for one in items] == [["tool_error"]] * 150
+
+
+def test_a_policy_redoes_old_actions(web, store, analyse, tmp_path):
+    store(event(tool_calls=[call("get_voucher", cents=250), call("Bash")]))
+    analyse()
+    policy = tmp_path / "policy.toml"
+    policy.write_text(
+        '[tools.get_voucher]\neffect = "write"\namount = "double(call.arguments.cents) / 100.0"\n'
+        '[tools.Bash]\neffect = "read"'
+    )
+    assert CliRunner().invoke(main, ["policy", "apply", str(policy)]).exit_code == 0
+    analyse()
+    (found,) = web.get("/api/v1/actions").json["items"]
+    assert (found["tool"], found["is_guess"], found["amount"]) == ("get_voucher", False, 2.5)
+    groups = web.get("/api/v1/stats?group_by=tool").json["groups"]
+    assert {one["key"]: one["amount"] for one in groups} == {"get_voucher": 2.5, "Bash": None}
 
 
 def test_the_csv_has_every_match_and_text_stays_text(web, store, analyse):
