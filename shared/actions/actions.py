@@ -19,11 +19,12 @@ _MAX_MESSAGE_LENGTH = 500  # a longer result in words is a listing, not a receip
 
 _URL = r"[a-zA-Z][\w+.-]{1,20}://[^\s\"'<>`，。；）]+"
 _EMAIL = r"[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"
-_PATH = r"(?:~|\.{1,2}|[A-Za-z]:)?[/\\][\w.@+-][\w.@+/\\-]*"
+_PATH = r"(?:(?:~|\.{1,2})?/|[A-Za-z]:[/\\])[\w.@+-][\w.@+/\\-]*"
 _CODE = r"#?[A-Za-z](?=(?:[A-Za-z_-]*\d){3})[\w-]+|(?=[A-Z]*\d)(?=\d*[A-Z])[A-Z\d]{6,}"  # W123
 _PLAIN_ID = re.compile(f"{_URL}|{_EMAIL}|{_PATH}|{_CODE}", re.ASCII)
 _MAYBE_ID = re.compile(r"\S*[\d@]\S*|[A-Z]{5,}|\+?\d[\d ()-]+")
 _IN_COMMAND = re.compile(rf"(?<![^\s\"'=])(?:{_URL}|(?:[\w.-]*{_PATH}|{_EMAIL})(?![^\s\"';|&)]))")
+_IN_PATCH = re.compile(r"^\*\*\* (?:\w+ File|Move to): (.{1,2000})$", re.MULTILINE)
 _IN_MESSAGE = re.compile(rf"(?<![\w#@.-])(?:{_URL}|{_CODE}|#?\d{{4,}}(?![\w.:-]\w))", re.ASCII)
 _AMOUNT = re.compile(r"(?!m(?:in|ax))(?:\w+ )?amount(?: usd| eur| cny)?|.*金 额")
 _NUMBER = re.compile(r"-?\d{1,15}(?:\.\d+)?")
@@ -65,6 +66,8 @@ def _given(arguments: Json) -> Iterator[str]:
             waiting += ((field, one) for one in value[:_MAX_VALUES])
         elif found := _as_id(field, value):
             yield found
+        elif isinstance(value, str) and "*** Begin Patch" in value[:100]:  # as Codex edits files
+            yield from _IN_PATCH.findall(value)
         elif field in FIELDS["commands"] and isinstance(value, str):
             named = _IN_COMMAND.findall(value[:MAX_ID_LENGTH].partition("<<")[0])
             yield from (one.rstrip(";") for one in named if one != "/dev/null")

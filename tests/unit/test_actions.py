@@ -63,6 +63,7 @@ def test_the_policy_outranks_the_sender_who_outranks_the_guess():
             {"退款单号": "T9"},
             ["T9", "20240501"],
         ),
+        ("apply_patch", "*** Begin Patch\n*** Add File: a b.py\n+import c/d", "", ["a b.py"]),
         ("pay", {"account_id": "[REDACTED:card]", "user_id": True, "model": "gpt-2024"}, "", []),
     ],
 )
