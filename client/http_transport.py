@@ -6,8 +6,9 @@ import ssl
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
+from functools import partial
 from typing import Any, get_args
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -123,6 +124,24 @@ class HttpTransport(Transport):
             return failures, str(reply["next_cursor"])
         return [], cursor
 
+    def download(self, route: str, timeout: float) -> Iterator[bytes]:
+        """Yield a file in pieces. Raises TransportError, also if it breaks off."""
+        with closing(self._take_connection(timeout)) as connection:
+            try:
+                connection.request("GET", self._path(route), headers=self._headers())
+                response = connection.getresponse()
+                if response.status != 200 or not response.getheader("Content-Disposition"):
+                    reply = jsontext.load_or_text(response.read(MIB).decode(errors="replace"))
+                    detail = reply.get("detail", "") if isinstance(reply, dict) else ""
+                    raise self._error_for(response.status, str(detail))
+                yield from iter(partial(response.read, 64 * 1024), b"")
+                if response.length:  # a proxy announced more
+                    raise http.client.IncompleteRead(b"")
+            except http.client.IncompleteRead:
+                raise TransportError("The download broke off. Try again.") from None
+            except (OSError, http.client.HTTPException) as error:
+                raise TransportError(_describe_failure(error, timeout)) from None
+
     def _status(self, event_id: str, timeout: float) -> EventStatus:
         # As it is stored: an id may hold a secret, and a URL ends up in logs.
         stored_id = self._redactor.identifier(read_id(event_id))
@@ -188,13 +207,10 @@ class HttpTransport(Transport):
     def _round_trip(
         self, connection: http.client.HTTPConnection, route: str, data: bytes | None
     ) -> _Answer:
-        headers = {"Content-Type": "application/json", "User-Agent": "agentaudit"}
-        if self._token:
-            headers["Authorization"] = f"Bearer {self._token}"
         method = "GET" if data is None else "POST"
         # A server may refuse a body before it has read it all. Its answer can still be read.
         with suppress(BrokenPipeError, ConnectionResetError):
-            connection.request(method, f"{self._address.prefix}/api/v1{route}", data, headers)
+            connection.request(method, self._path(route), data, self._headers())
         with connection.getresponse() as response:
             content = response.read(MAX_REPLY_BYTES)
             is_reusable = response.isclosed() and not response.will_close
@@ -203,6 +219,13 @@ class HttpTransport(Transport):
         else:
             connection.close()
         return response.status, content, _retry_at(response.getheader("Retry-After", ""))
+
+    def _path(self, route: str) -> str:
+        return f"{self._address.prefix}/api/v1{route}"
+
+    def _headers(self) -> dict[str, str]:
+        headers = {"Content-Type": "application/json", "User-Agent": "agentaudit"}
+        return headers | {"Authorization": f"Bearer {self._token}"} if self._token else headers
 
     def _take_connection(self, timeout: float) -> http.client.HTTPConnection:
         with suppress(IndexError):

@@ -23,12 +23,12 @@ from agentaudit.worker.migrations import migrate
 class WorkerContext:
     """Made once by each process that writes. It reads the signing key, or creates it."""
 
-    def __init__(self, settings: Settings, engine: sa.Engine) -> None:
+    def __init__(self, settings: Settings, engine: sa.Engine, signer: Signer | None = None) -> None:
         self.settings = settings
         self.engine = engine
         self.redactor = Redactor(settings)
         self.intake = Intake(settings, self.redactor)
-        self.signer = Signer(settings)
+        self.signer = signer or Signer(settings)
 
     def vouching_key(self) -> bytes:
         with self.engine.connect() as connection:

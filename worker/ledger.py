@@ -46,10 +46,11 @@ _HEAD: sa.Executable = sa.select(
 class Signer:
     """Reads the key, or makes it on first use, and leaves its public half for the readers."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, is_throwaway: bool = False) -> None:
         try:
-            self._key = _private_key(settings)
-            _publish(self._key, settings)
+            self._key = Ed25519PrivateKey.generate() if is_throwaway else _private_key(settings)
+            if not is_throwaway:
+                _publish(self._key, settings)
         except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
             cause = getattr(error, "strerror", "not an Ed25519 key in PEM without a password")
             raise SetupError(

@@ -32,7 +32,15 @@ _OWN_NAMES = {name: name for name in RESULT_FIELDS} | {
     "error_message": "error",
     "system_prompt": "instructions",
 }
-_ADDED_BY_STORAGE = ("id", "stored_at", "redactions", "integrity", "created_at_local")
+_ADDED_BY_STORAGE = (
+    "id",
+    "stored_at",
+    "redactions",
+    "integrity",
+    "findings",
+    "cost_usd",
+    "created_at_local",
+)
 _ERROR_REPLY = {"error", "type", "request_id"}
 _NO_ERRORS = ("false", "0", "{}", "[]")
 _MAX_ENVELOPES = 4

@@ -52,6 +52,13 @@ def open_database(
     return _open_postgres(url, readonly, lock_wait)
 
 
+def open_in_memory() -> sa.Engine:
+    """An empty database that never touches a disk, and is gone once it is disposed of."""
+    connection = sqlite3.connect(":memory:", isolation_level=None)
+    connection.execute("PRAGMA temp_store = MEMORY")
+    return _engine(sa.URL.create("sqlite"), creator=lambda: connection, poolclass=sa.StaticPool)
+
+
 @contextmanager
 def write_transaction(engine: sa.Engine) -> Iterator[sa.Connection]:
     """A transaction that holds the one write lock, which keeps the ledger's index gapless."""

@@ -122,6 +122,10 @@ class AgentAuditLog(Run):
     """Whether it is what the ledger sealed. This is no column: a reader works it out."""
     notes: list[dict[str, Any]] = field(default_factory=list)
     """Its feedback, reviews and scores, where a reader adds them. They are sealed apart."""
+    findings: list[str] | None = None
+    """Their names, where a reader adds them. None while the log waits for analysis."""
+    cost_usd: float | None = None
+    """None unless each model call has a known price."""
 
     def __post_init__(self) -> None:
         vars(self).setdefault("notes", [])  # a session does not call `__init__`

@@ -58,3 +58,8 @@ def bytes_as_text(data: bytes) -> str:
     if unreadable > 4 and unreadable * 5 > len(sample):
         return f"[binary: {len(data)} bytes]"
     return text
+
+
+def printable(text: str) -> str:
+    """Return users' text as one line that cannot steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

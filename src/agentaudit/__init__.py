@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from agentaudit.shared.runs.event import AgentResult
     from agentaudit.shared.runs.outcomes import EventStatus, Failure, Receipt
     from agentaudit.shared.store.tables import AgentAuditLog
+    from agentaudit.worker.checking import check
     from agentaudit.worker.direct import create_audit_log
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Failure",
     "Receipt",
     "SetupError",
+    "check",
     "create_audit_log",
     "explain",
     "redact",
@@ -43,6 +45,7 @@ _HOMES = {
     "shared.runs.outcomes": ("EventStatus", "Failure", "Receipt"),
     "shared.redaction": ("redact", "register_secret"),
     "shared.store.tables": ("AgentAuditLog",),
+    "worker.checking": ("check",),
     "worker.direct": ("create_audit_log",),
 }
 

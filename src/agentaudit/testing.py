@@ -66,7 +66,7 @@ class _CaptureTransport(Transport):
 
     def _store(self, event: Event) -> None:
         self.events.append(event)
-        self._log_ids[id_key(event["event_id"])] = len(self.events)
+        self._log_ids.setdefault(id_key(event["event_id"]), len(self.events))
         self._hand_over_scores(id_key(event["event_id"]))
 
     def _stage(self, spans: list[Span]) -> None:

@@ -60,6 +60,8 @@ MAX_META_LABELS = 200
 MAX_LISTED_NUMBERS = 50  # a longer list is a vector, such as an embedding, and gets no labels
 DIGEST_LENGTH = 12
 
+CHECKS_FAILED = Finding("unread", "The run could not be checked.")
+
 _NO_CHECK = ""  # what a finding is stored under when the checks could not be run
 _UNUSED = ("raw_output", "structured_output")
 # Built once, since building a statement takes longer than running it.
@@ -92,13 +94,12 @@ class LogAnalysis(DerivedKind[Facts]):
     def compute(
         self, connection: sa.Connection, settings: Settings, log_id: int, unchanged: list[str]
     ) -> Facts:
-        row = connection.execute(_LOG, {"log_id": log_id}).mappings().one()
-        run = Run.from_row(row)
+        position, run = read_checked(connection, log_id)
         analysis = analysis_of(connection, run)
         sums = Totals.of_run(
             failed=is_failure(run.status, run.error_message), latency_ms=run.latency_ms
         ).plus(spending(run, load_prices(settings.prices), analysis.paused))
-        facts = Facts(row["position"], run.scenario_id, run.model_name, run.status, sums)
+        facts = Facts(position, run.scenario_id, run.model_name, run.status, sums)
         facts.labels = dict.fromkeys(_plain_labels(run, analysis, sums), Calls())
         facts.labels |= _tool_labels(analysis)
         facts.actions = list(_action_rows(analysis, facts))
@@ -110,7 +111,7 @@ class LogAnalysis(DerivedKind[Facts]):
         """Count the run, and mark it as unread, so that it does not look clean."""
         position = connection.scalars(sa.select(logs.c.position).where(logs.c.id == log_id)).one()
         facts = read_plain_facts(connection, [position])[position]
-        _set_findings(facts, {_NO_CHECK: [Finding("unread", "The run could not be checked.")]})
+        _set_findings(facts, {_NO_CHECK: [CHECKS_FAILED]})
         return facts
 
     def store(self, connection: sa.Connection, results: Mapping[LogKey, Facts]) -> None:
@@ -135,6 +136,12 @@ class LogAnalysis(DerivedKind[Facts]):
         conversations = conversations_of(connection, log_ids, far=removed)
         turns = {turn.id for each in conversations for turn in each.affected_by(changing)}
         return sorted(turns | linked_to_any(connection, log_ids) - changing)
+
+
+def read_checked(connection: sa.Connection, log_id: int) -> tuple[int, Run]:
+    """Return a log's position, and the part of it that the checks read."""
+    row = connection.execute(_LOG, {"log_id": log_id}).mappings().one()
+    return row["position"], Run.from_row(row)
 
 
 def digest_of(instructions: str) -> str:

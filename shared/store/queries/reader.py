@@ -29,7 +29,13 @@ from agentaudit.shared.store.queries.paging import Page, read_page
 from agentaudit.shared.store.queries.search_query import SearchQuery
 from agentaudit.shared.store.queries.searching import Found, Matches, holds_words
 from agentaudit.shared.store.queries.series import TimeSeries
-from agentaudit.shared.store.queries.summaries import Summary, add_snippets, read_summaries
+from agentaudit.shared.store.queries.summaries import (
+    Assessment,
+    Summary,
+    add_snippets,
+    read_assessments,
+    read_summaries,
+)
 from agentaudit.shared.store.queries.totals_reader import TotalsReader
 from agentaudit.shared.store.records import notes_as_json
 from agentaudit.shared.store.rows import (
@@ -100,6 +106,9 @@ class LogReader:
         query = sa.select(*LOG_COLUMNS).where(logs.c.id == log_id, *self._finder().conditions())
         row = self._connection.execute(query).first()
         return None if row is None else log_of(row)
+
+    def assessment(self, log: AgentAuditLog) -> Assessment:
+        return read_assessments(self._connection, [_position(log)])[_position(log)]
 
     def has_log(self, log_id: int) -> bool:
         query = sa.select(logs.c.id).where(logs.c.id == log_id, *self._finder().conditions())
@@ -183,7 +192,9 @@ class LogReader:
         while True:
             found, stopped_at = self._find(filters, _EXPORT_STEP, start, newer=True)
             for batch in read_batches(self._connection, LOG_COLUMNS, found):
-                states = self._check([row[-1] for row in batch])
+                positions = [row[-1] for row in batch]
+                states = self._check(positions)
+                assessments = read_assessments(self._connection, positions)
                 notes = notes_as_json(self._connection, self._keys, states)
                 self._connection.rollback()
                 # One that has no state was just erased.
@@ -191,6 +202,7 @@ class LogReader:
                 self._before_export([log.id for log in kept])
                 for log in kept:
                     log.integrity, log.notes = states[log.id], notes[log.id]
+                    log.findings, log.cost_usd = assessments[_position(log)]
                     yield log
             if stopped_at is None and len(found) < _EXPORT_STEP:
                 return

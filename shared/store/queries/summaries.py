@@ -5,19 +5,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from itertools import accumulate
+from typing import NamedTuple
 from unicodedata import east_asian_width
 
 import sqlalchemy as sa
 
 from agentaudit.shared.checks.checks import gravity
 from agentaudit.shared.runs.run import from_column
-from agentaudit.shared.store.facts import log_facts, log_labels
+from agentaudit.shared.store.facts import latest_note, log_facts, log_labels
 from agentaudit.shared.store.queries.search_query import SearchQuery, first_match
 from agentaudit.shared.store.queries.searching import searched_texts
 from agentaudit.shared.store.rows import among, read_rows
 from agentaudit.shared.store.search.documents import FIELDS, SearchedField
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import IntegrityState, logs
+from agentaudit.shared.totals.sums import NANO
 
 _LENGTH = 200  # characters of a long text that a summary holds
 _VISIBLE = 54  # of those, how many any list has room for; a Chinese one takes the room of two
@@ -53,6 +55,11 @@ class Summary:
     error_message: str
     findings: list[str] | None = None
     """The gravest first, or None while the log waits for analysis."""
+    cost_usd: float | None = None
+    review: str | None = None
+    """The latest verdict."""
+    feedback: str | None = None
+    """The latest rating."""
     snippet: Snippet | None = None
     integrity: IntegrityState = "unchecked"
 
@@ -62,35 +69,48 @@ _NAMES = [field.name for field in fields(Summary) if field.name in logs.c]
 _COLUMNS = [
     sa.func.substr(logs.c[name], 1, _LENGTH + 1) if name in _CUT else logs.c[name]
     for name in _NAMES
-]
+] + [latest_note("review"), latest_note("feedback")]
 _SEARCHED = [sa.func.substr(logs.c[name], 1, _SNIPPET_REACH) for name in FIELDS]
 
 
 def read_summaries(connection: sa.Connection, positions: Sequence[int]) -> dict[int, Summary]:
     """Return the summaries by position, in the order given."""
-    summaries, findings = {}, _read_findings(connection, positions)
-    for *values, position in read_rows(connection, _COLUMNS, positions):
+    summaries, assessments = {}, read_assessments(connection, positions)
+    for *values, review, feedback, position in read_rows(connection, _COLUMNS, positions):
         named = {name: from_column(name, value) for name, value in zip(_NAMES, values, strict=True)}
         named.update((name, _cut(named[name])) for name in _CUT)
-        summaries[position] = Summary(**named, findings=findings.get(position))
+        named |= assessments[position]._asdict()
+        summaries[position] = Summary(**named, review=review, feedback=feedback)
     return summaries
 
 
-def _read_findings(connection: sa.Connection, positions: Sequence[int]) -> dict[int, list[str]]:
-    """Return the findings of the logs that have been analysed, by position."""
-    is_finding = (
-        log_labels.c.dimension.concat("") == "finding"
-    )  # so that the planner goes by position
+class Assessment(NamedTuple):
+    """What the analysis made of a log. Both are None while it waits for that."""
+
+    findings: list[str] | None = None
+    cost_usd: float | None = None
+
+
+def read_assessments(
+    connection: sa.Connection, positions: Sequence[int]
+) -> defaultdict[int, Assessment]:
+    """Return them by position. A cost that is known only in part is not given."""
+    is_finding = log_labels.c.dimension.concat("") == "finding"  # so the planner goes by position
     joined = log_facts.outerjoin(
         log_labels, (log_labels.c.position == log_facts.c.position) & is_finding
     )
-    query = sa.select(log_facts.c.position, log_labels.c.value).select_from(joined)
+    is_priced = (log_facts.c.priced > 0) & (log_facts.c.unpriced == 0)
+    cost = sa.case((is_priced, log_facts.c.cost_nano_usd))
+    query = sa.select(log_facts.c.position, cost, log_labels.c.value).select_from(joined)
+    query = query.where(among(connection, log_facts.c.position, positions))
     names = defaultdict(set)
-    for position, name in connection.execute(
-        query.where(among(connection, log_facts.c.position, positions))
-    ):
-        names[position].add(name)
-    return {at: sorted(found - {None}, key=gravity) for at, found in names.items()}
+    for position, nano_usd, name in connection.execute(query):
+        names[position, None if nano_usd is None else nano_usd / NANO].add(name)
+    assessments = {
+        position: Assessment(sorted(found - {None}, key=gravity), cost_usd)
+        for (position, cost_usd), found in names.items()
+    }
+    return defaultdict(Assessment, assessments)
 
 
 def add_snippets(

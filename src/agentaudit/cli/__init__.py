@@ -17,6 +17,7 @@ COMMANDS = {
     "serve": "serve",
     "migrate": "database",
     "send": "send",
+    "check": "check",
     "status": "queue",
     "failures": "queue",
     "token": "token",

@@ -90,8 +90,3 @@ def one_subject(user: str | None, conversation: str | None) -> tuple[Subject, st
     if not given:  # most likely a shell variable that is not set
         raise click.UsageError(f"The {subject} id is empty.")
     return subject, given
-
-
-def printable(text: str) -> str:
-    """Return users' text as one line that cannot steer a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

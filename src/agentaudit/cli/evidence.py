@@ -5,13 +5,7 @@ from pathlib import Path
 import click
 import sqlalchemy as sa
 
-from agentaudit.cli.common import (
-    one_subject,
-    open_output,
-    operator_name,
-    printable,
-    read_snapshot,
-)
+from agentaudit.cli.common import one_subject, open_output, operator_name, read_snapshot
 from agentaudit.shared.access.record import Access
 from agentaudit.shared.access.scope import EVERYTHING
 from agentaudit.shared.errors import AuditError
@@ -25,6 +19,7 @@ from agentaudit.shared.store.tables import logs
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
+from agentaudit.shared.values.text import printable
 from agentaudit.worker.context import open_context
 from agentaudit.worker.records import write_accesses, write_evidence
 

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import urlencode
 
 import click
 
 from agentaudit.cli.common import open_engine, open_output, operator_name, own_settings_option
+from agentaudit.client.http_transport import HttpTransport
 from agentaudit.shared.access.scope import EVERYTHING
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
@@ -15,6 +17,7 @@ from agentaudit.shared.queue.accesses import AccessRecorder
 from agentaudit.shared.queue.connection import open_redis
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.queue.payloads import VOUCHING
+from agentaudit.shared.queue.transport import TransportError
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.store.database import check_ready, translate_db_errors
 from agentaudit.shared.store.facts import META
@@ -24,6 +27,8 @@ from agentaudit.shared.store.queries.exporting import FORMATS
 from agentaudit.shared.store.tables import AgentAuditLog
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker.agreement import redis_traits, require_agreement
+
+MAX_SILENCE_SECONDS = 600  # a deep search may read many logs between two matches
 
 _ALIASES = {
     "q": ("--search", "-q"),
@@ -74,9 +79,13 @@ def _filter_options(command: Callable[..., None]) -> Callable[..., None]:
 def export(format_name: str, output: Path, own_settings: bool, **query: Any) -> None:
     """Write the logs that meet the filters, oldest first. `send` takes JSON Lines back.
 
-    A repeated filter means any of its values.
+    A repeated filter means any of its values. With AUDIT_SERVER_URL and a read token in
+    AUDIT_TOKEN, it asks that server.
     """
-    filters, settings = _read_filters(query), Settings.load()
+    filters, settings = _read_filters(query), Settings.load_for_client()
+    if settings.server_url:
+        return _download(settings, {"format": format_name, **Filters.parameters_of(query)}, output)
+    settings = Settings.load()
     engine = open_engine(settings, readonly=True)
     check_ready(engine)
     if not own_settings:  # or the record of this export would reach no worker
@@ -90,6 +99,15 @@ def export(format_name: str, output: Path, own_settings: bool, **query: Any) -> 
         reader = LogReader(connection, EVERYTHING, keys, access.record_export)
         logs = _with_progress(reader.stream(filters), file)
         file.writelines(FORMATS[format_name].write(logs, filters.zone))
+
+
+def _download(settings: Settings, query: dict[str, Any], output: Path) -> None:
+    route = f"/export?{urlencode(query, doseq=True)}"
+    try:
+        with open_output(output) as file:
+            file.writelines(HttpTransport(settings).download(route, MAX_SILENCE_SECONDS))
+    except TransportError as error:
+        raise AuditError(f"The export from AUDIT_SERVER_URL failed. {error}") from None
 
 
 def _read_filters(query: dict[str, Any]) -> Filters:

@@ -2,13 +2,7 @@
 
 import click
 
-from agentaudit.cli.common import (
-    one_subject,
-    operator_name,
-    own_settings_option,
-    printable,
-    read_snapshot,
-)
+from agentaudit.cli.common import one_subject, operator_name, own_settings_option, read_snapshot
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.store.holds import (
     checked_holds,
@@ -17,6 +11,7 @@ from agentaudit.shared.store.holds import (
     require_intact_holds,
 )
 from agentaudit.shared.system.settings import Settings
+from agentaudit.shared.values.text import printable
 from agentaudit.worker.agreement import redaction_traits, require_agreement
 from agentaudit.worker.context import open_context
 from agentaudit.worker.holds import place_hold, release_hold

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import click
 
-from agentaudit.cli.common import operator_name, own_settings_option, printable, read_snapshot
+from agentaudit.cli.common import operator_name, own_settings_option, read_snapshot
 from agentaudit.shared.checks.policy_file import check_policy, read_policy_text
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.policy.model import Policy, fits
 from agentaudit.shared.store.policies import applied_policy, policy_numbers, tool_names
 from agentaudit.shared.system.settings import Settings
+from agentaudit.shared.values.text import printable
 from agentaudit.worker.agreement import redaction_traits, require_agreement
 from agentaudit.worker.context import open_context
 from agentaudit.worker.policies import apply_policy

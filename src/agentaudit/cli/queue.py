@@ -5,7 +5,6 @@ import dataclasses
 import click
 from redis import Redis
 
-from agentaudit.cli.common import printable
 from agentaudit.shared.errors import AuditError, SetupError
 from agentaudit.shared.queue import dead_letters
 from agentaudit.shared.queue.connection import check_server, open_redis, translate_redis_errors
@@ -25,6 +24,7 @@ from agentaudit.shared.store.database import (
 from agentaudit.shared.store.open_runs import count_open_runs
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.values import jsontext
+from agentaudit.shared.values.text import printable
 from agentaudit.worker.agreement import differing_variable, redis_traits
 from agentaudit.worker.removal.early_notes import count_waiting
 

@@ -5,10 +5,11 @@ from datetime import UTC, datetime
 
 import click
 
-from agentaudit.cli.common import one_subject, own_settings_option, printable, progress_bar
+from agentaudit.cli.common import one_subject, own_settings_option, progress_bar
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.holds import require_intact_holds
+from agentaudit.shared.values.text import printable
 from agentaudit.stack.purge import Purge
 from agentaudit.worker.context import WorkerContext, open_context
 from agentaudit.worker.removal.clock import note_time

@@ -1,19 +1,19 @@
 """`send`: the runs in a file, whatever wrote it."""
 
 import gc
-import os
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, BinaryIO, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import IO
 
 import click
 
+from agentaudit.cli.reading import file_options, read_events
 from agentaudit.client.audit import open_outbox
 from agentaudit.shared.errors import AuditError, AuditWriteError
-from agentaudit.shared.files import Options, PathReader, field_named
+from agentaudit.shared.files import Options
 from agentaudit.shared.queue.jobs import Job, in_batches
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.queue.payloads import EventPayload, job_for
@@ -25,51 +25,9 @@ from agentaudit.shared.values import jsontext
 
 AHEAD_OF_WORKERS = 5000  # jobs; so that a huge file does not fill Redis's memory
 
-T = TypeVar("T")
-
-
-def _check_encoding(_context: click.Context, _option: click.Option, name: str | None) -> str | None:
-    try:
-        "a".encode(name or "utf-8")
-    except (LookupError, UnicodeError):
-        raise click.BadParameter("no such text encoding. Try gbk, big5 or cp1252.") from None
-    return name
-
-
-def _read_fields(
-    _context: click.Context, _option: click.Option, pairs: Sequence[str]
-) -> dict[str, str]:
-    fields = {}
-    for pair in pairs:
-        ours, _, theirs = pair.partition("=")
-        field = field_named(ours)
-        if not (field and theirs):
-            raise click.BadParameter(
-                "give one of our fields and the file's name for it, such as answer=bot_said."
-                " Ours include user_input, answer, references, created_at, conversation_id,"
-                " user_id, event_id and messages."
-            )
-        fields[field] = theirs
-    return fields
-
 
 @click.command()
-@click.argument("files", type=click.Path(exists=True, allow_dash=True), nargs=-1, required=True)
-@click.option("--scenario", metavar="ID", default="", help="The scenario of runs that name none.")
-@click.option(
-    "--field",
-    "fields",
-    multiple=True,
-    metavar="OURS=THEIRS",
-    callback=_read_fields,
-    help="The file's name, or dotted path, for one of our fields. Repeatable.",
-)
-@click.option(
-    "--encoding",
-    metavar="NAME",
-    callback=_check_encoding,
-    help="The files' encoding, such as big5.",
-)
+@file_options
 @click.option("--dry-run", is_flag=True, help="Store nothing, and print the events as JSON Lines.")
 @click.option("--wait", is_flag=True, help="Wait until each event is stored or has failed.")
 @click.option(
@@ -96,7 +54,7 @@ def send(
     settings = Settings.load_for_client()
     options = Options(Redactor(settings), scenario, fields, encoding)
     tally: Counter[str] = Counter()
-    events = _read(files, settings, options, tally)
+    events = read_events(files, settings, options, tally)
     gc.freeze()  # parsing sets off collections, which need not walk what the imports made
     try:
         if dry_run:
@@ -149,36 +107,6 @@ def _send_over_http(
             tally["queued"] += 1
             taken.append((place, job))
     return taken
-
-
-def _read(
-    files: Sequence[str], settings: Settings, options: Options, tally: Counter[str]
-) -> Iterator[tuple[str, Event]]:
-    """Yield each event with its place. Refusals are reported at once, and formats at the end."""
-    reader = PathReader(settings, options, _with_progress)
-    for place, result in reader.read(files):
-        if isinstance(result, str):
-            tally["refused"] += 1
-            click.echo(f"{place}: {result}", err=True)
-        else:
-            yield place, result
-    for note in reader.notes():
-        click.echo(note, err=True)
-
-
-def _with_progress(items: Iterable[T], file: BinaryIO) -> Iterator[T]:
-    """The bar follows the file's bytes or, for a pipe, counts events. Only a terminal gets it."""
-    if not sys.stderr.isatty():
-        yield from items
-    elif not file.seekable():
-        with click.progressbar(items, label="Sending", show_pos=True, file=sys.stderr) as counted:
-            yield from counted
-    else:
-        size = os.fstat(file.fileno()).st_size
-        with click.progressbar(length=size, label="Sending", file=sys.stderr) as bar:
-            for item in items:
-                bar.update(file.tell() - bar.pos)
-                yield item
 
 
 def _keep_pace(outbox: Outbox, settings: Settings) -> None:

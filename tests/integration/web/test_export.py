@@ -51,7 +51,10 @@ def test_send_takes_the_json_lines_back(both_databases, engine, store, work, tmp
     work()
 
     def read(text):
-        return [json.loads(line) | {"id": 0, "stored_at": 0} for line in text.splitlines()]
+        return [
+            json.loads(line) | {"id": 0, "stored_at": 0, "findings": 0}
+            for line in text.splitlines()
+        ]
 
     assert [log["event_id"] for log in read(file.read_text())] == ["full", "empty"]
     assert read(run("export").stdout) == read(file.read_text())
@@ -157,3 +160,41 @@ def test_an_export_reads_back_as_it_was_sent(store, web, tmp_path, form):
     )
     assert (again.exit_code, again.stdout.count("\n")) == (0, len(sent))
     assert again.stdout.splitlines() == first.stdout.splitlines()
+
+
+@pytest.mark.parametrize("format_name", ["jsonl", "csv"])
+def test_findings_and_cost_leave_with_a_log_and_do_not_come_back(
+    both_databases, store, work, web, add_note, format_name
+):
+    usage = {"input_tokens": 1000, "output_tokens": 0}
+    failed = {"tool_calls": [{"name": "t", "error": "Timeout"}], "answer": "", "usage": usage}
+    store(event(model_name="gpt-4o", **failed), event("e-2", model_name="our own", usage=usage))
+
+    def given():
+        exported = list(map(json.loads, web.get("/api/v1/export").text.splitlines()))
+        opened = [web.get(f"/api/v1/logs/{log['id']}").json for log in exported]
+        listed = web.get("/api/v1/logs").json["items"][::-1]
+        first, *others = (
+            [(log["findings"], log["cost_usd"]) for log in some]
+            for some in (exported, opened, listed)
+        )
+        assert others == [first, first]
+        return first
+
+    assert given() == [(None, None)] * 2
+    work()
+    assert given() == [(["tool_error"], 0.0025), ([], None)]
+    file = web.get(f"/api/v1/export?format={format_name}").data
+    for text in (file, file.replace(b"e-1", b"e-3")):
+        assert CliRunner().invoke(main, ["send", "-"], text).exit_code == 0
+    work()
+    assert (len(given()), web.get("/api/v1/logs/3").json["metadata"]) == (3, {})
+
+    add_note("e-2", "review", "wrong")
+    add_note("e-2", "feedback", "up")
+    items = web.get("/api/v1/logs").json["items"]
+    assert {one["id"]: (one["review"], one["feedback"]) for one in items} == {
+        1: (None, None),
+        2: ("wrong", "up"),
+        3: (None, None),
+    }

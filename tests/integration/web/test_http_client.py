@@ -23,6 +23,7 @@ from werkzeug.serving import make_server
 from agentaudit import AuditClient, AuditWriteError, SetupError
 from agentaudit.cli import main
 from agentaudit.shared.queue import keys, outbox
+from agentaudit.shared.store.queries.exporting import FORMATS
 from agentaudit.shared.store.records import read_notes, read_scores
 from agentaudit.shared.store.tables import logs
 from tests.events import event, fake_key
@@ -377,3 +378,32 @@ def test_a_token_cannot_add_a_header():
     with pytest.raises(SetupError, match="AUDIT_TOKEN") as caught:
         AuditClient(server_url=f"http://127.0.0.1:{free_port()}", token=f"{fake_key()}\r\nX: y")
     assert fake_key() not in str(caught.value)
+
+
+def test_export_asks_the_server(server, make_token, store, analyse, monkeypatch, tmp_path):
+    store(event("a", metadata={"k": "值"}), event("b"), event("c", scenario_id="hr"))
+    analyse()
+    reader, writer = make_token("li", "read", "refunds"), make_token("agent", "write")
+    monkeypatch.setenv("AUDIT_SERVER_URL", server.url)
+    monkeypatch.setenv("AUDIT_DATA_DIR", str(tmp_path / "laptop"))
+    monkeypatch.delenv("AUDIT_REDIS_URL")
+
+    def export(token, *options):
+        return CliRunner().invoke(main, ["export", *map(str, options)], env={"AUDIT_TOKEN": token})
+
+    for options, ids in [([], "ab"), (["--meta", "k=值", "--not-failed"], "a"), (["--failed"], "")]:
+        result = export(reader, *options)
+        found = "".join(json.loads(line)["event_id"] for line in result.stdout.splitlines())
+        assert (result.exit_code, found) == (0, ids)
+    assert export(reader, "--format", "csv").stdout.count("\n") == 3
+    for token, cause in [(writer, "HTTP 403"), ("wrong", "Check AUDIT_TOKEN")]:
+        result = export(token, "-o", tmp_path / "logs.jsonl")
+        assert (result.exit_code, cause in result.stderr) == (1, True)
+
+    def breaks_off(logs, zone):
+        yield b"x" * 200_000
+        raise ConnectionError
+
+    monkeypatch.setitem(FORMATS, "jsonl", FORMATS["jsonl"]._replace(write=breaks_off))
+    assert "broke off" in export(reader, "-o", tmp_path / "logs.jsonl").stderr
+    assert list(tmp_path.glob("l[oa]*")) == []
