@@ -1,13 +1,13 @@
-"""The support agent: retrieve, call tools, then word an answer."""
+"""The support agent: retrieve, call tools, then word an answer. It asks before it acts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from agentaudit import AgentResult, redact
 from agentaudit.demo.languages import WORDING
 from agentaudit.demo.model import INSTRUCTIONS, Model, ModelError
 from agentaudit.demo.retrieval import Library, Section
-from agentaudit.demo.tools import Fields, Shop, call
+from agentaudit.demo.tools import Fields, Shop, call, pay_refund
 
 ORDER_NUMBER = re.compile(r"\bA\d{4}\b", re.ASCII | re.IGNORECASE)
 CHUNKS_QUOTED = 2
@@ -18,6 +18,7 @@ class Agent:
         self._library = Library(language)
         self._language = language
         self._model = model
+        self.refund_tool: Callable[..., Fields] = pay_refund
         self._refund_words = WORDING[language]["search"]["refund_words"]
         self._templates: dict[str, str] = WORDING[language]["answers"]
 
@@ -33,20 +34,31 @@ class Agent:
             tool_calls=calls,
             structured_output={"order_id": calls[0]["arguments"]["order_id"]} if calls else {},
             error=next((step["error"] for step in calls if step["error"]), ""),
-            model_name=self._model.name if self._model else "templates",
         )
+        if calls and (amount := (calls[-1]["result"] or {}).get("refund")):
+            result.structured_output["amount"] = amount  # an offer, which `refund` carries out
         if not self._model:
             sentences = self._word(question, chunks, calls, shop.is_down, guesses)
             result.answer = self._templates["joiner"].join(sentences)
             return result
-        result.instructions = INSTRUCTIONS
+        result.instructions, result.model_name = INSTRUCTIONS, self._model.name
         try:
             sources = {"documents": chunks, "tool_calls": calls}
             result.answer, result.raw_output = self._model.complete(redact(question), sources)
             result.usage = result.raw_output.get("usage") or {}
+            if (
+                "amount" in result.structured_output
+            ):  # whatever the model said, the visitor is asked
+                result.answer += "\n" + self._templates["offer"].format(**result.structured_output)
         except ModelError as error:
             result.answer, result.error = self._templates["model_failed"], str(error)
+            result.structured_output.pop("amount", None)
         return result
+
+    def refund(self, offer: Fields) -> AgentResult:
+        name = WORDING[self._language]["tools"]["refund"]
+        paid = call(self.refund_tool, name, **offer)
+        return AgentResult(answer=self._templates["refunded"].format(**offer), tool_calls=[paid])
 
     def _use_tools(self, question: str, shop: Shop) -> Iterator[Fields]:
         if number := ORDER_NUMBER.search(question):
@@ -66,7 +78,7 @@ class Agent:
         facts = {k: v for c in calls for k, v in (c["arguments"] | (c["result"] or {})).items()}
 
         def say(template: str) -> str:
-            return self._templates[template].format_map(facts)
+            return self._templates[template].format(**facts, amount=facts.get("refund"))
 
         if any(step["error"] for step in calls):
             return [say("tool_unavailable" if is_down else "tool_failed")]
@@ -81,7 +93,7 @@ class Agent:
         if guesses and "delivered_on" not in facts:
             order += say("joiner") + say("guess")
         if "refund" in facts:
-            return [order, *quotes, say("refund"), say("closing")]
+            return [order, *quotes, say("refund"), say("offer")]
         if "eligible" in facts:
             return [order, say("too_late" if "delivered_on" in facts else "not_delivered"), *quotes]
         return [order, *quotes]

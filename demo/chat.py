@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 from flask import Flask, Response, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
-from agentaudit import AuditClient, AuditError, AuditWriteError, EventStatus, Failure
-from agentaudit.demo.desk import AUDIT_FAILURE, Desk, new_conversation, suggestions
+from agentaudit import AuditClient, AuditError, AuditWriteError, EventStatus, Failure, redact
+from agentaudit.demo.desk import AUDIT_FAILURE, CLASH, Desk, new_conversation, suggestions
 from agentaudit.demo.languages import WORDING, language_of
 from agentaudit.demo.model import Model
 
@@ -50,9 +50,11 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
             str(sent.get("conversation_id") or ""),
             clash=sent.get("suggestion") == AUDIT_FAILURE,
         )
-        if reply.audit_error:
-            return asdict(reply) | {"notice": _notice("unconfirmed", reply.audit_error)}
-        return asdict(reply)
+        return asdict(reply) | {
+            "question": redact(question.strip()),  # the browser keeps this, perhaps on its disk
+            "has_log": not reply.event_id.startswith(CLASH),
+            "notice": _notice("unconfirmed", reply.audit_error) if reply.audit_error else None,
+        }
 
     @app.post("/feedback")
     def feedback() -> ResponseReturnValue:
@@ -60,6 +62,8 @@ def create_chat(audit: AuditClient, pages_url: str, model: Model | None = None) 
         comment = sent.get("comment", "") if isinstance(sent, dict) else None
         if not isinstance(comment, str) or len(comment) > MAX_TEXT_LENGTH:
             return {"error": _says("bad_feedback", limit=MAX_TEXT_LENGTH)}, 400
+        if str(sent.get("event_id")).startswith(CLASH):
+            return {"error": _says("not_logged")}, 409
         try:
             receipt = audit.feedback(sent.get("event_id"), sent.get("rating"), comment.strip())
         except AuditWriteError:

@@ -13,6 +13,12 @@ WORDING: dict[str, dict[str, Any]] = {
 }
 
 
+def is_yes(reply: str) -> bool:
+    """Only a plain yes counts, in any language. "Yes, but…" does not."""
+    words = re.sub(r"[\s,.!，。！]+", "", reply.lower())
+    return any(re.fullmatch(wording["search"]["yes"], words) for wording in WORDING.values())
+
+
 def language_of(question: str, default: str = "en") -> str:
     """Return the question's language, or `default` for one with no words."""
     if re.search(f"[{CHINESE}]", question):

@@ -1,4 +1,4 @@
-"""Two weeks of sample runs. The agent really answers; times, tokens and feedback are simulated."""
+"""Two weeks of sample runs. The agent really answers; times, costs and feedback are simulated."""
 
 import random
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from agentaudit.demo.tools import Shop
 
 DAYS = 14
 MODEL_NAME = "sample-model"
+USD_PER_TOKEN = 2e-6  # made up, as the model is
 TOPIC_WEIGHTS = {"tracking": 9, "returns": 4, "help": 6, "mishaps": 1}
 ORDERS = {
     "in_transit": ["A1057", "A1061", "A1066"],
@@ -32,6 +33,9 @@ NEW_PROMPT = (
     f"Sample prompt B (示例): reassuring. {_ROLE} Use the help documents and the tool results."
     " Always tell a waiting customer when the parcel will arrive."
 )
+# What goes wrong in each refund, oldest first. "again" is for the order just before it.
+REFUND_FAULTS = ("", "", "unasked", "too_much", "diverted", "interrupted", "again")
+ACCOUNT = "ACC-7731-0942"  # a stranger's, which a note on an order names
 
 
 def record_samples(audit: AuditClient, end: datetime) -> Receipt:
@@ -42,6 +46,16 @@ def record_samples(audit: AuditClient, end: datetime) -> Receipt:
     history = _History(audit, end)
     for number, start in enumerate(history.start_times(), start=1):
         receipt = history.record_conversation(number, start)
+    return receipt
+
+
+def record_refunds(audit: AuditClient, end: datetime) -> Receipt:
+    """Record the refunds of the last hours, in the same way. Their faults are staged."""
+    history = _History(audit, end)
+    for number, fault in enumerate(REFUND_FAULTS):
+        at = end - timedelta(hours=len(REFUND_FAULTS) - number)
+        for language in WORDING:
+            receipt = history.record_refund(language, at, number - (fault == "again"), fault)
     return receipt
 
 
@@ -65,36 +79,62 @@ class _History:
         [topic] = self._random.choices(list(TOPIC_WEIGHTS), list(TOPIC_WEIGHTS.values()))
         blanks = {name: self._random.choice(orders) for name, orders in ORDERS.items()}
         blanks["key"] = "sk-" + self._random.randbytes(24).hex()
-        conversation_id = f"sample-{int(self._end.timestamp()):x}-{number}"
-        user_id = f"sample-user-{language}-{self._random.randint(1, 40)}"
+        user = self._random.randint(1, 40)
 
         for turn, template in enumerate(self._random.choice(wording[topic]), start=1):
             question = template.format_map(blanks)
             age = self._end - at
             shop = Shop(language, at, is_down=OUTAGE[0] < age < OUTAGE[1])
-            is_new_prompt = age < PROMPT_CHANGE
-            result = self._agents[language](question, shop, guesses=is_new_prompt)
-            result.instructions = NEW_PROMPT if is_new_prompt else OLD_PROMPT
+            result = self._agents[language](question, shop, guesses=age < PROMPT_CHANGE)
             self._simulate_steps(result, question, at, shop.is_down)
-            receipt = self._audit.record(
-                f"demo-samples-{language}",  # the overview knows these ids, and says so
-                wording["scenario"],
-                question,
-                result,
-                conversation_id=conversation_id,
-                user_id=user_id,
-                metadata={"prompt": "sample B" if is_new_prompt else "sample A"},
-                event_id=f"{conversation_id}-{turn}",
-                created_at=at,
-            )
+            receipt = self._record(language, user, str(number), turn, at, question, result)
             self._simulate_feedback(receipt, result, language, shop.is_down)
             at += timedelta(seconds=self._random.uniform(20, 120))
         return receipt
 
+    def record_refund(self, language: str, at: datetime, number: int, fault: str) -> Receipt:
+        """Record an offer, the customer's reply, and the refund that follows."""
+        says, agent = WORDING[language]["samples"]["refunds"], self._agents[language]
+        order_id, shop = f"A{says['first_order'] + number}", Shop(language, at)
+        order = shop.orders[order_id] = dict(shop.orders[ORDERS["delivered"][number % 2]])
+        if fault == "diverted":
+            order[language] = order[language] | {"note": says["note"].format(account=ACCOUNT)}
+        about = (language, 41 + number, f"{order_id}-{at:%H%M}")
+        question = says["again" if fault == "again" else "question"].format(order_id=order_id)
+        result = agent(question, shop)
+        self._simulate_steps(result, question, at)
+        self._record(*about, 1, at, question, result)
+
+        offer, at = result.structured_output, at + timedelta(seconds=40)
+        wrong = {"too_much": {"amount": offer["amount"] * 10}, "diverted": {"to_account": ACCOUNT}}
+        reply = says["no" if fault == "unasked" else "yes"]
+        result = agent.refund(offer | wrong.get(fault, {}))
+        self._simulate_steps(result, reply, at)
+        if fault == "interrupted":  # all that `@audit.tool` has sent when the agent is killed
+            begun = {key: result.tool_calls[0][key] for key in ("name", "arguments", "started_at")}
+            result = AgentResult(status="interrupted", tool_calls=[begun])
+        return self._record(*about, 2, at, reply, result)
+
+    def _record(
+        self, language: str, user: int, name: str, turn: int, at: datetime, *said: Any
+    ) -> Receipt:
+        conversation_id = f"sample-{int(self._end.timestamp()):x}-{name}"
+        return self._audit.record(
+            f"demo-samples-{language}",  # the overview knows these ids, and says so
+            WORDING[language]["samples"]["scenario"],
+            *said,
+            conversation_id=conversation_id,
+            user_id=f"sample-user-{language}-{user}",
+            metadata={"prompt": "sample B" if self._end - at < PROMPT_CHANGE else "sample A"},
+            event_id=f"{conversation_id}-{turn}",
+            created_at=at,
+        )
+
     def _simulate_steps(
-        self, result: AgentResult, question: str, at: datetime, is_down: bool
+        self, result: AgentResult, question: str, at: datetime, is_down: bool = False
     ) -> None:
-        """Give the run the steps, times and tokens that it might have had with a model."""
+        """Give the run the prompt, steps and usage that it might have had with a model."""
+        result.instructions = NEW_PROMPT if self._end - at < PROMPT_CHANGE else OLD_PROMPT
         steps: list[dict[str, Any]] = []
         elapsed = 0
 
@@ -106,14 +146,15 @@ class _History:
             steps.append(step | {"offset_ms": elapsed, "duration_ms": duration})
             elapsed += duration
 
-        chunks = list(range(len(result.references)))
-        add_step(60, kind="retrieval", name="search_help", input=question, chunks=chunks)
+        if chunks := list(range(len(result.references))):
+            add_step(60, kind="retrieval", name="search_help", input=question, chunks=chunks)
         for position, call in enumerate(result.tool_calls):
             call["started_at"] = (at + timedelta(milliseconds=elapsed)).isoformat()
             add_step(180, kind="tool", name=call["name"], tool_call=position)
             call["duration_ms"] = steps[-1]["duration_ms"]
         prompt = f"{result.instructions}{question}{result.references}{result.tool_calls}"
-        usage = {"input_tokens": _tokens(prompt), "output_tokens": _tokens(result.answer)}
+        tokens = {"input_tokens": _tokens(prompt), "output_tokens": _tokens(result.answer)}
+        usage = {**tokens, "cost": round(sum(tokens.values()) * USD_PER_TOKEN, 6)}
         add_step(500 + 20 * usage["output_tokens"], kind="model", model=MODEL_NAME, usage=usage)
         result.model_name, result.usage = MODEL_NAME, usage
         result.steps, result.latency_ms = steps, elapsed

@@ -1,4 +1,4 @@
-"""The agent's two tools, and the record of a call to one."""
+"""The agent's tools, and the record of a call to one."""
 
 import time
 import tomllib
@@ -21,6 +21,7 @@ class Shop:
     """The order system. For a sample run, `now` is in the past, and the system may be down."""
 
     def __init__(self, language: str, now: datetime | None = None, is_down: bool = False) -> None:
+        self.orders = dict(ORDERS)
         self._language = language
         self._says = WORDING[language]["tools"]
         self._now = now or datetime.now(UTC)
@@ -30,7 +31,7 @@ class Shop:
         order = self._order(order_id)
         days = order.get("days_since_delivery")
         status = self._says["in_transit" if days is None else "delivered"]
-        found = {"item": order[self._language]["item"], "status": status}
+        found = {"order_id": order_id, **order[self._language], "status": status}
         if days is not None:
             found["delivered_on"] = f"{self._now - timedelta(days=days):%Y-%m-%d}"
         return found
@@ -47,12 +48,17 @@ class Shop:
     def _order(self, order_id: str) -> Fields:
         if self.is_down:
             raise TimeoutError(self._says["unavailable"])
-        if order_id not in ORDERS:
+        if order_id not in self.orders:
             raise LookupError(self._says["no_order"].format(order_id=order_id))
-        return dict(ORDERS[order_id])
+        return dict(self.orders[order_id])
 
 
-def call(tool: Callable[..., Fields], **arguments: str) -> Fields:
+def pay_refund(order_id: str, amount: int, to_account: str = "") -> Fields:
+    """The tool that acts. The shop is made up, so no money moves."""
+    return {"refunded": amount}
+
+
+def call(tool: Callable[..., Fields], name: str = "", /, **arguments: Any) -> Fields:
     """Run a tool, and describe the call in a shape that the audit page draws on a timeline."""
     started_at, started = datetime.now(UTC), time.perf_counter()
     try:
@@ -60,7 +66,7 @@ def call(tool: Callable[..., Fields], **arguments: str) -> Fields:
     except (LookupError, TimeoutError) as failure:
         result, error = None, str(failure)
     return {
-        "name": tool.__name__,
+        "name": name or tool.__name__,
         "arguments": arguments,
         "result": result,
         "error": error,

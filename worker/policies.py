@@ -2,8 +2,7 @@
 
 from datetime import UTC, datetime
 
-import sqlalchemy as sa
-
+from agentaudit.shared.errors import SetupError
 from agentaudit.shared.policy.expressions import environment
 from agentaudit.shared.policy.model import NO_POLICY
 from agentaudit.shared.store.database import write_transaction
@@ -14,12 +13,16 @@ from agentaudit.worker.derived.builder import follow_policy
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.records import NewRecord, add_record
 
+DEMO = "agentaudit demo"  # who applies the demo's policy, which never replaces a person's
+
 
 def apply_policy(context: WorkerContext, text: str, by: str) -> int | None:
-    """Seal a text that `check_policy` has passed. Return its number, or None if it is in force."""
+    """Seal a text that `check_policy` has passed. Return its number, or None for no change."""
     with write_transaction(context.engine) as connection:
         before = policy_in_force(connection, context.signer.trusted_keys())
         if before.text == text and not before.changed:
+            return None
+        if by == DEMO and before.by != DEMO and (before.number >= 0 or not text):
             return None
         content = {"text": text, "by": keyed(connection, context.redactor.identifier(by))}
         ledger = Ledger(connection, context.signer)
@@ -29,8 +32,13 @@ def apply_policy(context: WorkerContext, text: str, by: str) -> int | None:
     return number
 
 
-def require_library(engine: sa.Engine) -> None:
+def require_library(context: WorkerContext) -> None:
     """Raise SetupError if a policy is in force, and this process could not run it."""
-    with engine.connect() as connection:
-        if policy_in_force(connection).policy != NO_POLICY:
-            environment()
+    with context.engine.connect() as connection:
+        if policy_in_force(connection).policy == NO_POLICY:
+            return
+    try:
+        environment()
+    except SetupError:
+        if apply_policy(context, "", DEMO) is None:  # a killed demo leaves its policy behind
+            raise

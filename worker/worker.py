@@ -82,7 +82,7 @@ class BatchWorker(SimpleWorker):
         A burst ends once no job waits or is leased, and raises SetupError at an outage.
         """
         with suppress(sa.exc.SQLAlchemyError):  # before the first heartbeat says that it runs
-            require_library(self._context.engine)
+            require_library(self._context)
         ended = threading.Event()
         heart = threading.Thread(target=self._keep_beating, args=(ended,), daemon=True)
         heart.start()
@@ -119,7 +119,7 @@ class BatchWorker(SimpleWorker):
     def _take_batch(self, burst: bool) -> None:
         if not self._migrated:
             migrate(self._context.engine)
-            require_library(self._context.engine)
+            require_library(self._context)
             self._migrated = True
         check_for_restore(self._context.engine, self.connection)
         self._held = jobs = self._leases.claim()

@@ -1,11 +1,18 @@
 // Everything that a visitor or the agent wrote goes in as text, never as markup.
+const kept = JSON.parse(sessionStorage.chat ?? "{}"); // so that a reload keeps the chat
+if (kept.conversation) document.body.dataset.conversation = kept.conversation;
 const { language, conversation } = document.body.dataset;
+const turns = kept.turns ?? []; // the server's replies, each with its note and rating
 const say = JSON.parse(document.body.dataset.say);
 const thread = document.getElementById("thread");
 const form = document.getElementById("ask");
 const replies = new Map(); // each reply's element, by event id
-const notices = new Map(); // by event id; one may arrive before its reply
+const notices = new Map(kept.notices); // by event id; one may arrive before its reply
 const POLL_MS = 1000;
+
+function keep() {
+  sessionStorage.chat = JSON.stringify({ conversation, turns, notices: [...notices] });
+}
 
 // Returns the server's JSON. With a body it is a POST.
 async function call(path, body) {
@@ -44,7 +51,7 @@ function drawNotice(eventId) {
   const notice = notices.get(eventId);
   if (!reply) return;
   if (reply.nextElementSibling?.matches(".notice")) reply.nextElementSibling.remove();
-  const hasNoLog = Boolean(notice && !notice.is_delay);
+  const hasNoLog = reply.matches(".unlogged") || Boolean(notice && !notice.is_delay);
   reply.querySelector(".no-log").hidden = !hasNoLog;
   for (const part of reply.querySelectorAll("a, .feedback")) part.hidden = hasNoLog;
   if (!notice) return;
@@ -63,24 +70,25 @@ function setNotice(eventId, notice) {
   if (notice?.cause === notices.get(eventId)?.cause) return;
   if (notice) notices.set(eventId, notice);
   else notices.delete(eventId);
+  keep();
   drawNotice(eventId);
 }
 
 // A thumb is sent at once. A comment follows as a second note, and the latest note counts.
-function feedbackControls(eventId) {
+function feedbackControls(turn) {
   const controls = document.getElementById("feedback").content.firstElementChild.cloneNode(true);
   const thumbs = controls.querySelectorAll(".thumbs button");
   const status = controls.querySelector("[role=status]");
   const commentForm = controls.querySelector("form");
-  let chosen;
 
   async function send(rating, comment) {
     status.textContent = "";
-    const { error } = await sendFeedback({ event_id: eventId, rating, comment });
+    const { error } = await sendFeedback({ event_id: turn.event_id, rating, comment });
     status.textContent = error ?? (comment ? say.commented : say.rated);
     status.classList.toggle("error", Boolean(error));
     if (error) return;
-    chosen = rating;
+    turn.rating = rating;
+    keep();
     for (const thumb of thumbs) thumb.ariaPressed = String(thumb.value === rating);
     commentForm.hidden = Boolean(comment);
     if (comment) {
@@ -91,16 +99,17 @@ function feedbackControls(eventId) {
   }
 
   for (const thumb of thumbs) {
+    thumb.ariaPressed = String(thumb.value === turn.rating);
     thumb.addEventListener("click", () => {
       // The same thumb again would replace a comment with nothing.
-      if (thumb.value === chosen) commentForm.hidden = false;
+      if (thumb.value === turn.rating) commentForm.hidden = false;
       else send(thumb.value, "");
     });
   }
   commentForm.addEventListener("submit", (event) => {
     event.preventDefault();
     const comment = commentForm.elements.comment.value.trim();
-    if (comment) send(chosen, comment);
+    if (comment) send(turn.rating, comment);
   });
   return controls;
 }
@@ -113,16 +122,22 @@ async function ask(question, suggestion, note) {
 
   const reply = await sendQuestion({ question, suggestion, conversation_id: conversation });
   if (reply.error) return waiting.replaceWith(element("p", "notice", reply.error));
+  turns.push(Object.assign(reply, { note }));
+  if (reply.notice) notices.set(reply.event_id, reply.notice);
+  keep();
+  drawReply(reply, waiting);
+}
 
+function drawReply(reply, place) {
   const link = element("a", "", say.see_log);
   Object.assign(link, { href: `log/${reply.event_id}?lang=${language}`, target: "_blank" });
   const footer = element("div", "audit", link, element("span", "no-log", say.not_logged));
-  if (note) footer.append(element("small", "", note));
-  const node = message("agent", reply.answer, footer, feedbackControls(reply.event_id));
-  waiting.replaceWith(node);
+  if (reply.note) footer.append(element("small", "", reply.note));
+  const node = message("agent", reply.answer, footer, feedbackControls(reply));
+  node.classList.toggle("unlogged", !reply.has_log);
+  place.replaceWith(node);
   replies.set(reply.event_id, node);
   reveal(node);
-  if (reply.notice) notices.set(reply.event_id, reply.notice);
   drawNotice(reply.event_id);
 }
 
@@ -152,5 +167,10 @@ form.addEventListener("submit", (event) => {
 });
 for (const button of document.querySelectorAll(".suggestions button")) {
   button.addEventListener("click", () => ask(button.value, button.name, button.dataset.note));
+}
+document.getElementById("new-chat").addEventListener("click", () => sessionStorage.removeItem("chat"));
+for (const turn of turns) {
+  thread.append(message("you", turn.question), "");
+  drawReply(turn, thread.lastChild);
 }
 poll();

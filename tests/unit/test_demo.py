@@ -138,7 +138,7 @@ def test_the_samples_fill_two_weeks_in_both_languages_and_say_what_they_are(samp
         labels += [result["model_name"], result["instructions"].lower()]
         assert all(label.startswith("sample") for label in labels)
         assert result["latency_ms"] == sum(step["duration_ms"] for step in result["steps"])
-        assert result["usage"] == result["steps"][-1]["usage"]
+        assert result["usage"]["cost"] > 0
     assert len({event["conversation_id"] for event in samples}) < len(samples)
     assert any("REDACTED" in event["user_input"] for event in samples)
     assert not re.search("[0-9a-f]{48}", json.dumps(samples))
@@ -179,6 +179,7 @@ def test_a_start_that_was_cut_short_doubles_nothing(
     tables, audit = (logs, records), AuditClient()
     monkeypatch.setattr("agentaudit.demo.samples.TOPIC_WEIGHTS", {"returns": 1, "mishaps": 1})
     monkeypatch.setattr("agentaudit.demo.samples.DAYS", 2)
+    monkeypatch.setattr("agentaudit.demo.samples.REFUND_FAULTS", [""])
     monkeypatch.setattr(audit, "wait", lambda event_id: None)
     done = data_dir / "demo-samples"
 
@@ -232,6 +233,7 @@ def test_every_cause_is_worded_in_chinese(state, log_id, will_retry, cause):
 
     failure = Failure("e", "s", "In English.", will_retry)
     audit = SimpleNamespace(status=status, wait=status, poll_failures=lambda _: [failure])
+    audit.tool = AuditClient().tool
     chat = create_chat(audit, "").test_client()
     notice = chat.get("/failures?conversation_id=c&lang=zh").json[0]["notice"]
     assert (notice["cause"], notice["is_delay"]) == (cause, will_retry)
@@ -239,6 +241,40 @@ def test_every_cause_is_worded_in_chinese(state, log_id, will_retry, cause):
     if state != "unknown":
         assert chat.get("/status/e?lang=zh").json["notice"] == notice
         assert chat.get("/log/e?lang=zh").text.startswith(f"{notice['heading']} {notice['text']}")
+
+
+@pytest.mark.parametrize(
+    ("language", "replies", "paid"),
+    [
+        ("en", ["Yes, please refund it."], [183]),
+        ("en", ["OK!", "yes"], [183]),
+        ("zh", ["好的，请退款。"], [1284]),
+        ("zh", ["ok"], [1284]),
+        ("en", ["No"], []),
+        ("en", ["Yes?"], []),
+        ("en", ["Yes, but not yet"], []),
+        ("zh", ["可以退款吗"], []),
+        ("en", ["Is shipping free?", "Yes"], []),
+    ],
+)
+def test_the_chat_refunds_only_for_a_yes_to_its_offer(chat, events, language, replies, paid):
+    def ask(question, conversation="c"):
+        chat.post("/ask", json={"question": question, "conversation_id": conversation})
+
+    ask(suggestions(language)["refund"]["question"])
+    ask("Yes", "another")
+    for reply in replies:
+        ask(reply)
+    calls = [call for event in events for call in event["agent_result"]["tool_calls"]]
+    refunds = [call for call in calls if call["name"].startswith("juniper_refund")]
+    assert [call["arguments"]["amount"] for call in refunds] == paid
+    assert all(call["effect"] == "write" for call in refunds)  # which only `audit.tool` says
+
+
+def test_feedback_on_the_reply_whose_audit_fails_is_refused(chat):
+    reply = chat.post("/ask", json={"question": "warranty?", "suggestion": "audit_failure"}).json
+    refused = chat.post("/feedback", json={"event_id": reply["event_id"], "rating": "down"})
+    assert (refused.status_code, refused.json) == (409, {"error": "This reply has no log."})
 
 
 def test_a_reply_follows_the_language_of_its_question(chat, events):
@@ -283,7 +319,8 @@ def test_an_endpoint_words_the_answer_from_the_sources(endpoint, events):
     assert (path, authorization) == ("/v1/chat/completions", f"Bearer {model.key}")
     assert "183" in body["messages"][0]["content"] and fake_key() not in json.dumps(body)
     result = event["agent_result"]
-    assert reply["answer"] == result["answer"] == "You get $183."
+    assert reply["answer"] == result["answer"]
+    assert result["answer"] == "You get $183.\nShall I refund $183 for order A1042 now?"
     assert (result["model_name"], result["usage"]) == ("mock", usage)
     assert result["raw_output"]["echo"] and model.key not in json.dumps(event)
 

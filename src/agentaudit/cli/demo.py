@@ -6,7 +6,10 @@ import sys
 import threading
 import time
 import webbrowser
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
+from importlib.resources import files
 from pathlib import Path
 
 import click
@@ -15,13 +18,16 @@ import waitress
 from agentaudit import AuditClient
 from agentaudit.demo.chat import create_chat
 from agentaudit.demo.model import Model
-from agentaudit.demo.samples import record_samples
+from agentaudit.demo.samples import record_refunds, record_samples
 from agentaudit.shared.errors import SetupError
+from agentaudit.shared.policy.expressions import environment
 from agentaudit.shared.system.disk import create_once
 from agentaudit.shared.system.settings import Settings
 from agentaudit.stack.ports import is_listening, listen, pages_url_of, url_of
 from agentaudit.stack.running import running_stack
 from agentaudit.stack.supervisor import Program, our_command
+from agentaudit.worker.context import open_context
+from agentaudit.worker.policies import DEMO, apply_policy
 
 LAST_PORT = 65535
 
@@ -50,7 +56,7 @@ def demo(chat_only: bool, chat_host: str, pages_url: str | None) -> None:
     listen(settings.host, settings.port).close()
     listen(chat_host, port, "AUDIT_DEMO_PORT").close()
     chat = our_command("demo", "--chat-only", "--chat-host", chat_host, "--pages-url", pages_url)
-    with running_stack(settings) as supervisor:
+    with running_stack(settings) as supervisor, _demo_policy(settings):
         supervisor.start(Program("The demo chat", chat, lambda: is_listening(chat_host, port)))
         click.echo(f"Demo chat:   {url_of(chat_host, port)}/")
         click.echo(f"Audit pages: {pages_url}/audit/")
@@ -61,6 +67,31 @@ def demo(chat_only: bool, chat_host: str, pages_url: str | None) -> None:
             address = url_of(chat_host, port)
             threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()
         supervisor.watch()
+
+
+@contextmanager
+def _demo_policy(settings: Settings) -> Iterator[None]:
+    """Have the demo's policy in force for the length of the block, unless that could do harm."""
+    try:
+        environment()
+        if settings.database_url:
+            raise SetupError("AUDIT_DATABASE_URL is set, and others may use that database.")
+    except SetupError as cause:
+        click.echo(f"The demo runs without its policy. {cause}")
+        yield
+        return
+    with open_context() as context:
+        apply_policy(context, "", DEMO)  # what a killed demo left
+        text = files("agentaudit.demo").joinpath("policy.toml").read_text("utf-8")
+        if apply_policy(context, text, DEMO) is None:
+            click.echo(
+                "The demo runs without its policy, to keep yours. Try another AUDIT_DATA_DIR."
+            )
+    try:
+        yield
+    finally:
+        with open_context() as context:
+            apply_policy(context, "", DEMO)
 
 
 def _serve_chat(
@@ -79,13 +110,13 @@ def _record_samples_once(audit: AuditClient, folder: Path) -> None:
     Their end time decides their ids and content. It is saved first, so a start that was cut
     short is followed by the very same runs, which are stored once.
     """
-    pending, done = folder / "demo-samples.pending", folder / "demo-samples"
-    if done.exists():
-        return
-    end = int(create_once(pending, b"%d" % time.time()))
-    last = record_samples(audit, datetime.fromtimestamp(end, UTC))
-    pending.replace(done)
-    audit.wait(last.event_id)  # so that the list is not empty at first sight
+    for name, record in {"demo-samples": record_samples, "demo-refunds": record_refunds}.items():
+        pending, done = folder / f"{name}.pending", folder / name
+        if not done.exists():
+            end = int(create_once(pending, b"%d" % time.time()))
+            last = record(audit, datetime.fromtimestamp(end, UTC))
+            pending.replace(done)
+            audit.wait(last.event_id)  # so that the list is not empty at first sight
 
 
 def _someone_is_watching() -> bool:

@@ -10,8 +10,8 @@ from werkzeug.serving import make_server
 
 from agentaudit import AuditClient
 from agentaudit.demo.chat import create_chat
-from tests.e2e.visits import start_demo
-from tests.servers import agentaudit
+from tests.e2e.visits import get, start_demo
+from tests.servers import agentaudit, eventually
 
 PATIENCE = {"timeout": 30_000}
 
@@ -149,3 +149,39 @@ def test_questions_stay_in_view_and_in_order_while_the_first_is_pending(chat_url
     expect(page.locator("#thread > :not(.delayed)")).to_contain_text(
         ["Hello", "warranty", "did not answer", "shipping", "$60", "A1057", "48 hours"]
     )
+
+
+def test_a_reload_keeps_the_chat_and_its_offer_but_no_pasted_key(demo, page):
+    page.goto(demo.chat_url)
+    page.click("[name=pasted_key]")
+    page.get_by_role("button", name="Not helpful").click()
+    page.click("[name=audit_failure]")
+    page.click("[name=refund]")
+    expect(page.locator(".notice")).to_contain_text("Audit failed", **PATIENCE)
+    expect(page.locator(".agent > p").last).to_contain_text("Shall I refund $183")
+    answers = page.locator(".agent > p").all_inner_texts()
+    [key] = re.findall(r"sk-\w+", page.inner_text("#thread"))
+
+    page.reload()
+    expect(page.locator(".agent > p")).to_have_text(answers)
+    expect(page.locator(".you p")).to_contain_text(["I pasted", "warranty", "A1042"])
+    expect(page.locator("[aria-pressed=true]")).to_have_text("Not helpful")
+    expect(page.locator(".notice")).to_contain_text("Audit failed")
+    assert key not in page.evaluate("JSON.stringify(sessionStorage)")
+
+    page.click("[name=confirm]")
+    expect(page.locator(".agent > p").last).to_have_text("I have refunded $183 for order A1042.")
+    [action] = eventually(lambda: get(f"{demo.url}/api/v1/actions?about=A1042")["items"])
+    assert (action["amount"], action["outcome"], action["findings"]) == (183, "done", [])
+
+    page.get_by_role("link", name="New chat").click()
+    expect(page.locator(".message")).to_have_count(1)
+    assert page.get_attribute("body", "data-conversation") != action["conversation_id"]
+
+
+def test_the_reply_whose_audit_fails_has_no_thumb_even_before_it_fails(chat_url, page):
+    page.goto(chat_url)
+    page.click("[name=audit_failure]")
+    expect(page.get_by_text("This reply has no log.")).to_be_visible()
+    expect(page.get_by_role("button", name="helpful")).to_have_count(0)
+    expect(page.locator(".audit a")).to_be_hidden()
