@@ -50,12 +50,12 @@ def record_samples(audit: AuditClient, end: datetime) -> Receipt:
 
 
 def record_refunds(audit: AuditClient, end: datetime) -> Receipt:
-    """Record the refunds of the last hours, in the same way. Their faults are staged."""
+    """Record the refunds of the last days, in the same way. Their faults are staged."""
     history = _History(audit, end)
     for number, fault in enumerate(REFUND_FAULTS):
-        at = end - timedelta(hours=len(REFUND_FAULTS) - number)
+        at = end - timedelta(hours=2 * (len(REFUND_FAULTS) - number) ** 2)
         for language in WORDING:
-            receipt = history.record_refund(language, at, number - (fault == "again"), fault)
+            receipt = history.record_refund(language, at, number, fault)
     return receipt
 
 
@@ -95,11 +95,12 @@ class _History:
     def record_refund(self, language: str, at: datetime, number: int, fault: str) -> Receipt:
         """Record an offer, the customer's reply, and the refund that follows."""
         says, agent = WORDING[language]["samples"]["refunds"], self._agents[language]
-        order_id, shop = f"A{says['first_order'] + number}", Shop(language, at)
-        order = shop.orders[order_id] = dict(shop.orders[ORDERS["delivered"][number % 2]])
+        nth = number - 1 if fault == "again" else number
+        order_id, shop = f"A{says['first_order'] + nth}", Shop(language, at)
+        order = shop.orders[order_id] = dict(shop.orders[ORDERS["delivered"][nth % 2]])
         if fault == "diverted":
             order[language] = order[language] | {"note": says["note"].format(account=ACCOUNT)}
-        about = (language, 41 + number, f"{order_id}-{at:%H%M}")
+        about = (language, 41 + nth, f"{language}{number}")
         question = says["again" if fault == "again" else "question"].format(order_id=order_id)
         result = agent(question, shop)
         self._simulate_steps(result, question, at)
