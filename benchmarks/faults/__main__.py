@@ -1,6 +1,7 @@
 """python -m benchmarks.faults --events 100000 --faults 200 --database sqlite
 
-Exits with 1 if a run with a receipt was lost, doubled or changed, or if `verify` fails.
+Exits with 1 if a run with a receipt was lost, doubled or changed, if a tool's side effect is not in
+the trail exactly once, or if `verify` fails.
 The seed fixes the faults and their lengths. Where each lands in the work is up to the scheduler.
 """
 
@@ -14,9 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.orm import Session
 
 from agentaudit.shared.queue.spool import all_spools
-from agentaudit.shared.store.tables import logs
+from agentaudit.shared.runs.linked import first_event_id
+from agentaudit.shared.store.conversations import analysis_of
+from agentaudit.shared.store.open_runs import spans
+from agentaudit.shared.store.tables import AgentAuditLog, logs
+from benchmarks.faults.acting_agent import SCENARIO
 from benchmarks.faults.agent import answer_to
 from benchmarks.faults.rig import Rig
 from tests.servers import eventually
@@ -56,6 +62,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             "seconds": round(time.monotonic() - started),
             "faults": dealt.total(),
             **compare(rig),
+            **compare_effects(rig),
             "dead_letters_replayed": causes,
             "dead_letters_left": dead_letter_causes(rig),
             "verified": rig.command("verify").returncode == 0,
@@ -80,7 +87,10 @@ def settle(rig: Rig) -> None:
         rig.heal()
         if any(spool.usage()[0] for spool in all_spools(rig.settings)):
             return False
-        return bool(json.loads(rig.command("status", "--json").stdout).get("depth") == 0)
+        status = json.loads(rig.command("status", "--json").stdout)
+        with rig.engine.connect() as connection:
+            staged = connection.scalar(sa.select(sa.func.count()).select_from(spans))
+        return bool(status.get("depth") == 0 and (not staged or status["dead_letters"]))
 
     eventually(is_at_rest, seconds=900)
 
@@ -96,7 +106,7 @@ def compare(rig: Rig) -> dict[str, Any]:
     rows, changed = Counter[str](), 0
     with rig.engine.connect() as connection:
         for question, answer in connection.execute(
-            sa.select(logs.c.user_input, logs.c.final_answer)
+            sa.select(logs.c.user_input, logs.c.final_answer).where(logs.c.scenario_id != SCENARIO)
         ):
             rows[question] += 1
             changed += answer != answer_to(question)
@@ -107,6 +117,25 @@ def compare(rig: Rig) -> dict[str, Any]:
         "lost": len(promised - rows.keys()),
         "doubled": rows.total() - len(rows),
         "changed": changed,
+    }
+
+
+def compare_effects(rig: Rig) -> dict[str, Any]:
+    """Compare what the tools wrote with the calls that count. A refused call may be missing."""
+    effects = dict(line.split()[::-1] for line in rig.effects.read_text().split("\n")[:-1])
+    counted, endings, invented = Counter[str](), Counter[str](), 0
+    with rig.engine.connect() as connection, Session(connection) as session:
+        for log in session.scalars(sa.select(AgentAuditLog).where(logs.c.scenario_id == SCENARIO)):
+            endings["late" if first_event_id(log.event_id) != log.event_id else log.status] += 1
+            for call in (log.calls[n] for n in analysis_of(connection, log).counted):
+                counted[call.arguments["payment"]] += 1
+                invented += call.outcome != "unknown" and call.arguments["payment"] not in effects
+    return {
+        "effects": Counter(effects.values()),
+        "effects_lost": sum(way == "kept" and not counted[one] for one, way in effects.items()),
+        "effects_doubled": counted.total() - len(+counted),
+        "effects_invented": invented,
+        "their_runs": endings,
     }
 
 
@@ -122,8 +151,8 @@ def main() -> None:
     parser.add_argument("--keep", metavar="FOLDER", help="keep the processes' logs here")
     report = run(parser.parse_args())
     print(json.dumps(report, indent=2))
-    broken = report["lost"] or report["doubled"] or report["changed"] or not report["verified"]
-    raise SystemExit(1 if broken else 0)
+    wrong = ("lost", "doubled", "changed", "effects_lost", "effects_doubled", "effects_invented")
+    raise SystemExit(1 if any(report[name] for name in wrong) or not report["verified"] else 0)
 
 
 main()

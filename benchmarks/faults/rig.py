@@ -32,22 +32,24 @@ from tests.servers import (
 
 ROOT = Path(__file__).parents[2]
 REDIS_AGENTS = ("agent-0", "agent-1", "agent-2")
-AGENTS = (*REDIS_AGENTS, "http-client", "plain-http")
+ACTING_AGENTS = ("acts-by-redis", "acts-by-http")
+AGENTS = (*REDIS_AGENTS, *ACTING_AGENTS, "http-client", "plain-http")
 WORKERS = ("worker-0", "worker-1")
 
 
 class Rig:
     """Redis, the database and the spool share one small disk, where we may mount one.
 
-    Redis has a replica and a Sentinel, and every sender has the default settings. PostgreSQL is
-    reached through PgBouncer in transaction mode, where that is installed.
+    Redis has a replica and a Sentinel, and every sender has the default settings, but for a
+    short timeout of open runs. PostgreSQL is reached through PgBouncer in transaction mode,
+    where that is installed.
     """
 
     def __init__(
         self, cleanup: ExitStack, folder: Path, database: str, rate: float, hasty: bool, seed: int
     ) -> None:
         self.chance = random.Random(seed)
-        self.receipts = folder / "receipts"
+        self.receipts, self.effects = folder / "receipts", folder / "effects"
         self._folder, self._rate, self._hasty = folder, rate, hasty
         self._disk = folder / "disk"
         self._disk.mkdir()
@@ -77,6 +79,7 @@ class Rig:
             "data_dir": self._disk / "data",
             "redis_url": self._sentinel.url,
             "port": port,
+            "trace_timeout_seconds": 5,
         }
         self._postgres = self._pooler = None
         if database == "postgresql":
@@ -103,6 +106,7 @@ class Rig:
     def faults(self) -> dict[str, Callable[[], None]]:
         faults = {
             "kill an agent": lambda: self._kill(self.chance.choice(AGENTS)),
+            "kill agents in the middle of a run": self._kill_acting_agents,
             "kill a worker": lambda: self._kill(self.chance.choice(WORKERS)),
             "kill every worker": lambda: self._kill(*WORKERS),
             "stop a worker": lambda: self._processes[self.chance.choice(WORKERS)].terminate(),
@@ -179,7 +183,14 @@ class Rig:
     def _kill_redis_and_agent(self) -> None:
         self._redis.kill()
         self.wait()
-        self._kill(self.chance.choice(REDIS_AGENTS))
+        self._kill(self.chance.choice(REDIS_AGENTS), *ACTING_AGENTS)
+
+    def _kill_acting_agents(self) -> None:
+        """Wait for a side effect, since they may only just have been started."""
+        self.effects.touch()
+        size = self.effects.stat().st_size
+        eventually(lambda: self.effects.stat().st_size > size)
+        self._kill(*ACTING_AGENTS)
 
     def _pause_redis(self) -> None:
         self._redis.pause()
@@ -249,6 +260,9 @@ class Rig:
         elif name in WORKERS:
             hasty = [*module, "benchmarks.faults.hasty_worker"]
             command = hasty if self._hasty else [*AGENTAUDIT, "worker"]
+        elif name in ACTING_AGENTS:
+            command = [*module, "benchmarks.faults.acting_agent", f"{name}.{next(self._serial)}"]
+            command += [str(self.effects), self._server_url if name.endswith("http") else ""]
         else:
             kind = "redis" if name in REDIS_AGENTS else name
             rate = self._rate * (0.25 if name in REDIS_AGENTS else 0.125)

@@ -17,6 +17,7 @@ def test_no_run_is_lost_or_doubled(both_databases):
     code, report = harness("--database", both_databases)
     assert (code, report["lost"], report["doubled"], report["verified"]) == (0, 0, 0, True), report
     assert all(report["sends"][way] for way in ("spooled", "spooled_over_http", "http"))
+    assert report["effects"]["kept"] and report["their_runs"]["interrupted"]
 
 
 def test_it_fails_when_the_worker_acknowledges_before_the_commit():
