@@ -47,21 +47,34 @@ def _pair(listed: list[ToolCall], live: list[ToolCall]) -> dict[int, ToolCall]:
     """The result knows a call by an id that we never saw, and perhaps by another name."""
     words = cache(lambda text: tuple(_WORD.findall(text.casefold())))
 
+    shared: dict[str, set[str]] = {}  # the arguments that every call of a tool has
+    for call in (*listed, *live):
+        names = set(call.arguments) if isinstance(call.arguments, dict) else set()
+        shared[call.name] = shared.get(call.name, names) & names
+
+    def given(call: ToolCall) -> object:
+        names = sorted(shared[call.name])
+        return call.name, *(frozenset(_values(call.arguments[name])) for name in names)
+
     def ending(call: ToolCall) -> object:
         return call.outcome, () if call.error else words(call.result_text)
 
+    def fit(told: ToolCall, call: ToolCall) -> bool:
+        """Under another name, the model must have been told the call's result, or a part of it."""
+        is_same = told.name == call.name or {*words(told.result_text)} <= {*words(call.result_text)}
+        return is_same and _agree(told.arguments, call.arguments)
+
     clues: list[Clue] = [
         lambda call: (name_and_arguments(call), ending(call)),
-        lambda call: (call.name, ending(call)),
-        lambda call: (name_and_arguments(call), call.outcome),
-        lambda call: (call.name, call.outcome),
+        lambda call: (given(call), ending(call)),
+        lambda call: (given(call), call.outcome),
+        given,
         lambda call: call.name,
         lambda call: bool(call.arguments or call.result) and ending(call),
+        lambda call: bool(call.arguments and call.result) and call.outcome,
     ]
     # From the end, since a resumed run's result begins with the calls from before its pause.
-    return pair_calls(
-        listed[::-1], live[::-1], clues, lambda a, b: _agree(a.arguments, b.arguments)
-    )
+    return pair_calls(listed[::-1], live[::-1], clues, fit)
 
 
 def _agree(one: Json, other: Json) -> bool:
@@ -91,6 +104,8 @@ def _merged(listed: ToolCall, item: Json, live: ToolCall, live_item: dict[str, J
         return item | live_item
     if live.outcome not in ("unknown", listed.outcome):
         return live_item | without_empty({"id": listed.call_id, "extra": {"listed": item}})
+    if listed.name != live.name:
+        item = item | {"listed_name": listed.name}
     item = item | {name: live_item[name] for name in _LIVE_FIELDS if name in live_item}
     if not listed.arguments:
         item["arguments"] = live_item["arguments"]

@@ -33,7 +33,7 @@ class Approvals:
     def __init__(self, run: Run, paused: Run | None) -> None:
         self._run = run
         self._tools = {call.name for call in run.calls}
-        self._resumed = _requests(paused) if paused and paused.status == "paused" else []
+        self._resumed = _requests(paused) if paused else []
         waiting = [call for call in paused.calls if call.outcome == "unknown"] if paused else []
         self._continued = pair_calls(run.calls, waiting) if waiting else range(len(run.calls))
         requests = self._resumed + _requests(run)

@@ -83,7 +83,7 @@ class Analysis:
         calls = self.run.calls
         unknown = {call.position for call in calls if call.outcome == "unknown"}
         elsewhere = set(unknown) if self.run.status == "paused" else set()
-        if self.paused and self.paused.status == "paused":
+        if self.paused:
             pairs = pair_calls(calls, self.paused.calls, [by_id])
             elsewhere.update(place for place in pairs if pairs[place].outcome != "unknown")
         for log in self.linked:
@@ -94,13 +94,18 @@ class Analysis:
 
     @cached_property
     def paused(self) -> Run | None:
-        """The log whose work it may repeat: its own interrupted start, or a paused turn."""
-        if starts := [log for log in self.linked if log.id < self.run.id]:
-            return starts[-1]
-        previous = self.history.previous
+        """The turn just before it, if that was paused. Its own interrupted start is no turn."""
+        previous, own = self.history.previous, {log.id for log in self.linked}
+        if previous and previous.id in own:
+            previous = next((one for one in self.history.turns[::-1] if one.id not in own), None)
         if previous is None or previous.status != "paused":
             return None
         return self._read([previous]).get(previous.id)
+
+    @property
+    def repeated(self) -> Run | None:
+        """The log whose work it may repeat: its own interrupted start, or else the paused turn."""
+        return next((log for log in self.linked[::-1] if log.id < self.run.id), self.paused)
 
     @cached_property
     def actions(self) -> list[Action]:

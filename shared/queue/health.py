@@ -75,16 +75,17 @@ return since and redis.call('TIME')[1] - since or 0
 
 def keep_listening(settings: Settings) -> None:
     """Say for ever that a web app passes heartbeats on."""
-    redis = open_redis(settings)
     while True:
-        note_listening(redis, "web")
+        with suppress(RedisError), open_redis(settings) as redis:  # anew after a failover
+            while True:
+                note_listening(redis, "web")
+                time.sleep(1)
         time.sleep(1)
 
 
 def note_listening(redis: Redis, listener: Listener) -> None:
     """Say, every second, that heartbeats get through."""
-    with suppress(RedisError):
-        _LISTEN(redis, listener)
+    _LISTEN(redis, listener)
 
 
 def listened_seconds(redis: Redis, listener: Listener) -> int:

@@ -110,6 +110,7 @@ class Outbox:
 
         Raises AuditWriteError if the destination takes none.
         """
+        self._notice_fork()
         try:
             refused = isolate_failures(jobs, self._send_patiently, RefusedError, self._raise_outage)
             return {job.id: str(refusal) for job, refusal in refused}

@@ -205,6 +205,8 @@ PAID = {"result": "{'refunded': 'A1'}"}
         ([listed("x", {"order": "A1", "amount": 7})], ["x", "", ""]),
         ([listed(n, {"order": "A1"}, name="pay_back", **PAID) for n in "xy"], ["x", "y"]),
         ([listed(n, {"order": "A1"}, **PAID) for n in "xyz"], ["x", "y", "z"]),
+        ([listed("x", {"order": "A1"}, name="pay_back", result="Refunded")], ["", "x"]),
+        ([listed("x", {"order": "A1"}, name="cancel", result="Cancelled A1")], ["x", "", ""]),
         (["refund", "lookup"], ["", "", ""]),
     ],
 )
@@ -243,3 +245,27 @@ def test_steps_point_to_the_merged_calls(audit, events, refund, field):
     assert log.calls[1].result == "Paid back." and json.dumps(events).count("refunded") == 2
     if field == "messages":
         assert [s.input["order"] for s in log.timeline if s.kind == "tool"] == ["A0", "A1"]
+
+
+def test_a_stream_that_is_dropped_keeps_its_calls(audit, events, refund):
+    def reply():
+        with audit.run("shop", "", "a"):
+            yield refund("a")
+
+    next(reply())
+    assert orders(events) == {"a": ["a"]}
+
+
+def test_many_calls_of_one_tool_are_each_found_in_the_result(audit, events, refund):
+    with audit.run("shop") as run:
+        for number in range(120):
+            refund(f"A{number}", 5)
+        run.result = {"tool_calls": [listed(str(n), {"order": f"a{n}"}) for n in range(10)]}
+    assert [call.call_id for call in calls(events[0])] == [*"0123456789", *[""] * 110]
+
+
+def test_defaults_inside_an_argument_make_no_second_call(audit, events, refund):
+    with audit.run("shop") as run:
+        refund({"id": "A1", "currency": "USD"})
+        run.result = {"tool_calls": [listed("x", {"order": {"id": "A1"}})]}
+    assert [call.call_id for call in calls(events[0])] == ["x"]

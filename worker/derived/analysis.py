@@ -98,7 +98,7 @@ class LogAnalysis(DerivedKind[Facts]):
         analysis = analysis_of(connection, run)
         sums = Totals.of_run(
             failed=is_failure(run.status, run.error_message), latency_ms=run.latency_ms
-        ).plus(spending(run, load_prices(settings.prices), analysis.paused))
+        ).plus(spending(run, load_prices(settings.prices), analysis.repeated))
         facts = Facts(position, run.scenario_id, run.model_name, run.status, sums)
         facts.labels = dict.fromkeys(_plain_labels(run, analysis, sums), Calls())
         facts.labels |= _tool_labels(analysis)

@@ -42,7 +42,8 @@ class Selection:
         known = (sa.exists().where(column == log_id) for column in (logs.c.id, leaves.c.log_id))
         if not (is_index(log_id) and connection.scalar(sa.select(sa.or_(*known)))):
             raise AuditError(f"There is no log {log_id}.")
-        late = [other for other in linked_ids(connection, log_id) if other > log_id]
+        linked = linked_ids(connection, log_id)
+        late = linked if all(other > log_id for other in linked) else []
         return cls("log", logs.c.id.in_([log_id, *late]))
 
     @classmethod

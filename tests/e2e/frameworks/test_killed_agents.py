@@ -6,7 +6,9 @@ import subprocess
 from pathlib import Path
 
 from agentaudit.shared.runs.calls import read_tool_calls
+from tests.events import fake_key
 from tests.servers import agentaudit, eventually
+from tests.trails import files_holding
 
 PROGRAM = Path(__file__).parent / "programs" / "killed_agent.py"
 FRAMEWORKS = ("langgraph", "agents", "pydantic-ai")
@@ -48,3 +50,33 @@ def test_each_side_effect_is_in_the_trail_once(
         assert all(call.started_at for call in calls), question
         recorded += [f"{question}: {call.name}" for call in calls]
     assert sorted(recorded) == sorted(effects.read_text().splitlines())
+
+
+def test_a_slow_trace_stays_open_and_a_killed_one_has_its_arguments(
+    python, engine, redis_server, spawn, monkeypatch, tmp_path
+):
+    def ended():
+        logs = map(json.loads, agentaudit("export").stdout.splitlines())
+        return {log["status"]: log for log in logs}
+
+    monkeypatch.setenv("AUDIT_TRACE_TIMEOUT_SECONDS", "2")
+    spawn("worker")
+    command = [python, PROGRAM.with_name("own_spans.py"), f"key {fake_key()}"]
+    slow, killed = (spawn(command=command, stdin=subprocess.PIPE) for _ in range(2))
+    with engine.connect() as connection:
+        staged = "SELECT count(DISTINCT key) FROM staged_spans WHERE spans LIKE '%note%'"
+        eventually(lambda: connection.exec_driver_sql(staged).scalar() == 2)
+    killed.kill()
+    killed.communicate()
+    [(status, log)] = eventually(ended).items()
+    [call] = read_tool_calls(log["tool_calls"])
+    assert (status, log["user_input"], log["user_id"]) == ("interrupted", "Refund A1", "ann")
+    assert (call.name, call.outcome, call.arguments["note"][:4]) == ("refund", "unknown", "key ")
+
+    slow.communicate(b"\n")
+    log = eventually(lambda: ended().get("success"))
+    assert "-late-" not in log["event_id"] and log["final_answer"] == "Refunded."
+    assert [call.outcome for call in read_tool_calls(log["tool_calls"])] == ["done"]
+    [captured] = json.loads(slow.output())
+    assert captured["agent_result"]["answer"] == "Refunded."
+    assert not files_holding(tmp_path, fake_key())

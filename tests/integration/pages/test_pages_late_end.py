@@ -43,3 +43,11 @@ def test_an_agent_that_died_twice_in_one_call_made_it_twice(store, analyse, web)
         store(event(answer="", status="interrupted", tool_calls=[call]))
     analyse()
     assert tool_counts(web) == {"refund": (2, 0)}
+
+
+def test_a_resumed_run_that_ends_late_repeats_nothing(store, analyse, web):
+    chat = {"conversation_id": "c-1"}
+    paused = event("e-0", status="paused", tool_calls=[LOOKUP, REFUND], **chat)
+    store(paused, event(answer="", status="interrupted", tool_calls=[REFUND], **chat), WHOLE | chat)
+    analyse()
+    assert tool_counts(web) == {"lookup": (1, 0), "refund": (1, 1)}
