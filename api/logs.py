@@ -9,8 +9,12 @@ from agentaudit.api.lookup import find_log
 from agentaudit.api.openapi import filter_parameters, operation, text_parameter
 from agentaudit.api.replies import json_reply
 from agentaudit.api.stats import StatsReply, stats_reply
-from agentaudit.shared.checks.checks import Finding, names_of, run_checks
+from agentaudit.shared.actions.consent import Consent
+from agentaudit.shared.actions.destinations import Destination
+from agentaudit.shared.checks.checks import Finding, names_of
+from agentaudit.shared.checks.conduct import ActionReport
 from agentaudit.shared.explain import Argument, Sentence
+from agentaudit.shared.runs.calls import Effect
 from agentaudit.shared.store.integrity.checker import check_log
 from agentaudit.shared.store.queries import FilterError, Filters, Page, Summary
 from agentaudit.shared.store.queries.actions import ActionItem
@@ -37,12 +41,27 @@ class FindingReply(BaseModel):
     step: int | None = Field(description="The position of its call, as in a source.")
 
 
+class ActionReply(BaseModel):
+    step: int = Field(description="The position of its call, as in `arguments` and `findings`.")
+    tool: str
+    effect: Effect
+    is_guess: bool = Field(description="The effect follows only from the tool's name.")
+    outcome: str = Field(description="`done`, `failed`, or `unknown`: it may have happened.")
+    about: tuple[str, ...]
+    amount: float | None
+    findings: list[str]
+    consent: Consent | None = Field(description="Null if nobody asked for it or allowed it.")
+    words: str | None = Field(description="The user's, at the place that `consent` gives.")
+    untrusted: list[Destination] = Field(description="Each with the passage that gave it.")
+
+
 class Explanation(BaseModel):
     """Where the wording of each sentence of the answer came from. It does not prove truth."""
 
     sentences: list[Sentence]
     earlier_ids: list[int] = Field(description="The logs that a source's `turn` is an index into.")
     arguments: list[Argument] = Field(description="Where each id and figure of a call came from.")
+    actions: list[ActionReply]
     findings: list[FindingReply]
     not_checked: list[str] = Field(description="Rules, and findings that a gap may clear.")
     rules_not_checked: list[FindingReply] = Field(description="Each place and why.")
@@ -77,12 +96,13 @@ def get_log(log_id: int) -> Response:
 @operation(Explanation)
 def explain_log(log_id: int) -> Response:
     """Trace each sentence of a log's answer to its sources, earlier turns included."""
-    analysis = log_reader().analysis(find_log(log_id))
-    findings, history = run_checks(analysis), analysis.history
+    report = log_reader().report(find_log(log_id))
+    analysis, findings, history = report.analysis, report.findings, report.analysis.history
     reply = Explanation.model_construct(
         sentences=analysis.sentences,
         earlier_ids=[turn.id for turn in history.turns],
         arguments=analysis.arguments,
+        actions=list(map(_action_reply, report.actions)),
         findings=[_finding_reply(one) for one in findings if one.checked],
         rules_not_checked=[_finding_reply(one) for one in findings if one.obstacle],
         not_checked=names_of(findings, checked=False),
@@ -112,6 +132,20 @@ def export_actions() -> Response:
     refuse_unknown_names(database(), filters)  # before the download begins
     return export_reply(
         "actions", "csv", lambda reader: actions_csv(reader.stream_actions(filters), filters.zone)
+    )
+
+
+def _action_reply(one: ActionReport) -> ActionReply:
+    call = one.action.call
+    return ActionReply(
+        **vars(one.action),
+        step=call.position,
+        tool=call.name,
+        outcome=call.outcome,
+        findings=names_of(one.findings),
+        consent=one.consent,
+        words=one.words.text if one.words else None,
+        untrusted=[Destination(to.text, to.quote.source) for to in one.untrusted if to.quote],
     )
 
 

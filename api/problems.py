@@ -111,7 +111,8 @@ def is_for_programs() -> bool:
     if not f"{request.path}/".startswith(_FOR_PROGRAMS):
         return False
     has_token = request.headers.get("Authorization", "").lower().startswith("bearer")
-    return has_token or request.accept_mimetypes.best != "text/html"
+    accepted = request.accept_mimetypes
+    return has_token or accepted["text/html"] <= accepted["application/json"]
 
 
 def error_response(error: Exception) -> Response:

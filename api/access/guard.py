@@ -205,8 +205,12 @@ def _unauthorized(sent_one: bool) -> Problem:
 
 
 def _page_to_return_to() -> str:
-    """Return the page that was asked for or, for a download or a form, the page that it is on."""
-    if request.method not in _SAFE_METHODS or request.path.startswith("/api/"):
+    """Return the page that was asked for or, for a download or a form, the page that it is on.
+
+    A review's own address stays, since its page then says that the review was not kept.
+    """
+    is_form = request.method not in _SAFE_METHODS and request.endpoint != "pages.post_review"
+    if is_form or request.path.startswith("/api/"):
         referrer = (request.referrer or "").partition("://")[2]
         if referrer.startswith(f"{request.host}/"):
             return referrer.removeprefix(request.host)

@@ -9,6 +9,7 @@ from flask import g
 from agentaudit.shared.access.record import Action, Extent
 from agentaudit.shared.checks.analysis import Analysis
 from agentaudit.shared.checks.checks import rule_findings
+from agentaudit.shared.checks.conduct import RunReport
 from agentaudit.shared.policy.model import PolicyRule, fits
 from agentaudit.shared.runs.conversation import Turn
 from agentaudit.shared.store.conversations import analysis_of
@@ -101,6 +102,13 @@ class NotingReader(LogReader):
             places |= analysis.evaluator.quoted
         note_shown([analysis.history.turns[place].id for place in places], "list")
         return analysis
+
+    def report(self, log: AgentAuditLog) -> RunReport:
+        """Return a log's findings and actions, which quote earlier turns too."""
+        report = RunReport(self.analysis(log))
+        quoted = {quote.log_id for action in report.actions for quote in action.quotes}
+        note_shown(quoted - {log.id}, "list")
+        return report
 
     def turns_around(self, log: AgentAuditLog) -> list[Summary]:
         turns = super().turns_around(log)

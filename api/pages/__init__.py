@@ -15,8 +15,10 @@ from agentaudit.api.pages import (  # noqa: F401 (importing a routes module regi
 )
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.markdown import preview
-from agentaudit.api.pages.marking import plain, with_matches
+from agentaudit.api.pages.marking import plain, split_at, with_matches
+from agentaudit.shared.checks.conduct import gist_of
 from agentaudit.shared.store.facts import label_value
+from agentaudit.shared.values.aliases import display
 
 
 def init_app(app: Flask) -> None:
@@ -27,10 +29,9 @@ def init_app(app: Flask) -> None:
     jinja.install_gettext_callables(  # type: ignore[attr-defined]  # the extension adds it
         preferences.translate, preferences.translate_plural, newstyle=True
     )
-    jinja.filters.update(humanize.FILTERS, plain=plain, with_matches=with_matches)
-    jinja.filters.update(
-        unmarked=preview, error_causes=humanize.error_causes, label_value=label_value
-    )
+    jinja.filters.update(humanize.FILTERS, plain=plain, with_matches=with_matches, unmarked=preview)
+    jinja.filters.update(error_causes=humanize.error_causes, label_value=label_value)
+    jinja.filters.update(gist=gist_of, split_at=split_at, display=display)
     jinja.globals.update(preferences.GLOBALS, **policy_routes.GLOBALS)
     jinja.globals["N_"] = str  # marks a message that is translated later, as in gettext
     app.extensions["agentaudit.queue_monitor"] = list_routes.QueueMonitor()

@@ -14,7 +14,8 @@ from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.reviews import notes_of, take_sent_reviews
 from agentaudit.api.pages.sources import Card, Sources
 from agentaudit.api.problems import Problem
-from agentaudit.shared.checks.analysis import MAX_ANSWER_LENGTH, Analysis
+from agentaudit.shared.checks.analysis import MAX_ANSWER_LENGTH
+from agentaudit.shared.checks.conduct import RunReport
 from agentaudit.shared.evidence.omission import Omission
 from agentaudit.shared.runs.conversation import Conversation, Turn
 from agentaudit.shared.store.holds import holds_on
@@ -38,7 +39,6 @@ class TurnView:
     question: str
     answer: Markup
     answer_left_out: int
-    analysis: Analysis | None = None
     sources: Sources | None = None
 
     @property
@@ -145,18 +145,18 @@ def _read_turns(turns: list[Turn], wanted_id: int) -> list[TurnView]:
     found = log_reader().whole_turns(turns)
     first = next((n for n, log in enumerate(found) if log.id == wanted_id), 0)
     deadline = time.thread_time() + MAX_ANALYSIS_SECONDS
-    analyses = {}
+    reports = {}
     for log in found[first:] + found[:first][::-1]:
         log.integrity = states.get(log.id, "unchecked")
         if log.id == wanted_id or time.thread_time() < deadline:
-            analyses[log.id] = log_reader().analysis(log)
-    changed = changed_turns(*analyses.values())
-    return [_draw_turn(log, analyses.get(log.id), changed) for log in found]
+            reports[log.id] = log_reader().report(log)
+    changed = changed_turns(*(report.analysis for report in reports.values()))
+    return [_draw_turn(log, reports.get(log.id), changed) for log in found]
 
 
-def _draw_turn(log: AgentAuditLog, analysis: Analysis | None, changed: list[int]) -> TurnView:
+def _draw_turn(log: AgentAuditLog, report: RunReport | None, changed: list[int]) -> TurnView:
     question, answer = without_attachments(log.user_input), without_attachments(log.final_answer)
-    sources = Sources(analysis, changed) if analysis else None
+    sources = Sources(report, changed) if report else None
     statements = sources.statements if sources else []
     html = draw_answer(answer[:MAX_ANSWER_LENGTH], statements, url_for(".detail", log_id=log.id))
-    return TurnView(log, question, html, len(answer[MAX_ANSWER_LENGTH:]), analysis, sources)
+    return TurnView(log, question, html, len(answer[MAX_ANSWER_LENGTH:]), sources)

@@ -68,9 +68,9 @@ class DetailView:
 def build_detail_view(log: AgentAuditLog, finding: str = "") -> DetailView:
     """Analyse a log and draw its parts. The page opens at the named finding, if the log has it."""
     parts = {name: without_base64(getattr(log, name)) for name in PARTS}
-    analysis = log_reader().analysis(log)
-    shown = analysis.run
-    sources = Sources(analysis, changed_turns(analysis))
+    report = log_reader().report(log)
+    analysis, shown = report.analysis, report.analysis.run
+    sources = Sources(report, changed_turns(analysis))
     sources.draw()
     focus = sources.findings.get(finding, "")
     answer = shown.final_answer[:MAX_ANSWER_LENGTH]
@@ -82,7 +82,7 @@ def build_detail_view(log: AgentAuditLog, finding: str = "") -> DetailView:
         answer=draw_answer(answer, sources.statements, focus=focus),
         answer_left_out=len(shown.final_answer) - len(answer),
         sources=sources,
-        steps=build_step_list(shown, sources),
+        steps=build_step_list(analysis, sources),
         timeline=call_timeline(shown, sources.calls),
         focus=focus,
         stored={name: _stored(value) for name, value in parts.items() if not _is_empty(value)},

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, urlencode
 from flask import Response, abort, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from agentaudit.api.context import database, log_reader, services
+from agentaudit.api.context import caller, database, log_reader, services
 from agentaudit.api.lookup import DeletedError, ErasedError, find_log
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.detail import PARTS, build_detail_view
@@ -53,6 +53,7 @@ def render_detail(log: AgentAuditLog, rejected: RejectedReview | None = None) ->
     view = build_detail_view(log, request.args.get("finding", ""))
     turns = reader.turns_around(log)
     sent = take_sent_reviews(log.id)  # first, so that a review just stored is among the notes
+    notes = notes_of({log.id, *(turn.id for turn in turns)})
     return render_template(
         "detail.html",
         view=view,
@@ -61,7 +62,8 @@ def render_detail(log: AgentAuditLog, rejected: RejectedReview | None = None) ->
         turns=turns,
         trace=trace_notices(log, database()),
         holds=holds_on(database(), services().keys(), [log.id]),
-        log_notes=notes_of([log.id])[log.id],
+        log_notes=notes[log.id],
+        notes_by_log=notes,
         sent=sent,
         rejected=rejected,
         next_url=next_to_review(log),
@@ -70,9 +72,14 @@ def render_detail(log: AgentAuditLog, rejected: RejectedReview | None = None) ->
 
 
 def next_to_review(log: AgentAuditLog) -> str | None:
-    """Return where a reviewer goes after this run. `queue` holds the filters of their list."""
-    if not request.args.get("queue"):
+    """Return where a reviewer goes after this run.
+
+    `queue` holds the filters of their list, and `back` its run that they left to look at this one.
+    """
+    if not (request.args.get("queue") and caller().may_review):
         return None
+    if (back := request.args.get("back", log.id, int)) != log.id:
+        return url_for(".detail", log_id=back, queue=request.args["queue"])
     cursor = cursor_at(position_of(log.created_at, log.id), newer=False)
     query = [*parse_qsl(request.args["queue"]), ("cursor", cursor)]
     return f"{url_for('.review_next')}?{urlencode(query)}"

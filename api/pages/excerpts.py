@@ -15,10 +15,12 @@ OPENING = 260  # and at the start of a text with no passage
 MIN_FOLD_LENGTH = 300
 MAX_BRIEF_LENGTH = 64  # a value this short is marked as a whole row
 MAX_DEPTH = 6
+_MAX_RECORD = 5000  # characters in which its name is looked for
 
 _ROW = re.compile(r'( *)(?:"([^"\\]*+(?:\\.[^"\\]*+)*+)": )?(.*?),?$', re.MULTILINE)
 _OUTER_BRACKETS = re.compile(r"[\[{]\n(?:  \{\n)?")
 _LIST_START = re.compile(r"^( *)(.*)\[$", re.MULTILINE)
+_NAMING_FIELD = re.compile(r"(?i)(?:\b|_)(?:id|number|name|title|code|sku)$|[号名称]$")
 _ESCAPE = re.compile(r'\\(["\\nrt])')
 _ESCAPED = {"n": "\n", "r": "", "t": "\t"}
 _BREAK = re.compile(r"\n|[。！？；]|[.!?] ")
@@ -70,7 +72,7 @@ class Excerpt:
         done = 0
         for start, end in self._windows(highlights):
             yield from self._fold(done, start)
-            yield Block("shown", end - start, self._html(start, end))
+            yield Block("shown", end - start, self._record(start, end) + self._html(start, end))
             done = end
         yield from self._fold(done, len(self._text))
 
@@ -113,6 +115,14 @@ class Excerpt:
             return Markup().join(self._rows(start, end))
         return self._marked(start, end)
 
+    def _record(self, start: int, end: int) -> Markup:
+        """Name what the rows after a fold belong to, or they would read as the last record's."""
+        names = list(_names_around(self._text, start, end)) if self.fields and start else []
+        if not names:
+            return Markup()
+        row = Markup('<div class="row record"><span class="key">{}</span></div>')
+        return row.format(Markup(" › ").join(map(self._shown, names)))
+
     def _rows(self, start: int, end: int) -> Iterator[Markup]:
         brackets = _OUTER_BRACKETS.match(self._text)
         outermost = brackets[0].count("\n") if brackets else 0
@@ -140,7 +150,11 @@ class Excerpt:
     def _cells(self, row: re.Match[str]) -> Iterator[Markup]:
         _, key, value = row.groups()
         if key is not None:
-            yield Markup('<span class="key">{}</span> ').format(self._shown(key))
+            # A passage that goes on to the value is marked there. An id may be a key alone.
+            over = (one for *_, some in self._marks.pieces(*row.span(2)) for one in some)
+            is_passage = any(one.end <= row.start(3) + (value in ("{", "[")) for one in over)
+            name = self._marked(*row.span(2)) if is_passage else self._shown(key)
+            yield Markup('<span class="key">{}</span> ').format(name)
         if value not in ("{", "["):
             quoted = len(value) > 2 and value[0] == value[-1] == '"'
             html = self._marked(row.start(3) + quoted, row.end(3) - quoted)
@@ -168,6 +182,23 @@ class Excerpt:
         if self.fields:
             text = _ESCAPE.sub(lambda escape: _ESCAPED.get(escape[1], escape[1]), text)
         return plain(text)
+
+
+def _names_around(text: str, start: int, end: int) -> Iterator[str]:
+    """Yield a name for each object or list of indented JSON that is open at `start`."""
+    line = text[start:end].partition("\n")[0]
+    for depth in range(2, min(len(line) - len(line.lstrip()), 4 * MAX_DEPTH), 2):
+        margin = "\n" + " " * depth
+        opening = _ROW.match(text, max(text.rfind(margin + c, 0, start) for c in '"{[') + 1)
+        if opening and opening[2] is not None:
+            yield opening[2][:MAX_BRIEF_LENGTH]
+        if opening and opening[3] == "{":
+            last = text.find(margin + "}", opening.end())
+            rows = _ROW.finditer(text, opening.end(), min(last, opening.end() + _MAX_RECORD))
+            own = [row for row in rows if len(row[1]) == depth + 2 and row[3][-1:] not in "{[]}"]
+            naming = [row for row in own if _NAMING_FIELD.search(row[2] or "")]
+            for row in (naming if opening[2] else naming or own)[:1]:
+                yield " ".join((row[2] or "", row[3].strip('"')))[: 2 * MAX_BRIEF_LENGTH]
 
 
 def _number_groups(text: str) -> dict[int, int]:

@@ -27,13 +27,16 @@ _INLINE_TAG = re.compile(r"</?(?:strong|em|code|span)\b[^>]*>")
 
 _LIST_MARKER = re.compile(r"[\s>]*([-+*]|\d+[.)])")
 _QUOTE_MARKERS = re.compile(r"(?:\s*>(?:\s+|$)(?![\s\d=$¥€£]))*")  # "> 5 days" is a comparison
-_HEADING_MARKER = re.compile(r"\s*##+(?=\s+\S)")  # a single # also means "number", or a comment
+# A single # stays in "# of seats", "# 12 left" and "# a comment".
+_HEADING_MARKER = re.compile(r"\s*(?:##+(?=\s+\S)|#(?=\s+(?:[^\sa-z\d]|\d+[.、]|\d{4}\b|\d+ ?年)))")
+_ESCAPED_PIPE = re.compile(r"\\(?=\|)")
 _CELL = re.compile(r"(?:\\.|`[^`]*+`|[^|])*+")
 
 _CHINESE = r"\u3000-\u9fff\uff00-\uffef"
 _SPACING = r"\s(\[\"'“‘—（【「《：，。；、！？"
 _CLOSING = r"\s*.,;:!?)\]/=，。、；：！？）"
-_STYLES = ("code", "words", "url", "strong", "em")
+_STYLES = ("code", "words", "url", "strong", "em", "del")
+_PARTICLES = "的了哦呢啦呀哈吧啊嗯亲好谢"  # after which tildes give a tone of voice: 好的~~
 _INLINE = re.compile(
     rf"""
     (?<![A-Za-z0-9`\\]) (?P<ticks>``?) (?!`) (?P<code>[^`]++) (?P=ticks) (?!`)
@@ -43,8 +46,19 @@ _INLINE = re.compile(
   | (?<![^{_SPACING}{_CHINESE}]) \*\* (?![{_CLOSING}]) (?P<strong>(?:[^*]|\*(?!\*))++)
     (?<![\s\\]) \*\* (?!\*) (?:(?<=[{_CHINESE}]\*\*)|(?![A-Za-z0-9]))
   | (?<![^{_SPACING}]) \* (?=[^\W\d_]) (?P<em>[^*]++) (?<![\s\\/(]) \* (?![\w*(])
+  | (?<![^{_SPACING}{_CHINESE}]) (?<![{_PARTICLES}]) ~~ (?![{_CLOSING}]) (?P<del>[^~]++)
+    (?<![\s{_PARTICLES}]) ~~ (?![~A-Za-z0-9])
     """,
     re.VERBOSE,
+)
+# Stars hide part of a name or an address in 张**和李**, 王**先生 and 北京**区**路.
+_SURNAMES = (
+    "王李张刘陈杨黄赵吴周徐孙马朱胡郭何林罗高郑梁谢宋唐许韩邓冯曹彭曾肖田董潘袁蔡蒋余杜叶程魏苏吕丁"
+    "卢姚沈钟姜崔谭陆范汪廖石金韦贾夏付方邹熊白孟秦邱侯江尹薛闫段雷龙黎史陶贺毛郝顾龚邵万覃武钱戴严"
+)
+_MASK = re.compile(
+    rf"[{_SURNAMES}]\*\*[^*]*[{_SURNAMES}]\*\*"
+    r"|\w\*\*(?:[和与及省市区县镇村街路号]|先生|女士|小姐|同学|老师|公司|有限|银行|小区|医院)"
 )
 
 
@@ -68,6 +82,8 @@ def preview(source: object) -> str:
     for part in render(str(source)):
         if isinstance(part, Text):
             pieces.append(part.text)
+        elif part in ("<del>", "</del>"):  # or what was struck out would read as said
+            pieces.append("~~")
         else:
             pieces.append(html.unescape(_TAG.sub(" ", _INLINE_TAG.sub("", part))))
     return " ".join("".join(pieces).split())
@@ -208,7 +224,7 @@ class _Renderer:
         while start < end:
             stop = self._after(_CELL, start, end)
             yield Markup('<{} class="{}">').format(tag, next(remaining, ""))
-            yield from self._inline(start, stop)
+            yield from _without_escapes(self._inline(start, stop))
             yield Markup("</{}>").format(tag)
             start = stop + 1
         yield Markup("</tr>")
@@ -243,9 +259,21 @@ class _Renderer:
 
 def _may_be_mask(bold: re.Match[str]) -> bool:
     """Say whether the stars may stand for hidden characters, as in `张**和李**`."""
-    before = bold.string[: bold.start()][-1:]
     after = bold.string[bold.end() : bold.end() + 1]
-    return before.isalnum() or after.isdigit()
+    is_mask = after.isdigit() or _MASK.match(bold.string, max(bold.start() - 1, 0))
+    return bold.lastgroup == "strong" and bool(is_mask)
+
+
+def _without_escapes(cell: Iterator[Fragment]) -> Iterator[Fragment]:
+    """In a table, and only there, the backslash before a `|` is layout."""
+    for part in cell:
+        if isinstance(part, Markup):
+            yield part
+            continue
+        start = part.start
+        for piece in _ESCAPED_PIPE.split(part.text):
+            yield Text(piece, start)
+            start += len(piece) + 1
 
 
 def _alignments(tokens: list[Token], table: int) -> list[str]:

@@ -61,3 +61,9 @@ def with_matches(text: str, search: str) -> Markup:
         else plain(text[start:end])
         for start, end, marks in pieces
     )
+
+
+def split_at(text: str, ids: Iterable[str]) -> list[str]:
+    """Return the text in pieces, of which every second is one of the ids, whole."""
+    found = "|".join(re.escape(one) for one in sorted(ids, key=len, reverse=True) if one in text)
+    return re.split(rf"(?<![\w./-])({found})(?![\w./…-])", text) if found else [text]

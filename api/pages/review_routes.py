@@ -43,8 +43,9 @@ def post_review(log_id: int) -> ResponseReturnValue:
 def review_not_sent(log_id: int) -> ResponseReturnValue:
     """Lead back to the run. A reviewer whose sign-in had ended comes here after signing in."""
     find_log(log_id)
-    queue = request.args.get("queue")
-    return redirect(url_for(".detail", log_id=log_id, queue=queue, unsent=1, _anchor="notes"))
+    queue, back = request.args.get("queue"), request.args.get("back")
+    page = url_for(".detail", log_id=log_id, queue=queue, back=back, unsent=1, _anchor="notes")
+    return redirect(page)
 
 
 @blueprint.get("/audit/review")

@@ -1,19 +1,21 @@
 """The cards beside an answer: chunks, tool calls, instructions, and parts of earlier turns."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from agentaudit.api.pages.excerpts import Excerpt, Highlight, Limits
-from agentaudit.shared.checks.analysis import Analysis
-from agentaudit.shared.checks.checks import Finding, names_of, run_checks
-from agentaudit.shared.explain import Argument, Calculation, Sentence, Source
+from agentaudit.shared.checks.checks import Finding, is_flagged, names_of
+from agentaudit.shared.checks.conduct import ActionReport, RunReport, Traced
+from agentaudit.shared.explain import Calculation, Sentence, Source
 from agentaudit.shared.runs.calls import ToolCall
 from agentaudit.shared.runs.chunks import Chunk
 
 MAX_CARDS = 100  # of each kind; one that failed or that the answer points to is shown besides
-MAX_ORIGINS = 12  # for one call; an id that has no source is shown first
+MAX_ACTIONS = 300  # that are listed; those that need a look go first
+FEW_ACTIONS = 6  # more would bury the answer, so all but half as many are folded
 MAX_FOLDED_TOTAL = 150_000  # characters, which the cards share evenly
 MAX_RULES_SHOWN = 20
 MAX_INSTRUCTIONS = 100_000
@@ -37,8 +39,7 @@ class Card:
     """A sentence has its wording, but another figure or the opposite sense."""
     highlights: defaultdict[str, list[Highlight]] = field(default_factory=lambda: defaultdict(list))
     parts: dict[str, Excerpt] = field(default_factory=dict)
-    origins: list["ArgumentOrigin"] = field(default_factory=list)
-    origins_left_out: int = 0
+    origins: list[Traced] = field(default_factory=list)
 
     @property
     def anchor(self) -> str:
@@ -78,15 +79,6 @@ class Link(NamedTuple):
     highlight: Highlight
 
 
-class ArgumentOrigin(NamedTuple):
-    """An id or a figure that was passed to a tool, and where it came from."""
-
-    text: str
-    kind: str
-    link: Link | None
-    doubt: str | None
-
-
 class Token(NamedTuple):
     """A piece of a calculation. A figure has a link, and an operator has none."""
 
@@ -113,12 +105,17 @@ class Statement:
 class Sources:
     """A run's cards, linked to its sentences. `draw` adds their texts, for the detail page."""
 
-    def __init__(self, analysis: Analysis, changed: list[int]) -> None:
+    MAX_ORIGINS = 12  # for one call
+
+    def __init__(self, report: RunReport, changed: list[int]) -> None:
         """`changed` has the ids of the earlier turns that differ from what was sealed."""
-        run = analysis.run
+        analysis, run = report.analysis, report.analysis.run
+        self.report = report
         self._analysis = analysis
         self.changed = changed
-        self._findings = run_checks(analysis)
+        self._findings = report.findings
+        self.links: dict[Source, Link] = {}
+        """To the passages that the actions and the calls' cards quote, once `draw` has run."""
         self._earlier: dict[tuple[int, str, int], Card] = {}
         self.question = Card("question", run.user_input)
         self.instructions = Card("instructions", run.instructions)
@@ -133,35 +130,49 @@ class Sources:
 
     @property
     def calls(self) -> list[Card]:
-        return _shown(self.all_calls, *(card for _, card in self.rules))
+        return _shown(self.all_calls)
 
     @property
     def earlier(self) -> list[Card]:
         return list(self._earlier.values())
 
     @cached_property
+    def actions(self) -> tuple[list[ActionReport], list[ActionReport]]:
+        """The actions in sight and those that are folded, each in the order of the run."""
+        ranked = sorted(self.report.actions, key=_weight, reverse=True)
+        count = FEW_ACTIONS if len(ranked) <= FEW_ACTIONS else FEW_ACTIONS // 2
+        first, rest = ranked[:count], ranked[count:MAX_ACTIONS]
+        position = attrgetter("action.call.position")
+        return sorted(first, key=position), sorted(rest, key=position)
+
+    @property
+    def other_tools(self) -> list[tuple[str, int]]:
+        """The commonest tools of the actions that are not in sight, with their counts."""
+        every, in_sight = (
+            Counter(one.action.call.name for one in some)
+            for some in (self.report.actions, self.actions[0])
+        )
+        return (every - in_sight).most_common(4)
+
+    @cached_property
     def findings(self) -> dict[str, str]:
         """Each finding's name, the gravest first, with the id of its first place on the page."""
         places: dict[str, str] = {}
         for finding in self._findings:
-            if finding.checked:
-                places.setdefault(finding.name, self._place(finding))
+            if finding.checked and finding.name not in places:
+                places[finding.name] = self._place(finding)
         return places
 
     @property
     def not_checked(self) -> list[str]:
         return names_of((one for one in self._findings if not one.obstacle), checked=False)
 
-    @cached_property
-    def rules(self) -> list[tuple[Finding, Card | None]]:
-        """The first rules that were broken, and then those not checked, each with its call."""
-        policy = self._analysis.policy
-        found = (one for one in self._findings if policy.rule_named(one.name))
-        first = sorted(found, key=lambda one: not one.checked)[:MAX_RULES_SHOWN]
-        return [(one, None if one.call is None else self.all_calls[one.call]) for one in first]
+    @property
+    def rules(self) -> list[Finding]:
+        return self.report.other_rules[:MAX_RULES_SHOWN]
 
     def draw(self) -> None:
-        self._link_arguments()
+        self._link_quotes()
         self.question.draw(QUESTION_LIMITS)
         # With no passage to show, the whole card is folded, and needs no fold within it.
         opening = 0 if self.instructions.roles else MAX_INSTRUCTIONS
@@ -171,12 +182,14 @@ class Sources:
             card.draw(Limits(MAX_FOLDED_TOTAL // max(len(cards), 5)))
 
     def _place(self, finding: Finding) -> str:
-        if any(finding is one for one, _ in self.rules):
+        if finding in self.rules:
             return f"rule-{finding.name}-{finding.call}"
         if finding.sentence is not None:
             if self.statements[finding.sentence].degree == "plain":
                 return "answer"
             return f"sentence-{finding.sentence}"
+        if is_flagged([finding.name]) and any(finding in one.findings for one in self.actions[0]):
+            return f"action-{finding.call}"
         if finding.call is not None:
             return self.all_calls[finding.call].anchor
         return _PLACES.get(finding.name, "answer")
@@ -218,27 +231,19 @@ class Sources:
             done = operand.end
         return [*terms, Token(expression[done:])]
 
-    def _link_arguments(self) -> None:
-        by_call: defaultdict[int, dict[str, Argument]] = defaultdict(dict)
-        for argument in self._analysis.arguments:
-            text = self._analysis.run.calls[argument.step].arguments_text
-            by_call[argument.step].setdefault(text[argument.start : argument.end], argument)
-        accused = [one.call for one in self._findings if one.checked and one.call is not None]
-        for position in accused[:MAX_CARDS]:
+    def _link_quotes(self) -> None:
+        shown = (*self.rules, *(one for one in self._findings if one.checked))
+        pointed = [one.call for one in shown if one.call is not None]
+        in_sight, folded = self.actions
+        for position in [*pointed[:MAX_CARDS], *(one.action.call.position for one in in_sight)]:
             self.all_calls[position].cited = True
-        shown = set(self.calls)
-        for position, arguments in by_call.items():
-            if self.all_calls[position] in shown:
-                self._add_origins(self.all_calls[position], arguments)
-
-    def _add_origins(self, card: Card, arguments: dict[str, Argument]) -> None:
-        ranked = sorted(arguments, key=lambda text: not _is_unsourced_id(arguments[text]))
-        card.origins_left_out = len(ranked[MAX_ORIGINS:])
-        for text in ranked[:MAX_ORIGINS]:
-            argument, link = arguments[text], None
-            if argument.source:
-                link = self._link(argument.source, f"{card.number}-{argument.start}", "origin")
-            card.origins.append(ArgumentOrigin(text, argument.kind, link, argument.doubt))
+        quotes = [quote for one in (*in_sight, *folded) for quote in one.quotes]
+        for position, origins in self.report.origins.items():
+            self.all_calls[position].origins = origins
+        for card in self.calls:
+            quotes += (one.quote for one in card.origins[: self.MAX_ORIGINS] if one.quote)
+        for number, source in enumerate(dict.fromkeys(quote.source for quote in quotes)):
+            self.links[source] = self._link(source, f"quote-{number}", "origin")
 
     def _link(self, source: Source, key: str, role: Literal["supports", "near", "origin"]) -> Link:
         card = self._card(source)
@@ -275,15 +280,18 @@ class Sources:
         return card
 
 
-def _shown(cards: list[Card], *more: Card | None) -> list[Card]:
+def _weight(one: ActionReport) -> tuple[bool, ...]:
+    """What needs a look weighs most. A failure is told beside the answer anyway."""
+    outcome, is_write = one.action.call.outcome, one.action.effect == "write"
+    signs = (outcome == "unknown", outcome == "done", bool(one.action.amount), one.is_unasked)
+    return one.is_flagged, *signs, is_write
+
+
+def _shown(cards: list[Card]) -> list[Card]:
     """Return the first cards, the last failures, and whatever else the page points to."""
     failures = [card for card in cards if card.error]
-    wanted = {*cards[:MAX_CARDS], *failures[-MAX_CARDS:], *more}
+    wanted = {*cards[:MAX_CARDS], *failures[-MAX_CARDS:]}
     return [card for card in cards if card in wanted or card.roles or card.cited]
-
-
-def _is_unsourced_id(argument: Argument) -> bool:
-    return argument.kind == "id" and argument.source is None
 
 
 def _has_fields(value: object) -> bool:

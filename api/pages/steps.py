@@ -1,11 +1,14 @@
 """A run's steps in order, and where steps and tool calls lie in time."""
 
 from collections import Counter
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 from agentaudit.api.pages.sources import Card, Sources
+from agentaudit.shared.actions.actions import Action
+from agentaudit.shared.checks.analysis import Analysis
 from agentaudit.shared.runs.calls import ToolCall
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.runs.steps import Step
@@ -16,6 +19,7 @@ MAX_NOTABLE = 50
 MAX_TEXT_TOTAL = 300_000  # characters, which the steps share evenly
 OPEN_AT_ENDS = 5  # steps that are never folded, at the start and at the end
 MIN_FOLDED = 4
+MANY_CALLS = 20  # a run that lists this many and no steps gets a step for each
 
 
 class Bar(NamedTuple):
@@ -38,6 +42,9 @@ class StepView:
     cards: list[Card]
     """The cards of its tool call or chunks."""
     bar: Bar | None
+    action: Action | None
+    chosen_by: Step | None
+    """The model's step just before it, if that said nothing and so has no row of its own."""
 
     @property
     def texts(self) -> dict[str, str]:
@@ -55,7 +62,8 @@ class StepGroup(NamedTuple):
 
     @property
     def kinds(self) -> Counter[str]:
-        return Counter(view.step.kind for view in self.steps)
+        steps = (step for view in self.steps for step in (view.chosen_by, view.step))
+        return Counter(step.kind for step in steps if step)
 
     @property
     def tools(self) -> list[tuple[str, int]]:
@@ -78,19 +86,45 @@ class StepList(NamedTuple):
 _EMPTY: tuple[object, ...] = (None, "", {}, [])
 
 
-def build_step_list(run: Run, sources: Sources) -> StepList:
-    steps = run.timeline
+def build_step_list(analysis: Analysis, sources: Sources) -> StepList:
+    run, steps = analysis.run, _with_guardrail_once(analysis.run.timeline)
+    if not steps and len(run.calls) >= MANY_CALLS:
+        steps = [Step("tool", tool_call=call.position).with_call(call) for call in run.calls]
     times = {
         n: (s.offset_ms, s.duration_ms) for n, s in enumerate(steps) if s.offset_ms is not None
     }
     bars = _timeline(times, run.latency_ms).bars
     shown = {*sources.chunks, *sources.calls}
-    views = []
-    for n, step in enumerate(steps):
+    actions: dict[int | None, Action] = dict(enumerate(analysis.actions))
+    views: list[StepView] = []
+    for n, step, chosen_by in _rows(steps):
         cards = [card for card in _cards(step, sources) if card in shown]
-        views.append(StepView(n + 1, step, cards, bars.get(n)))
+        action = actions.get(step.tool_call)
+        views.append(StepView(len(views) + 1, step, cards, bars.get(n), action, chosen_by))
     max_text = MAX_TEXT_TOTAL // min(max(len(views), 10), MAX_STEPS) // 3
     return StepList(StepGroup("shown", views), _groups(views), max_text)
+
+
+def _with_guardrail_once(steps: list[Step]) -> list[Step]:
+    """A trace tells of a guardrail by its own span, and again by the error that it caused."""
+    match [step for step in steps if step.kind == "guardrail"]:
+        case [check, stop] if check.name and not (stop.name or stop.input or stop.error):
+            whole = replace(check, output=check.output or stop.output)
+            return [whole if step is check else step for step in steps if step is not stop]
+    return steps
+
+
+def _rows(steps: list[Step]) -> Iterator[tuple[int, Step, Step | None]]:
+    """Yield each step that gets a row, with its place and the silent model step that led to it."""
+    chosen_by = None
+    for n, (step, following) in enumerate(zip_longest(steps, steps[1:])):
+        is_silent = not (step.input or step.output or step.reasoning or step.error)
+        leads_on = following and following.kind != "model" and following.agent == step.agent
+        if step.kind == "model" and is_silent and leads_on:
+            chosen_by = step
+        else:
+            yield n, step, chosen_by
+            chosen_by = None
 
 
 def call_timeline(run: Run, cards: list[Card]) -> Timeline:

@@ -8,7 +8,7 @@ from typing import Self
 from agentaudit.shared.actions.actions import Action, read_action
 from agentaudit.shared.actions.consent import TURNS_READ, Consent, Consents
 from agentaudit.shared.actions.destinations import Destination, destinations_of, untrusted_source
-from agentaudit.shared.explain import Argument, Attribution, Sentence, explain_run
+from agentaudit.shared.explain import Argument, Attribution, Sentence, Source, explain_run
 from agentaudit.shared.explain.recall import EarlierTurns, ReadRuns, TurnIndex
 from agentaudit.shared.policy.evaluator import CallMemory, Evaluator
 from agentaudit.shared.policy.model import NO_POLICY, Policy
@@ -171,6 +171,12 @@ class Analysis:
         """The earlier turns that were read, by their place."""
         return self._attribution.earlier
 
+    def run_of(self, source: Source) -> Run:
+        """Return the run that a passage is in. An earlier one is then among `earlier`."""
+        if source.turn is not None and source.turn not in self.earlier:
+            self.earlier.update(self.read_turns([source.turn]))
+        return self.run if source.turn is None else self.earlier[source.turn]
+
     @property
     def is_complete(self) -> bool:
         """Whether every source was within reach."""
@@ -201,8 +207,7 @@ class Analysis:
         for sentence in self.sentences:
             for source in sentence.sources:
                 if sentence.verdict == "supported" and source.kind == "reference":
-                    run = self.run if source.turn is None else self.earlier[source.turn]
-                    yield run.chunks[source.index]
+                    yield self.run_of(source).chunks[source.index]
 
 
 def _document_names(chunks: Iterable[Chunk]) -> list[str]:

@@ -4,6 +4,7 @@ import os
 import zipfile
 from collections.abc import Collection
 from datetime import UTC, datetime
+from functools import partial
 from hashlib import sha256
 from itertools import chain
 from typing import IO
@@ -11,6 +12,7 @@ from typing import IO
 import sqlalchemy as sa
 
 from agentaudit.shared.access.scope import Scope
+from agentaudit.shared.checks.conduct import RunReport
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.evidence.manifest import (
     MANIFEST,
@@ -24,12 +26,15 @@ from agentaudit.shared.evidence.omission import Omission
 from agentaudit.shared.evidence.transcript import SealedTurn, render_transcript
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.ledger.leaf import EvidenceEntry, dump_entry
+from agentaudit.shared.policy.model import Policy
 from agentaudit.shared.runs.conversation import Turn
-from agentaudit.shared.store.conversations import logs_of
+from agentaudit.shared.runs.run import Run
+from agentaudit.shared.store.conversations import analysis_of, logs_of
 from agentaudit.shared.store.holds import holds_on
 from agentaudit.shared.store.integrity.checker import NoProofError, entry_proof_of, proof_of
 from agentaudit.shared.store.integrity.verify import Verification
 from agentaudit.shared.store.omissions import Places, logs_gone, missing_notes, missing_turns
+from agentaudit.shared.store.policies import policy_in_force
 from agentaudit.shared.store.records import latest_notes, read_notes
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.spellings import keyed
@@ -120,7 +125,8 @@ class EvidenceWriter:
         if missing or manifest.other_faults:
             manifest.format = "agentaudit evidence 2"
         self.gaps = list(describe_gaps(manifest))
-        self._add(TRANSCRIPT, render_transcript(manifest, turns))
+        report_of = partial(_report, connection, policy_in_force(connection, self._keys).policy)
+        self._add(TRANSCRIPT, render_transcript(manifest, turns, report_of))
         manifest.parts = self._parts
         text = manifest.model_dump_json(indent=2).encode()
         self._archive.writestr(MANIFEST, text)
@@ -171,6 +177,13 @@ class EvidenceWriter:
             )
         self._parts[name] = Part(bytes=len(data), sha256=sha256(data).hexdigest())
         self._archive.writestr(name, data)
+
+
+def _report(connection: sa.Connection, policy: Policy, run: Run) -> RunReport | None:
+    """Return what a run did. A turn that it quotes is of its user and scenario, so in the file."""
+    if not (run.calls or policy.rules):
+        return None
+    return RunReport(analysis_of(connection, run, policy))
 
 
 def _gone(connection: sa.Connection, fields: Collection[str], turns: list[SealedTurn]) -> Places:

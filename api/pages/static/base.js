@@ -41,9 +41,10 @@ async function writeToClipboard(button) {
   const field = Object.assign(document.createElement("textarea"), { value: await text });
   button.after(field);
   field.select();
-  document.execCommand("copy");
+  const isCopied = document.execCommand("copy");
   field.remove();
   button.focus();
+  if (!isCopied) throw new Error("The browser refused");
 }
 
 async function copy(button) {

@@ -15,7 +15,7 @@ function pairOf(element) {
   if (passage) return { sentences: passage.dataset.sentences.split(" "), passage, fromSource: true };
   const number = element.closest("[data-sentence]")?.dataset.sentence;
   if (!number) return null;
-  const link = element.closest("a.mark, a.citation, a.operand") ?? document.querySelector(`#sentence-${number} a`);
+  const link = element.closest("a:not(.outside)") ?? document.querySelector(`#sentence-${number} a, a[data-sentence="${number}"]`);
   const target = link && document.getElementById(link.hash.slice(1));
   return { sentences: [number], passage: target, inPane: pane.contains(element) };
 }
@@ -35,6 +35,11 @@ function show(pair) {
   drawLine();
 }
 
+// A sentence's marks, or else the first link that quotes a passage.
+function pointerTo(number, within = document) {
+  return within.querySelector(`#sentence-${number}`) ?? within.querySelector(`a[data-sentence="${number}"]`);
+}
+
 function isDoubted(number) {
   return Boolean(document.querySelector(`.sentence.flag[data-sentence="${number}"]`));
 }
@@ -45,7 +50,7 @@ function reveal({ passage, fromSource, inPane, sentences }, clicked) {
   const behavior = calm.matches ? "auto" : "smooth";
   if (fromSource) {
     const block = sideBySide() ? "nearest" : "center";
-    if (clicked) document.getElementById(`sentence-${sentences[0]}`)?.scrollIntoView({ behavior, block });
+    if (clicked) pointerTo(sentences[0])?.scrollIntoView({ behavior, block });
   } else if (passage && sideBySide() && pane.contains(passage)) {
     const box = passage.getBoundingClientRect();
     const [top, bottom] = visibleRange();
@@ -69,14 +74,14 @@ function fitPane() {
 
 function drawLine() {
   const card = shown?.passage?.closest(".card");
-  const marks = card && exchange.querySelector(`#sentence-${shown.sentences[0]}`);
+  const marks = card && !shown.inPane && pointerTo(shown.sentences[0], exchange);
   const middle = (element) => {
     const box = element.getClientRects()[0];
     return box && box.top + Math.min(box.height / 2, 28);
   };
   const [top, bottom] = visibleRange();
   const y2 = marks && middle(shown.passage);
-  const visible = Boolean(marks) && y2 > top && y2 < bottom;
+  const visible = Boolean(marks) && marks.checkVisibility() && y2 > top && y2 < bottom;
   line.toggleAttribute("hidden", !visible);
   if (!visible) return;
   const [x1, y1] = [exchange.getBoundingClientRect().right, middle(marks)];
@@ -146,3 +151,21 @@ document.addEventListener("keydown", (event) => {
   control.focus();
   control.click();
 });
+
+// A note is never lost in silence. The tab holds a sent one until the next run's page, in case
+// the sign-in had ended, and asks before leaving one that was not sent.
+const form = document.querySelector("form.review");
+try {
+  const [owner, text] = JSON.parse(sessionStorage.getItem("audit_draft")) ?? [];
+  sessionStorage.removeItem("audit_draft");
+  const isUnsent = new URLSearchParams(location.search).has("unsent");
+  if (form && isUnsent && owner === form.dataset.draft) form.note.value = text;
+} catch {
+  // The browser allows no storage. The page still says that the review was not kept.
+}
+let isSent = false;
+form?.addEventListener("submit", () => {
+  isSent = true;
+  sessionStorage.setItem("audit_draft", JSON.stringify([form.dataset.draft, form.note.value]));
+});
+addEventListener("beforeunload", (event) => !isSent && form?.note.value.trim() && event.preventDefault());

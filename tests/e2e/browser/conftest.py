@@ -18,6 +18,7 @@ FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
+    "--host-resolver-rules=MAP audit.test 127.0.0.1",  # a name that gets no secure context
 ]
 
 expect.set_options(timeout=60_000)  # it ends a hang, and claims no speed

@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 from tests.browsers import PHONE, READERS, axe_violations
 from tests.events import event, fake_key
+from tests.policies import command
 
 RETURNS = "Items can be returned within 30 days of delivery."
 REFUNDS = "退款会在 5 个工作日内到账。"
@@ -111,6 +112,42 @@ def test_copy_takes_the_answer_as_stored(site, new_page):
     page.locator("#answer").get_by_role("button").click()
     expect(page.locator("#answer").get_by_role("button")).to_have_text("Copied")
     assert page.evaluate("navigator.clipboard.readText()") == RUN["agent_result"]["answer"]
+
+
+def test_copy_works_over_plain_http_from_another_host(site, page):
+    token = command("token", "create", "li", "--role", "review").stdout.strip()
+    page.goto(f"{site}/audit/1/".replace("127.0.0.1", "audit.test"))
+    page.get_by_label("Access token").fill(token)
+    page.get_by_role("button", name="Sign in").click()
+    page.locator("#answer").get_by_role("button").click()
+    page.wait_for_selector("#answer span:text-is('Copied')")
+    assert page.evaluate("navigator.clipboard") is None
+    page.get_by_label("Note").press("ControlOrMeta+V")
+    expect(page.get_by_label("Note")).to_have_value(RUN["agent_result"]["answer"])
+
+
+def test_each_origin_lights_its_text(site, page, store):
+    cards = {"card_7447": {"brand": "visa"}}
+    wallet = {"name": "get_user", "result": {"cards": cards, "order": "W5521", "bio": "x " * 99}}
+    given = {"order_id": "W5521", "card_id": "card_7447", "user_id": "U8812", "desk_id": "D3301"}
+    calls = [wallet, {"name": "refund", "arguments": given, "result": "ok"}]
+    store(event("e-3", user_input="I am U8812.", instructions="Use D3301.", tool_calls=calls))
+    page.goto(f"{site}/audit/3/")
+    page.get_by_text("Where its arguments came from").click()
+    origins = page.locator(":is(.origins, .came-from) li").all()
+    assert len(origins) == 8
+    for origin in origins:
+        origin.locator("a").focus()
+        lit = page.locator(".passage.active")
+        expect(lit).to_have_text(origin.locator("b").inner_text())
+        expect(lit).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
+
+
+def test_tab_reaches_a_flag_that_has_no_link(site, page, store):
+    store(event("e-3", answer="Penguins may board for free on Sundays.", references=[RETURNS]))
+    page.goto(f"{site}/audit/3/")
+    page.locator("#answer").get_by_role("button").press("Tab")
+    expect(page.locator("span.mark.doubt")).to_be_focused()
 
 
 def test_print_shows_every_source_and_no_control(site, page):

@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from agentaudit.api.pages import reviews
 from tests.browsers import PHONE, READERS, axe_violations
 from tests.events import event
+from tests.policies import command
 
 RETURNS = "Items can be returned within 30 days of delivery."
 
@@ -57,6 +58,43 @@ def test_the_conversation_is_one_click_away_and_prints_whole(site, new_page):
     page.emulate_media(media="print")
     expect(page.locator(".turn:visible")).to_have_count(3)
     expect(page.locator("button:visible, .button:visible")).to_have_count(0)
+
+
+def test_a_mark_in_the_transcript_opens_its_sentence_and_passage(site, page):
+    page.goto(f"{site}/audit/conversation?id=c")
+    page.locator("#turn-2 .sentence.close + .marks a").click()
+    expect(page.locator(".sentence.active")).to_have_text(RETURNS)
+    expect(page.locator(".passage.active")).to_have_text(RETURNS)
+    expect(page.locator(".passage.active")).to_be_in_viewport()
+
+
+def test_a_note_outlasts_the_sign_in_and_a_download_fails_as_a_page(site, page):
+    token = command("token", "create", "li", "--role", "review").stdout.strip()
+
+    def sign_in():
+        page.get_by_label("Access token").fill(token)
+        page.get_by_role("button", name="Sign in").click()
+
+    page.goto(f"{site}/api/v1/logs/99/proof")
+    sign_in()
+    expect(page.locator("h1")).to_have_text("There is nothing here")
+    page.goto(f"{site}/audit/1/")
+    page.get_by_label("Note").fill("运费说错了")
+    page.context.clear_cookies()
+    page.get_by_role("button", name="Wrong").click()
+    expect(page.get_by_role("alert")).to_contain_text("could not be kept")
+    sign_in()
+    expect(page.locator("#notes .notice")).to_contain_text("could not be kept")
+    expect(page.get_by_label("Note")).to_have_value("运费说错了")
+
+
+def test_leaving_a_note_that_was_not_sent_asks_first(site, page):
+    page.goto(f"{site}/audit/2/")
+    page.get_by_label("Note").press_sequentially("Half")
+    page.on("dialog", lambda dialog: dialog.dismiss())
+    with page.expect_event("dialog"):
+        page.get_by_role("link", name="Previous turn").click(no_wait_after=True)
+    expect(page.get_by_label("Note")).to_have_value("Half")
 
 
 @pytest.mark.parametrize("options", READERS)

@@ -124,3 +124,31 @@ def test_markdown_knows_where_each_word_stood(pieces):
                 assert source[part.start :].startswith(part.text)
         else:
             assert "<i>" not in part
+
+
+@pytest.mark.parametrize(
+    ("source", "tag", "drawn", "whole"),
+    [
+        ("请在**30天内**申请", "strong", "30天内", "请在30天内申请"),
+        ("支持**无理由退货**。", "strong", "无理由退货", "支持无理由退货。"),
+        ("# Title", "h3", "Title", "Title"),
+        ("# 退款政策", "h3", "退款政策", "退款政策"),
+        ("Was ~~$199~~, now $99", "del", "$199", "Was $199, now $99"),
+        ("原价~~199元~~，现价99元", "del", "199元", "原价199元，现价99元"),
+        ("|a|\n|-|\n|x \\| y|", "td", "x | y", "ax | y"),
+    ],
+)
+def test_markdown_is_drawn(show, source, tag, drawn, whole):
+    answer = show(event(answer=source)).select_one(".answer")
+    assert (answer.find(tag).text.strip(), answer.text.strip()) == (drawn, whole)
+
+
+@pytest.mark.parametrize("as_map", [False, True])
+def test_rows_after_a_fold_name_their_record(show, as_map):
+    notes = {f"note_{letter}": "Nothing of note here at all." for letter in "abcdefghijkl"}
+    flights = {f"HAT00{n}": notes | {"prices": {"economy": 411 + 7 * n}} for n in range(4)}
+    listed = [{"flight_number": name} | flight for name, flight in flights.items()]
+    call = {"name": "search", "result": flights if as_map else listed}
+    page = show(event(answer="The economy price is $425.", tool_calls=[call]))
+    rows = page.find("mark", string="425").find_parent(class_="rows")
+    assert "HAT002" in rows.select_one(".record").text

@@ -38,7 +38,7 @@ def test_each_turn_has_its_marks_findings_and_notes(both_databases, work, store,
     link = visit("/audit/2/").find("a", string="Whole conversation")["href"]
     first, second = visit(link.partition("#")[0]).select(".turn")
     assert link.endswith(f"#{second['id']}")
-    assert first.select_one("a.mark")["href"] == "/audit/1/#source-1"
+    assert first.select_one("a.mark")["href"] == "/audit/1/#sentence-0"
     assert second.select_one("[data-finding]")["href"] == "/audit/2/?finding=tool_error"
     assert "Useless" in second.select_one(".notes").text
 
@@ -80,6 +80,18 @@ def test_a_long_conversation_is_paged(store, visit, transcript, monkeypatch, lim
     assert [ids(page) for page in (first, second, last)] == [[1, 2, 3], [4, 5, 6], [7]]
     assert ids(follow(last, "prev")) == [4, 5, 6]
     assert not first.select("[rel=prev]") + last.select("[rel=next]")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("start", "rel"), [(250, "prev"), (1, "next")])
+def test_paging_either_way_meets_every_turn_once(store, visit, transcript, start, rel):
+    store(*(turn(n) for n in range(1, 251)))
+    page = transcript(turn=start)
+    seen = ids(page)
+    while link := page.select_one(f"[rel={rel}]"):
+        page = visit(link["href"].partition("#")[0])
+        seen += ids(page)
+    assert sorted(seen) == list(range(1, 251))
 
 
 def test_turns_that_there_was_no_time_to_compare_say_so(store, transcript, monkeypatch):

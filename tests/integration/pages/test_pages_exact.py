@@ -42,6 +42,9 @@ def shown(source):
         "> 5 days late",
         "# of seats: 2 #",
         "****",
+        "王**先生和李**女士住在北京**区**路",
+        "好的~~马上处理哦~~",
+        r"grep 'a\|b' notes",
         "if x:\n    y()",
     ],
 )

@@ -10,6 +10,7 @@ from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker.tokens import create_token
+from tests.browsers import CHROMIUM_HEADERS
 from tests.events import event, fake_key
 
 
@@ -125,8 +126,38 @@ def test_only_a_reviewer_gets_the_form_and_only_they_see_their_waiting_note(revi
     assert not visit("/audit/1/", **bo).select(".pending")
 
 
-def test_a_reviewer_who_had_to_sign_in_again_is_told(visit):
-    assert "could not be kept" in visit("/audit/1/reviews", follow_redirects=True).text
+def test_a_review_sent_after_the_sign_in_ended_is_told_of(review, visit, web, sign_in):
+    token = sign_in("li", "review")["headers"]["Authorization"].split()[1]
+    headers = CHROMIUM_HEADERS | {"Referer": "http://localhost/audit/1/?queue=tz%3DUTC"}
+    asked = review("/audit/1/reviews?queue=tz%3DUTC", headers=headers).location
+    assert "could not be kept" in visit(asked).text
+    page = visit(web.post(asked, data={"token": token}).location, follow_redirects=True)
+    assert "could not be kept" in page.select_one("#notes").text and page.select(".queue")
+
+
+def test_a_review_that_is_refused_gives_its_note_back(review, sign_in):
+    replies = [review("/audit/99/reviews", note="Long work", headers=CHROMIUM_HEADERS)]
+    replies.append(review(note="Long work", **sign_in("ann", "read")))
+    for reply in replies:
+        assert BeautifulSoup(reply.text, "html.parser").textarea.text == "Long work"
+
+
+def test_another_turn_keeps_the_review_bar_and_leads_back(store, visit, review, work):
+    store(*(event(f"t-{n}", conversation_id="c") for n in range(3)))
+    page = visit("/audit/review", follow_redirects=True)
+    assert "Esc" in page.select_one(".queue").text
+    for _ in range(2):
+        page = visit(page.select_one("[rel=prev]")["href"])
+    assert page.h1.text.endswith("#5") and page.select(".queue")
+    page = visit(review(page.select_one("form.review")["action"]).location)
+    assert page.h1.text.endswith("#7")
+    work()
+    assert visit("/audit/7/").select_one(".turns li [data-verdict=wrong]")
+
+
+def test_one_who_may_only_read_gets_no_review_bar(visit, sign_in):
+    page = visit("/audit/1/?queue=tz%3DUTC", **sign_in("ann", "read"))
+    assert not page.select(".queue, [data-key]")
 
 
 def test_review_these_goes_through_the_unreviewed_runs_of_a_list(review, visit, work):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.events import event
+from tests.unit.traces.otlp import event_of, span
 
 
 def words(tag):
@@ -34,6 +35,7 @@ def test_steps_say_who_did_what_with_times_tokens_and_errors(show):
         "Agent Billing",
         "2 Used the tool refund 200 ms Starts at 800 ms Declined",
         "3 Searched for documents kb",
+        "No agent named",
         "4 Used the tool lost",
     ]
     assert [a["href"] for a in page.select("#steps a")] == ["#source-2", "#source-1"]
@@ -73,3 +75,50 @@ def test_an_unread_run_says_so_and_leads_to_what_was_sent(show):
     assert "could not be read" in notice.text
     assert "kept" in page.select_one(notice.a["href"]).text
     assert "Success" not in page.select_one(".glance").text
+
+
+def test_steps_show_their_command_file_or_id_and_no_empty_model_rows(show):
+    given = [
+        ("Bash", {"command": "git push --force", "description": "Push"}),
+        ("shell", {"command": ["bash", "-lc", "ls\npwd"]}),
+        ("Edit", {"file_path": "/src/app.py", "new_string": "x = 1\n" * 50}),
+        ("Grep", {"pattern": "TODO"}),
+        ("get_order", {"order_id": "W1001"}),
+    ]
+    calls = [{"name": name, "arguments": arguments, "result": "ok"} for name, arguments in given]
+    model = {"kind": "model", "model": "m-1", "usage": {"input_tokens": 70}}
+    steps = [step for n in range(5) for step in (model, {"kind": "tool", "tool_call": n})]
+    page = show(event(steps=[*steps, model], tool_calls=calls))
+    assert [words(line) for line in page.select("#steps .what")] == [
+        *("Bash git push --force", "shell bash -lc ls ⏎ pwd", "Edit /src/app.py"),
+        *("Grep pattern: TODO", "get_order W1001", "Wrote the answer m-1"),
+    ]
+    assert "6 model calls" in page.select_one("#steps .counts").text
+    assert "m-1 · 70 tokens" in page.select_one("#step-1").text
+
+
+def test_a_step_with_no_agent_is_not_put_under_the_last_one(show):
+    steps = [{"kind": "other", "name": "a", "agent": agent} for agent in ("", "Billing", "", "")]
+    assert [
+        words(line) for line in show(event(steps=steps)).select(".step :is(.agent, .line)")
+    ] == [*("1 a", "Agent Billing", "2 a", "No agent named", "3 a", "4 a")]
+
+
+def test_a_guardrail_that_stopped_a_trace_is_listed_once(show):
+    agent = {"gen_ai.operation.name": "invoke_agent"}
+    spans = span(1, 0, agent, error="Guardrail tripwire triggered")
+    page = show(event_of(spans, span(3, 1, {"openinference.span.kind": "GUARDRAIL"})))
+    [row] = page.select("[data-kind=guardrail]")
+    assert "tripwire" in row.text
+
+
+def test_a_steps_error_is_told_beside_the_answer(show):
+    page = show(event(steps=[{"kind": "retrieval", "name": "kb", "error": "Index is offline"}]))
+    notice = page.select_one("#answer .failed-steps")
+    assert "Index is offline" in notice.text and page.select_one(notice.a["href"])
+
+
+def test_structured_output_is_the_answer_where_there_is_no_other(show, visit):
+    run = event(answer="", structured_output={"intent": "return"}, conversation_id="c")
+    for part in (show(run).select_one("#answer"), visit("/audit/conversation?id=c").article):
+        assert '"intent": "return"' in part.text and "No answer" not in part.text

@@ -7,6 +7,7 @@ import pytest
 from agentaudit.api.access import cookies
 from agentaudit.api.access import sign_in as sign_in_routes
 from agentaudit.shared.system.settings import Settings
+from tests.browsers import CHROMIUM_HEADERS
 from tests.events import event
 from tests.servers import eventually
 
@@ -126,7 +127,7 @@ def test_before_any_token_there_is_nothing_to_sign_in_to(web):
 
 def test_a_download_after_sign_in_has_ended_leads_back_to_its_page(web, make_token):
     token = make_token()
-    browser = {"Accept": "text/html,*/*;q=0.8", "Referer": "http://localhost/audit/?status=failed"}
+    browser = CHROMIUM_HEADERS | {"Referer": "http://localhost/audit/?status=failed"}
     for path in ("/api/v1/export?format=csv", "/api/v1/logs/1/proof"):
         sign_in = web.get(path, headers=browser).location
         assert sign_in.startswith("/sign-in?")
