@@ -106,11 +106,12 @@ def test_a_changed_policy_is_not_shown(runs, visit, engine):
 
 
 def test_without_the_library_no_rule_counts_as_kept(
-    runs, store, analyse, work, explained, visit, monkeypatch
+    runs, store, analyse, work, explained, visit, monkeypatch, request
 ):
     monkeypatch.setitem(sys.modules, "cel_expr_python", None)
     environment.cache_clear()
     expression.cache_clear()
+    request.addfinalizer(expression.cache_clear)  # one parsed now has no parts
     with pytest.raises(SetupError, match=r"agentaudit\[policy\]"):
         work()
     store(turn("new", ORDER, refund(5), conversation_id="other"))
