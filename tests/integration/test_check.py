@@ -19,6 +19,7 @@ from agentaudit.shared.checks.checks import names_of
 from agentaudit.shared.store.facts import read_whole_facts
 from agentaudit.testing import capture
 from tests.events import event, fake_key
+from tests.unit.traces import otlp
 
 DOCS = Path(__file__).parents[2] / "docs"
 RULES = {
@@ -186,6 +187,15 @@ def test_a_rule_that_is_not_checked_is_shown():
     report = agentaudit.check([event()], policy_of("unhelpful"))
     assert report.passes()
     assert "unhelpful: not checked in 1 run. A field that the rule reads is missing." in str(report)
+
+
+def test_a_rule_reads_an_evaluation_in_a_file_of_spans(tmp_path):
+    (tmp_path / "policy.toml").write_text(policy_of("unhelpful"))
+    verdict = {"gen_ai.evaluation.name": "helpful", "gen_ai.evaluation.score.value": 0.1}
+    judged = otlp.span(9, 1, events=[("gen_ai.evaluation.result", verdict)])
+    text = lines(otlp.request(*otlp.agent_run(), judged))
+    result = run("check", "-", "--policy", tmp_path / "policy.toml", input=text)
+    assert "run.scores.helpful = 0.1" in result.stdout
 
 
 def test_mistakes_are_named():

@@ -4,6 +4,8 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import click
@@ -74,27 +76,30 @@ def read_events(
     files: Sequence[str], settings: Settings, options: Options, tally: Counter[str]
 ) -> Iterator[tuple[str, Event]]:
     """Yield each event with its place. Refusals are reported at once, and formats at the end."""
-    reader = PathReader(settings, options, _with_progress)
-    for place, result in reader.read(files):
-        if isinstance(result, str):
-            tally["refused"] += 1
-            click.echo(printable(f"{place}: {result}"), err=True)
-        else:
-            yield place, result
+    # On a terminal, the bar follows one file's bytes. Of a folder or a pipe, it counts events.
+    is_one_file = len(files) == 1 and Path(files[0]).is_file()
+    is_shown = sys.stderr.isatty()
+    reader = PathReader(settings, options, partial(_follow_bytes, is_shown and is_one_file))
+    hidden = is_one_file or not is_shown
+    with click.progressbar(
+        reader.read(files), label="Reading", show_pos=True, file=sys.stderr, hidden=hidden
+    ) as results:
+        for place, result in results:
+            if isinstance(result, str):
+                tally["refused"] += 1
+                click.echo(printable(f"{place}: {result}"), err=True)
+            else:
+                yield place, result
     for note in reader.notes():
         click.echo(printable(note), err=True)
 
 
-def _with_progress(items: Iterable[T], file: BinaryIO) -> Iterator[T]:
-    """The bar follows the file's bytes or, for a pipe, counts events. Only a terminal gets it."""
-    if not sys.stderr.isatty():
+def _follow_bytes(is_shown: bool, items: Iterable[T], file: BinaryIO) -> Iterator[T]:
+    if not (is_shown and file.seekable()):
         yield from items
-    elif not file.seekable():
-        with click.progressbar(items, label="Reading", show_pos=True, file=sys.stderr) as counted:
-            yield from counted
-    else:
-        size = os.fstat(file.fileno()).st_size
-        with click.progressbar(length=size, label="Reading", file=sys.stderr) as bar:
-            for item in items:
-                bar.update(file.tell() - bar.pos)
-                yield item
+        return
+    size = os.fstat(file.fileno()).st_size
+    with click.progressbar(length=size, label="Reading", file=sys.stderr) as bar:
+        for item in items:
+            bar.update(file.tell() - bar.pos)
+            yield item
