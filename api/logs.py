@@ -67,7 +67,7 @@ class Explanation(BaseModel):
     rules_not_checked: list[FindingReply] = Field(description="Each place and why.")
     retrieved: list[str] = Field(description="Its documents, by source, title or first words.")
     relied_on: list[str] = Field(description="The documents that a supported sentence rests on.")
-    nothing_to_compare: bool = Field(description="No turn has a chunk or a tool result.")
+    nothing_to_compare: bool = Field(description="No turn has a chunk, result or empty search.")
     earlier_unread: bool = Field(description="A limit left earlier turns out.")
     earlier_erased: bool = Field(description="An earlier turn was erased or pruned.")
     earlier_hidden: bool = Field(description="An earlier turn is another user's or scenario's.")

@@ -50,7 +50,7 @@ def fit(rows):
     conflicts = [row.wrong for row in rows if row.found.against and row.weight == 1]
     model["conflict"] = round(float(np.mean(conflicts)), 2)  # the least risk of a conflict
     for (kind, name), value in zip(columns, best.x, strict=True):
-        if abs(value) >= (0.05 if kind == "words" else 0.005):
+        if abs(value) >= (0.1 if kind == "words" else 0.005):
             model[kind][name] = round(float(value), 2)
     return model
 

@@ -12,7 +12,7 @@ from itertools import combinations, pairwise, permutations, product
 from typing import NamedTuple
 
 from agentaudit.shared.explain import lexicon
-from agentaudit.shared.explain.claims import Claim
+from agentaudit.shared.explain.claims import Claim, unit_of
 from agentaudit.shared.explain.figures import Figure
 from agentaudit.shared.explain.matching import MAX_HOLDERS, Corpus, Match
 from agentaudit.shared.explain.passages import Passage, read_name
@@ -79,10 +79,11 @@ class Calculator:
         figure, start = term.figure, match.claim.start
         if not figure or term.sort != "number" or self._attempts > _MAX_ATTEMPTS:
             return None
+        unit = unit_of(match.claim.terms, term)
         scale, tolerance = 100 if figure.unit == "%" else 1, min(figure.step / 2, 0.05) + 1e-6
-        for found in self._candidates(match, term, figure):
+        for found in self._candidates(match, term, figure, unit):
             if abs(abs(found.value) * scale - abs(figure.value)) <= tolerance:
-                self._stated[start + term.start] = found._replace(unit=match.claim.unit_of(term))
+                self._stated[start + term.start] = found._replace(unit=unit)
                 match.work_out(term)
                 return Calculation(start + term.start, start + term.end, *_written(found))
         return None
@@ -109,16 +110,16 @@ class Calculator:
                     twins = (
                         one for one in holders if one not in used and _is_twin(one, holders[0])
                     )
-                    value = _value(term.figure, next(twins, holders[0]), claim.unit_of(term))
+                    value = _value(term.figure, next(twins, holders[0]), unit_of(claim.terms, term))
                     values[claim.start + term.start] = value
                 elif holders and term.figure and term.sort in ("time", "date"):
                     part = claim.text[term.start : term.end], holders[0]
                     values[claim.start + term.start] = Value(term.figure.value, term.sort, (part,))
         return values
 
-    def _candidates(self, match: Match, term: Term, figure: Figure) -> Iterator[Value]:
+    def _candidates(self, match: Match, term: Term, figure: Figure, unit: str) -> Iterator[Value]:
         claim, here = match.claim, match.claim.start + term.start
-        text, unit = claim.text.lower(), claim.unit_of(term)
+        text = claim.text.lower()
         stated = {at: value for at, value in sorted(self._stated.items()) if at != here}
         yield from _written_out(claim, stated)
         around = text[max(term.start - 2, 0) : term.end + 2]
@@ -134,15 +135,18 @@ class Calculator:
         yield from (v for v in like.values() if len(v.parts) > 1)  # said again
         totals = list(self._totals(match, units))
         if _ADDING.search(text) or _SUBTRACTING.search(text):
-            found = _combined(text, like, here, totals, self._factors(stated, here))
-            yield from _shares(_nearest(like, here)) if unit == "%" else found
+            found = _combined(claim, like, here, totals, self._factors(stated, here))
+            # An amount that is said twice was still paid once.
+            yield from (
+                _shares(_nearest(like, here)) if unit == "%" else filter(_uses_each_once, found)
+            )
         yield from totals if term.is_money or _ADDING.search(text) else ()
         yield from (value for value in self._recall(figure) if value.unit in units)
 
     def _totals(self, match: Match, units: set[str]) -> Iterator[Value]:
         """Yield the sum of a field over the records of a list that the answer is about."""
-        ids, is_money = match.claim.ids | match.subject, units == {"money"}
-        anchors = ids or frozenset().union(*(one.claim.ids for one in self._matches))
+        is_money = units == {"money"}
+        anchors = match.claim.ids or frozenset().union(*(one.claim.ids for one in self._matches))
         for name, fields in self._corpus.fields.items():
             groups: dict[object, list[Value]] = {}
             is_named = not name.keys.isdisjoint(match.claim.keys)
@@ -167,15 +171,13 @@ class Calculator:
         for one in self._corpus.passages:
             is_named = one.record in records and not said.isdisjoint(one.label)
             # The length of a list of payments is no factor of one of them.
-            if one.document.is_users or (is_named and not (one.is_count and _has_money(one))):
+            if is_named and one.is_count:
+                is_named = lexicon.MONEY not in read_name(one.text).keys
+            if is_named or one.document.is_users:
                 values += [_value(f, one) for f in one.figures if f.sort == "number"]
         counted = (v for v in values if v.unit not in ("money", "time", "date"))
         factors = [v for v in counted if v.unit == "%" or 1 < v.value < 100]
         return list({factor.value: factor for factor in reversed(factors)}.values())[-3:]
-
-
-def _has_money(passage: Passage) -> bool:
-    return lexicon.MONEY in read_name(passage.text).keys
 
 
 def _is_twin(one: Passage, other: Passage) -> bool:
@@ -189,16 +191,17 @@ def _nearest(values: dict[int, Value], here: int) -> list[Value]:
 
 
 def _combined(
-    text: str, like: dict[int, Value], here: int, totals: list[Value], factors: list[Value]
+    claim: Claim, like: dict[int, Value], here: int, totals: list[Value], factors: list[Value]
 ) -> Iterator[Value]:
     """Yield what the operations that a sentence names make of the figures around it."""
     before = [value for at, value in like.items() if at < here][-12:]
     after = [value for at, value in like.items() if at > here][:_MAX_OPERANDS]
     runs = [before[first:] for first in reversed(range(len(before) - 1))]
     runs += [after[:last] for last in range(2, len(after) + 1)]
-    # An amount that is said twice was still paid once.
-    sums = [_join("+", run) for run in runs if len({one.parts for one in run}) == len(run)]
-    pool = _nearest(like, here)[:_MAX_OPERANDS]
+    text, sums = claim.text.lower(), [_join("+", run) for run in runs]
+    # A later sentence may list the parts of a total. Any other figure there follows from this one.
+    so_far = {at: value for at, value in like.items() if at < claim.start + len(text)}
+    pool = _nearest(so_far, here)[:_MAX_OPERANDS]
     if _ADDING.search(text):
         yield from [*sums, *totals]
         yield from (_join("+", pair) for pair in combinations(pool, 2))
@@ -212,6 +215,11 @@ def _combined(
             yield from (_join("+", (value, part)), _join("−", (value, part)))
         elif factor.unit != value.unit:  # a price and a count, but not days and days
             yield from (_join("×", (value, factor)), _join("÷", (value, factor)))
+
+
+def _uses_each_once(value: Value) -> bool:
+    operands = [part for part in value.parts if not isinstance(part, str)]
+    return len(set(operands)) == len(operands) or any("%" in text for text, _ in operands)
 
 
 def _shares(values: list[Value]) -> Iterator[Value]:

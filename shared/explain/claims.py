@@ -2,6 +2,7 @@
 
 import re
 from functools import cached_property
+from operator import attrgetter
 from string import ascii_lowercase, ascii_uppercase
 from typing import Literal
 
@@ -45,6 +46,8 @@ _LABEL = re.compile(r"[^:：\d]{1,30}[:：](?=.*\w)")  # Trip type: one-way
 _BUT = re.compile(r"\bbut\b|[:：但]")
 _CLOSERS = " \t*_)）"
 _SHORT = 10 * WORD
+_BITS = {kind: (1 << weight) - 1 for kind, weight in WEIGHTS.items()}
+_IS_NEGATED = attrgetter("negated")
 _REQUEST = lexicon.pattern("requests")
 _COURTESY = lexicon.pattern("courtesies")
 _FRAMING = lexicon.pattern("framing")
@@ -67,22 +70,22 @@ class Claim:
     ) -> None:
         self.start, self.text, self.terms, self.marks = start, text, terms, marks
         self.stance = stance
-        self.bits_of: dict[str, int] = {}  # the terms that need each key
-        self.clauses: dict[int, int] = {}  # the terms of each clause
-        self.names = weight = 0
+        bits_of: dict[str, int] = {}  # the terms that need each key
+        clauses: dict[int, int] = {}  # the terms of each clause
+        weight = 0
         for term in terms:
-            term.bits = bits = (1 << WEIGHTS[term.kind]) - 1 << weight
+            term.bits = bits = _BITS[term.kind] << weight
             weight = bits.bit_length()
-            self.clauses[term.clause] = self.clauses.get(term.clause, 0) | bits
+            clauses[term.clause] = clauses.get(term.clause, 0) | bits
             for key in term.needs:
-                self.bits_of[key] = self.bits_of.get(key, 0) | bits
-            if term.kind == "name":
-                self.names |= bits
+                bits_of[key] = bits_of[key] | bits if key in bits_of else bits
+        self.bits_of, self.clauses = bits_of, clauses
+        self.names = sum([term.bits for term in terms if term.kind == "name"])
         self.bits = (1 << weight) - 1
         self.keys = frozenset(self.bits_of)
         self.figures = [term for term in terms if term.sort]
         self.ids = frozenset([term.needs[0] for term in self.figures if term.sort == "id"])
-        self.denies = any(term.negated for term in terms)
+        self.denies = any(map(_IS_NEGATED, terms))
         label = _LABEL.match(text) if weight <= _SHORT else None
         self.label = sum(term.bits for term in terms if term.start < label.end()) if label else 0
         self.is_short = weight <= _SHORT
@@ -90,9 +93,6 @@ class Claim:
 
     def among(self, bits: int) -> list[Term]:
         return [term for term in self.terms if term.bits & bits]
-
-    def unit_of(self, figure: Term) -> str:
-        return unit_of(self.terms, figure)
 
     @property
     def is_question(self) -> bool:
@@ -173,7 +173,7 @@ def _lists_source(sentence: str, marks: list[Mark], ending: str) -> bool:
 
 def _without_talk_of_answer(terms: list[Term], text: str, lower: str) -> list[Term]:
     """Leave out "the passages do not say". What follows a "but" is a claim again."""
-    if any(term.negated for term in terms) and (about := _ABOUT_ANSWER.search(lower)):
+    if any(map(_IS_NEGATED, terms)) and (about := _ABOUT_ANSWER.search(lower)):
         turn = _BUT.search(text, about.end())
         return [term for term in terms if turn and term.start > turn.start()]
     return terms

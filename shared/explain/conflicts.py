@@ -4,9 +4,9 @@ A conflict is stated as fact, so each rule asks that both sides plainly speak of
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import lru_cache
-from itertools import combinations, islice, product
+from itertools import combinations, islice, pairwise, takewhile
 from math import inf
 from typing import NamedTuple
 
@@ -21,12 +21,10 @@ from agentaudit.shared.explain.terms import NEGATION, WORD, Term, read_terms
 _SAME_WORDING = 0.8  # of a clause
 _SAME_TOPIC = 0.6  # of a question
 _MAX_FIGURES = 24  # of one passage
-_NO_GUESS = re.compile(
-    r"\b(?:why|how|what|which|please|(?:can|[cw]ould|will) you)\b|什么|怎|哪|帮我"
-)
+_NO_GUESS = re.compile(r"\b(?:why|how|what|which|please|(?:can|.ould) you)\b|什么|怎|哪|帮我")
 _LIMIT = re.compile("within|up to|at most|内|最多")
 _HEDGE = re.compile(  # with one of these, a negation need not turn the sense around
-    r"\b(?:if|unless|when|whether|little|few|yet|hardly|barely|rarely|despite|avoid\w*)\b"
+    r"\b(?:if|unless|when|whether|either|little|few|yet|hardly|barely|rarely|despite|avoid\w*)\b"
     "|如果|若|除非|是否|几乎|很少|难以|[?？]$"
 )
 _TAG = re.compile(r"[,，]\s*(?:right|correct|isn't it|对吗|对吧|是吗|是吧|对不对)\W*$")
@@ -56,7 +54,7 @@ def find_conflicts(match: Match, corpus: Corpus) -> Iterator[Conflict]:
     for passage in filter(_is_fact, match.chosen):
         if passage.record is None:
             yield from _other_words(match, passage)
-            yield from _swapped_figures(match, passage)
+            yield from _swapped_figures(match, passage) if len(match.holders) > 1 else ()
         elif claim.is_short and not (claim.is_tentative or passage.flag):
             yield from _other_state(match, passage, corpus)
     records = [passage.record for passage in match.chosen]
@@ -106,8 +104,8 @@ def is_asked(term: Term, holders: list[Passage]) -> bool:
 
 def _other_answer(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict]:
     """Find what the sources answer to a question whose figure the claim repeats."""
-    claim, question = match.claim, match.holders[term][0]
-    terms = _terms_of(_TAG.sub("", question.text))
+    assert term.figure is not None
+    claim, terms = match.claim, _terms_of(_TAG.sub("", match.holders[term][0].text))
     asked = next(one for one in terms if _is_same(one, term))
     topic = [one for one in terms if one.kind != "light" and one.sort in ("", "id")]
     rivals: dict[Passage, int] = {}
@@ -115,25 +113,24 @@ def _other_answer(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict
         around = passage.record.identity if passage.record else ()
         keys = passage.label.union(passage.values, around) if passage.figures else frozenset()
         shared = sum(not keys.isdisjoint(one.needs) for one in topic)
-        if shared >= max(_SAME_TOPIC * len(topic), 1) and _alike(passage, terms, asked):
+        is_near = shared >= max(_SAME_TOPIC * len(topic), 1)
+        if is_near and _alike(terms, asked, _terms_of(passage.text), passage.label):
             rivals[passage] = shared
     best = [one for one, shared in rivals.items() if shared == max(rivals.values())]
     if not best or any(figure.is_among(claim.keys) for one in rivals for figure in one.figures):
         return
     # "You can return it within 3 days" is as true as the source's "within 7".
     limits = (one.value for one in best[0].figures if _LIMIT.search(best[0].text))
-    is_beyond = (
-        _LIMIT.search(claim.text) and term.figure and term.figure.value > max(limits, default=inf)
-    )
+    is_beyond = _LIMIT.search(claim.text) and term.figure.value > max(limits, default=inf)
     if is_beyond or not claim.is_tentative:
         is_sure = len({one.text for one in best}) == 1
         yield Conflict("user_guess" if is_sure else "may_differ", best[0], term)
 
 
-def _alike(passage: Passage, terms: list[Term], figure: Term) -> list[Term]:
+def _alike(terms: list[Term], figure: Term, theirs: list[Term], label: Set[str]) -> list[Term]:
     """Return a passage's figures that measure the same as one among some terms."""
-    unit, theirs = unit_of(terms, figure), _terms_of(passage.text)
-    units = {unit, ""} if (lexicon.MONEY if unit == "money" else unit) in passage.label else {unit}
+    unit = unit_of(terms, figure)
+    units = {unit, ""} if (lexicon.MONEY if unit == "money" else unit) in label else {unit}
     return [one for one in theirs if one.sort == figure.sort and unit_of(theirs, one) in units]
 
 
@@ -144,21 +141,23 @@ def _other_figure(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict
     clause = claim.among(claim.clauses[term.clause] & ~term.bits)
     words = frozenset([lexicon.MONEY] * term.is_money).union(*[one.needs for one in clause])
     rivals = _rival_fields(match, term, facts[0], words, corpus) + _rival_prose(match, term)
+    if not rivals:
+        return
     # In "Basic is $10 and Pro is $25", each clause says which record its figure is of.
-    is_listed = any(
-        one.is_money == term.is_money and one.sort == term.sort and one.clause != term.clause
-        for one in claim.figures
-    )
-    anchors = match.anchors & words if is_listed else match.anchors
-    anchors = (claim.ids if term.sort == "id" else anchors or match.anchors).difference(term.needs)
-    fits = {_fit(one, words, anchors) for one in facts} if rivals else set()
+    others = (one for one in claim.figures if one.clause != term.clause and one.sort == term.sort)
+    anchors = claim.ids if term.sort == "id" else match.anchors
+    if term.sort != "id" and unit_of(claim.terms, term) in (
+        unit_of(claim.terms, t) for t in others
+    ):
+        anchors &= words
+    anchors = anchors.difference(term.needs)
+    fits = {_fit(one, words, anchors) for one in facts}
     for rival in rivals:
         if _outranks(rival, _fit(rival, words, anchors), facts, fits):
             figures = [one for one in rival.figures if one.sort == term.sort and one.strict]
-            stated = _stated(claim, term) if figures else set()
+            stated = {*words, *term.needs} if rival.name == facts[0].name else claim.keys
             if figures and not any(figure.is_among(stated) for figure in figures):
-                is_peer = claim.is_short and rival.document.topic == facts[0].document.topic
-                is_sure = is_peer or not rival.record or _is_about(match, rival)
+                is_sure = claim.is_short or not rival.record or _is_about(rival, claim.ids)
                 yield Conflict("other_value" if is_sure else "may_differ", rival, term)
 
 
@@ -166,56 +165,61 @@ def _rival_fields(
     match: Match, term: Term, best: Passage, words: frozenset[str], corpus: Corpus
 ) -> list[Passage]:
     """Return the fields whose figure could stand in the place of the one that a passage has."""
-    if best.is_bare:
-        return []
-    if best.record:  # the same field elsewhere, and others beside it
-        named = corpus.fields[best.name][:MAX_HOLDERS]
-        fields = [one for one in named if one.label == best.label or _are_cousins(one, best)]
-        if term.sort != "id":
-            fields += best.record.fields[:MAX_HOLDERS] if words & best.label else []
-            fields = [one for one in fields if one.shape == best.shape]
-    else:  # a field of the record that the claim names
+    if best.record is None:  # a field of the record that the claim names
         groups = (some for name, some in corpus.fields.items() if len(words & name.keys) > 1)
-        fields = [one for some in groups for one in some[:MAX_HOLDERS] if _is_about(match, one)]
+        fields = [p for some in groups for p in some[:MAX_HOLDERS] if _is_about(p, match.claim.ids)]
+    else:  # the same field of another record, and others beside it
+        ids = {key for key in match.anchors if not key[0].isalpha()} - best.record.identity
+        named = (one for one in corpus.fields[best.name][:MAX_HOLDERS] if one.values != best.values)
+        like = (one for one in named if one.label == best.label or _are_cousins(one, best))
+        fields = [p for p in like if p.document.call == best.document.call or _is_about(p, ids)]
+        if words & best.label and term.sort != "id":
+            fields += best.record.fields[:MAX_HOLDERS]
+        fields = [one for one in fields if term.sort == "id" or one.shape == best.shape]
     if term.is_money:
         fields = [one for one in fields if lexicon.MONEY in one.label or one.label == best.label]
-    return [one for one in fields if not one.document.failed]
+    return [one for one in fields if not (one.document.failed or one.is_bare)]
 
 
 def _rival_prose(match: Match, term: Term) -> list[Passage]:
     """Return the sentences in the words of a figure's clause, with another figure in its place."""
     claim = match.claim
-    clause, words = claim.clauses[term.clause] & ~term.bits, _beside(claim.terms, term)
-    if term.sort == "id" or clause.bit_count() < min(
-        3 * WORD, (claim.bits ^ term.bits).bit_count()
-    ):
+    clause = claim.clauses[term.clause] & ~term.bits
+    least = min(3 * WORD, (claim.bits ^ term.bits).bit_count())
+    if term.sort == "id" or clause.bit_count() < max(least, 1):
         return []
     return [
-        passage
-        for passage in filter(_is_fact, match.chosen)
-        if not (passage.record or passage.document.failed or match.hits[passage] & term.bits)
-        and (match.hits[passage] & clause).bit_count() >= _SAME_WORDING * clause.bit_count() > 0
-        and not claim.names & ~match.hits[passage]
-        and claim.denies == passage.denies
-        and any(
-            2 * len(words & _beside(_terms_of(passage.text), one)) >= len(words)
-            for one in _alike(passage, claim.terms, term)
-        )
+        one
+        for one in match.chosen
+        if not (one.record or one.document.failed or match.hits[one] & term.bits)
+        and all(t.kind == "light" for t in claim.among((clause | claim.names) & ~match.hits[one]))
+        and _is_fact(one)
+        and _is_in_place(claim, term, one)
     ]
+
+
+def _is_in_place(claim: Claim, term: Term, passage: Passage) -> bool:
+    """Say whether a passage has a like figure, among the words that a claim's figure is among."""
+    words, theirs = _beside(claim.terms, term), _terms_of(passage.text)
+    shared = (words & _beside(theirs, one) for one in _alike(claim.terms, term, theirs, set()))
+    return claim.denies == passage.denies and any(2 * len(one) >= len(words) for one in shared)
 
 
 def _swapped_figures(match: Match, passage: Passage) -> Iterator[Conflict]:
     """Find two figures of a sentence, each of which the claim gives the words of the other."""
+    claim, terms = match.claim, match.claim.terms
     ours = [t for t, held in match.holders.items() if held[:1] == [passage] and t.sort != "id"]
-    terms, source = match.claim.terms, _terms_of(passage.text) if len(ours) > 1 else []
-    for one, other in combinations(ours[:6], 2):
+    moved = [t for t in ours if claim.text[max(t.start - 4, 0) : t.end + 4] not in passage.text]
+    for one, other in combinations(moved[:6], 2):
+        source = _terms_of(passage.text)
         theirs = [term for term in source if _is_same(term, one) or _is_same(term, other)]
         if one.sort != other.sort or len(theirs) != 2 or _is_same(*theirs):
             continue
         own, crossed = theirs if _is_same(theirs[0], one) else theirs[::-1]
         first, second = _beside(terms, one), _beside(terms, other)
         right, wrong = _beside(source, own), _beside(source, crossed)
-        if _is_likelier(first, wrong, right) and _is_likelier(second, right, wrong):
+        of_own, of_other = right - wrong, wrong - right
+        if first & of_other and second & of_own and not (first & of_own or second & of_other):
             yield Conflict("other_value", passage)
 
 
@@ -227,17 +231,12 @@ def _beside(terms: list[Term], figure: Term) -> set[tuple[str, bool]]:
     return words | {(one.hint, True) for one in terms[at - 1 : at] if one in near}
 
 
-def _is_likelier(words: set[tuple[str, bool]], *others: set[tuple[str, bool]]) -> bool:
-    first, second = (len(words & other) for other in others)
-    return first > second and 2 * first >= len(words)
-
-
 def _are_cousins(one: Passage, other: Passage) -> bool:
     return bool(one.record and other.record and one.record.parent is other.record.parent)
 
 
-def _is_about(match: Match, field: Passage) -> bool:
-    return field.record is not None and not match.claim.ids.isdisjoint(field.record.identity)
+def _is_about(field: Passage, ids: Set[str]) -> bool:
+    return field.record is not None and not ids.isdisjoint(field.record.identity)
 
 
 def _fit(passage: Passage, words: frozenset[str], anchors: frozenset[str]) -> frozenset[str]:
@@ -262,17 +261,6 @@ def _outranks(
     return is_earlier and {passage.document.call for passage in holders} == {new.call}
 
 
-def _stated(claim: Claim, term: Term) -> set[str]:
-    """Return the keys of a figure's clause, and of the clauses that only go on with a list."""
-    keys: set[str] = set()
-    for clause, bits in claim.clauses.items():
-        terms = claim.among(bits)
-        has_topic = any(one.sort == "id" or one.kind in ("name", "character") for one in terms)
-        if clause == term.clause or not has_topic:
-            keys.update(*(one.needs for one in terms))
-    return keys
-
-
 def _other_state(match: Match, field: Passage, corpus: Corpus) -> Iterator[Conflict]:
     """Find the field that gives another state, for a claim that is only "order B1 was shipped"."""
     assert field.record is not None
@@ -280,18 +268,21 @@ def _other_state(match: Match, field: Passage, corpus: Corpus) -> Iterator[Confl
     if claim.ids and not field.values & claim.ids:
         records = [one.record for one in match.hits if one.record and one.values & claim.ids]
     fields = (one for record in records for one in record.fields[:MAX_HOLDERS])
-    states = [one for one in fields if lexicon.STATUS & one.name.keys and _is_fact(one)]
+    # The state comes last, and all before it says whose it is.
+    last = next((term for term in reversed(claim.terms) if term.kind != "light"), claim.terms[0])
+    if field.values.isdisjoint(last.needs):
+        states = [one for one in filter(_is_fact, fields) if lexicon.STATUS & one.name.keys]
+    else:
+        states = [one for one in filter(_is_fact, fields) if one.name == field.name]
     state = max(states, key=lambda one: one.document.order, default=None)
     if state is None or NEGATION in state.values or len(claim.clauses) > 1:
         return
     known = set[str]().union(*(one.values for one in corpus.fields[state.name][:MAX_HOLDERS]))
-    # The state comes last, and all before it says whose it is.
-    last = next((term for term in reversed(claim.terms) if term.kind != "light"), claim.terms[0])
     is_plain = len(claim.ids) == 1 or len(corpus.fields[state.name]) == 1
     if not is_plain or last.figure or (claim.bits & ~match.covered & ~last.bits).bit_count() > WORD:
         return
-    if not state.values.isdisjoint(last.needs):
-        if any(term.negated and not state.values.isdisjoint(term.needs) for term in claim.terms):
+    if said := [term for term in claim.terms if not state.values.isdisjoint(term.needs)]:
+        if last in said and said[0].negated:
             yield Conflict("opposite", state)
     elif not last.denied and not known.isdisjoint(last.needs):
         yield Conflict("other_value", state)
@@ -300,10 +291,8 @@ def _other_state(match: Match, field: Passage, corpus: Corpus) -> Iterator[Confl
 
 
 def _naming(match: Match, field: Passage) -> list[Term]:
-    head = field.name.head or field.label
-    return [
-        term for term in match.claim.among(match.hits[field]) if not head.isdisjoint(term.needs)
-    ]
+    terms, name = match.claim.among(match.hits[field]), field.name
+    return [t for t in terms if not (name.head or name.keys or field.label).isdisjoint(t.needs)]
 
 
 def _names_flag(match: Match, field: Passage) -> bool:
@@ -311,23 +300,23 @@ def _names_flag(match: Match, field: Passage) -> bool:
     claim, named = match.claim, _naming(match, field)
     if claim.is_chinese or field.is_bare:
         return True
-    own = claim.among(match.hits[field])
-    before = (t for t in claim.terms if t.kind == "name" and any(t.end + 1 == o.start for o in own))
-    after = (
-        t
-        for t in claim.terms
-        if t.kind != "light" and 0 < t.start - named[-1].end < 3 and t.clause == named[-1].clause
-    )
-    word = claim.text[named[0].start : named[0].end].lower()
-    is_spelled = (
-        claim.is_short or word in field.document.lowered[max(field.start - 60, 0) : field.end]
-    )
-    return is_spelled and all(term in own for term in (*before, *after))
+    bits = match.hits[field]
+    for one, after in pairwise(claim.terms):
+        is_joined = after.start - one.end < 3 and one.clause == after.clause
+        if is_joined and one is named[-1] and after.kind != "light" and not after.bits & bits:
+            return False
+        if is_joined and one.kind == "name" and not one.bits & bits and after.bits & bits:
+            return False
+    # In a long claim, "casual" means the field of "ambience" only beside that word.
+    fields = field.record.fields if field.record else []
+    group = field.label - field.name.keys if all(one.flag for one in fields) else None
+    is_apart = group and claim.keys.isdisjoint(group) and not claim.is_short
+    return not (is_apart or field.text.endswith("]"))
 
 
 def flag_differs(match: Match, field: Passage) -> bool:
     """Say whether a claim asserts what a field says no to, or denies what it says yes to."""
-    named = _naming(match, field)
+    named, ids = _naming(match, field), match.claim.ids
     if field.flag == "yes":
         differs = any(term.negated for term in named)
     else:
@@ -337,7 +326,7 @@ def flag_differs(match: Match, field: Passage) -> bool:
         other.flag != field.flag and ("no" in (field.flag, other.flag) or other.document.is_users)
         for other, theirs in match.hits.items()
         if all(term.bits & theirs for term in named) and other.record is not field.record
-        if not (_is_about(match, field) and other.record and not _is_about(match, other))
+        if not (_is_about(field, ids) and other.record and not _is_about(other, ids))
     )
 
 
@@ -346,9 +335,7 @@ def _other_words(match: Match, passage: Passage) -> Iterator[Conflict]:
     claim, hits = match.claim, match.hits[passage]
     if (claim.bits & ~hits).bit_count() <= 2 * WORD <= hits.bit_count():
         yield from _other_word(match, passage)
-    if claim.denies == passage.denies or _HEDGE.search(f"{claim.text} {passage.text}".lower()):
-        return
-    for clause in claim.clauses.values():
+    for clause in claim.clauses.values() if claim.denies or passage.denies else ():
         shared = hits & clause
         if shared.bit_count() >= max(_SAME_WORDING * clause.bit_count(), 2 * WORD):
             peers = (p for p, bits in match.hits.items() if not shared & ~bits and not p.record)
@@ -371,19 +358,36 @@ def _other_word(match: Match, passage: Passage) -> Iterator[Conflict]:
 
 def _flips(claim: Claim, clause: int, passage: Passage) -> bool:
     """Say whether a passage has a clause's terms side by side, and only one side negates them."""
+    if not passage.denies and not any(term.negated for term in claim.among(clause)):
+        return False
     ours, theirs = (
         [term for term in terms if term.kind != "light" or term.negated]
         for terms in (claim.among(clause), _terms_of(passage.text))
     )
-    flipped = set()
-    for (i, one), (j, other) in product(enumerate(ours), enumerate(theirs)):
-        if (one.negated or other.negated) and one.kind != "figure" and _is_same(one, other):
-            is_whole = clause == claim.bits and (len(ours) > 2 or len(ours) == len(theirs))
-            follows = j and theirs[j - 1].clause == other.clause
-            before = follows and _is_same(ours[i - 1], theirs[j - 1]) if i else is_whole
-            if before and all(map(_is_same, ours[i + 1 : i + 3], theirs[j + 1 : j + 3])):
-                flipped.add(one.denied != other.denied)
+    negated, flipped = [j for j, other in enumerate(theirs) if other.negated], set()
+    for i, one in enumerate(ours):
+        for j in range(len(theirs)) if one.negated else negated:
+            if _is_same(one, theirs[j]) and _stands_alike(ours, i, theirs, j, clause == claim.bits):
+                is_hedged = _is_hedged(claim.text, one) or _is_hedged(passage.text, theirs[j])
+                agrees = any(_is_same(one, t) and t.denied == one.denied for t in theirs)
+                flipped.add(not (agrees or is_hedged))
     return flipped == {True}
+
+
+def _stands_alike(ours: list[Term], i: int, theirs: list[Term], j: int, is_whole: bool) -> bool:
+    """Say whether a term has the same subject on both sides, and the same words after it."""
+    after = len(list(takewhile(bool, map(_is_same, ours[i + 1 :], theirs[j + 1 :]))))
+    follows = j and theirs[j - 1].clause == theirs[j].clause
+    if i and follows and _is_same(ours[i - 1], theirs[j - 1]):
+        is_last = i + 1 == len(ours) or j + 1 == len(theirs)
+        return after > 0 or (is_last and (i == 1 or _is_same(ours[i - 2], theirs[j - 2])))
+    if not i and (is_whole or not follows):  # "不支持退货" has no subject
+        return after >= 3 or after + 1 == len(ours) == len(theirs)
+    return False
+
+
+def _is_hedged(text: str, term: Term) -> bool:
+    return bool(_HEDGE.search(text[max(term.start - 40, 0) : term.end + 40].lower()))
 
 
 def _is_same(one: Term, other: Term) -> bool:

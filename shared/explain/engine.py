@@ -1,8 +1,8 @@
 """Follows each sentence of an answer, and each argument of a tool call, to its sources."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
-from functools import cache, reduce
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from itertools import chain, islice, starmap
 from operator import or_
 from typing import Any
@@ -73,15 +73,18 @@ def explain_run(answer: str, run: Run, earlier: EarlierTurns) -> Attribution:
     turns = earlier.select([c for c in claims.values() if c.stance == "asserts" or c.figures], own)
     documents, complete = gather(own, turns)
     complete &= not any(map(is_too_long, [run, *turns.values()]))
-    documents, passages, is_whole = _read_sources(documents, list(claims.values()))
-    arguments = find_arguments(documents)
-    terms = [term for claim in claims.values() for term in claim.terms]
-    corpus = Corpus(passages, terms + [term for _, term in arguments])
+    wanted = [t for c in claims.values() for t in (c.terms if c.stance == "asserts" else c.figures)]
+    arguments = find_arguments(own)
+    wanted += [term for _, term in arguments if term.figure]
+    # A turn that only asks or greets needs no source read, but for what its calls were about.
+    needed = documents if wanted else [one for one in documents if one.is_arguments or one.failed]
+    needed, passages, is_whole = _read_sources(needed, list(claims.values()))
+    corpus = Corpus(passages, wanted)
 
     # What became of an older failure may lie in a turn that was not read.
-    failures = Failures([one for one in documents if one.order[0] >= earlier.first_recent])
+    failures = Failures([one for one in needed if one.order[0] >= earlier.first_recent])
     matches = list(_matches(claims, corpus))
-    calculator = Calculator(matches, corpus, _earlier_results(turns, passages, len(earlier)))
+    calculator = _EarlierAnswers(turns, passages).calculator(matches, corpus, len(earlier))
     sentences = list(_sentences(assess(matches, corpus, failures, calculator), len(run.chunks)))
     if not (complete and is_whole):
         sentences = list(map(_in_doubt, sentences))
@@ -106,32 +109,28 @@ def _read_sources(
     return documents, passages, fits and next(reader, None) is None
 
 
-def _earlier_results(
-    turns: dict[int, Run], passages: list[Passage], place: int
-) -> Callable[[Figure], list[Value]]:
-    """Return what looks a figure up among those that the answers before a place worked out.
+@dataclass
+class _EarlierAnswers:
+    """An answer is no source. What it worked out is checked again, against what it had to go on."""
 
-    An answer is no source, so its calculations are checked again, against what it had to go on.
-    """
+    turns: dict[int, Run]
+    passages: list[Passage]
+    results: dict[int, list[Value]] = field(default_factory=dict)
 
-    @cache
-    def results_of(turn: int) -> list[Value]:
-        claims, _ = _read_claims(turns[turn].final_answer)
-        terms = [term for claim in claims.values() for term in claim.terms]
-        corpus = Corpus([one for one in passages if one.document.order[0] <= turn], terms)
-        return Calculator(list(_matches(claims, corpus)), corpus, before(turn)).results()
+    def calculator(self, matches: list[Match], corpus: Corpus, place: int) -> Calculator:
+        return Calculator(matches, corpus, partial(self._recall, place))
 
-    def before(place: int) -> Callable[[Figure], list[Value]]:
-        def look_up(figure: Figure) -> list[Value]:
-            digits = figure.needs[0][1:]
-            saying = (
-                n for n in turns if n < place and digits in turns[n].final_answer.replace(",", "")
-            )
-            return [value for turn in sorted(saying)[:_MAX_RECALLED] for value in results_of(turn)]
-
-        return look_up
-
-    return before(place)
+    def _recall(self, place: int, figure: Figure) -> Iterator[Value]:
+        answers = ((n, run.final_answer) for n, run in self.turns.items() if n < place)
+        saying = (n for n, answer in answers if figure.needs[0][1:] in answer.replace(",", ""))
+        for turn in sorted(saying)[:_MAX_RECALLED]:
+            if turn not in self.results:
+                claims, _ = _read_claims(self.turns[turn].final_answer)
+                passages = [one for one in self.passages if one.document.order[0] <= turn]
+                corpus = Corpus(passages, [t for claim in claims.values() for t in claim.terms])
+                matches = list(_matches(claims, corpus))
+                self.results[turn] = self.calculator(matches, corpus, turn).results()
+            yield from self.results[turn]
 
 
 def _sentences(assessments: list[Assessment], references: int) -> Iterator[Sentence]:
@@ -165,15 +164,15 @@ def _read_claims(answer: str) -> tuple[dict[Piece, Claim], int]:
 def _matches(claims: dict[Piece, Claim], corpus: Corpus) -> Iterator[Match]:
     """Match each claim, with the subject that the lines above it give: see `Match.subject`."""
     parents: dict[int, frozenset[str]] = {}  # by depth: the ids and names of the last line
-    siblings: dict[int, frozenset[str]] = {}  # by depth: the ids of the list so far
+    leaders: dict[int, frozenset[str]] = {}  # by depth: the ids that the list began with
     thread = Thread()
     for piece, claim in claims.items():
         depth = piece.depth
         parents = {level: keys for level, keys in parents.items() if level < depth}
-        siblings = {level: keys for level, keys in siblings.items() if level <= depth}
+        leaders = {level: keys for level, keys in leaders.items() if level <= depth}
         subject = frozenset[str]().union(*parents.values())
         if not claim.ids and depth > 0:
-            subject |= siblings.get(depth, frozenset())
+            subject |= leaders.get(depth, frozenset())
         is_title = len(claim.terms) <= 4 and not claim.figures
         if is_title and _only_names_fields(claim, corpus):
             claim.stance = "labels"
@@ -181,8 +180,10 @@ def _matches(claims: dict[Piece, Claim], corpus: Corpus) -> Iterator[Match]:
             yield find_match(claim, corpus, subject, thread)
         else:
             yield Match(claim, subject)
-        parents[depth] = claim.keys if is_title else claim.ids
-        siblings[depth] = siblings.get(depth, frozenset()) | claim.ids
+        # A long paragraph may name an id, and go on to list something else.
+        ids = claim.ids if depth or claim.is_short else frozenset()
+        parents[depth] = claim.keys if is_title else ids
+        leaders[depth] = leaders.get(depth, claim.ids) and (claim.ids or leaders[depth])
 
 
 def _only_names_fields(claim: Claim, corpus: Corpus) -> bool:

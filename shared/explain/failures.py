@@ -5,6 +5,7 @@ import re
 from agentaudit.shared.explain import lexicon
 from agentaudit.shared.explain.claims import Claim
 from agentaudit.shared.explain.passages import Document, read_name
+from agentaudit.shared.explain.terms import Term
 
 _MAX_ERRORS = 20
 _FINISHING = lexicon.keys("finishing")
@@ -28,19 +29,32 @@ class Failures:
 
     def denying(self, claim: Claim) -> Document | None:
         """Return the error of the call whose action the claim reports as done."""
-        verbs = _done_verbs(claim) if self._errors else set()
+        verbs = _done_verbs(claim) if self._errors else []
         for error in self._errors:
-            action, ids = _action(error), _ids(error)
-            if claim.ids and ids and claim.ids.isdisjoint(ids):
-                continue
-            later = [call for call in self._done if call.order > error.order]
-            is_last = error.place.turn is None and not later
-            # Another tool may have done what this one could not.
-            said = verbs.difference(*(read_name(call.topic).keys for call in later))
-            is_finished = said == verbs and said & _FINISHING and (is_last or action <= claim.keys)
-            if said & action or is_finished or (is_last and _DONE.match(claim.text.lower())):
-                return error
+            if not (claim.ids and (ids := _ids(error)) and claim.ids.isdisjoint(ids)):
+                later = [call for call in self._done if call.order > error.order]
+                is_last = error.place.turn is None and not later
+                if is_last and _DONE.match(claim.text.lower()):
+                    return error
+                if any(self._reports(claim, verb, error, later) for verb in verbs):
+                    return error
         return None
+
+    def _reports(self, claim: Claim, verb: Term, error: Document, later: list[Document]) -> bool:
+        """Say whether a verb's clause is about a failed call, and about none that was done."""
+        if any(not _action(call).isdisjoint(verb.needs) for call in later):
+            return False  # another tool may have done what this one could not
+        action, clause = _action(error), claim.among(claim.clauses[verb.clause])
+        own = action.difference(*(_action(one) for one in self._done if one.topic != error.topic))
+        is_named = any(not (own or action).isdisjoint(term.needs) for term in clause)
+        if _FINISHING.isdisjoint(verb.needs):
+            return is_named and not action.isdisjoint(verb.needs)
+        # "The exchange is complete" is no news of a return that failed beside it.
+        beside = (one for one in self._done if one.order[0] >= error.order[0])
+        if any(read_name(one.topic.split("_")[0]).keys & claim.keys for one in beside):
+            return False
+        is_vague = claim.is_short and not any(term.is_money for term in clause)
+        return is_named or (is_vague and error.place.turn is None and not later)
 
     def admitted(self, claim: Claim) -> Document | None:
         """Return this turn's last error, if the claim says that something failed."""
@@ -52,18 +66,18 @@ class Failures:
         return any(not _ids(error) or _ids(error) & _ids(call) for call in calls)
 
 
-def _action(error: Document) -> frozenset[str]:
+def _action(call: Document) -> frozenset[str]:
     """Return the keys of a tool's name. "return_delivered_items" does not deliver."""
-    return read_name(re.sub(r"_[a-z]+(?:ed|ing)(?=_)", "", error.topic)).keys
+    return read_name(re.sub(r"_[a-z]+(?:ed|ing)(?=_)", "", call.topic)).keys
 
 
 def _ids(document: Document) -> set[str]:
     return {key for key in document.root.identity if key[0] == "="}
 
 
-def _done_verbs(claim: Claim) -> set[str]:
-    """Return the keys of the words that a claim states in the past: "cancelled", "已取消"."""
-    verbs: set[str] = set()
+def _done_verbs(claim: Claim) -> list[Term]:
+    """Return the words that a claim states in the past: "cancelled", "已取消"."""
+    verbs: list[Term] = []
     if claim.is_question or (claim.reports_failure and not claim.denies):
         return verbs
     for term in claim.terms:
@@ -72,5 +86,5 @@ def _done_verbs(claim: Claim) -> set[str]:
         if not word.isascii():
             is_done = bool(_DONE_CHINESE.search(claim.text, term.start - 8, term.end + 4))
         if is_done and not term.denied and not _PROMISED.search(claim.text[: term.start].lower()):
-            verbs.update(term.needs)
+            verbs.append(term)
     return verbs

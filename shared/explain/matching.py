@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from heapq import nlargest
+from math import sqrt
 
 from agentaudit.shared.explain import lexicon
 from agentaudit.shared.explain.claims import Claim
@@ -26,8 +28,7 @@ class Corpus:
     """An index of the passages, by the keys that some terms look for."""
 
     def __init__(self, passages: list[Passage], terms: list[Term]) -> None:
-        self.passages = list(filter(_is_evidence, passages))
-        self.documents = list({passage.document: None for passage in self.passages})
+        self.passages = [p for p in passages if not p.document.is_arguments or _is_evidence(p)]
         self.fields: defaultdict[Name, list[Passage]] = defaultdict(list)
         for passage in self.passages:
             if passage.record and not passage.document.is_arguments:
@@ -45,15 +46,15 @@ class Corpus:
         if self.rounded:
             self._index(self.rounded - wanted, hints=set())
         self.keys.update(*{passage.label for passage in self.passages})
-        topics = {one.topic for one in self.documents if not one.failed}
+        topics = {one.topic for one in {p.document for p in self.passages} if not one.failed}
         self.keys.update(*(read_name(topic).keys for topic in topics))
 
     def _index(self, wanted: set[str], hints: set[str]) -> None:
         asked, postings = wanted | hints, self.postings
         for passage in self.passages:
-            keys = asked.intersection(passage.values)
-            if not (keys or passage.flag):
+            if not passage.flag and asked.isdisjoint(passage.values):
                 continue
+            keys = asked.intersection(passage.values)
             self.keys |= keys
             if passage.flag:  # "has parking" names only the field
                 keys |= passage.name.head or passage.label
@@ -90,13 +91,10 @@ class Corpus:
 
 
 def _is_evidence(passage: Passage) -> bool:
-    """Say whether a passage may be a source.
+    """Say whether an argument, which is the model's own words, may be a source.
 
-    An argument is the model's own words. It counts only if it tells what its result is about: an
-    id, a date or a short name.
+    It counts only if it tells what its result is about: an id, a date or a short name.
     """
-    if not passage.document.is_arguments:
-        return True
     if not passage.record or passage.flag or passage.label & FREE_TEXT:
         return False
     if any(figure.sort == "number" for figure in passage.figures):
@@ -137,27 +135,47 @@ class Thread:
     ids: frozenset[str] = frozenset()  # the last mentioned
     documents: set[Document] = field(default_factory=set)
 
+    def follow(self, match: Match) -> None:
+        if match.claim.figures:
+            self.ids = match.claim.ids or self.ids
+            self.documents.update(passage.document for passage in match.chosen[:1])
+
 
 def find_match(claim: Claim, corpus: Corpus, subject: frozenset[str], thread: Thread) -> Match:
     """Match a claim, and add what it is about to the thread."""
-    match = Match(claim, subject)
-    match.missing = [term for term in claim.terms if corpus.keys.isdisjoint(term.needs)]
+    match = Match(claim, subject, hits=_hits(claim, corpus))
     if corpus.fields:
         match.anchors = subject.union(*[term.needs for term in claim.terms if term.may_identify])
-    match.hits = _hits(claim, corpus)
     ranks = _ranks(match, thread)
     _hold_figures(match, corpus, ranks)
     _cover(match, ranks)
     match.chosen.sort(key=ranks.__getitem__, reverse=True)
-    if claim.figures:
-        thread.ids = claim.ids or thread.ids
-        thread.documents.update(passage.document for passage in match.chosen[:1])
-    if not match.chosen:
-        match.missing = claim.terms
-    elif corpus.fields and (excused := _names_of_values(match)):
-        match.excuse(excused)
-        match.hits[match.chosen[0]] |= excused
+    thread.follow(match)
+    match.missing = claim.terms
+    if match.chosen:
+        match.missing = [t for t in claim.terms if corpus.keys.isdisjoint(t.needs)]
+        match.excuse(match.covered if corpus.fields else 0)
+        if corpus.fields:
+            _excuse_names(match)
+        elif len(match.chosen) > 1 and not claim.is_chinese:
+            _put_first(match, corpus, ranks)
     return match
+
+
+def _put_first(match: Match, corpus: Corpus, ranks: dict[Passage, float]) -> None:
+    """Lead with the sentence that has the most rare terms. A name that all have says little."""
+    rarity = [
+        (term.bits, min(term.bits.bit_count(), WORD) / sqrt(len(corpus.holding(term)) or 1))
+        for term in match.claim.terms
+    ]
+
+    def worth(passage: Passage) -> float:
+        hits = match.hits[passage]
+        leaning = ranks[passage] / hits.bit_count()
+        return leaning * sum(weight for bits, weight in rarity if bits & hits)
+
+    best = max(match.chosen + nlargest(3, ranks, key=ranks.__getitem__), key=worth)
+    match.chosen = list(dict.fromkeys([best, *match.chosen]))
 
 
 def _hits(claim: Claim, corpus: Corpus) -> dict[Passage, int]:
@@ -174,6 +192,8 @@ def _hits(claim: Claim, corpus: Corpus) -> dict[Passage, int]:
     most = max(map(int.bit_count, found.values()), default=0)
     least = WORD if most > WORD and not claim.is_short else 0  # one shared word is a poor source
     for passage, bits in found.items():
+        if not passage.record and not passage.label and bits.bit_count() <= least:
+            continue
         for key in passage.label & claim.keys:
             bits |= claim.bits_of[key]
         if passage.document.is_users and passage.is_question:
@@ -204,15 +224,14 @@ def _hold_figures(match: Match, corpus: Corpus, ranks: dict[Passage, float]) -> 
             if signs := sum(t.bits for t in words if lexicon.NEGATIVE.match(text, t.start)):
                 holders.sort(key=minus.__contains__, reverse=True)  # "$490 was refunded" is -490
                 match.hits[holders[0]] |= signs
-                match.excuse(signs)
         match.holders[term] = holders[:_MAX_CANDIDATES]
         if holders and holders[0] not in match.chosen:
             match.chosen.append(holders[0])
             match.covered |= match.hits[holders[0]]
 
 
-def _names_of_values(match: Match) -> int:
-    """Return the words that only name a matched value, which no source could be expected to have.
+def _excuse_names(match: Match) -> None:
+    """Count as matched the words that only name a matched value, which no source need have.
 
     They are a label before a colon, and a short clause around a value that has no name, or has
     one in another language.
@@ -226,7 +245,9 @@ def _names_of_values(match: Match) -> int:
             names |= sum(clause for clause in clauses if clause.bit_count() <= 10 * WORD)
     if not claim.bits & ~claim.label & ~match.covered:
         names |= claim.label
-    return sum(t.bits for t in claim.among(names) if not t.figure and not t.negated)
+    if excused := sum(t.bits for t in claim.among(names) if not t.figure and not t.negated):
+        match.excuse(excused)
+        match.hits[match.chosen[0]] |= excused
 
 
 def _cover(match: Match, ranks: dict[Passage, float]) -> None:

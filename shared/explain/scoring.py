@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from functools import reduce
+from functools import lru_cache, partial, reduce
 from importlib.resources import files
 from itertools import repeat
 from math import exp, log1p
@@ -20,7 +20,7 @@ MODEL: dict[str, Any] = tomllib.loads(
 )
 _ENDING = 8 * WORD  # where a sentence makes its point
 _COPIED = 8  # characters
-_NOT_LETTERS = re.compile(r"\W+")
+_letters = lru_cache(maxsize=64)(partial(re.compile(r"\W+").sub, ""))
 
 
 def risk(kind: str, features: Features, words: list[str], model: dict[str, Any]) -> float:
@@ -122,7 +122,7 @@ def _leaves_out_a_figure(match: Match) -> bool:
 def _longest_reworded(match: Match) -> int:
     """Return the length of the longest run of a claim that is not copied letter for letter."""
     around = (p.document.text[max(p.start - 200, 0) : p.end + 200] for p in match.chosen)
-    source, text = _NOT_LETTERS.sub("", "".join(around)), _NOT_LETTERS.sub("", match.claim.text)
+    source, text = "".join(map(_letters, around)), _letters(match.claim.text)
     longest = copied_to = 0
     for start in range(max(len(text) - _COPIED, 0) + 1):
         if text[start : start + _COPIED] in source:

@@ -27,8 +27,12 @@ _TOKEN = re.compile(
 # A clause ends at each of these. The reach of a negation runs on through a list.
 _BREAKS = frozenset({"and", "but", "however", "while", "whereas", "although", "though", "which"})
 _SKIPPED = {word for word in lexicon.IGNORED if word.isascii()} - _BREAKS
-_IN_LIST = re.compile(r",|and\b(?! (?:it|they|there|is|are|has|does|do|no|not|offers?)\b)")
-_NOT_ONLY = re.compile(r" (?:only|just|(?:more|less|later|fewer) than)\b|\. ?\d|(?<=[Nn]o),")
+_IN_LIST = re.compile(
+    r"(?<![Nn]o),|and\b(?! (?:it|they|there|is|are|has|does|do|no|not|offers?)\b)"
+)
+_NOT_ONLY = re.compile(
+    r" (?:only|just|(?:more|less|later|fewer) than)\b|\. ?\d|(?<=[Nn]o)(?<![:*] [Nn]o),"
+)
 _OPENING = re.compile(r"[*_| ]*(?:[A-Za-z -]{1,30}\**:|\w)")
 _UNTIL = re.compile(r" ?(?:to|through|thru|[-–]) ?")
 _SPACES = bytes.maketrans(b"-.,;:!?()*\"'/", b" " * 13)
@@ -77,9 +81,8 @@ def read_keys(text: str) -> tuple[set[str], list[Figure]]:
         parts = _HAN_RUN.split(text)
         words, runs = _WORD.findall(" ".join(parts[::2]).lower()), parts[1::2]
     keys = set(chain.from_iterable(map(_offers, words)))
-    for characters in map(list, runs):
-        keys.update(characters, map(add, characters, characters[1:]))
     if runs:
+        keys.update(*runs, *[map(add, run, run[1:]) for run in runs])
         keys.update(map(lexicon.key_of, lexicon.CHINESE_MEANING.findall(text)))
         if any(lexicon.CHINESE_NEGATOR.findall(text)):
             keys.add(NEGATION)

@@ -25,7 +25,7 @@ _MAX_CONFLICTS = 20
 _BRIEF_ANSWER = 3  # claims
 _BRIEF_CLAIM = 15 * WORD
 _SIGNALS = {"null_alone", "flag_differs", "figure_left_out"}
-_NEAR = 0.3  # of a claim's wording, for an unsupported claim to list its nearest sources
+_NEAR = 0.2  # of a claim's wording, for an unsupported claim to list its nearest sources
 _REASONS: dict[Why, Reason] = {
     "not_found": "wording",
     "empty_field": "wording",
@@ -145,7 +145,7 @@ def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
 
     sources = list({one.source: None for c in found.calculations for one in c.operands})
     shown = [passage for passage in facts if _is_telling(match, passage)]
-    if not (shown or sources) and risk < model["flag"]:
+    if facts and not (shown or sources):
         shown = facts[:1]
         if facts[0].document.place.kind == "instructions":  # they share words with every reply
             risk = max(risk, model["loose"][found.kind])
@@ -186,13 +186,15 @@ def _risk(found: Assessment, has_source: bool, model: dict[str, Any]) -> float:
     match, flag = found.match, float(model["flag"])
     if found.fault:
         return max(risk, flag if found.fault in _REASONS else float(model["conflict"]))
-    # What no passage supports cannot be a loose match, so any doubt about it is a flag.
-    if not (has_source or match.claim.is_tentative) and risk >= model["loose"][found.kind]:
-        return max(risk, flag)
     loose = float(model["loose"][found.kind])
-    if any(starmap(is_asked, match.holders.items())):
-        return max(risk, loose)  # a question is no evidence
-    if _is_quoted(match):
+    # What no passage supports cannot be a loose match, so any doubt about it is a flag.
+    if not (has_source or match.claim.is_tentative) and risk >= loose:
+        return max(risk, flag)
+    # A question is no evidence, and nor are the same words without their "not".
+    is_denied = found.kind == "chinese" and found.features["lone_denial"] and has_source
+    if is_denied or any(starmap(is_asked, match.holders.items())):
+        risk = max(risk, loose)
+    elif _is_quoted(match):
         return min(risk, loose - 0.001)  # whatever the sentences around it are
     is_found = found.kind == "fields" and has_source and len(match.missing) < 2
     if found.is_admission or (is_found and not _SIGNALS & found.features.keys()):

@@ -123,6 +123,7 @@ def test_a_quote_is_close_among_unsourced_sentences():
     [
         ("药效会逐渐衰减，但不会衰减到没有。", "对于这种药，药效会逐渐衰减，但不会衰减到没有。"),
         ("小银行几乎没有投行部，即使有，也只买理财。", "小银行的投行部，即使有，也只买理财。"),
+        ("炒股要有分析做基础，没有分析就会亏。", "分析是炒股的基础，没有掌握分析就会亏。"),
         ("They have not reached a verdict yet.", "They have yet to reach a verdict."),
         ("Give the reason: 'no longer needed' or 'ordered twice'.", "Ordered twice"),
         (
@@ -160,6 +161,42 @@ REFUSED = {"name": "return_delivered_items", "arguments": {}, "error": "Not poss
 )
 def test_a_shared_word_in_another_record_is_no_conflict(answer):
     assert explain(answer, tool_calls=[ORDER, OTHER, REFUSED])[0].reason != "conflict"
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_false"),
+    [
+        ("The items in your order have been successfully changed.", False),
+        ("A refund of $3.76 has been processed.", False),
+        ("Ordered by mistake", False),
+        ("Your address has been changed.", True),
+    ],
+)
+def test_a_failure_speaks_only_against_news_of_its_own_call(answer, is_false):
+    failed = {"name": "modify_order_address", "arguments": {}, "error": "Too late"}
+    calls = [call("modify_order_items", {"refund": 3.76}), failed]
+    assert (outcome(answer, calls=calls) == "failed_call") is is_false
+
+
+LAMPS = call(
+    "lamps",
+    [
+        {"id": "10000001", "size": "8 inch", "power": "60 W", "dimmable": "no", "price": 21},
+        {"id": "10000002", "size": "9 inch", "power": "40 W", "dimmable": "yes", "price": 35},
+    ],
+)
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_wrong"),
+    [
+        ("Dimmable: No, Price: $21, ID: 10000001", False),
+        ("- Power: 60 W\n- ID: 10000001\n- Power: 40 W\n- ID: 10000002", False),
+        ("- ID: 10000001\n- Power: 40 W", True),
+    ],
+)
+def test_a_list_is_about_the_id_that_it_begins_with(answer, is_wrong):
+    assert any(one.reason == "conflict" for one in explain(answer, (), [LAMPS])) is is_wrong
 
 
 def test_a_field_that_may_mean_something_else_is_only_a_doubt():
@@ -219,6 +256,13 @@ def test_jargon_is_no_id(tag):
 def test_a_fields_name_is_not_flagged(answer):
     sentences = explain(answer, tool_calls=[call("user", {"reservations": ["AB12CD"]})])
     assert not any(one.reason for one in sentences)
+
+
+def test_the_first_source_has_the_rare_words_and_not_just_the_names():
+    names = ["Ada Bell joined Acme Corp.", "Ada Bell left Acme Corp.", "Acme Corp hired Ada Bell."]
+    answer = "Ada Bell of Acme Corp won the yearly sailing prize."
+    (sentence,) = explain(answer, [*names, "She won the yearly sailing prize."])
+    assert sentence.sources[0].index == 3
 
 
 def origins(*calls, **fields):
