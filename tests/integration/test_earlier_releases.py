@@ -105,7 +105,8 @@ def test_its_notes_holds_accesses_findings_and_evidence_open_whole(release, engi
     texts = [note.get("comment") or note["note"] for note in notes]
     assert texts == ["stored 不对", "stored review", "queued", "spooled"]
     total = web.get("/api/v1/stats", headers=headers).json["total"]
-    assert (total["runs"], total["failed"], total["tokens"]) == (7, 1, 3 * 150)
+    # The trace whose root never came is interrupted, which counts as failed.
+    assert (total["runs"], total["failed"], total["tokens"]) == (7, 2, 3 * 150)
 
 
 def test_stored_hashes_of_ids_keep_their_meaning():
