@@ -198,7 +198,8 @@ def _names_around(text: str, start: int, end: int) -> Iterator[str]:
             own = [row for row in rows if len(row[1]) == depth + 2 and row[3][-1:] not in "{[]}"]
             naming = [row for row in own if _NAMING_FIELD.search(row[2] or "")]
             for row in (naming if opening[2] else naming or own)[:1]:
-                yield " ".join((row[2] or "", row[3].strip('"')))[: 2 * MAX_BRIEF_LENGTH]
+                if row[3].strip('"') != opening[2]:
+                    yield " ".join((row[2] or "", row[3].strip('"')))[: 2 * MAX_BRIEF_LENGTH]
 
 
 def _number_groups(text: str) -> dict[int, int]:

@@ -188,7 +188,8 @@ class Sources:
             if self.statements[finding.sentence].degree == "plain":
                 return "answer"
             return f"sentence-{finding.sentence}"
-        if is_flagged([finding.name]) and any(finding in one.findings for one in self.actions[0]):
+        listed = (one.action.call.position for some in self.actions for one in some)
+        if is_flagged([finding.name]) and finding.call in listed:
             return f"action-{finding.call}"
         if finding.call is not None:
             return self.all_calls[finding.call].anchor

@@ -148,8 +148,9 @@ def gist_of(action: Action) -> str:
 def _details(action: Action) -> str:
     """Return the short arguments, as in `cabin: economy`. With no id, longer ones must do."""
     fields = islice(leaves(action.call.arguments), _MAX_DETAILS)
+    told = {*action.about, str(action.amount), "", "False"}
     return ", ".join(
         f"{field}: {text[:MAX_GIST]}"
         for field, text in fields
-        if text and (not action.about or (text not in action.about and len(text) <= _MAX_DETAIL))
+        if text not in told and (len(text) <= _MAX_DETAIL or not action.about)
     )

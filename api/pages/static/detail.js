@@ -103,6 +103,7 @@ function point({ target }) {
 
 // Holds the pair of the sentence that a finding or a link has led to.
 function hold(element) {
+  element?.closest("details")?.setAttribute("open", "");
   held = element && pairOf(element);
   show(held);
   if (held) reveal(held, false);

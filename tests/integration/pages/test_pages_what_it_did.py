@@ -119,6 +119,19 @@ def test_many_actions_do_not_bury_the_answer_or_the_one_that_matters(context, st
     assert "W1349" in page.select_one("#steps").text
 
 
+def test_a_finding_opens_the_fold_that_its_action_is_in(context, store, visit):
+    apply_policy(context, rule("call.arguments.amount > 50"), "Ada")
+    store(event(tool_calls=[refund(60)] * 8 + [cancel("ZX9876")], user_input="A1"))
+    page = visit("/audit/1/?finding=unsourced_argument")
+    assert "ZX9876" in page.select_one("#actions > .fold[open] .action[autofocus]").text
+
+
+def test_a_request_that_left_the_choice_to_the_agent_is_no_plain_success(show):
+    calls = [{"name": "list_orders", "result": ["W1001", "W1002"]}, cancel("W1001")]
+    page = show(event(user_input="Please cancel some of my orders.", tool_calls=calls))
+    assert "left the choice" in page.select_one(".unasked").text and page.select(".acted.doubt")
+
+
 def test_a_commands_files_are_links_and_stay_text(show):
     given = {"command": "rm /srv/a.txt /srv/a.txt.bak && echo '<b>'"}
     line = show(event(tool_calls=[{"name": "Bash", "arguments": given}])).select_one(".given")
