@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from flask import g
 
 from agentaudit.shared.access.record import Action, Extent
-from agentaudit.shared.checks.analysis import Analysis
-from agentaudit.shared.checks.checks import rule_findings
 from agentaudit.shared.checks.conduct import RunReport
 from agentaudit.shared.policy.model import PolicyRule, fits
 from agentaudit.shared.runs.conversation import Turn
@@ -90,24 +88,18 @@ class NotingReader(LogReader):
             if own is None or not rule.scenarios or any(fits(one, rule.scenarios) for one in own)
         }
 
-    def analysis(self, log: AgentAuditLog) -> Analysis:
-        """Return a log traced within its conversation, which quotes the turns that it rests on."""
+    def report(self, log: AgentAuditLog) -> RunReport:
+        """Return a log checked within its conversation, which quotes the turns that it rests on."""
         analysis = analysis_of(self._connection, log, self.applied_policy.policy)
+        report = RunReport(analysis)
         sources = [argument.source for argument in analysis.arguments]
+        sources += (quote.source for action in report.actions for quote in action.quotes)
         for sentence in analysis.sentences:
             sources += sentence.sources
             sources += (one.source for each in sentence.calculations for one in each.operands)
         places = {source.turn for source in sources if source and source.turn is not None}
-        if list(rule_findings(analysis)):
-            places |= analysis.evaluator.quoted
+        places |= analysis.evaluator.quoted
         note_shown([analysis.history.turns[place].id for place in places], "list")
-        return analysis
-
-    def report(self, log: AgentAuditLog) -> RunReport:
-        """Return a log's findings and actions, which quote earlier turns too."""
-        report = RunReport(self.analysis(log))
-        quoted = {quote.log_id for action in report.actions for quote in action.quotes}
-        note_shown(quoted - {log.id}, "list")
         return report
 
     def turns_around(self, log: AgentAuditLog) -> list[Summary]:

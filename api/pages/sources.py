@@ -1,6 +1,6 @@
 """The cards beside an answer: chunks, tool calls, instructions, and parts of earlier turns."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -145,15 +145,6 @@ class Sources:
         position = attrgetter("action.call.position")
         return sorted(first, key=position), sorted(rest, key=position)
 
-    @property
-    def other_tools(self) -> list[tuple[str, int]]:
-        """The commonest tools of the actions that are not in sight, with their counts."""
-        every, in_sight = (
-            Counter(one.action.call.name for one in some)
-            for some in (self.report.actions, self.actions[0])
-        )
-        return (every - in_sight).most_common(4)
-
     @cached_property
     def findings(self) -> dict[str, str]:
         """Each finding's name, the gravest first, with the id of its first place on the page."""
@@ -188,7 +179,7 @@ class Sources:
             if self.statements[finding.sentence].degree == "plain":
                 return "answer"
             return f"sentence-{finding.sentence}"
-        listed = (one.action.call.position for some in self.actions for one in some)
+        listed = {one.action.call.position for some in self.actions for one in some}
         if is_flagged([finding.name]) and finding.call in listed:
             return f"action-{finding.call}"
         if finding.call is not None:

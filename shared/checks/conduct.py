@@ -43,7 +43,7 @@ class Traced(NamedTuple):
     doubt: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ActionReport:
     action: Action
     findings: list[Finding]
