@@ -19,11 +19,13 @@ from agentaudit.client.heartbeat import Reporter, harmless
 from agentaudit.client.merging import with_live_calls
 from agentaudit.shared.errors import AuditWriteError
 from agentaudit.shared.formats.otlp.conventions import PATTERNS
+from agentaudit.shared.intake.intake import Intake
 from agentaudit.shared.runs.calls import Effect
 from agentaudit.shared.runs.event import INTERRUPTED, Event
 from agentaudit.shared.runs.ids import open_run_key
 from agentaudit.shared.runs.linked import addition_prefix
 from agentaudit.shared.runs.outcomes import Receipt
+from agentaudit.shared.system.host import shielded
 from agentaudit.shared.values.aliases import without_empty
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.truncate import size_of
@@ -33,7 +35,6 @@ log = logging.getLogger("agentaudit.client")
 MAX_THREADS = 32
 MAX_REPEATED_BYTES = 4096  # of a run's question and metadata; larger ones are in one piece only
 
-_NAMES = ("event_id", "scenario_id", "scenario_name", "conversation_id", "user_id", "created_at")
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 _in_context: ContextVar["RunBlock | None"] = ContextVar("agentaudit.run", default=None)
@@ -44,6 +45,7 @@ _in_generator: dict[FrameType, "RunBlock"] = {}
 class Recorder(Protocol):
     """What a block needs of its client."""
 
+    _intake: Intake
     _reporter: Reporter
 
     def _take(self, fields: Mapping[str, Any]) -> Event: ...
@@ -85,7 +87,7 @@ class RunBlock(_Block):
         self._frame: FrameType | None = None
         self._lock = threading.RLock()
         self._calls: list[CallBlock] = []
-        self._header: dict[str, Any] = {}  # the fields of its pieces, from its first live call on
+        self._header: Event | None = None  # what its pieces share, from its first live call on
 
     def __enter__(self) -> Self:
         return self._enter(sys._getframe(1))
@@ -123,14 +125,16 @@ class RunBlock(_Block):
 
     def _report(self, call: "CallBlock", item: dict[str, Any]) -> None:
         """Put a call on a disk as it now stands, in a run that is interrupted until it ends."""
-        result = {"status": INTERRUPTED, "tool_calls": [item]}
         with self._lock:
-            piece = self._client._take({**(self._header or self._fields), "agent_result": result})
+            if not (header := self._header):
+                header = self._client._take(
+                    {**self._fields, "agent_result": {"status": INTERRUPTED}}
+                )
+            piece = shielded(lambda: self._client._intake.with_call(header, item))
             if not self._header:
-                texts = {"user_input": piece["user_input"], "metadata": piece["metadata"]}
-                self._header = {name: value for name, value in piece.items() if name in _NAMES}
-                self._header |= texts if size_of(texts) <= MAX_REPEATED_BYTES else {}
-                self._client._reporter.keep_alive(open_run_key(piece), self)
+                is_small = size_of(header) <= MAX_REPEATED_BYTES
+                self._header = header if is_small else {**header, "user_input": "", "metadata": {}}
+                self._client._reporter.keep_alive(open_run_key(header), self)
             call.item = piece["agent_result"]["tool_calls"][0]
         if self._pid:
             self._client._reporter.send([piece])
@@ -164,7 +168,7 @@ class RunBlock(_Block):
             result["error"] = f"{before}\n{_describe(error)}".strip()
         with self._lock:
             header, live = self._header, [call.item for call in self._calls if call.item]
-        if live:
+        if header:
             event["event_id"], event["created_at"] = header["event_id"], header["created_at"]
             event = with_live_calls(event, live)
         return self._client._take(event) if live or error is not None else event

@@ -11,6 +11,7 @@ from agentaudit.shared.runs.ids import MAX_EVENT_ID_LENGTH
 from agentaudit.shared.runs.steps import as_step
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.values.jsontext import Json
+from agentaudit.shared.values.serializer import Serializer
 from agentaudit.shared.values.text import free_name
 from agentaudit.shared.values.truncate import MARKER_ROOM, cut, cut_text, fair_share, size_of
 
@@ -35,6 +36,13 @@ class Intake:
         """Take whatever an agent hands over. Only a failure of redaction itself is raised."""
         event = Normalizer(self._settings, strict=False).event(fields)
         return self._finish(cast(dict[str, Any], event), None)
+
+    def with_call(self, event: Event, call: Mapping[str, Any]) -> Event:
+        """Return an event that was taken already, with this call alone. Only that is read."""
+        limit = self._settings.max_event_bytes
+        calls = self._redactor.redact(Serializer(self._settings.max_depth, limit).value([call]))
+        changed: Event = {**event, "agent_result": {**event["agent_result"], "tool_calls": calls}}
+        return changed if size_of(changed) <= limit else self.from_agent(changed)
 
     def from_outside(self, value: Json) -> Event:
         """Take JSON from a file, a request or the queue. Raises InvalidEventError."""

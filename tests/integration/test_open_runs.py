@@ -246,3 +246,10 @@ def test_a_live_run_outlasts_an_outage_and_a_killed_one_is_sealed(trail, redis_s
     eventually(lambda: trail.outcomes()[1:])
     assert trail.outcomes()[1:] == [("success", ["done"])]
     assert not any("-late-" in row["event_id"] for row in trail.rows(logs))
+
+
+def test_a_call_over_the_limit_is_cut_and_kept(redis_server, trail):
+    with AuditClient(max_event_bytes=4096).run("shop") as run:
+        pay(run, "word " * 5000)
+    trail.time_out()
+    assert trail.outcomes() == [("success", ["done"])]
