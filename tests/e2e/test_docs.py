@@ -99,7 +99,7 @@ def test_the_policy_page_leads_to_a_broken_rule(stack, tmp_path):
             return reply.read().decode()
 
     eventually(lambda: 'data-figure="broken">1<' in page("/audit/policy"))
-    assert "<strong>490</strong>" in page("/audit/1/")
+    assert "<b>490</b>" in page("/audit/1/")
 
 
 def test_the_example_expressions_are_accepted():

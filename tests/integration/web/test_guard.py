@@ -21,7 +21,8 @@ PUBLIC = {
     "/api/v1/openapi.json",
     "/audit/static/<path:filename>",
 }
-SENDING = {"/api/v1/events", "/api/v1/pieces", "/v1/traces", "/v1/logs", "/api/v1/feedback"}
+SENDING = {"/v1/traces", "/v1/logs"}
+SENDING |= {f"/api/v1/{name}" for name in ("events", "pieces", "feedback", "scores")}
 ASKING = {"/api/v1/events/<text:event_id>", "/api/v1/failures"}
 
 
