@@ -140,18 +140,19 @@ def _other_figure(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict
     facts = [one for one in match.holders[term] if not one.document.is_users]
     clause = claim.among(claim.clauses[term.clause] & ~term.bits)
     words = frozenset([lexicon.MONEY] * term.is_money).union(*[one.needs for one in clause])
-    rivals = _rival_fields(match, term, facts[0], words, corpus) + _rival_prose(match, term)
-    if not rivals:
-        return
     # In "Basic is $10 and Pro is $25", each clause says which record its figure is of.
-    others = (one for one in claim.figures if one.clause != term.clause and one.sort == term.sort)
+    others = [one for one in claim.figures if one.clause != term.clause and one.sort == term.sort]
     anchors = claim.ids if term.sort == "id" else match.anchors
     if term.sort != "id" and unit_of(claim.terms, term) in (
         unit_of(claim.terms, t) for t in others
     ):
         anchors &= words
     anchors = anchors.difference(term.needs)
-    fits = {_fit(one, words, anchors) for one in facts}
+    unmet = (words | anchors) - _fit(facts[0], words, anchors) - facts[0].values
+    if corpus.keys.isdisjoint(unmet) and facts[0].document.place.turn is None:
+        return  # nothing could fit better
+    rivals = _rival_fields(match, term, facts[0], words, corpus) + _rival_prose(match, term)
+    fits = {_fit(one, words, anchors) for one in facts} if rivals else set()
     for rival in rivals:
         if _outranks(rival, _fit(rival, words, anchors), facts, fits):
             figures = [one for one in rival.figures if one.sort == term.sort and one.strict]
@@ -358,11 +359,17 @@ def _other_word(match: Match, passage: Passage) -> Iterator[Conflict]:
 
 def _flips(claim: Claim, clause: int, passage: Passage) -> bool:
     """Say whether a passage has a clause's terms side by side, and only one side negates them."""
-    if not passage.denies and not any(term.negated for term in claim.among(clause)):
+    terms = claim.among(clause)
+    is_reached = passage.denies
+    if is_reached and claim.is_chinese:  # reading a passage's terms is slow, so look first
+        ends = (one.end() for one in lexicon.CHINESE_NEGATOR.finditer(passage.text) if one[1])
+        said = claim.text[terms[0].start : terms[-1].end]
+        is_reached = any(passage.text[at : at + 2] in said for e in ends for at in range(e, e + 3))
+    if not (is_reached or any(term.negated for term in terms)):
         return False
     ours, theirs = (
-        [term for term in terms if term.kind != "light" or term.negated]
-        for terms in (claim.among(clause), _terms_of(passage.text))
+        [term for term in side if term.kind != "light" or term.negated]
+        for side in (terms, _terms_of(passage.text))
     )
     negated, flipped = [j for j, other in enumerate(theirs) if other.negated], set()
     for i, one in enumerate(ours):

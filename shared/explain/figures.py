@@ -272,7 +272,9 @@ _RULES: dict[str, tuple[str, Callable[[Found], Iterator[Figure]]]] = {
 }
 _FIGURE = re.compile("|".join(f"(?P<{name}>{pattern})" for name, (pattern, _) in _RULES.items()))
 # The rules are too slow to try at every word, so they are tried only near one of these.
-_SIGN = re.compile(r"[\d@]+|\*\*\*|[一二两三四五六七八九十]|百分之|[上中下]午|[早晚]上|凌晨|傍晚")
+_SIGN = re.compile(
+    r"[\d@]+|\*\*\*|[一二两三四五六七八九十](?![般些样起定直切致旦方])|百分之|[上中下]午|[早晚]上|凌晨|傍晚"
+)
 _OPENING = re.compile(rf"{_SIGN.pattern}|{_START}[A-Za-z]")
 
 

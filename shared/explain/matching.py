@@ -52,9 +52,9 @@ class Corpus:
     def _index(self, wanted: set[str], hints: set[str]) -> None:
         asked, postings = wanted | hints, self.postings
         for passage in self.passages:
-            if not passage.flag and asked.isdisjoint(passage.values):
+            keys = asked & passage.values
+            if not (keys or passage.flag):
                 continue
-            keys = asked.intersection(passage.values)
             self.keys |= keys
             if passage.flag:  # "has parking" names only the field
                 keys |= passage.name.head or passage.label

@@ -55,7 +55,7 @@ class Name(NamedTuple):
 _NO_NAME = Name()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class DataRecord:
     """A JSON object or list, with the keys of the values that stand directly in it."""
 
@@ -65,17 +65,20 @@ class DataRecord:
     items: int = 0
     values: set[str] = field(default_factory=set)
     fields: "list[Passage]" = field(default_factory=list)
+    _identity: set[str] | None = None
 
-    @cached_property
+    @property
     def identity(self) -> set[str]:
         """The values that say what it is about: its own, and those of the records around it."""
-        keys, record = set[str](), self
-        for _ in range(_MAX_DEPTH):
-            keys.update(record.values, record.name.keys)
-            if record.parent is None:
-                break
-            record = record.parent
-        return keys
+        if self._identity is None:
+            keys, record = set[str](), self
+            for _ in range(_MAX_DEPTH):
+                keys.update(record.values, record.name.keys)
+                if record.parent is None:
+                    break
+                record = record.parent
+            self._identity = keys
+        return self._identity
 
 
 @dataclass(eq=False)

@@ -121,7 +121,7 @@ def _leaves_out_a_figure(match: Match) -> bool:
 
 def _longest_reworded(match: Match) -> int:
     """Return the length of the longest run of a claim that is not copied letter for letter."""
-    around = (p.document.text[max(p.start - 200, 0) : p.end + 200] for p in match.chosen)
+    around = (p.document.text[max(p.start - 80, 0) : p.end + 80] for p in match.chosen)
     source, text = "".join(map(_letters, around)), _letters(match.claim.text)
     longest = copied_to = 0
     for start in range(max(len(text) - _COPIED, 0) + 1):

@@ -1,10 +1,9 @@
 """Cuts text into terms: English words, Chinese characters and figures."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, count, pairwise
+from itertools import chain, pairwise
 from operator import add
 from typing import Literal
 
@@ -165,22 +164,31 @@ def read_terms(text: str) -> list[Term]:
                 sort = "id"
             terms.append(Term(start, figure.end, kind, figure.needs, clause, "", figure, sort))
         elif group == "han":
-            for at, character, needs in _with_pairs(word, start):
-                mark = listed.get(at)
-                if mark is None or mark == _LIGHT:
-                    if character not in lexicon.IGNORED:
-                        kind = "light" if mark else "character"
-                        terms.append(Term(at, at + 1, kind, needs, clause, character))
-                elif mark == NEGATION:
-                    negations.append(len(terms))
-                else:
-                    terms.append(Term(at, at + 1, "character", (mark, *needs), clause, character))
+            _add_characters(terms, negations, word, start, clause, listed)
         elif group == "degrees":
             terms.append(
                 Term(start, token.end(), "light", (lexicon.key_of("temperature"),), clause)
             )
     _negate(terms, first_in_reach, negations)
     return _with_days_between(text, terms) if "day" in text else terms
+
+
+def _add_characters(
+    terms: list[Term], negations: list[int], run: str, at: int, clause: int, listed: dict[int, str]
+) -> None:
+    """Chinese has no spaces, so a character is matched with the one before or after it."""
+    pairs, ignored = list(map(add, run, run[1:])) or [run], lexicon.IGNORED
+    for character, needs in zip(run, [(pairs[0],), *pairwise(pairs), (pairs[-1],)], strict=False):
+        mark = listed.get(at)
+        if mark is None or mark == _LIGHT:
+            if character not in ignored:
+                kind: TermKind = "light" if mark else "character"
+                terms.append(Term(at, at + 1, kind, needs, clause, character))
+        elif mark == NEGATION:
+            negations.append(len(terms))
+        else:
+            terms.append(Term(at, at + 1, "character", (mark, *needs), clause, character))
+        at += 1
 
 
 def _listed_characters(text: str) -> dict[int, str]:
@@ -194,15 +202,6 @@ def _listed_characters(text: str) -> dict[int, str]:
         if match[1]:
             listed |= dict.fromkeys(range(*match.span()), NEGATION)
     return listed
-
-
-def _with_pairs(run: str, offset: int) -> Iterable[tuple[int, str, tuple[str, ...]]]:
-    """Chinese has no spaces, so a character is matched with the one before or after it."""
-    characters = list(run)
-    pairs = list(map(add, characters, characters[1:]))
-    if not pairs:
-        return [(offset, run, (run,))]
-    return zip(count(offset), characters, [(pairs[0],), *pairwise(pairs), (pairs[-1],)])
 
 
 def _negate(terms: list[Term], first: int, negations: list[int]) -> None:
