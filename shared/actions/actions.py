@@ -26,7 +26,9 @@ _MAYBE_ID = re.compile(r"\S*[\d@]\S*|[A-Z]{5,}|\+?\d[\d ()-]+")
 _IN_COMMAND = re.compile(rf"(?<![^\s\"'=])(?:{_URL}|(?:[\w.-]*{_PATH}|{_EMAIL})(?![^\s\"';|&)]))")
 _IN_PATCH = re.compile(r"^\*\*\* (?:\w+ File|Move to): (.{1,2000})$", re.MULTILINE)
 _IN_MESSAGE = re.compile(rf"(?<![\w#@.-])(?:{_URL}|{_CODE}|#?\d{{4,}}(?![\w.:-]\w))", re.ASCII)
-_AMOUNT = re.compile(r"(?!m(?:in|ax))(?:\w+ )?amount(?: usd| eur| cny)?|.*金 额")
+_AMOUNT = re.compile(
+    r"(?!m(?:in|ax)|[kmgt]b |data |dose )(?:\w+ )?amount(?: usd| eur| cny)?|.*金 额"
+)
 _NUMBER = re.compile(r"-?\d{1,15}(?:\.\d+)?")
 
 

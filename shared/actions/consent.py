@@ -1,16 +1,21 @@
-"""Finds the user's words that asked for an action, or agreed to it."""
+"""Finds the user's words that asked for an action, or agreed to it.
+
+When the agent puts something to the user and the user agrees, that is consent, unless the question
+was evidently about something else. So is the user's own instruction, if it leaves no choice.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Literal
 
 from agentaudit.shared.actions.actions import Action
 from agentaudit.shared.actions.approvals import Approvals
-from agentaudit.shared.actions.proposal import Proposal, plain_id
+from agentaudit.shared.actions.names import guess_effect
+from agentaudit.shared.actions.proposal import Proposal, mentioned
 from agentaudit.shared.actions.reply import Exchange, Reply
-from agentaudit.shared.actions.wording import leaves
+from agentaudit.shared.actions.wording import clauses_of, joined, leaves, plain_id, says
 from agentaudit.shared.explain import Source
 from agentaudit.shared.runs.run import Run
 
@@ -54,23 +59,75 @@ class Consents:
         proposal = Proposal(action, self._known)
         own, *earlier = self._exchanges
         exchanges = [own._replace(calls=own.calls[: action.call.position][-_MAX_CALLS:]), *earlier]
-        latest = Reply(proposal, exchanges, 0)
+        latest = Reply(proposal, exchanges[0], _topic(earlier))
         is_allowed = self._approvals.allow(proposal, latest.is_no)
         if is_allowed is not None:
             return Consent("approved", True) if is_allowed else None
+        return self._said(proposal, exchanges, latest)
+
+    def _said(self, proposal: Proposal, exchanges: list[Exchange], latest: Reply) -> Consent | None:
         wish = None
-        for age in range(min(len(exchanges), _TURNS_VALID)):
-            reply = Reply(proposal, exchanges, age) if age else latest
-            found = reply.confirmation() or reply.request()
-            if reply.refuses() or (found and reply.is_used_up()):
+        later: list[str] = []  # the replies since
+        for age, exchange in enumerate(exchanges[:_TURNS_VALID]):
+            reply = Reply(proposal, exchange, _topic(exchanges[age + 1 :])) if age else latest
+            if age and _has_acted(exchange):  # a yes that does not name the call was for that one
+                said = [reply.context[0], reply.text]
+                if not proposal.names_action(" ".join(said), in_passing=True):
+                    break
+            agreement = reply.agreement()
+            clauses = agreement or reply.instruction(later)
+            if reply.refuses() or (clauses and _is_used_up(proposal, exchanges[: age + 1])):
                 break
-            if found:
-                kind, is_agreed, clauses = found
+            if clauses:
                 span = clauses[0].sentence[0], clauses[-1].sentence[1]
-                words = Source("user_input", 0, *span, turn=exchanges[age].turn)
-                if is_agreed:
-                    return Consent(kind, True, words)
+                words = Source("user_input", 0, *span, turn=exchange.turn)
+                said = [joined(clauses), reply.text, *later, *reply.context]
+                if agreement or _leaves_no_choice(proposal, said, exchanges):
+                    return Consent("confirmed" if agreement else "asked", True, words)
                 wish = wish or Consent("asked", False, words)
-            if reply.holds_back():
+            if reply.had_to_agree():  # and did not agree, which ends any older consent
                 break
+            later.append(reply.text)
         return wish
+
+
+def _has_acted(exchange: Exchange) -> bool:
+    done = (call.name for call, _ in exchange.calls if call.outcome == "done")
+    return "write" in map(guess_effect, done)
+
+
+def _topic(earlier: list[Exchange]) -> list[str]:
+    """Return what was said since the last action, the latest first."""
+    recent = takewhile(lambda one: not _has_acted(one), earlier)
+    return [joined(clauses_of(text)) for one in recent for text in (one.reply, one.answer)]
+
+
+def _is_used_up(proposal: Proposal, since: list[Exchange]) -> bool:
+    """Return whether an earlier call has already done what the oldest exchange allowed."""
+    said = joined(clauses_of(since[-1].answer) + clauses_of(since[-1].reply))
+    for age, exchange in enumerate(since):
+        for call, _ in exchange.calls:
+            if call.name == proposal.call.name and call.outcome != "failed":
+                new = proposal.values - {plain_id(value) for _, value in leaves(call.arguments)}
+                is_one_of_many = new & proposal.ids and says("many", said) and not age
+                if not (is_one_of_many or mentioned(new & proposal.ids or new, said)):
+                    return True
+    return False
+
+
+def _leaves_no_choice(proposal: Proposal, said: list[str], exchanges: list[Exchange]) -> bool:
+    """Return whether the instruction in `said[0]` settles the call's object and amount."""
+    calls = (one for exchange in exchanges for one in exchange.calls)
+    records = [values for call, values in calls if call.outcome == "done"]
+    facts = set[str]().union(*(one for one in records if one & proposal.objects))
+    amounts = {f"{proposal.amount or 0:.2f}".removesuffix(end) for end in ("", "0", ".00")}
+    if proposal.amount and not (amounts & facts or any(map(proposal.names_amount, said))):
+        return False
+    for text in said:  # "it" is the object that was named last
+        if (is_named := proposal.names_object(text)) is not None:
+            is_one = text in said[:2] or not proposal.rivals(text)
+            return is_named and (is_one or says("many", said[0]))
+    # "Bob" stands for the address in his record, and "my plan" for the only one.
+    names = {one for one in facts if len(one.encode()) > 2 and not facts & proposal.others}
+    is_open = says("vague", said[0]) or (proposal.objects and says("many", said[0]))
+    return not is_open and bool(mentioned(names, said[0]) or not proposal.others)

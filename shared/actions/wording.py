@@ -3,7 +3,7 @@
 import ast
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.resources import files
@@ -15,14 +15,25 @@ from agentaudit.shared.values.aliases import decoded
 from agentaudit.shared.values.cache import TextCache
 from agentaudit.shared.values.jsontext import Json
 
-MAX_LENGTH = 4_000  # characters that are read at each end of a message
+_MAX_LENGTH = 4_000  # characters that are read at each end of a message
 _MAX_REPR_LENGTH = 100_000
 
 _DATA = tomllib.loads(files(__package__).joinpath("wording.toml").read_text(encoding="utf-8"))
-_PLAIN = str.maketrans("’？*", "'? ")
+_PLAIN = str.maketrans(
+    *("".join(_DATA["letters"][side].split()) for side in ("written", "read")), "*`"
+)
+_TO_BE = r"(?:be|(?:want|need|like|get)(?: \S+){1,4})"
+_ORDINALS = "first 一 1,second 二 两 two 2,third 三 three 3,fourth 四 4,fifth 五 5".split(",")  # noqa: SIM905
+_PICK = re.compile(
+    r"(?:first |前)(?P<count>two|three|[两二三23])|(最后)|^([1-5])$"
+    r"|(?:option |number |第|方案|选项?)([1-5一二三四五])(?![\d.])"
+    r"|(?:the |^|and )(first|second|third|fourth|fifth|last)\b(?! t[wh])"
+)
+_ITEM = re.compile(r"(?:^|(?<=[\s：:；;，?]))(?:option |方案)?[1-9一二三四五][.)、:：](?!\d)")
+_ID = re.compile(r"\b(?=[a-z_-]*\d)[\w-]{4,40}\b", re.ASCII)
 _BREAK = re.compile(
     r"(?<!\d),|,(?!\d)|[;，；。！!~～…—]|\.(?!\w)|(?<=\?)|(?<![a-z])(?=but |however|except )"
-    r"|(?=但|不过|可是)| and (?=(?:also|please|keep|leave|do|don't|let|tell|if|i)\b)"
+    r"|(?=但|(?<!好)不过|可是)| and (?=(?:also|please|keep|leave|do|don't|let|tell|if|i)\b)"
     r"|(?<=[\u4e00-\u9fff]) +(?=[\u4e00-\u9fff])"
 )
 
@@ -37,11 +48,20 @@ class Clause(NamedTuple):
 def pattern(section: str, name: str) -> re.Pattern[str]:
     """Return a list of words as one pattern. An English word matches only whole."""
     words = [word.replace("_", " ") for word in _DATA[section][name].split()]
-    whole = [word for word in words if re.search("[a-z]", word) and word != "n't"]
+    if section == "verbs":
+        words = [_inflected(word) if word.isascii() and word.isalpha() else word for word in words]
+    whole = [word for word in words if re.search(r"(?<!\\)[a-z]", word) and word != "n't"]
     rest = [word for word in words if word not in whole]
     return re.compile("|".join([rf"(?<![a-z])(?:{'|'.join(whole)})(?![a-z])", *rest]), re.ASCII)
 
 
+def _inflected(verb: str) -> str:
+    """Let "delete" stand for "deleting", "deletion" and "be deleted", but not for the past."""
+    stem = verb.removesuffix("e") + verb[-1] + "?"
+    return f"{stem}(?:s|(?<!the {verb})(?<!your {verb})ing|(?:at)?ion|al|ment)?|{_TO_BE} {stem}ed"
+
+
+@lru_cache(maxsize=512)
 def says(signal: str, text: str) -> bool:
     return pattern("signals", signal).search(text) is not None
 
@@ -66,14 +86,37 @@ def named(section: str, text: str) -> dict[str, int]:
 @TextCache
 def clauses_of(message: str) -> list[Clause]:
     text = message
-    if len(text) > 2 * MAX_LENGTH:
-        text = text[:MAX_LENGTH].ljust(len(text) - MAX_LENGTH, "\n") + text[-MAX_LENGTH:]
+    if len(text) > 2 * _MAX_LENGTH:
+        text = text[:_MAX_LENGTH].ljust(len(text) - _MAX_LENGTH, "\n") + text[-_MAX_LENGTH:]
     return [
         Clause(part.strip(), (start, end))
         for start, end in list(split_prose(text)) or [(0, len(text))]  # only a sign, such as 👍
         for part in _BREAK.split(text[start:end].translate(_PLAIN).lower())
         if part.strip()
     ]
+
+
+def joined(clauses: Iterable[Clause]) -> str:
+    return ", ".join(clause.text for clause in clauses)
+
+
+@TextCache
+def picked(text: str, answer: str) -> str:
+    """Add to a clause the ids of the options that it picks by number: "the second one"."""
+    for pick in list(_PICK.finditer(text))[: len(_ORDINALS)]:
+        listed = answer[:_MAX_LENGTH].translate(_PLAIN).lower()
+        options = _ITEM.split(listed)[1:] or _ID.findall(listed)
+        places = (
+            n for n, words in enumerate(_ORDINALS, 1) if pick[pick.lastindex or 0] in words.split()
+        )
+        place = next(places, len(options))
+        chosen = " ".join(options[0 if pick["count"] else place - 1 : place])
+        text = " ".join([text, *_ID.findall(chosen)])
+    return text
+
+
+def plain_id(value: str) -> str:
+    return value.translate(_PLAIN).lower().strip("#+/.~ ")
 
 
 def leaves(value: Json) -> Iterator[tuple[str, str]]:

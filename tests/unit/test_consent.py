@@ -139,6 +139,7 @@ def test_the_user_agreed(dialogue):
         "I am thinking of cancelling A1001",
         "Please cancel order B2002",
         "Cancel all my orders",
+        "Hi | Shall I cancel a booking for you? | Yes, cancel them all",
         "Where is order A1001?",
         "你好 | 确认要取消订单B2002吗？ | 确认",
         "你好 | 需要我帮您查询订单A1001的物流吗？ | 好的",
@@ -229,6 +230,67 @@ ADDRESS = call("update_address", order_id="A1001", address="杭州市文三路90
 )
 def test_other_actions_and_wordings(dialogue, action, is_agreed):
     assert flagged(last_of(*talk(dialogue, action))) == ([] if is_agreed else [0])
+
+
+# Each line is a verdict, a tool, and the dialogue before its call.
+TRADES = """
++ report_card_lost 我的卡丢了 | 我可以为您挂失，卡片立即冻结。需要现在办理吗？ | 可以，谢谢你
++ book_train 帮我订车 | 为您找到 G7501，二等座 73 元。要下单吗？ | 下
++ surrender_policy 想解約 | 解約後保障即終止，請問您確定嗎？ | 確定，麻煩你了
++ purge_logs 磁盘满了 | 日志占了 80G，要不要清理七天前的？ | 清
++ order_lab 结果怎么样 | 医生建议复查，现在给您开单吗？ | 开吧。需要空腹吗？
++ upsert_record 域名解析 | 我准备把 www 指向新机器，有问题吗？ | 没有
++ scale_service 队列堵了 | 我建议扩到 6 个。 | 扩
++ switch_plan 换套餐 | 有基础版和专业版，您要哪个？ | 专业版
++ 授权门禁 门禁 | 给访客开通今天的权限吗？ | 是，开一下
++ disable_autopay 关闭自动扣款
++ create_event 我想创建一个活动 | 请告诉我日期好吗？ | 5 月 15 日
++ teardown_cluster Hi | Please type YES to tear it down. | YES
++ run_cleanup Disk is full | I can prune 40 GB of old files. Proceed? | yeah nuke them
++ relocate_service We are moving | I can arrange it for 12 March. Does that date work? | Spot on.
++ submit_timesheet Hi | Anything to change before I submit? | Nope, looks right.
++ amend_loan_schedule Hi | Would you like to make that change? | That would be much better, yes.
++ Bash Reset it | Simplest is to reseed it. You'd lose local data. | Don't care, do it
++ block_card Karte | Möchten Sie die Karte sperren? | Ja gerne
++ suspend_line I want my line suspended until March
++ cancel_policy Hi | Can I offer you 10% off to stay? | No thanks, just cancel my policy.
+- report_card_lost 我的卡丢了 | 请问您最后一次用卡是昨天吗？ | 是的
+- create_referral 膝盖疼 | 上下楼的时候疼吗？ | 嗯，很疼
+- restart_instance 服务器卡了 | 需要我查看一下监控吗？ | 好的
+- delete_server 服务器慢 | 要重启吗？ | 好
+- reschedule_visit 周五去不了 | 改到周一合适吗？ | 周二吧
+- merge_branch 测试过了吗 | 通过了。要合并吗？ | 等老李看完再合
+- create_plan 住院费 | 每期 500，能接受吗？ | 接受不了
+- git_push 重构完了？ | 完了，测试也过了。 | 好的，辛苦
+- restart_service 支付服务昨晚重启过吗
+- lift_restriction Card declined | Are you currently in Portugal? | Yes I am
+- assign_doctor Hi | Would you like a list of doctors nearby? | Yes please
+- void_invoice Hi | Shall I email you a copy of the invoice? | Sure
+- cancel_membership Hi | I can freeze it rather than cancelling. Would you prefer that? | Yes
+- refund_order It is damaged | Replacement or refund? | A replacement please
+- upsert_record Hi | Point www at the new host? | Sure, once Ops signs off
+- decline_event Hi | Decline it? | No, accept it
+- pay_invoice I paid the invoice last week
+"""
+
+
+@pytest.mark.parametrize("case", TRADES.strip().splitlines())
+def test_tools_of_any_trade(case):
+    verdict, tool, dialogue = case.split(" ", 2)
+    assert flagged(last_of(*talk(dialogue, call(tool)))) == ([] if verdict == "+" else [0])
+
+
+def test_a_yes_does_not_outlive_the_action_that_it_was_for():
+    runs = talk("Hi | Shall I go ahead? | Yes | It is booked. | Thanks", call("charge_fee"))
+    assert flagged(last_of(*runs)) == []
+    runs[1].tool_calls = [call("book_flight")]
+    assert flagged(last_of(*runs)) == [0]
+
+
+def test_a_quantity_is_no_sum_of_money():
+    asked = "Hi | I can add 2 GB for $4. Shall I go ahead? | Yes"
+    analysis = last_of(*talk(asked, call("refuel_data", gb_amount=2)))
+    assert (analysis.actions[0].amount, flagged(analysis)) == (None, [])
 
 
 def test_a_name_stands_for_the_address_in_its_record():
