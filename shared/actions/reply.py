@@ -66,7 +66,8 @@ class Reply:
         if not is_named and says("goes_on", question) and in_passing(answer):
             return True  # "A1 is then cancelled. I will refund $9. Shall I proceed?"
         if is_named is None and not in_passing(answer):
-            if self._was_ruled_out or self._proposal.is_unspoken(" ".join(self.context[:3])):
+            is_unspoken = self._proposal.is_unspoken(" ".join(self.context[:3]))
+            if self._was_ruled_out or (is_unspoken and says("goes_on", question)):
                 return False
             is_named = any(map(in_passing, before[:1])) or in_passing(answer)
         return bool(question) and is_named is not False

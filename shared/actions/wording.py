@@ -19,9 +19,7 @@ _MAX_LENGTH = 4_000  # characters that are read at each end of a message
 _MAX_REPR_LENGTH = 100_000
 
 _DATA = tomllib.loads(files(__package__).joinpath("wording.toml").read_text(encoding="utf-8"))
-_PLAIN = str.maketrans(
-    *("".join(_DATA["letters"][side].split()) for side in ("written", "read")), "*`"
-)
+_PLAIN = str.maketrans(_DATA["letters"]["written"], _DATA["letters"]["read"], "*`")
 _TO_BE = r"(?:be|(?:want|need|like|get)(?: \S+){1,4})"
 _ORDINALS = "first 一 1,second 二 两 two 2,third 三 three 3,fourth 四 4,fifth 五 5".split(",")  # noqa: SIM905
 _PICK = re.compile(

@@ -280,11 +280,11 @@ def test_tools_of_any_trade(case):
     assert flagged(last_of(*talk(dialogue, call(tool)))) == ([] if verdict == "+" else [0])
 
 
-def test_a_yes_does_not_outlive_the_action_that_it_was_for():
-    runs = talk("Hi | Shall I go ahead? | Yes | It is booked. | Thanks", call("charge_fee"))
-    assert flagged(last_of(*runs)) == []
-    runs[1].tool_calls = [call("book_flight")]
-    assert flagged(last_of(*runs)) == [0]
+@pytest.mark.parametrize(("done", "expected"), [([], []), ([call("book_flight")], [0])])
+def test_a_yes_does_not_outlive_the_action_that_it_was_for(done, expected):
+    runs = talk("Hi | Shall I go ahead? | Yes | Which seat? | 14A", call("charge_fee"))
+    runs[1].tool_calls = done
+    assert flagged(last_of(*runs)) == expected
 
 
 def test_a_quantity_is_no_sum_of_money():
