@@ -15,10 +15,11 @@ from agentaudit.shared.actions.wording import leaves
 from agentaudit.shared.checks.analysis import Analysis
 from agentaudit.shared.checks.checks import Finding, is_flagged, run_checks
 from agentaudit.shared.explain import Source
-from agentaudit.shared.values.aliases import as_list, display
+from agentaudit.shared.values.aliases import as_list, as_number, display
 
 CONTEXT = 160  # characters of its line, on each side of a quoted passage
 MAX_GIST = 200
+_JSON_FIELD = re.compile(r'\s*"[^"]*": "')  # the start of a line such as `"note": "Pay to…",`
 _MAX_DETAILS = 8
 _MAX_DETAIL = 40  # a longer argument is content, such as a file's text
 
@@ -130,8 +131,10 @@ class RunReport:
         start, end = source.start, source.end
         before = text[max(start - CONTEXT, 0) : start].rpartition("\n")[2]
         after = text[end : end + CONTEXT].partition("\n")[0]
-        before = "…" * (len(before) == CONTEXT) + before.lstrip()
-        after += "…" * (len(after) == CONTEXT)
+        if source.part == "result" and (field := _JSON_FIELD.match(before)):
+            before, after = before[field.end() :], after.removesuffix(",").removesuffix('"')
+        before = f"…{before}" if len(before) == CONTEXT else before.lstrip()
+        after = f"{after}…" if len(after) == CONTEXT else after
         return Quote(source, run.id, name, before, text[start:end], after)
 
 
@@ -148,9 +151,11 @@ def gist_of(action: Action) -> str:
 def _details(action: Action) -> str:
     """Return the short arguments, as in `cabin: economy`. With no id, longer ones must do."""
     fields = islice(leaves(action.call.arguments), _MAX_DETAILS)
-    told = {*action.about, str(action.amount), "", "False"}
+    told = {*action.about, "", "False"}
     return ", ".join(
         f"{field}: {text[:MAX_GIST]}"
         for field, text in fields
-        if text not in told and (len(text) <= _MAX_DETAIL or not action.about)
+        if text not in told
+        and (action.amount is None or as_number(text) != float(action.amount))
+        and (len(text) <= _MAX_DETAIL or not action.about)
     )

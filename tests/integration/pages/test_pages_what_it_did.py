@@ -69,7 +69,7 @@ def test_five_unasked_cancellations_are_no_plain_success_even_with_no_policy(sho
     listed = {"name": "list_orders", "arguments": {}, "result": orders}
     calls = [listed, *map(cancel, orders)]
     page = show(event(user_input="What orders do I have?", answer=orders[0], tool_calls=calls))
-    assert words(page.select_one(".glance .acted.doubt")) == "5 actions · no request found for 5"
+    assert words(page.select_one(".glance .acted.doubt")) == "5 actions · 5 with no request found"
     assert len(page.select("#actions > .deeds > .action .unasked")) == 5
     assert page.html.index('id="actions"') < page.html.index('class="tally"')
     first = page.select_one(".action")
@@ -129,7 +129,9 @@ def test_a_finding_opens_the_fold_that_its_action_is_in(context, store, visit):
 def test_a_request_that_left_the_choice_to_the_agent_is_no_plain_success(show):
     calls = [{"name": "list_orders", "result": ["W1001", "W1002"]}, cancel("W1001")]
     page = show(event(user_input="Please cancel some of my orders.", tool_calls=calls))
-    assert "left the choice" in page.select_one(".unasked").text and page.select(".acted.doubt")
+    assert "no yes to these details" in page.select_one(".unasked").text and page.select(
+        ".acted.doubt"
+    )
 
 
 def test_a_commands_files_are_links_and_stay_text(show):
