@@ -164,8 +164,8 @@ def store(context):
 def add_note(context):
     """Store feedback or a review through the write path, with no queue."""
 
-    def add_note(event_id, kind, value):
-        payload = NotePayload(make_note(context.redactor, kind, event_id, value))
+    def add_note(event_id, kind, value, text=""):
+        payload = NotePayload(make_note(context.redactor, kind, event_id, value, text))
         with write_transaction(context.engine) as connection:
             write_notes(connection, context, [payload])
 

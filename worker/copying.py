@@ -19,7 +19,7 @@ from agentaudit.shared.store.database import (
     translate_db_errors,
     write_transaction,
 )
-from agentaudit.shared.store.tables import JsonText, installation, logs, schema
+from agentaudit.shared.store.tables import JsonText, installation, logs, records, schema
 from agentaudit.shared.system.disk import sync_folder
 from agentaudit.worker import derived
 from agentaudit.worker.fence import removal_allowed
@@ -49,6 +49,8 @@ def copy_database(source: sa.Engine, target: sa.Engine, on_logs: Callable[[int],
                         if table is logs:
                             _derive(new, rows)
                             on_logs(len(rows))
+            noted = sa.select(records.c.log_id).where(records.c.log_id.is_not(None))
+            derived.index_comments(new, new.scalars(noted).all())
             if target.name == "postgresql":
                 _settle_postgres(new)
 

@@ -92,10 +92,13 @@ def write_notes(
     ledger = Ledger(connection, context.signer)
     outcomes = [_write_note(connection, context, ledger, payload) for payload in payloads]
     ledger.seal()
-    scored, judged = set[int](), set[int]()
+    scored, judged, commented = set[int](), set[int](), set[int]()
     for payload, outcome in zip(payloads, outcomes, strict=True):
         if outcome.log_id is not None:
             (scored if payload.note["kind"] == "score" else judged).add(outcome.log_id)
+            if payload.note["text"]:
+                commented.add(outcome.log_id)
+    derived.index_comments(connection, commented)
     derived.refresh_notes(connection, list(judged))
     derived.recheck_rules(connection, scored)
     return outcomes

@@ -62,7 +62,7 @@ class NotingReader(LogReader):
     def conversations(self, filters: Filters) -> Page[ConversationItem]:
         page = super().conversations(filters)
         for item in page.items:
-            note_shown([item.first.id, *item.log_ids], "list")
+            note_shown(item.log_ids, "list")
         return page
 
     def whole_turns(self, turns: Sequence[Turn]) -> list[AgentAuditLog]:

@@ -19,6 +19,7 @@ from agentaudit.api.pages.marking import plain, split_at, with_matches
 from agentaudit.shared.checks.conduct import gist_of
 from agentaudit.shared.store.facts import label_value
 from agentaudit.shared.values.aliases import display
+from agentaudit.shared.values.tracebacks import error_causes
 
 
 def init_app(app: Flask) -> None:
@@ -30,7 +31,7 @@ def init_app(app: Flask) -> None:
         preferences.translate, preferences.translate_plural, newstyle=True
     )
     jinja.filters.update(humanize.FILTERS, plain=plain, with_matches=with_matches, unmarked=preview)
-    jinja.filters.update(error_causes=humanize.error_causes, label_value=label_value)
+    jinja.filters.update(error_causes=error_causes, label_value=label_value)
     jinja.filters.update(gist=gist_of, split_at=split_at, display=display)
     jinja.globals.update(preferences.GLOBALS, **policy_routes.GLOBALS)
     jinja.globals["N_"] = str  # marks a message that is translated later, as in gettext

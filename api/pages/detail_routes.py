@@ -82,7 +82,7 @@ def next_to_review(log: AgentAuditLog) -> str | None:
         return url_for(".detail", log_id=back, queue=request.args["queue"])
     cursor = cursor_at(position_of(log.created_at, log.id), newer=False)
     query = [*parse_qsl(request.args["queue"]), ("cursor", cursor)]
-    return f"{url_for('.review_next')}?{urlencode(query)}"
+    return f"{url_for('.review_next', tz=None)}?{urlencode(query)}"
 
 
 def _turns_beside(log_id: int, turns: list[Summary]) -> tuple[int | None, int | None]:

@@ -4,14 +4,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from flask import current_app, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from agentaudit.api.access.permissions import monitors
 from agentaudit.api.context import caller, database, log_reader, services
-from agentaudit.api.pages import preferences
+from agentaudit.api.pages.addresses import SomeFilters, given_query, read_query
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.shared.runs.outcomes import QueueHealth
 from agentaudit.shared.store.open_runs import count_open_runs
@@ -24,8 +24,6 @@ MAX_SUGGESTIONS = 6
 _NOT_NARROWING = ("deep", "tz", "limit", "cursor")
 
 TIMEOUT_SECONDS = 0.4
-
-_Filters = TypeVar("_Filters", bound=Filters)
 
 
 @blueprint.get("/")
@@ -60,9 +58,9 @@ def conversations() -> ResponseReturnValue:
 
 
 def _list_page(
-    template: str, kind: type[_Filters], read: Callable[[LogReader, _Filters], dict[str, Any]]
+    template: str, kind: type[SomeFilters], read: Callable[[LogReader, SomeFilters], dict[str, Any]]
 ) -> ResponseReturnValue:
-    reader, query = log_reader(), _query(kind)
+    reader, query = log_reader(), given_query(kind)
     choices = reader.choices()
     common = {
         "query": query,
@@ -72,7 +70,7 @@ def _list_page(
     }
     try:
         kind.refuse_mistakes(request.args, is_form=True)
-        filters = kind.from_query(query)
+        filters, common["query"] = read_query(kind, query)
         refuse_unknown_names(database(), filters)
     except FilterError as error:
         return render_template(template, **common, error=error), 400
@@ -84,7 +82,7 @@ def _list_page(
 @blueprint.get("/audit/figures")
 def figures() -> ResponseReturnValue:
     """Return the figures above a list whose runs were too many to count at once."""
-    with log_reader().totals(Filters.from_query(_query())) as totals:
+    with log_reader().totals(Filters.from_query(given_query())) as totals:
         return render_template("list/figures.html", series=totals.series(), error=None)
 
 
@@ -92,21 +90,12 @@ def figures() -> ResponseReturnValue:
 @monitors
 def arrivals() -> ResponseReturnValue:
     """Return the queue's banners as they are now, and the notice of new runs if there are any."""
-    filters = Filters.from_query(_query())
+    filters = Filters.from_query(given_query())
     reader = log_reader()
     count, is_all = reader.count_newer(request.args.get("after", 0, type=int), filters)
     if count and any((filters.q, filters.meta, filters.document, filters.relied_on, filters.about)):
         reader.note_counted(filters)  # a count tells that these logs have the text asked for
     return render_template("arrivals.html", count=count, is_all=is_all, warnings=queue_warnings())
-
-
-def _query(kind: type[Filters] = Filters) -> dict[str, list[str]]:
-    """Return the URL's filters. Its dates are in the reader's zone, unless it names another."""
-    query = {"tz": [preferences.zone().key]}
-    for name in filter(kind.accepts, request.args):
-        if values := list(dict.fromkeys(filter(None, request.args.getlist(name)))):
-            query[name] = values
-    return query
 
 
 def _suggestions(reader: LogReader, choices: Choices, text: str) -> list[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, datetime, time, timedelta
 from os.path import commonprefix
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlencode
@@ -12,7 +12,9 @@ from flask.typing import ResponseReturnValue
 
 from agentaudit.api.context import log_reader
 from agentaudit.api.pages import preferences
+from agentaudit.api.pages.addresses import Query, given_query, last_days, read_query, written
 from agentaudit.api.pages.blueprint import blueprint
+from agentaudit.api.pages.list_routes import queue_warnings
 from agentaudit.shared.checks.checks import gravity
 from agentaudit.shared.store.facts import META, YES, label_value
 from agentaudit.shared.store.queries import (
@@ -27,6 +29,7 @@ from agentaudit.shared.store.queries import (
 )
 from agentaudit.shared.store.queries.totals_reader import can_group_by
 from agentaudit.shared.store.rollups import DAY
+from agentaudit.shared.store.tables import ID_BITS
 from agentaudit.shared.values.text import clean_text
 
 ROWS = 8
@@ -43,7 +46,7 @@ _LATEST_DRAWN = 2**33
 _TICK = timedelta(microseconds=1)
 
 DEFAULT_DAYS = 14
-PRESET_DAYS = (1, 7, 14, 30, 90)
+_LINKED = ("index", "overview", "actions")
 
 
 @dataclass(frozen=True)
@@ -78,11 +81,11 @@ class Options:
 class Links:
     """Makes addresses from the page's filters. A change replaces a filter, and "" removes it."""
 
-    def __init__(self, query: Mapping[str, Any], filters: Filters, options: Options) -> None:
+    def __init__(self, query: Query, filters: Filters, options: Options) -> None:
         self.query = query
         self._filters = filters
         self._options = options
-        self._paths = {name: url_for(f"pages.{name}") for name in ("index", "overview", "actions")}
+        self._paths = {name: url_for(f"pages.{name}", tz=None) for name in _LINKED}
 
     def runs(self, *changes: Mapping[str, Any], **more: Any) -> str:
         """Return the list of the runs that meet the changed filters."""
@@ -98,18 +101,24 @@ class Links:
         """Return the filters for the part of a bucket that lies in the page's period."""
         period = {}
         if not self._filters.since or self._filters.since < bucket.start:
-            period["since"] = _written(bucket.start, time.min)
+            period["since"] = written(bucket.start, time.min)
         last = (bucket.end.astimezone(UTC) - _TICK).astimezone(bucket.end.tzinfo)
         if not self._filters.until or last < self._filters.until:
-            period["until"] = _written(last, time.max)
+            period["until"] = written(last, time.max)
         return period
 
-    @staticmethod
-    def having(name: str, value: str) -> dict[str, str]:
-        """Return the filter for one group of a table."""
-        if value:
-            return {name: value}
-        return {"missing": name}
+    def having(self, name: str, value: str) -> dict[str, Any]:
+        """Return the filter for one group of a table, which may be the runs that name none."""
+        missing = [one for one in self.query.get("missing", ()) if one != name]
+        return {name: value, "missing": missing if value else [*missing, name]}
+
+    def narrowed(self, name: str, value: str) -> str:
+        """Return the list of the runs that have this label too, or "" if no address can say so.
+
+        A repeated filter means any of its values, so none asks for one tool and also another.
+        """
+        given = _labels(self.query.get(name, ()))
+        return self.runs({name: value}) if not given or value in given else ""
 
     def _address(self, page: str, *queries: Mapping[str, Any]) -> str:
         merged = {name: value for query in queries for name, value in query.items()}
@@ -161,21 +170,27 @@ def build_overview(reader: LogReader, filters: Filters, options: Options) -> Ove
         unreviewed_flagged = _unreviewed(totals, "flagged", YES)
         unreviewed_down = _unreviewed(totals, "feedback", "down")
         tables = _tables(totals, filters, options, version)
-        actions, tables["action"] = _actions(totals, filters, options)
+        tools = totals.groups("tool", keys=_labels(filters.tool))
+    acting = replace(tools, items=[group for group in tools.items if group.totals.actions])
+    tables["action"] = _top(acting, options.rows("action"), lambda group: group.totals.actions)
     first_seen, instructions = {}, {}
-    for group in tables["version"].items[:ROWS]:
-        having = Filters.from_query({version: group.key, "scenario_id": filters.scenario_id})
-        if first := reader.first_time(having, newest=False):
-            first_seen[group.key] = first
-        if version == "instructions" and (found := reader.first_instructions(having)):
-            instructions[group.key] = found[1]
+    having = {
+        group.key: Filters.from_query({version: group.key, "scenario_id": filters.scenario_id})
+        for group in tables["version"].items
+    }
+    firsts = {key: reader.first_position(having[key], newest=False) or 0 for key in having}
+    tables["version"] = _top(tables["version"], options.rows("version"), lambda g: firsts[g.key])
+    for key in (group.key for group in tables["version"].items):
+        first_seen[key] = datetime.fromtimestamp(firsts[key] >> ID_BITS, UTC)
+        if version == "instructions" and (found := reader.first_instructions(having[key])):
+            instructions[key] = found[1]
     return Overview(
         series=series,
         charts={name: _chart(series.buckets, value) for name, value in _CHARTS.items()},
         findings=sorted(findings, key=lambda group: gravity(group.key)),
         unreviewed_flagged=unreviewed_flagged,
         unreviewed_down=unreviewed_down,
-        actions=actions,
+        actions=sum(group.totals.actions for group in acting.items),
         tables=tables,
         version=version,
         versions_on_offer=list(dict.fromkeys(["instructions", *on_offer, version])),
@@ -185,9 +200,10 @@ def build_overview(reader: LogReader, filters: Filters, options: Options) -> Ove
 
 
 def _excerpts(texts: dict[str, str]) -> dict[str, str]:
-    excerpts = {}
-    for digest, text in texts.items():
-        others = (other for key, other in texts.items() if key != digest)
+    excerpts, ordered = {}, sorted(texts, key=texts.__getitem__)
+    for place, digest in enumerate(ordered):
+        text, neighbours = texts[digest], ordered[max(place - 1, 0) : place + 2]
+        others = (texts[key] for key in neighbours if key != digest)
         shared = max((len(commonprefix([text, other])) for other in others), default=0)  # noqa: RUF071
         start = max(0, shared - _BEFORE_DIFFERENCE)
         if start and " " in text[start - 1 : shared]:  # so that no word is cut
@@ -223,42 +239,26 @@ def _series(totals: TotalsReader, filters: Filters) -> TimeSeries:
 def _tables(
     totals: TotalsReader, filters: Filters, options: Options, version: str
 ) -> dict[str, Groups]:
-    """Return the tables. One whose dimension is filtered shows only the filter's own values.
-
-    A run can have several tools, say, and no address could ask for one tool and also another.
-    """
-
-    rows = options.rows
-
-    def values(*filters_given: tuple[str, ...]) -> list[str]:
-        given = [{label_value(clean_text(one)) for one in some} for some in filters_given if some]
-        if not given:
-            return []
-        return sorted(set.intersection(*given)) or [""]  # no label has that key
-
-    tools = totals.groups("tool", ALL_ROWS, values(filters.tool, filters.tool_error))
-    by_errors = sorted(tools.items, key=lambda group: -group.totals.errors)
-    documents = values(filters.document, filters.relied_on)
-    versions = []
-    if version.startswith(META):
-        versions = values(filters.meta.get(version.removeprefix(META), ()))
+    """Return the tables. One whose dimension is filtered shows only the filter's own values."""
+    rows, documents = options.rows, _labels(filters.document + filters.relied_on)
+    tools = totals.groups("tool", keys=_labels(filters.tool + filters.tool_error))
+    versions = _labels(filters.meta.get(version.removeprefix(META), ())) if META in version else []
     return {
         "scenario": totals.groups("scenario", rows("scenario")),
         "model": totals.groups("model", rows("model")),
-        "version": totals.groups(version, rows("version"), versions),
-        "tool": replace(tools, items=by_errors[: rows("tool")], more=len(by_errors) > rows("tool")),
+        "version": totals.groups(version, ALL_ROWS, versions),
+        "tool": _top(tools, rows("tool"), lambda group: group.totals.errors),
         "document": totals.groups("document", rows("document"), documents, options.document_name),
     }
 
 
-def _actions(totals: TotalsReader, filters: Filters, options: Options) -> tuple[int, Groups]:
-    """Return the number of actions, and the tools that made the most."""
-    tools = totals.groups("tool", keys=[clean_text(name) for name in filters.tool])
-    acting = [group for group in tools.items if group.totals.actions]
-    acting.sort(key=lambda group: -group.totals.actions)
-    rows = options.rows("action")
-    table = Groups(acting[:rows], len(acting) > rows, tools.complete and not tools.more)
-    return sum(group.totals.actions for group in acting), table
+def _labels(values: tuple[str, ...]) -> list[str]:
+    return [label_value(clean_text(value)) for value in values]
+
+
+def _top(groups: Groups, rows: int, rank: Callable[[Group], int]) -> Groups:
+    items = sorted(groups.items, key=rank, reverse=True)
+    return replace(groups, items=items[:rows], more=groups.more or len(items) > rows)
 
 
 def _rate(count: int, runs: int) -> float | None:
@@ -266,9 +266,9 @@ def _rate(count: int, runs: int) -> float | None:
 
 
 _CHARTS: dict[str, Callable[[Bucket], float | None]] = {
-    "runs": lambda bucket: bucket.runs,
-    "failed": lambda bucket: _rate(bucket.failed, bucket.runs),
-    "flagged": lambda bucket: _rate(bucket.totals.flagged, bucket.runs),
+    "runs": lambda bucket: bucket.totals.runs,
+    "failed": lambda bucket: _rate(bucket.totals.failed, bucket.totals.runs),
+    "flagged": lambda bucket: _rate(bucket.totals.flagged, bucket.totals.runs),
     "latency": lambda bucket: bucket.p95_ms,
     "tokens": lambda bucket: bucket.totals.tokens,
     "cost": lambda bucket: bucket.totals.cost_usd,
@@ -285,51 +285,31 @@ def _chart(buckets: list[Bucket], value_of: Callable[[Bucket], float | None]) ->
     return Chart(bars, top)
 
 
-def _written(moment: datetime, time_of_a_date: time) -> str:
-    """Return a time as a filter takes it: as a plain date, if that means the same."""
-    if moment.time() == time_of_a_date:
-        return moment.date().isoformat()
-    return moment.isoformat()
-
-
 @blueprint.get("/audit/overview")
 def overview() -> ResponseReturnValue:
     reader = log_reader()
-    today = datetime.now(preferences.zone()).date()
-    choices = reader.choices()
     options = Options.from_query(request.args)
     others = {name: given for name, given in request.args.lists() if name not in options.to_query()}
     Filters.refuse_mistakes(others, is_form=True)
-    query = _query(reader, options, today)
-    filters = Filters.from_query(query)
-    links = Links(query, filters, options)
-    view = build_overview(reader, filters, options)
+    filters, query = read_query(Filters, _query(reader, options))
     return render_template(
-        "overview.html", choices=choices, view=view, links=links, options=options
+        "overview.html",
+        choices=reader.choices(),
+        view=build_overview(reader, filters, options),
+        filters=filters,
+        links=Links(query, filters, options),
+        options=options,
+        warnings=queue_warnings(),
     )
 
 
-def _query(reader: LogReader, options: Options, today: date) -> dict[str, Any]:
-    """Return the URL's filters, with the reader's zone and the default period if it names none."""
-    query: dict[str, Any] = {"tz": (preferences.zone().key,)} | Filters.parameters_of(request.args)
-    for name in ("cursor", "limit"):
-        query.pop(name, None)
+def _query(reader: LogReader, options: Options) -> Query:
+    """Return the address's filters, with the default period if it names none."""
+    query = {name: one for name, one in given_query().items() if name not in ("cursor", "limit")}
     if options.all_time or "since" in query or "until" in query:
         return query
-    last_day = today
-    newest = reader.first_time(Filters.from_query(query | {"until": str(today)}), newest=True)
-    if newest and newest.date() <= today - timedelta(days=DEFAULT_DAYS):
-        last_day = newest.date()  # or else old runs that were just imported would show nothing
-    return query | {name: (day,) for name, day in _last_days(DEFAULT_DAYS, last_day).items()}
-
-
-@blueprint.app_template_global()
-def periods() -> dict[int, dict[str, str]]:
-    """Return the filters of the periods on offer, by their days."""
-    today = datetime.now(preferences.zone()).date()
-    return {days: _last_days(days, today) for days in PRESET_DAYS}
-
-
-def _last_days(days: int, last_day: date) -> dict[str, str]:
-    first_day = last_day - timedelta(days=days - 1)
-    return {"since": first_day.isoformat(), "until": last_day.isoformat()}
+    last = datetime.now(preferences.zone())
+    newest = reader.first_time(Filters.from_query(query | {"until": str(last.date())}), newest=True)
+    if newest and (last.date() - newest.date()).days >= DEFAULT_DAYS:
+        last = newest  # or else old runs that were just imported would show nothing
+    return query | {name: (day,) for name, day in last_days(DEFAULT_DAYS, last).items()}

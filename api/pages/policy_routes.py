@@ -13,15 +13,15 @@ def policy() -> str:
     reader = log_reader()
     with reader.counts() as totals:
         groups = [*totals.groups("finding").items, *totals.groups("rule").items]
-        pending, complete = totals.pending, totals.complete
+        pending, is_exact = totals.pending, totals.complete and not totals.is_rebuilding
     return render_template(
         "policy.html",
         applied=reader.applied_policy,
         rules=reader.rules().values(),
         sees_all=caller().scope.is_everything,
-        counts={group.key: group.totals.runs for group in groups},
+        counts={group.key: group.totals.runs for group in groups if is_exact},
         pending=pending,
-        complete=complete,
+        is_exact=is_exact,
     )
 
 

@@ -33,8 +33,12 @@ def theme() -> str:
 
 def zone() -> ZoneInfo:
     """Return the reader's zone. A link's own comes first, so that it means the same to all."""
-    names = (request.args.get("tz", ""), unquote(request.cookies.get("audit_tz", "")))
-    return ZoneInfo(next((name for name in names if name in _zones()), "UTC"))
+    usual = unquote(request.cookies.get("audit_tz", ""))
+    return ZoneInfo(named_zone() or (usual if usual in _zones() else "UTC"))
+
+
+def named_zone() -> str:
+    return next((name for name in request.args.getlist("tz") if name in _zones()), "")
 
 
 def here(**changes: str) -> str:

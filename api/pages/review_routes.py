@@ -10,7 +10,7 @@ from agentaudit.api.admission import give_up_turn
 from agentaudit.api.context import database, log_reader
 from agentaudit.api.lookup import find_log
 from agentaudit.api.notes import enqueue_review
-from agentaudit.api.pages import preferences
+from agentaudit.api.pages.addresses import given_query
 from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.detail_routes import RejectedReview, next_to_review, render_detail
 from agentaudit.api.pages.reviews import remember_review, sent_reviews, take_sent_reviews
@@ -52,7 +52,7 @@ def review_not_sent(log_id: int) -> ResponseReturnValue:
 def review_next() -> ResponseReturnValue:
     """Open the first unreviewed run that meets the list's filters, past their cursor."""
     Filters.refuse_mistakes(request.args, is_form=True)
-    query = {"tz": (preferences.zone().key,)} | Filters.parameters_of(request.args)
+    query = given_query()
     # A list of runs with a verdict, such as those to follow up, is gone through as it is.
     wanted = query.get("review", ("none",))
     wanted = ("none",) if "none" in wanted else wanted

@@ -29,6 +29,7 @@ _IN_MESSAGE = re.compile(rf"(?<![\w#@.-])(?:{_URL}|{_CODE}|#?\d{{4,}}(?![\w.:-]\
 _AMOUNT = re.compile(
     r"(?!m(?:in|ax)|[kmgt]b |data |dose )(?:\w+ )?amount(?: usd| eur| cny)?|.*金 额"
 )
+_CURRENCY = re.compile(r"(?:\w+ )?(?:currency(?: code)?|ccy|币 种|货 币)")
 _NUMBER = re.compile(r"-?\d{1,15}(?:\.\d+)?")
 
 
@@ -43,6 +44,8 @@ class Action:
     about: tuple[str, ...] = ()
     """The ids, addresses, URLs and paths that it was given or that it created."""
     amount: Decimal | None = None
+    currency: str = ""
+    """What its arguments name, such as `EUR`."""
 
 
 def read_action(call: ToolCall, policy: Policy) -> Action:
@@ -52,7 +55,7 @@ def read_action(call: ToolCall, policy: Policy) -> Action:
     ids = [*_created(call, effect), *_given(call.arguments)]
     about = tuple(islice((one for one in dict.fromkeys(ids) if "[REDACTED" not in one), MAX_IDS))
     amount = None if effect == "read" else _plain_amount(call.arguments)
-    return Action(call, effect, stated is None, about, amount)
+    return Action(call, effect, stated is None, about, amount, _currency(call.arguments))
 
 
 def _given(arguments: Json) -> Iterator[str]:
@@ -120,6 +123,20 @@ def _created_in_fields(result: dict[str, Json], things: frozenset[str]) -> Itera
             is_own = words in (("id",), ("number",), ("key",), ("url",))
             if (is_own or not things.isdisjoint(words)) and (found := _as_id(field, value)):
                 yield found
+
+
+def _currency(arguments: Json) -> str:
+    """Return the `currency` in or one level below the arguments, or that in `amount_eur`."""
+    outer = arguments if isinstance(arguments, dict) else {}
+    named = set()
+    for fields in (outer, *(one for one in outer.values() if isinstance(one, dict))):
+        for field, value in islice(fields.items(), MAX_IDS):
+            words = " ".join(words_of(field))
+            if _CURRENCY.fullmatch(words) and value and type(value) in (str, int):
+                named.add("".join(str(value).split()).upper()[:12])
+            elif _AMOUNT.fullmatch(words) and words.endswith(("usd", "eur", "cny")):
+                named.add(words[-3:].upper())
+    return "/".join(sorted(named)[:2])
 
 
 def _plain_amount(arguments: Json) -> Decimal | None:

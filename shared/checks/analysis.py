@@ -115,7 +115,9 @@ class Analysis:
     def _with_amount(self, action: Action) -> Action:
         """The policy's `amount` goes before our guess, even if it gives none."""
         if text := self.policy.tool(action.call.name).amount:
-            return replace(action, amount=self.evaluator.amount(text, action.call.position))
+            amount = self.evaluator.amount(text, action.call.position)
+            is_converted = "currency" in text
+            return replace(action, amount=amount, currency="" if is_converted else action.currency)
         return action
 
     def effect(self, position: int) -> Effect:

@@ -35,6 +35,8 @@ action_keys = sa.Table(
 )
 
 ANY_TOOL = ""
+CURRENCY = "currency"
+"""The dimension of labels such as `EUR refund`, whose `calls` are the amounts that are summed."""
 
 
 class ActionRow(NamedTuple):
@@ -49,19 +51,27 @@ class ActionRow(NamedTuple):
     ids: str
     """`Action.about`, a line for each."""
     amount: str | None
-    """As text, since SQLite has no exact decimals."""
+    """Such as `12.5` or `12.5 EUR`. It is text, since SQLite has no exact decimals."""
 
     @property
     def about(self) -> list[str]:
         return self.ids.splitlines()
 
+    @property
+    def number(self) -> Decimal | None:
+        return Decimal(self.amount.partition(" ")[0]) if self.amount else None
+
+    @property
+    def currency(self) -> str:
+        return (self.amount or "").partition(" ")[2]
+
     def totals(self) -> Totals:
-        is_summed = self.outcome == "done" and self.amount is not None
+        summed = self.number if self.outcome == "done" else None
         return Totals(
             actions=1,
             failed_actions=int(self.outcome == "failed"),
-            amounts=int(is_summed),
-            amount_units=round(Decimal(self.amount or 0) * AMOUNT_UNITS) if is_summed else 0,
+            amounts=int(summed is not None),
+            amount_units=round((summed or 0) * AMOUNT_UNITS),
         )
 
 

@@ -107,6 +107,7 @@ class Facts:
 
 def label_value(text: str) -> str:
     """Return a text as a label holds it. A long one is cut, and stays distinct by a digest."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")  # a form sends any of these as CR LF
     if len(text) <= MAX_VALUE_LENGTH:
         return text
     digest = sha256(text.encode()).hexdigest()[:12]

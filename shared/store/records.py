@@ -76,6 +76,11 @@ def read_notes(connection: sa.Connection, log_ids: Iterable[int]) -> dict[int, l
     return found
 
 
+def read_comments(connection: sa.Connection, log_ids: Iterable[int]) -> dict[int, list[str]]:
+    found = read_notes(connection, log_ids)
+    return {log_id: [note.text for note in notes if note.text] for log_id, notes in found.items()}
+
+
 def latest_notes(notes: Iterable[StoredNote]) -> dict[str, StoredNote]:
     """Return the note of each topic that stands, of one log's notes."""
     return {note.topic: note for note in notes if note.counts}

@@ -47,6 +47,7 @@ def test_a_bad_value_is_named_but_not_quoted(name, value):
         ("Straße und Maße", "strasse und mas", ["Straße", "und", "Maß"]),
         ("cafe\u0301 ß ＧＰＴ", "café gpt", ["cafe\u0301", "ＧＰＴ"]),
         ("İstanbul ﬁle x", "ist fi x", ["İst", "ﬁ", "x"]),
+        ("a a a b, push git, Git\npush", '"git push" "a a b"', ["a a b", "Git\npush"]),
         ("50% off", "%", ["%"]),
         ("anything", " ", []),
     ],

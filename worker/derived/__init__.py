@@ -17,6 +17,7 @@ __all__ = [
     "Computed",
     "LogKey",
     "compute",
+    "index_comments",
     "recheck_rules",
     "refresh_notes",
     "remove",
@@ -39,6 +40,11 @@ def store(connection: sa.Connection, computed: Mapping[LogKey, Computed]) -> Non
     for kind in KINDS:
         if kind.in_transaction:
             kind.store(connection, {key: results[kind.name] for key, results in computed.items()})
+
+
+def index_comments(connection: sa.Connection, log_ids: Collection[int]) -> None:
+    """Have these logs indexed again, with the comments in their notes."""
+    Backlog(connection, SearchIndex()).add(log_ids)
 
 
 def recheck_rules(connection: sa.Connection, log_ids: Collection[int]) -> None:

@@ -24,7 +24,7 @@ from agentaudit.shared.policy.expressions import environment
 from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.runs.event import is_failure
 from agentaudit.shared.runs.run import COLUMNS, INSTRUCTIONS_KEYS, Run
-from agentaudit.shared.store.actions import ActionRow
+from agentaudit.shared.store.actions import CURRENCY, ActionRow
 from agentaudit.shared.store.conversations import analysis_of, conversations_of
 from agentaudit.shared.store.facts import (
     KIND,
@@ -53,7 +53,7 @@ from agentaudit.shared.values.jsontext import Json
 from agentaudit.worker.derived import totals
 from agentaudit.worker.derived.kind import DerivedKind, LogKey
 
-VERSION = 6  # raise it when labels or totals would change
+VERSION = 7  # raise it when labels or totals would change
 
 MAX_LABELS = 1000  # of documents, and of tools, in one log
 MAX_META_LABELS = 200
@@ -103,6 +103,9 @@ class LogAnalysis(DerivedKind[Facts]):
         facts.labels = dict.fromkeys(_plain_labels(run, analysis, sums), Calls())
         facts.labels |= _tool_labels(analysis)
         facts.actions = list(_action_rows(analysis, facts))
+        summed = (row for row in facts.actions if row.currency and row.totals().amounts)
+        for value, calls in Counter(f"{row.currency} {row.tool}" for row in summed).items():
+            facts.labels[Label(CURRENCY, value)] = Calls(calls)
         stored = read_whole_facts(connection, [log_id]).get(log_id) if unchanged else None
         _add_checks(facts, analysis, stored, unchanged)
         return facts
@@ -179,7 +182,9 @@ def _add_checks(
         relied_on = [label for label in labels if label.dimension == "relied_on"]
     else:
         relied_on = _document_labels("relied_on", analysis.relied_on)
-    facts.labels |= dict.fromkeys(relied_on, Calls())
+    # A follow-up turn may rest on a document that only an earlier turn retrieved.
+    used = [Label("document", label.value) for label in relied_on]
+    facts.labels |= dict.fromkeys(relied_on + used, Calls())
 
 
 def _rule_labels(analysis: Analysis, by_check: dict[str, list[Finding]]) -> Iterator[Label]:
@@ -239,7 +244,7 @@ def _action_rows(analysis: Analysis, facts: Facts) -> Iterator[ActionRow]:
         tool = action.call.name[:MAX_TOOL_NAME_LENGTH]
         if place in analysis.counted and Label("tool", tool) in facts.labels:
             did = (tool, action.effect, action.call.outcome, action.is_guess)
-            amount = None if action.amount is None else str(action.amount)
+            amount = None if action.amount is None else f"{action.amount} {action.currency}".strip()
             yield ActionRow(facts.position, place, *did, "\n".join(action.about), amount)
 
 

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.store.integrity.stored import is_index
+from agentaudit.shared.store.records import read_comments
 from agentaudit.shared.store.rows import columns_named
 from agentaudit.shared.store.search import index
 from agentaudit.shared.store.search.documents import FIELDS, VERSION, IndexEntry, entry_of
@@ -26,7 +27,8 @@ class SearchIndex(DerivedKind[IndexEntry]):
         self, connection: sa.Connection, settings: Settings, log_id: int, unchanged: list[str]
     ) -> IndexEntry:
         query = sa.select(*columns_named(FIELDS)).where(logs.c.id == log_id)
-        return entry_of(Run.from_row(connection.execute(query).mappings().one()))
+        run = Run.from_row(connection.execute(query).mappings().one())
+        return entry_of(run, read_comments(connection, [log_id])[log_id])
 
     def compute_new(self, run: Run) -> IndexEntry:
         return entry_of(run)

@@ -1,25 +1,14 @@
 // What every page shares: the reader's time zone, and the buttons that need a script.
 const root = document.documentElement;
 
+// The server draws every time, day, figure and link in one zone. If it did not know ours, ask again.
 function adoptZone() {
   const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
-  const query = new URLSearchParams(location.search);
   const cookie = `audit_tz=${encodeURIComponent(zone)}`;
-  const isNew = !document.cookie.split("; ").includes(cookie);
+  const isKept = () => document.cookie.split("; ").includes(cookie);
+  const isNew = !isKept() && zone !== root.dataset.zone && !new URLSearchParams(location.search).get("tz");
   document.cookie = `${cookie}; path=${root.dataset.root}; max-age=31536000; samesite=lax`;
-  if (!isNew || query.get("tz") || zone === root.dataset.zone) return;
-  // The server drew this page before it knew the zone. Dates in a filter need it to read again.
-  if (query.get("since") || query.get("until")) {
-    query.set("tz", zone);
-    location.replace(`?${query}`);
-    return;
-  }
-  const format = new Intl.DateTimeFormat("sv-SE", { dateStyle: "short", timeStyle: "medium" });
-  for (const time of document.querySelectorAll("time")) {
-    time.textContent = format.format(new Date(time.dateTime)).slice(0, time.textContent.length);
-  }
-  for (const name of document.querySelectorAll(".zone")) name.textContent = zone;
-  for (const field of document.querySelectorAll("input[name=tz]")) field.value = field.defaultValue = zone;
+  if (isNew && isKept() && document.querySelector(".zone, time")) location.reload();
 }
 
 async function textToCopy({ copy, url }) {

@@ -1,9 +1,9 @@
 // The filters apply as they change, and the page keeps up with new runs and with the queue.
 const ASK_EVERY_MS = 5000;
-const form = document.querySelector(".filters");
+const form = document.querySelector(".filters, form.narrow");
 const arrivals = document.querySelector(".arrivals");
 
-// A key changes a closed dropdown at each step, so there only Enter applies it.
+// A key changes a closed dropdown or a date at each step, so there only Enter applies it.
 let isKeyDown = false;
 form?.addEventListener("keydown", ({ key, target }) => {
   isKeyDown = !["Enter", " ", "Tab"].includes(key);
@@ -11,7 +11,7 @@ form?.addEventListener("keydown", ({ key, target }) => {
 });
 for (const type of ["keyup", "pointerdown"]) addEventListener(type, () => (isKeyDown = false));
 form?.addEventListener("change", ({ target }) => {
-  if (!target.matches("select, [type=checkbox]")) return;
+  if (!target.matches("select, [type=checkbox], [type=date]")) return;
   if (isKeyDown) target.dataset.waiting = "yes";
   else form.requestSubmit();
 });
@@ -23,22 +23,8 @@ form?.addEventListener("formdata", ({ formData }) => {
 // After Back, a browser puts back what was entered, which these rows do not match.
 addEventListener("pageshow", ({ persisted }) => persisted && form?.reset());
 
-// These links act on what the form shows, even if it was not applied yet.
-function followForm() {
-  for (const link of document.querySelectorAll("[data-follows-form]")) {
-    const query = new URLSearchParams([...new FormData(form)].filter(([, value]) => value.trim()));
-    const format = new URLSearchParams(link.search).get("format");
-    query.delete("limit");
-    query.set("tz", form.elements.tz.value);
-    if (format) query.set("format", format);
-    link.search = query;
-  }
-}
-form?.addEventListener("input", followForm);
-addEventListener("pageshow", () => form && followForm());
-
 document.addEventListener("keydown", (event) => {
-  if (event.key !== "/" || !form || event.target.matches("input, select")) return;
+  if (event.key !== "/" || !form?.elements.q || event.target.matches("input, select")) return;
   event.preventDefault();
   form.elements.q.select();
   form.elements.q.focus();

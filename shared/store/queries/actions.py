@@ -45,6 +45,7 @@ class ActionItem:
     outcome: str
     about: list[str]
     amount: float | None
+    currency: str
     findings: list[str]
 
 
@@ -86,7 +87,8 @@ def _items(connection: sa.Connection, rows: list[ActionRow]) -> Iterator[ActionI
             yield ActionItem(
                 *(log_id, event_id, at, user_id, conversation_id, scenario_id),
                 *(row.call, row.tool, row.effect, row.is_guess, row.outcome, row.about),
-                amount=None if row.amount is None else float(row.amount),
+                amount=None if row.number is None else float(row.number),
+                currency=row.currency,
                 findings=findings[row.position, row.call],
             )
 

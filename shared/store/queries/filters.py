@@ -76,8 +76,8 @@ class Filters(BaseModel):
 
     model_config = ConfigDict(frozen=True, protected_namespaces=(), hide_input_in_errors=True)
 
-    q: str = Field("", description="Words that must all be found.")
-    deep: bool = Field(False, description="Search chunk text and tool results too.")
+    q: str = Field("", description='Words and "phrases" that must all be found.')
+    deep: bool = Field(False, description="Search chunk text, steps and long tool results too.")
     status: Texts = Field((), description="Such as success or failed.")
     scenario_id: Texts = Field((), description="The scenario's id.")
     model_name: Texts = Field((), description="The model's whole name.")
@@ -103,7 +103,7 @@ class Filters(BaseModel):
         (), description="The latest review's verdict, or none."
     )
     missing: Annotated[tuple[Literal["scenario_id", "model_name"], ...], _AnyOf] = Field(
-        (), max_length=1, description="A field that the run left empty."
+        (), description="A field that the run left empty."
     )
     tz: str = Field("UTC", description="The IANA zone of dates and times that have no offset.")
     since: datetime | None = Field(None, description="The first date or time, in ISO 8601.")

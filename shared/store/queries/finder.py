@@ -35,6 +35,8 @@ from agentaudit.shared.values.text import clean_text
 Condition = sa.ColumnElement[bool]
 
 IDS = ("event_id", "conversation_id", "user_id", "scenario_id")
+FAILED = "failed"
+"""As a status, it means every run that counts as failed, like the filter of the same name."""
 FLAGS = ("failed", "flagged", "unpriced")
 
 _LABELS = ("finding", "document", "relied_on", "instructions", "feedback", "review")
@@ -136,11 +138,11 @@ class LogFinder:
         if filters.until:
             self._checks.append(logs.c.created_at <= filters.until)
 
-    def also(self, lookup: Lookup, drives: bool = False) -> Self:
-        """Return a finder of those that another index lists too. If it `drives`, it is walked."""
+    def also(self, lookup: Lookup) -> Self:
+        """Return a finder of those that another index lists too."""
         narrowed = copy(self)
         narrowed._lookups = [*self._lookups, lookup]
-        narrowed._driver = lookup if drives else narrowed._sparsest()
+        narrowed._driver = narrowed._sparsest()
         return narrowed
 
     def bounds(self, beyond: int | None = None, ascending: bool = False) -> PositionRange:
@@ -181,7 +183,9 @@ class LogFinder:
         return self._walk(driver, self.conditions_at(table.c.position, driver), bounds, limit)
 
     def _add(self, name: str, values: tuple[str, ...]) -> None:
-        if name in logs.c and name != "instructions":
+        if name == "status" and FAILED in values:
+            self._checks.append(IS_FAILED | logs.c.status.in_(values))
+        elif name in logs.c and name != "instructions":
             self._lookups.append(Lookup(logs, name, values))
         elif name == "tool":
             self._lookups.append(Lookup(log_tools, "name", values))
@@ -292,4 +296,6 @@ def _stored_spellings(connection: sa.Connection, filters: Filters) -> dict[str, 
             given[name] = [str(getattr(filters, name)).lower()]
     for name in filters.missing:
         given[name].append("")
+    if given["status"] == [FAILED] and filters.failed is None:  # that has an index and rollups
+        given["status"], given[FAILED] = [], [YES]
     return given

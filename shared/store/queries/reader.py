@@ -24,10 +24,9 @@ from agentaudit.shared.store.queries.choices import (
 from agentaudit.shared.store.queries.conversation_list import ConversationItem, conversation_page
 from agentaudit.shared.store.queries.counting import CountPlanner
 from agentaudit.shared.store.queries.filters import ActionFilters, Filters, Place
-from agentaudit.shared.store.queries.finder import LogFinder, has_row
+from agentaudit.shared.store.queries.finder import LogFinder
 from agentaudit.shared.store.queries.paging import Page, read_page
-from agentaudit.shared.store.queries.search_query import SearchQuery
-from agentaudit.shared.store.queries.searching import Found, Matches, holds_words
+from agentaudit.shared.store.queries.searching import Found, Matches
 from agentaudit.shared.store.queries.series import TimeSeries
 from agentaudit.shared.store.queries.summaries import (
     Assessment,
@@ -45,7 +44,6 @@ from agentaudit.shared.store.rows import (
     read_rows,
     read_sizes,
 )
-from agentaudit.shared.store.search.index import log_words
 from agentaudit.shared.store.tables import ID_BITS, AgentAuditLog, IntegrityState, logs, position_of
 
 MAX_LIST_BYTES = 8 * 1024 * 1024  # how much one page of a list hashes
@@ -78,13 +76,8 @@ class LogReader:
         """Return the page of matches that the filters' cursor points to."""
         return self._page(Matches(self._finder(filters)))
 
-    def series(self, filters: Filters) -> TimeSeries:
-        """Return the figures above the list, whichever page the cursor is on."""
-        with _in_snapshot(self._connection):
-            return TotalsReader(Matches(self._finder(filters)), quick=True).series()
-
     def page_with_series(self, filters: Filters) -> tuple[Page[Summary], TimeSeries]:
-        """Return `page` and `series` as of one moment. A search is made only once."""
+        """Return `page` and, as of the same moment, its figures if they are quick to count."""
         with _in_snapshot(self._connection):
             matches = Matches(self._finder(filters))
             series = TotalsReader(matches, quick=True).series()  # first, since it finds more
@@ -145,10 +138,13 @@ class LogReader:
         newest = self._find(_NO_FILTERS, _NEWEST_FOR_CHOICES).positions
         return scoped_choices(self._connection, self._scope, newest)
 
-    def first_time(self, filters: Filters, *, newest: bool) -> datetime | None:
-        """Return when the newest or the oldest match happened. A search is not applied."""
+    def first_position(self, filters: Filters, *, newest: bool) -> int | None:
+        """Return the position of the newest or the oldest match. A search is not applied."""
         finder = self._finder(filters)
-        for position in finder.positions(finder.bounds(ascending=not newest), 1):
+        return next(iter(finder.positions(finder.bounds(ascending=not newest), 1)), None)
+
+    def first_time(self, filters: Filters, *, newest: bool) -> datetime | None:
+        if position := self.first_position(filters, newest=newest):
             return datetime.fromtimestamp(position >> ID_BITS, filters.zone)
         return None
 
@@ -172,15 +168,12 @@ class LogReader:
 
     def count_newer(self, log_id: int, filters: Filters) -> tuple[int, bool]:
         """Count the matches stored after that log, and say if all arrivals were looked at."""
-        search_query = SearchQuery(filters.q)
-        if not _is_valid_id(log_id) or search_query.pieces != search_query.words:
+        if not _is_valid_id(log_id):
             return 0, False
         query = self._arrivals(filters).where(logs.c.id > log_id)
-        if search_query.words:
-            matching = holds_words(self._connection, search_query)
-            query = query.where(has_row(log_words, logs.c.position, matching))
-        count = len(self._connection.scalars(query).all())
-        return count, self._last_id() - log_id <= _LAST_ARRIVALS
+        positions = list(self._connection.scalars(query.with_only_columns(logs.c.position)))
+        found, stopped_at = Matches(self._finder(filters)).among(positions)
+        return len(found), stopped_at is None and self._last_id() - log_id <= _LAST_ARRIVALS
 
     def stream(self, filters: Filters) -> Iterator[AgentAuditLog]:
         """Yield every match, oldest first, so that sending them again keeps their order.
@@ -224,7 +217,7 @@ class LogReader:
         filters = matches.finder.filters
         page = read_page(matches, lambda positions: ((Place(one, 0), one) for one in positions))
         summaries = read_summaries(self._connection, page.items)
-        add_snippets(self._connection, summaries, SearchQuery(filters.q), filters.deep)
+        add_snippets(self._connection, summaries, matches.query, filters.deep)
         states = self._check(_affordable(self._connection, page.items))
         items = [replace(s, integrity=states.get(s.id, "unchecked")) for s in summaries.values()]
         return page.holding(items)

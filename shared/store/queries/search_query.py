@@ -1,49 +1,81 @@
-"""The words of a query, and where they stand in a text."""
+"""The words and phrases of a query, and where they stand in a text."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from agentaudit.shared.store.search.words import LETTER, fold, is_unspaced, words_of
 from agentaudit.shared.values.text import clean_text
 
 _is_letter = re.compile(LETTER).match
-_IDENTIFIER = re.compile(f"(?<!{LETTER})(?:{LETTER}++_++)+{LETTER}++")
+_QUOTED = re.compile(r'["“「]\s*+([^"“”「」]++)["”」]')
+# These mean nothing once they are split into words: `issue_refund`, `21.7%` and `--force`.
+_JOINED = re.compile(
+    rf"(?<!{LETTER})(?:(?:{LETTER}++_++)+{LETTER}++|\d++(?:[.,]\d++)++%?|\d++%|--{LETTER}++)"
+)
+_GAP = r"(?:\*\*)?\s+(?:\*\*)?"  # a page does not show Markdown's marks
+_IN_NUMBER = re.compile(r"(?<=\d[.,])\d|(?<=\d)[.,]\d").match  # a place inside 21.7
 _MAX_COMPOSED = 4  # characters that folding may join into one
 
 
-class SearchQuery:
-    """What a query asks for: its words or, if it has none, its punctuation as typed.
+class Piece(NamedTuple):
+    """What must stand in a text: the beginning of a word, or a whole phrase."""
 
-    Words that are joined by underscores are one identifier, and must be found joined.
-    """
+    text: str
+    is_phrase: bool = False
+
+    def spans(self, folded: str) -> Iterator[tuple[int, int]]:
+        words = self.text.split()
+        if words[0] not in folded:
+            return
+        # Matches may overlap, and only the later one begin a word.
+        pattern, start = re.compile(_GAP.join(map(re.escape, words))), -1
+        while found := pattern.search(folded, start + 1):
+            start, end = found.span()
+            cuts = _cuts_word(folded, start)
+            if self.is_phrase:
+                cuts = cuts or _cuts_word(folded, end)
+                cuts = cuts or bool(_IN_NUMBER(folded, start) or _IN_NUMBER(folded, end))
+            if not cuts:
+                yield start, end
+
+
+class SearchQuery:
+    """What a query asks for: its phrases and words or, if it has none, its punctuation as typed."""
 
     def __init__(self, q: str) -> None:
-        q = clean_text(q)
-        self.text = q.strip()
-        self.words = words_of([q])
-        self.identifiers = list(dict.fromkeys(_IDENTIFIER.findall(fold(q))))
-        self.pieces = self.identifiers + words_of([_IDENTIFIER.sub(" ", fold(q))])
-        if not self.words:
-            self.pieces = list(dict.fromkeys(fold(q).split()))
+        self.text = clean_text(q).strip()
+        self.words = words_of([self.text])
+        rest = _QUOTED.sub(" ", folded := fold(self.text))
+        pieces = [Piece(phrase, is_phrase=True) for phrase in _QUOTED.findall(folded)]
+        pieces += map(Piece, _JOINED.findall(rest) if self.words else rest.split())
+        self.is_plain = not pieces
+        """Whether it has only words, so that the index decides a match."""
+        self.pieces = [*dict.fromkeys(pieces), *map(Piece, words_of([_JOINED.sub(" ", rest)]))]
 
     @cached_property
     def needles(self) -> dict[str, str]:
         """Each word, with the text that stands in a log's stored words if it is found there."""
         return {word: word if is_unspaced(word) else f" {word}" for word in self.words}
 
-    def missing(self, text: str, pieces: list[str] | None = None) -> list[str]:
+    @cached_property
+    def clues(self) -> list[str]:
+        """What the JSON text of every match holds, as far as JSON leaves it unescaped."""
+        return [one for piece in self.pieces for one in re.split(r'[\s"\\/·]', piece.text)]
+
+    def missing(self, text: str, pieces: list[Piece] | None = None) -> list[Piece]:
         """Return those of the pieces that the text lacks."""
         folded = fold(text)
         asked = self.pieces if pieces is None else pieces
-        return [piece for piece in asked if next(_starts(folded, piece), None) is None]
+        return [piece for piece in asked if not any(piece.spans(folded))]
 
 
 def match_spans(text: str, q: str) -> list[tuple[int, int]]:
     """Return where the query's words stand in the text: in order, and not overlapping."""
     folded = fold(text)
-    found = sorted((at, at + len(piece)) for piece in _pieces(q) for at in _starts(folded, piece))
+    found = sorted(span for piece in _pieces(q) for span in piece.spans(folded))
     spans: list[tuple[int, int]] = []
     for start, end in _unfolded(text, found):
         if spans and start <= spans[-1][1]:
@@ -53,25 +85,20 @@ def match_spans(text: str, q: str) -> list[tuple[int, int]]:
     return spans
 
 
-def first_match(text: str, pieces: list[str]) -> int | None:
+def first_match(text: str, pieces: list[Piece]) -> int | None:
     """Return where the first of the pieces to be found starts."""
     folded = fold(text)
-    found = ((at, at + len(piece)) for piece in pieces for at in _starts(folded, piece))
+    found = (span for piece in pieces for span in piece.spans(folded))
     return next((start for start, _ in _unfolded(text, found)), None)
 
 
 @lru_cache(maxsize=8)
-def _pieces(q: str) -> list[str]:
+def _pieces(q: str) -> list[Piece]:
     return SearchQuery(q).pieces
 
 
-def _starts(folded: str, piece: str) -> Iterator[int]:
-    anywhere = not _is_letter(piece)
-    at = folded.find(piece)
-    while at >= 0:
-        if anywhere or at == 0 or not _is_letter(folded, at - 1):
-            yield at
-        at = folded.find(piece, at + 1)
+def _cuts_word(folded: str, at: int) -> bool:
+    return bool(at and _is_letter(folded, at - 1) and _is_letter(folded, at))
 
 
 def _unfolded(text: str, spans: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:

@@ -8,7 +8,7 @@ does not hold, such as chunk text, is found by a scan of the logs themselves.
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import add
 from typing import Any, NamedTuple
@@ -19,10 +19,12 @@ from sqlalchemy.dialects.postgresql import TSQUERY
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.store.queries.finder import Condition, LogFinder, PositionRange, has_row
 from agentaudit.shared.store.queries.search_query import SearchQuery
+from agentaudit.shared.store.records import read_comments
 from agentaudit.shared.store.rows import among, columns_named, read_batches
 from agentaudit.shared.store.search.documents import FIELDS, SearchedField, texts_of
 from agentaudit.shared.store.search.index import PART, log_terms, log_words
 from agentaudit.shared.store.search.words import MAX_TERM_LENGTH, fold, is_unspaced
+from agentaudit.shared.store.tables import logs
 
 _SAMPLE = 500  # logs whose words are read before the index is asked
 _MAX_READ = 4000  # if those promise a full page within so many
@@ -32,7 +34,7 @@ _MAX_TERMS = 24
 
 SCAN_SECONDS = 3.0
 _SCAN_STEP = 200
-_AS_STORED = columns_named(FIELDS)
+_AS_STORED = [*columns_named(FIELDS), logs.c.id]
 
 
 class Found(NamedTuple):
@@ -46,6 +48,7 @@ class Matches:
 
     def __init__(self, finder: LogFinder) -> None:
         self.finder = finder
+        self.query = SearchQuery(finder.filters.q)
         self._found: dict[PositionRange, tuple[int, Found]] = {}
 
     def find(self, bounds: PositionRange, limit: int) -> Found:
@@ -58,17 +61,67 @@ class Matches:
             return Found(found.positions[:limit])
         return found
 
+    def among(self, positions: list[int]) -> Found:
+        """Return those of the positions that meet the search, in the same order."""
+        if self._uses_index:
+            positions = _holding_words(self.finder.connection, self.query, positions)
+        return self._scan([positions], len(positions)) if self._needs_scan else Found(positions)
+
+    @property
+    def _uses_index(self) -> bool:
+        return bool(self.query.words) and not self.finder.filters.deep
+
+    @property
+    def _needs_scan(self) -> bool:
+        """The index has a phrase's words, but not their order."""
+        return bool(self.query.pieces) and not (self._uses_index and self.query.is_plain)
+
     def _search(self, bounds: PositionRange, limit: int) -> Found:
-        finder = self.finder
-        search_query = SearchQuery(finder.filters.q)
-        if not search_query.pieces:
-            return Found(finder.positions(bounds, limit))
-        if finder.filters.deep or not search_query.words:
-            return _scan_logs(finder, search_query, finder.positions, bounds, limit)
-        with_words = partial(_search_index, finder, search_query)
-        if search_query.identifiers:  # the index has their words, but not their order
-            return _scan_logs(finder, search_query, with_words, bounds, limit)
-        return Found(with_words(bounds, limit))
+        candidates: Callable[[PositionRange, int], list[int]] = self.finder.positions
+        if self._uses_index:
+            candidates = partial(_search_index, self.finder, self.query)
+        if self._needs_scan:
+            return self._scan(_in_steps(candidates, bounds), limit)
+        return Found(candidates(bounds, limit))
+
+    def _scan(self, candidates: Iterable[list[int]], limit: int) -> Found:
+        """Search by reading the candidates themselves, for a limited time."""
+        connection, deadline = self.finder.connection, time.monotonic() + SCAN_SECONDS
+        found: list[int] = []
+        for batch in (
+            one for some in candidates for one in read_batches(connection, _AS_STORED, some)
+        ):
+            comments = read_comments(connection, [row[-2] for row in batch])
+            for *stored, log_id, position in batch:
+                if self._is_match(stored, comments[log_id]):
+                    found.append(position)
+                    if len(found) == limit:
+                        return Found(found)
+            if batch and time.monotonic() > deadline:
+                return Found(found, batch[-1][-1])
+        return Found(found)
+
+    def _is_match(self, stored: list[str | None], comments: list[str]) -> bool:
+        # Most logs are ruled out with no parsing. An escape may hide a word, though.
+        raw = list(map(str, stored + comments))
+        if not any("\\u" in text for text in raw):
+            folded = "\n".join(map(fold, raw))
+            if not all(clue in folded for clue in self.query.clues):
+                return False
+        missing = self.query.pieces
+        for _, text in searched_texts(stored, comments, self.finder.filters.deep):
+            if not (missing := self.query.missing(text, missing)):
+                return True
+        return False
+
+
+def _in_steps(
+    candidates: Callable[[PositionRange, int], list[int]], bounds: PositionRange
+) -> Iterator[list[int]]:
+    while len(nearest := candidates(bounds, _SCAN_STEP)) == _SCAN_STEP:
+        yield nearest
+        bounds = bounds.beyond(nearest[-1])
+    yield nearest
 
 
 def _search_index(
@@ -81,10 +134,7 @@ def _search_index(
     size = _SAMPLE
     while len(read) + size <= _MAX_READ:
         nearest = finder.positions(bounds, size)
-        matching = sa.select(log_words.c.position).where(
-            among(connection, log_words.c.position, nearest), holds_words(connection, search_query)
-        )
-        found += sorted(connection.scalars(matching).all(), reverse=not bounds.ascending)
+        found += _holding_words(connection, search_query, nearest)
         if len(found) >= limit or len(nearest) < size:
             return found[:limit]
         read += nearest
@@ -104,7 +154,15 @@ def _search_index(
     return found
 
 
-def holds_words(connection: sa.Connection, search_query: SearchQuery) -> Condition:
+def _holding_words(
+    connection: sa.Connection, search_query: SearchQuery, positions: Sequence[int]
+) -> list[int]:
+    query = sa.select(log_words.c.position).where(_holds_words(connection, search_query))
+    found = set(connection.scalars(query.where(among(connection, log_words.c.position, positions))))
+    return [position for position in positions if position in found]
+
+
+def _holds_words(connection: sa.Connection, search_query: SearchQuery) -> Condition:
     """Return the exact test of a row of `log_words`, for any number of words."""
     needles = list(search_query.needles.values())
     if len(needles) <= _MAX_WORDS:
@@ -166,7 +224,7 @@ def _ask_index(
         position = candidates.subquery().c.position
         query = sa.select(position)
     query = query.where(*finder.conditions_at(position))
-    query = query.where(has_row(log_words, position, holds_words(connection, search_query)))
+    query = query.where(has_row(log_words, position, _holds_words(connection, search_query)))
     return list(connection.scalars(query.order_by(bounds.order(position)).limit(limit)))
 
 
@@ -181,45 +239,8 @@ def _terms(words: list[str], quoted: str, prefix_mark: str) -> list[str]:
     return list(dict.fromkeys(terms))[:_MAX_TERMS]
 
 
-def _scan_logs(
-    finder: LogFinder,
-    search_query: SearchQuery,
-    candidates: Callable[[PositionRange, int], list[int]],
-    bounds: PositionRange,
-    limit: int,
-) -> Found:
-    """Search by reading the candidates themselves, for a limited time."""
-    deadline = time.monotonic() + SCAN_SECONDS
-    found: list[int] = []
-    while nearest := candidates(bounds, _SCAN_STEP):
-        for batch in read_batches(finder.connection, _AS_STORED, nearest):
-            for *stored, position in batch:
-                if _matches(stored, search_query, finder.filters.deep):
-                    found.append(position)
-                    if len(found) == limit:
-                        return Found(found)
-            if batch and time.monotonic() > deadline:
-                return Found(found, batch[-1][-1])
-        if len(nearest) < _SCAN_STEP:
-            break
-        bounds = bounds.beyond(nearest[-1])
-    return Found(found)
-
-
-def searched_texts(stored: list[Any], deep: bool) -> Iterator[tuple[SearchedField, str]]:
+def searched_texts(
+    stored: list[Any], comments: list[str], deep: bool
+) -> Iterator[tuple[SearchedField, str]]:
     """Yield the texts that a search looks at, given the stored text of each of `FIELDS`."""
-    return texts_of(Run.from_row(dict(zip(FIELDS, stored, strict=True))), deep)
-
-
-def _matches(stored: list[str], search_query: SearchQuery, deep: bool) -> bool:
-    # Most logs are ruled out with no parsing. An escape may hide a word, so it rules out nothing.
-    if not any("\\u" in text for text in stored):
-        folded = "\n".join(map(fold, stored))
-        if not all(word in folded for word in search_query.words + search_query.identifiers):
-            return False
-    missing = search_query.pieces
-    for _, text in searched_texts(stored, deep):
-        missing = search_query.missing(text, missing)
-        if not missing:
-            return True
-    return False
+    return texts_of(Run.from_row(dict(zip(FIELDS, stored, strict=True))), comments, deep)

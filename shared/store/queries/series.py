@@ -33,14 +33,6 @@ class Bucket:
     median_ms: float | None = None
     p95_ms: float | None = None
 
-    @property
-    def runs(self) -> int:
-        return self.totals.runs
-
-    @property
-    def failed(self) -> int:
-        return self.totals.failed
-
 
 @dataclass(frozen=True)
 class TimeSeries:
@@ -55,19 +47,8 @@ class TimeSeries:
     buckets: list[Bucket]
     """Oldest first, with the empty ones. They start on the clock of the filters' zone."""
     bucket_seconds: int
-
-    @property
-    def runs(self) -> int:
-        return self.totals.runs
-
-    @property
-    def failed(self) -> int:
-        return self.totals.failed
-
-    @property
-    def failure_rate(self) -> float | None:
-        """From 0 to 1."""
-        return self.failed / self.runs if self.runs else None
+    is_estimate: bool = False
+    """Whether the latencies come from a histogram."""
 
 
 class Subtotal(NamedTuple):

@@ -13,19 +13,22 @@ import sqlalchemy as sa
 from agentaudit.shared.checks.checks import gravity
 from agentaudit.shared.runs.run import from_column
 from agentaudit.shared.store.facts import latest_note, log_facts, log_labels
-from agentaudit.shared.store.queries.search_query import SearchQuery, first_match
+from agentaudit.shared.store.queries.search_query import Piece, SearchQuery, first_match
 from agentaudit.shared.store.queries.searching import searched_texts
+from agentaudit.shared.store.records import read_comments
 from agentaudit.shared.store.rows import among, read_rows
 from agentaudit.shared.store.search.documents import FIELDS, SearchedField
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import IntegrityState, logs
 from agentaudit.shared.totals.sums import NANO
+from agentaudit.shared.values.tracebacks import error_causes
 
 _LENGTH = 200  # characters of a long text that a summary holds
 _VISIBLE = 54  # of those, how many any list has room for; a Chinese one takes the room of two
 _BEFORE_MATCH = 20  # in the same measure
 _SNIPPET_REACH = 200_000  # characters of each field in which a snippet is looked for
 _SNIPPETS_AT_ONCE = 25
+_ERROR_REACH = 20_000  # characters at the end of an error, where a traceback has its cause
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Summary:
     user_input: str
     final_answer: str
     error_message: str
+    error_cause: str
+    """The last exception's message, without its stack."""
     findings: list[str] | None = None
     """The gravest first, or None while the log waits for analysis."""
     cost_usd: float | None = None
@@ -66,19 +71,25 @@ class Summary:
 
 _CUT = ("scenario_name", "user_input", "final_answer", "error_message")
 _NAMES = [field.name for field in fields(Summary) if field.name in logs.c]
+_ERROR_LENGTH = sa.func.length(logs.c.error_message)
+_ERROR_END = sa.func.substr(
+    logs.c.error_message,
+    sa.case((_ERROR_LENGTH > _ERROR_REACH, _ERROR_LENGTH - _ERROR_REACH), else_=1),
+)
 _COLUMNS = [
     sa.func.substr(logs.c[name], 1, _LENGTH + 1) if name in _CUT else logs.c[name]
     for name in _NAMES
-] + [latest_note("review"), latest_note("feedback")]
+] + [_ERROR_END, latest_note("review"), latest_note("feedback")]
 _SEARCHED = [sa.func.substr(logs.c[name], 1, _SNIPPET_REACH) for name in FIELDS]
 
 
 def read_summaries(connection: sa.Connection, positions: Sequence[int]) -> dict[int, Summary]:
     """Return the summaries by position, in the order given."""
     summaries, assessments = {}, read_assessments(connection, positions)
-    for *values, review, feedback, position in read_rows(connection, _COLUMNS, positions):
+    for *values, error, review, feedback, position in read_rows(connection, _COLUMNS, positions):
         named = {name: from_column(name, value) for name, value in zip(_NAMES, values, strict=True)}
         named.update((name, _cut(named[name])) for name in _CUT)
+        named["error_cause"] = _cut(error_causes(from_column("error_message", error))[-1])
         named |= assessments[position]._asdict()
         summaries[position] = Summary(**named, review=review, feedback=feedback)
     return summaries
@@ -132,10 +143,11 @@ def add_snippets(
         if pieces := search_query.missing(shown):
             unseen[position] = pieces
     positions = list(unseen)
+    comments = read_comments(connection, [summaries[position].id for position in positions])
     for start in range(0, len(positions), _SNIPPETS_AT_ONCE):
         some = positions[start : start + _SNIPPETS_AT_ONCE]
         for *stored, position in read_rows(connection, _SEARCHED, some):
-            texts = searched_texts(stored, deep)
+            texts = searched_texts(stored, comments[summaries[position].id], deep)
             if position in callers:
                 call = f"{search_query.text} "
                 texts = (t for t in texts if t[0] == "tool_calls" and t[1].startswith(call))
@@ -150,7 +162,7 @@ def _opening(text: str, room: int = _VISIBLE) -> str:
     return text[: sum(width <= room for width in widths)]
 
 
-def _snippet(texts: Iterable[tuple[SearchedField, str]], pieces: list[str]) -> Snippet | None:
+def _snippet(texts: Iterable[tuple[SearchedField, str]], pieces: list[Piece]) -> Snippet | None:
     for field, text in texts:
         at = first_match(text, pieces)
         if at is None:

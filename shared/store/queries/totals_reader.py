@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from agentaudit.shared.store.actions import totals_by_tool
+from agentaudit.shared.store.actions import CURRENCY, totals_by_tool
 from agentaudit.shared.store.facts import MAX_META_KEY_LENGTH, META, Facts, log_facts, log_labels
 from agentaudit.shared.store.queries.actions import rows_meant
 from agentaudit.shared.store.queries.counting import CountPlan, CountPlanner
@@ -27,6 +27,7 @@ from agentaudit.shared.store.queries.series import (
     percentiles,
 )
 from agentaudit.shared.store.rollups import DAY, QUARTER, joined, rollups, round_down, summands
+from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import ID_BITS
 from agentaudit.shared.totals.sums import Totals
 
@@ -36,7 +37,6 @@ GROUP_BY = ("day", "scenario", "model", "tool", "document", "instructions", "sta
 MAX_GROUPS = 10_000
 EXACT_PERCENTILES = 1000  # up to so many runs, a chart is drawn from the logs themselves
 
-_KEYS_AT_ONCE = 1000
 _COLUMN_OF = {"scenario": "scenario_id", "model": "model_name", "status": "status"}
 _KNOWN_BEFORE_ANALYSIS = (*_COLUMN_OF, "tool")
 
@@ -46,6 +46,8 @@ class Group(NamedTuple):
     totals: Totals
     relied_on: int = 0
     """For a document: the runs with a sentence that rests on it."""
+    currency: str | None = ""
+    """For a tool: that of its amounts. If they have several it is None, and they have no sum."""
 
 
 @dataclass(frozen=True)
@@ -59,16 +61,16 @@ class Groups:
 
 
 class _KeyTest(NamedTuple):
-    keys: Sequence[str]
-    containing: str
+    keys: Sequence[str] = ()
+    containing: str = ""
 
     def allows(self, key: str) -> bool:
         return (not self.keys or key in self.keys) and self.containing.lower() in key.lower()
 
-    def conditions(self, key: sa.ColumnElement[str]) -> list[Condition]:
+    def conditions(self, connection: sa.Connection, key: sa.ColumnElement[str]) -> list[Condition]:
         conditions: list[Condition] = []
         if self.keys:
-            conditions.append(key.in_(self.keys))
+            conditions.append(among(connection, key, self.keys))
         if self.containing:
             conditions.append(key.icontains(self.containing, autoescape=True))
         return conditions
@@ -108,6 +110,11 @@ class TotalsReader:
         """How many logs of the period and scope wait for analysis, whether or not they match."""
         return self._planner.pending
 
+    @property
+    def is_rebuilding(self) -> bool:
+        """Whether some logs' findings are still those of an earlier policy or release."""
+        return any(waiting.is_rebuild for waiting in self._planner.waiting)
+
     def groups(
         self, by: str, limit: int = MAX_GROUPS, keys: Sequence[str] = (), containing: str = ""
     ) -> Groups:
@@ -119,34 +126,36 @@ class TotalsReader:
             days = self._days()
             return Groups(days[-limit:], len(days) > limit, self.complete)
         plan, wanted = self._planner.plan(by), _KeyTest(keys, containing)
-        is_few_of_many = by not in _KNOWN_BEFORE_ANALYSIS and not keys and limit < _KEYS_AT_ONCE
+        is_few_of_many = by not in _KNOWN_BEFORE_ANALYSIS and not keys and limit < MAX_GROUPS
         if plan.rollups and is_few_of_many:
             # Ranking the groups takes only one of the sums.
             ranked = self._sum_groups(plan, by, wanted, limit + 1, names=("runs",))
             if not ranked:
                 return Groups([], more=False, complete=plan.complete)
-            wanted = _KeyTest(list(ranked), "")
+            wanted = _KeyTest(list(ranked))
         found: dict[str, Totals] = defaultdict(Totals)
-        for facts in plan.unanalysed:
+        for facts in plan.unanalysed.values():
             for key in filter(wanted.allows, _keys_of(facts, by)):
                 found[key] = found[key].plus(facts.totals)
         # A log that waits for analysis could belong to a group that a limit would cut off.
         cut_off = None if found else limit + 1
         for key, totals in self._sum_groups(plan, by, wanted, cut_off).items():
             found[key] = found[key].plus(totals)
-        if by == "tool":
-            for key, totals in self._actions_of_single_logs.items():
-                if key in found:
-                    found[key] = found[key].plus(totals)
         largest = sorted(found, key=lambda key: (-found[key].runs, key))[:limit]
-        relied_on = self._relied_on(plan, largest) if by == "document" else {}
-        items = [Group(key, found[key], relied_on.get(key, 0)) for key in largest]
+        items = [Group(key, found[key]) for key in largest]
+        if by == "tool":
+            items = list(self._with_actions(plan, items))
+        elif by == "document":
+            relied_on = self._sum_groups(plan, "relied_on", _KeyTest(largest), None, ("runs",))
+            items = [one._replace(relied_on=relied_on[one.key].runs) for one in items]
         return Groups(items, len(found) > limit, plan.complete)
 
     def series(self, period: Period | None = None, min_width: int = 1) -> TimeSeries:
         """Return the total and its course over a period, by default from first run to last."""
         plan = self._planner.plan()
-        if plan.complete and self.total.runs <= EXACT_PERCENTILES:
+        if not plan.complete:
+            return TimeSeries(Totals(), False, self.pending, None, None, [], min_width)
+        if self.total.runs <= EXACT_PERCENTILES and self._planner.log_by_log.complete:
             plan = self._planner.log_by_log
         if plan.rollups:
             min_width = max(min_width, QUARTER)
@@ -161,13 +170,20 @@ class TotalsReader:
             totals = Totals.sum(part.totals for part in parts)
             buckets.append(Bucket(self._time(start), self._time(end), totals, *percentiles(parts)))
             all_parts += parts
-        return TimeSeries(
-            self.total, self.complete, self.pending, *percentiles(all_parts), buckets, width
-        )
+        latencies, is_estimate = percentiles(all_parts), plan.rollups is not None
+        return TimeSeries(self.total, True, self.pending, *latencies, buckets, width, is_estimate)
 
-    @cached_property
-    def _actions_of_single_logs(self) -> dict[str, Totals]:
-        return totals_by_tool(rows_meant(self._finder, self._planner.plan("tool").positions))
+    def _with_actions(self, plan: CountPlan, tools: list[Group]) -> Iterator[Group]:
+        of_single_logs = totals_by_tool(rows_meant(self._finder, plan.positions))
+        named = self._sum_groups(plan, CURRENCY, _KeyTest(), None, ("runs", "calls"))
+        for tool in tools:
+            totals = tool.totals.plus(of_single_logs.get(tool.key, Totals()))
+            own = [key for key in named if key.partition(" ")[2] == tool.key]
+            # An amount that names no currency may be in any.
+            if own and (own[1:] or named[own[0]].calls < totals.amounts):
+                yield Group(tool.key, totals._replace(amounts=0), currency=None)
+            else:
+                yield Group(tool.key, totals, currency="".join(own).partition(" ")[0])
 
     def _sum_groups(
         self,
@@ -176,9 +192,9 @@ class TotalsReader:
         wanted: _KeyTest,
         limit: int | None,
         names: Sequence[str] = Totals._fields,
-    ) -> dict[str, Totals]:
+    ) -> defaultdict[str, Totals]:
         """Return the named sums of the largest groups, from rollups and analysed logs."""
-        queries = []
+        queries, found = [], defaultdict[str, Totals](Totals)
         if plan.positions:
             queries.append(self._select_single_logs(plan, by, wanted, names))
         if plan.rollups:
@@ -186,13 +202,14 @@ class TotalsReader:
             if by == "scenario":
                 labels, key = self._planner.labels, rollups.c.scenario_id
             columns = [key.label("key"), *summands(rollups.c, names)]
-            queries += plan.rollups.select([*labels, *wanted.conditions(key)], *columns)
+            queries += plan.rollups.select(
+                [*labels, *wanted.conditions(self._connection, key)], *columns
+            )
         if not queries:
-            return {}
+            return found
         rows = sa.union_all(*queries).subquery()
         query = sa.select(rows.c.key, *map(sa.func.sum, list(rows.c)[1:]))
         query = query.group_by(rows.c.key).order_by(sa.func.sum(rows.c.runs).desc(), rows.c.key)
-        found = {}
         for group, *sums in self._connection.execute(query.limit(limit)).all():
             found[group] = joined(sums, names)
         return found
@@ -214,15 +231,7 @@ class TotalsReader:
             # `concat` hides the dimension's index, so that the one on position is used.
             query = query.where(log_labels.c.dimension.concat("") == by)
         query = query.add_columns(*summands(columns, names))
-        return query.where(plan.in_facts, *wanted.conditions(key))
-
-    def _relied_on(self, plan: CountPlan, documents: list[str]) -> dict[str, int]:
-        counts = {}
-        for start in range(0, len(documents), _KEYS_AT_ONCE):
-            wanted = _KeyTest(documents[start : start + _KEYS_AT_ONCE], "")
-            found = self._sum_groups(plan, "relied_on", wanted, None, names=("runs",))
-            counts.update({key: totals.runs for key, totals in found.items()})
-        return counts
+        return query.where(plan.in_facts, *wanted.conditions(self._connection, key))
 
     def _days(self) -> list[Group]:
         plan = self._planner.plan()

@@ -75,8 +75,7 @@ def test_last_weeks_changes_and_one_reservation_take_three_clicks(runs, site, pa
 
 
 def test_a_slow_count_arrives_after_its_rows(store, site, page, monkeypatch):
-    monkeypatch.setattr(counting, "CHEAP_COUNT", 2)
-    monkeypatch.setattr(counting, "QUICK_SEARCH_COUNT", 2)
+    monkeypatch.setattr(counting, "QUICK_COUNT", 2)
     store(*(event(f"e-{number}") for number in range(5)))
     address = f"{site}/audit/?q=refunds"
     assert 'class="figures"' not in page.request.get(address).text()

@@ -1,5 +1,7 @@
 """The list page in a real browser."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -26,10 +28,18 @@ def test_search_works_without_javascript(site, new_page):
     expect(page).to_have_url(f"{site}/audit/1/")
 
 
-def test_it_fits_a_phone(site, new_page):
-    page = new_page(viewport=PHONE)
-    page.goto(f"{site}/audit/")
-    assert page.locator("html").evaluate("root => root.scrollWidth") == PHONE["width"]
+@pytest.mark.parametrize("locale", ["en-US", "zh-CN"])
+def test_it_fits_a_phone_even_with_large_text(site, new_page, analyse, locale):
+    analyse()
+    page = new_page(viewport=PHONE, locale=locale)
+    for size in (16, 24, 32):
+        sizes = {"fontSizes": {"standard": size}}
+        page.context.new_cdp_session(page).send("Page.setFontSizes", sizes)
+        for path in ("overview", "actions", "conversations", "policy", "?failed=true&q=timed"):
+            page.goto(f"{site}/audit/{path}")
+            assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"], path
+        assert page.locator("main").evaluate("e => getComputedStyle(e).fontSize") == f"{size}px"
+        assert page.get_by_role("searchbox").bounding_box()["width"] > 200
 
 
 @pytest.mark.parametrize("query", ["", "?since=2026-03-02&until=2026-03-02"])
@@ -66,12 +76,35 @@ def test_keys_choose_without_applying_and_back_shows_the_filters_of_the_rows(sit
     expect(status).to_have_value("")
 
 
-def test_export_takes_the_dates_that_were_typed(site, page):
-    page.goto(f"{site}/audit/")
+def test_picked_dates_change_the_rows_and_the_export(site, page):
+    page.goto(f"{site}/audit/?since=2026/02/28")
+    expect(page.get_by_label("From")).to_have_value("2026-02-28")
     page.get_by_label("To", exact=True).fill("2026-03-01")
+    expect(page.locator("td.id")).to_have_text(["1"])
+    page.get_by_role("searchbox").fill("not yet applied")
     with page.expect_download() as download:
         page.get_by_role("link", name="JSON Lines").click()
     assert len(download.value.path().read_bytes().splitlines()) == 1
+
+
+def test_a_first_visit_to_the_overview_has_the_days_of_the_zone_it_names(site, new_page):
+    page = new_page(timezone_id="Asia/Shanghai")
+    page.goto(f"{site}/audit/overview?period=all", wait_until="commit")
+    expect(page.locator(".zone")).to_have_text("Asia/Shanghai")
+    assert "tz=Asia%2FShanghai" in page.locator(".tile.runs .figure a").get_attribute("href")
+
+
+def test_the_overview_keeps_its_scenario(site, page):
+    page.goto(f"{site}/audit/overview")
+    scenario = page.locator("[name=scenario_id]")
+    scenario.select_option("refunds")
+    page.wait_for_url(re.compile("scenario_id=refunds"))
+    page.get_by_role("link", name="7 days").click()
+    expect(scenario).to_have_value("refunds")
+    page.go_back()
+    expect(scenario).to_have_value("refunds")
+    page.go_back()
+    expect(scenario).to_have_value("")
 
 
 def test_an_open_list_learns_of_an_outage_and_of_its_end(redis_server, site, page):

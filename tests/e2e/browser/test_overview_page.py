@@ -102,14 +102,13 @@ def test_each_question_takes_at_most_three_clicks(answers, site, page):
 
     # What did it cost?
     open_overview()
-    expect(page.locator(".tile.cost .figure")).to_have_text(answers.cost)
-    if answers.cost == "Unknown":
-        expect(page.locator(".tile.cost")).to_contain_text("No run reported its tokens")
+    costs = [] if answers.cost == "Unknown" else [answers.cost]
+    expect(page.locator(".tile.cost .figure")).to_have_text(costs)
 
-    # Did the new prompt make things worse? The old one has more runs, and so comes first.
+    # Did the new prompt make things worse? It comes first.
     flagged = page.locator("#by-version [data-figure=flagged] .count")
-    expect(flagged).to_have_text([f"{len(ids):,}" for ids in answers.flagged_by_prompt])
-    flagged.last.click()
+    expect(flagged).to_have_text([f"{len(ids):,}" for ids in answers.flagged_by_prompt[::-1]])
+    flagged.first.click()
     expect_runs(answers.flagged_by_prompt[-1])
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentaudit.api.pages import markdown
-from agentaudit.api.pages.humanize import error_causes
+from agentaudit.shared.values.tracebacks import error_causes
 from tests.events import event
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(2992)).decode()

@@ -29,6 +29,66 @@ def test_a_row_has_its_columns_and_80_characters_of_the_input(both_databases, st
     assert "多" not in page.html
 
 
+def test_a_row_shows_its_verdict_thumb_and_cost(store, add_note, analyse, visit):
+    store(event(model_name="gpt-4o", usage={"input_tokens": 4000, "output_tokens": 1000}))
+    add_note("e-1", "review", "wrong")
+    add_note("e-1", "feedback", "down")
+    analyse()
+    shown = visit("/audit/").select("tbody :is([data-verdict], [data-rating], .cost)")
+    assert [one.text for one in shown] == ["Wrong", "Thumbs down", "$0.02"]
+
+
+def test_a_row_shows_the_cause_of_a_traceback(both_databases, store, visit):
+    frames = '  File "agent.py", line 3, in run\n    run()\n' * 900
+    store(event(error=f"Traceback (most recent call last):\n{frames}KeyError: 'order'"))
+    assert visit("/audit/").select_one("td .error").text == "KeyError: 'order'"
+
+
+def test_with_no_public_key_a_row_does_not_look_intact(store, visit, context):
+    store(event())
+    assert not visit("/audit/").select("td .label")
+    context.settings.public_key_path.unlink()
+    assert visit("/audit/").select_one("td .label").text == "Record cannot be checked"
+
+
+def test_failed_has_one_meaning(both_databases, store, analyse, visit):
+    ends = [("interrupted", ""), ("timeout", "Too slow"), ("skipped", ""), ("paused", "")]
+    store(*(event(status, status=status, error=error) for status, error in ends))
+    analyse()
+    page = visit("/audit/")
+    assert page.select_one(".figures a").text == "2 failed"
+    assert len(page.select("td.status .bad")) == 2
+    assert page.select_one("[name=status] [value=failed]")
+    for query, found in (("", [2, 1]), ("&status=paused", [4, 2, 1]), ("&failed=false", [])):
+        page = visit(f"/audit/?status=failed{query}")
+        assert ids(page) == found
+        assert [dd.text for dd in page.select(".figures dd")][:1] == [str(len(found))][: len(found)]
+
+
+@pytest.mark.slow
+def test_a_small_share_is_not_zero_and_an_estimate_says_so(store, analyse, visit):
+    runs = (event(str(n), answer="", latency_ms=900, error="x" * (n == 0)) for n in range(2001))
+    store(*runs)
+    analyse()
+    figures = [dd.text for dd in visit("/audit/").select(".figures dd")]
+    assert figures[:3] == ["2,001", "<0.1% 1 failed", "≈920 ms"]
+    assert not visit("/audit/?q=退款").select(".figures")
+    assert "<0.1%" in visit("/audit/figures?q=退款").text
+
+
+@pytest.mark.parametrize("page", ["", "actions", "conversations", "overview"])
+def test_dates_in_the_wrong_order_are_named_as_the_cause(store, visit, page):
+    store(event())
+    assert "“From” is later" in visit(f"/audit/{page}?since=2026-03-02&until=2026-03-01").text
+
+
+def test_a_named_zone_goes_on_to_the_run_and_back(store, visit):
+    store(event(created_at="2026-03-01T17:00:00Z"))
+    run = visit(visit("/audit/?tz=Asia/Shanghai").select_one("td.open a")["href"])
+    assert run.select_one("time").text == "2026-03-02 01:00:00"
+    assert visit(run.select_one(".brand")["href"]).select_one(".zone").text == "Asia/Shanghai"
+
+
 def test_pages_run_newest_first_and_keep_the_filter(store, visit):
     store(*(event(f"e-{n}", status="failed" if n % 2 else "ok") for n in range(10)))
     first = visit("/audit/?status=failed&limit=3")

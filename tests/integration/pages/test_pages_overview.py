@@ -5,7 +5,8 @@ import pytest
 
 from agentaudit.shared.store.queries import counting
 from tests.events import event
-from tests.shop_runs import shop_runs
+from tests.servers import eventually
+from tests.shop_runs import RETURNS, shop_runs
 
 
 @pytest.fixture
@@ -79,10 +80,71 @@ def test_versions_show_the_words_at_which_their_instructions_differ(store, analy
     opening = "You are the assistant of a shop that sells furniture. "
     store(*(event(end, instructions=opening + end) for end in ("Quote prices.", "Guess prices.")))
     analyse()
-    excerpts = {one.text for one in visit("/audit/overview").select(".excerpt")}
+    excerpts = {one.text for one in visit("/audit/overview").select("#by-version th a")}
     assert excerpts == {
         f"…a shop that sells furniture. {verb} prices." for verb in ("Quote", "Guess")
     }
+
+
+def test_the_newest_version_comes_first_and_each_is_named(store, analyse, visit):
+    runs = [(prompt, n) for prompt in range(10) for n in range(1 if prompt == 9 else 2)]
+    store(*(event(f"{prompt}-{n}", instructions=f"Prompt {prompt}") for prompt, n in runs))
+    analyse()
+    for query, last in (("", 2), ("?expand=version", 0)):
+        names = [a.text for a in visit(f"/audit/overview{query}").select("#by-version th a")]
+        assert names == [f"Prompt {number}" for number in range(9, last - 1, -1)]
+
+
+def test_narrowing_keeps_the_runs_of_a_row(store, analyse, visit, listed):
+    calls = [{"name": "find", "result": "Found."}, {"name": "pay", "error": "Declined"}]
+    store(
+        event("first", conversation_id="c", answer="Hello.", references=[RETURNS]),
+        *(event(f"then-{n}", conversation_id="c", tool_calls=calls) for n in range(3)),
+    )
+    analyse()
+    for query in ("", "document=returns.pdf", "relied_on=returns.pdf", "tool=pay"):
+        link = visit(f"/audit/overview?{query}").select_one("[data-figure=relied_on]")
+        assert (link.text, len(listed(link))) == ("3", 3)
+    rows = visit("/audit/overview?tool=find&tool_error=pay").select("#by-tool tbody tr")
+    assert [row.text.split()[:3] for row in rows] == [["pay", "3", "3"], ["find", "3", "3"]]
+
+
+def test_what_has_no_data_is_left_out_and_a_stopped_worker_is_told(
+    redis_server, store, analyse, visit
+):
+    store(event())
+    analyse()
+    page = visit("/audit/overview")
+    assert [one.text for one in page.select(".tile h2")] == ["Runs", "Failed", "Flagged"]
+    assert [one["id"] for one in page.select(".panels > *")] == [
+        *("attention", "by-scenario", "by-model")
+    ]
+    eventually(lambda: "No worker is running." in visit("/audit/overview").text)
+
+
+def test_amounts_in_several_currencies_have_no_sum(both_databases, store, analyse, visit, web):
+    paid = [
+        ("refund", "usd", "a"),
+        ("refund", "JPY", "b"),
+        ("tip", "EUR", "a"),
+        ("tip", "eur", "a"),
+    ]
+    paid += [("pay", "EUR", "a"), ("pay", None, "b")]
+    for number, (tool, currency, user) in enumerate(paid):
+        call = {"name": tool, "arguments": {"amount": 5, "currency": currency}, "result": "Done"}
+        store(event(str(number), user_id=user, tool_calls=[call]))
+    analyse()
+
+    def amounts(query):
+        rows = visit(f"/audit/overview?{query}").select("#by-action tbody tr")
+        groups = web.get(f"/api/v1/stats?group_by=tool&{query}").json["groups"]
+        sums = {group["key"]: group["amount"] for group in groups}
+        return {row.th.text: (row.select("td")[-1].text, sums[row.th.text]) for row in rows}
+
+    none, tips = ("Several currencies", None), ("10.00 EUR", 10)
+    assert amounts("") == amounts("q=refunds") == {"refund": none, "pay": none, "tip": tips}
+    assert amounts("user_id=a") == {"refund": ("5.00 USD", 5), "pay": ("5.00 EUR", 5), "tip": tips}
+    assert visit("/audit/actions?tool=refund").select_one("td.amount").text == "5.00 JPY"
 
 
 def test_a_document_is_found_by_a_part_of_its_name(shop, visit):

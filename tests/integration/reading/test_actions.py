@@ -259,9 +259,9 @@ def test_each_conversation_is_listed_once_with_the_figures_of_all_its_turns(web,
         assert found == {name for turn in turns for name in turn["findings"]}
 
 
-def test_a_conversation_too_long_to_count_shows_no_figure(web, store, monkeypatch):
+def test_a_conversation_too_long_to_count_shows_only_its_turns(web, store, monkeypatch):
     monkeypatch.setattr(conversation_list, "MAX_COUNTED_TURNS", 2)
     store(*(event(f"e-{n}", conversation_id="c") for n in range(4)))
     page = soup(web, "/audit/conversations")
-    assert [one.text for one in page.select("[data-figure]")] == ["Many", "Show"]
+    assert [one.text for one in page.select("[data-figure]")] == ["4", "Show"]
     assert "4 runs wait for analysis" in page.text

@@ -40,10 +40,10 @@ def test_findings_are_null_until_the_worker_has_been(store, work, reader, findin
         event("made up", references=[POLICY], answer="Shipping costs $45."),
     )
     assert findings() == {"good": None, "made up": None}
-    assert reader.series(Filters()).pending == 2
+    assert reader.page_with_series(Filters())[1].pending == 2
     work()
     assert findings() == {"good": [], "made up": ["unsourced_figure"]}
-    assert reader.series(Filters()).pending == 0
+    assert reader.page_with_series(Filters())[1].pending == 0
 
 
 def test_the_filters_that_need_analysis(store, analyse, find):
@@ -87,9 +87,9 @@ def test_the_latest_note_counts_whether_it_came_before_the_analysis_or_after(
     assert (find(feedback="down"), find(review="wrong")) == (["a"], ["b"])
     add_note("b", "review", "correct")
     assert (find(review="wrong"), find(review=["none", "correct"])) == ([], ["c", "b", "a"])
-    totals = reader.series(Filters()).totals
+    totals = reader.page_with_series(Filters())[1].totals
     assert (totals.down, totals.wrong, totals.correct) == (1, 0, 1)
-    assert reader.series(Filters(review="none")).runs == 2
+    assert reader.page_with_series(Filters(review="none"))[1].totals.runs == 2
 
 
 def test_a_status_of_ones_own_is_a_failure_if_it_has_an_error(store, analyse, reader, find):
@@ -100,7 +100,7 @@ def test_a_status_of_ones_own_is_a_failure_if_it_has_an_error(store, analyse, re
     for _ in ("before analysis", "after"):
         assert find(failed="true") == ["timeout", "failed"]
         assert len(find(failed="false")) == 4
-        assert reader.series(Filters()).failed == 2
+        assert reader.page_with_series(Filters())[1].totals.failed == 2
         analyse()
 
 
@@ -178,13 +178,13 @@ def test_text_that_an_edit_broke_does_not_stop_the_analysis(store, analyse, engi
 
 def test_totals_say_when_too_many_wait_to_be_counted(store, analyse, reader, monkeypatch):
     def figures():
-        stats = reader.series(Filters())
-        return stats.runs, stats.complete, stats.pending
+        stats = reader.page_with_series(Filters())[1]
+        return stats.totals.runs, stats.complete, stats.pending
 
-    for module in ("backlog", "queries.counting"):
-        monkeypatch.setattr(f"agentaudit.shared.store.{module}.FEW", 3)
+    monkeypatch.setattr("agentaudit.shared.store.backlog.FEW", 3)
+    monkeypatch.setattr("agentaudit.shared.store.queries.counting.QUICK_COUNT", 3)
     store(*(event(str(n)) for n in range(5)))
-    assert figures() == (3, False, 5)
+    assert figures() == (0, False, 5)
     analyse().start_rebuilds(everything=True)
     assert figures() == (5, True, 5)
 
@@ -206,13 +206,13 @@ def test_each_model_call_has_its_own_price(store, analyse, reader, monkeypatch, 
     ]
     store(event(model_name="gpt-4o", steps=steps, usage={"input_tokens": 3000}))
     analyse()
-    totals = reader.series(Filters()).totals
+    totals = reader.page_with_series(Filters())[1].totals
     assert (totals.tokens, totals.cost_usd, totals.unpriced) == (3100, 0.003, 1)
 
     (tmp_path / "prices.toml").write_text("[models.own]\ninput = 1\noutput = 1")
     monkeypatch.setenv("AUDIT_PRICES", str(tmp_path / "prices.toml"))
     analyse()
-    totals = reader.series(Filters()).totals
+    totals = reader.page_with_series(Filters())[1].totals
     assert (totals.cost_usd, totals.unpriced) == (0.005, 0)
 
 

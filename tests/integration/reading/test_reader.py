@@ -90,7 +90,7 @@ def test_a_scope_holds_on_every_query(store, reader_for):
     for filters in (Filters(), Filters(q="退款"), Filters(q="退款", deep=True), Filters(q="？")):
         assert [one.id for one in reader.page(filters).items] == [6, 4, 2]
         assert [log.id for log in reader.stream(filters)] == [2, 4, 6]
-        assert reader.series(filters).runs == 3
+        assert reader.page_with_series(filters)[1].totals.runs == 3
     for filters in (Filters(scenario_id="x"), Filters(tool="x"), Filters(event_id="1")):
         assert reader.page(filters).items == []
     assert reader.get(3) is None
@@ -123,35 +123,37 @@ def test_a_long_conversation_is_bounded(store, reader):
 
 
 def test_stats(store, reader, monkeypatch):
-    assert reader.series(Filters()).failure_rate is None
+    assert reader.page_with_series(Filters())[1].buckets == []
     store(
         *(event(str(n), latency_ms=n, created_at=at(0)) for n in range(1, 21)),
         *(event(f"f{n}", error="broke", created_at=at(30 * 24 * 60 + 300)) for n in range(5)),
     )
-    stats = reader.series(Filters(tz="Asia/Shanghai", limit=1))
-    assert (stats.runs, stats.failure_rate, stats.complete) == (25, 0.2, True)
+    stats = reader.page_with_series(Filters(tz="Asia/Shanghai", limit=1))[1]
+    assert (stats.totals.runs, stats.totals.failed, stats.complete) == (25, 5, True)
     assert (stats.median_ms, stats.p95_ms, stats.bucket_seconds) == (10.5, 19, 86400)
-    assert [(one.runs, one.failed) for one in stats.buckets] == [(20, 0), *[(0, 0)] * 30, (5, 5)]
+    assert [(one.totals.runs, one.totals.failed) for one in stats.buckets] == [
+        (20, 0),
+        *[(0, 0)] * 30,
+        (5, 5),
+    ]
     assert stats.buckets[-1].start.isoformat() == "2026-04-01T00:00:00+08:00"
-    assert reader.series(Filters(status="failed")).median_ms is None
+    assert reader.page_with_series(Filters(status="failed"))[1].median_ms is None
 
-    monkeypatch.setattr(counting, "CHEAP_COUNT", 10)
-    monkeypatch.setattr(counting, "QUICK_SEARCH_COUNT", 10)
-    stats = reader.series(Filters(q="退款"))
-    assert (stats.runs, stats.failed, stats.complete) == (10, 5, False)
+    monkeypatch.setattr(counting, "QUICK_COUNT", 10)
+    stats = reader.page_with_series(Filters(q="退款"))[1]
+    assert (stats.totals.runs, stats.totals.failed, stats.complete) == (0, 0, False)
 
 
 def test_a_busy_period_limits_the_lists_count_but_not_its_rows(store, reader, monkeypatch):
     store(*(event(str(n), user_id=f"u{n % 2}", model_name="m") for n in range(8)))
-    monkeypatch.setattr(counting, "CHEAP_COUNT", 5)
-    monkeypatch.setattr(counting, "QUICK_COUNT", 2)
+    monkeypatch.setattr(counting, "QUICK_COUNT", 4)
 
     def counts(**query):
         page, stats = reader.page_with_series(Filters(**query))
-        return len(page.items), stats.runs, stats.complete
+        return len(page.items), stats.totals.runs, stats.complete
 
-    assert counts(status="success", model_name="m") == (8, 2, False)
-    assert counts(status="success", model_name="m", limit=1) == (1, 2, False)
+    assert counts(status="success", model_name="m") == (8, 0, False)
+    assert counts(status="success", model_name="m", limit=1) == (1, 0, False)
     assert counts(status="success", user_id="u0") == (4, 4, True)
 
 
@@ -159,8 +161,8 @@ def test_stats_of_the_furthest_dates(store, reader):
     store(
         event("old", created_at="1971-01-01T00:00Z"), event("new", created_at="2200-01-01T00:00Z")
     )
-    buckets = reader.series(Filters()).buckets
-    assert (buckets[0].runs, buckets[-1].runs, len(buckets) < 50) == (1, 1, True)
+    buckets = reader.page_with_series(Filters())[1].buckets
+    assert (buckets[0].totals.runs, buckets[-1].totals.runs, len(buckets) < 50) == (1, 1, True)
 
 
 def test_choices_name_a_scenario_as_its_newest_log_does(store, reader):

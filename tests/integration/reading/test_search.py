@@ -53,15 +53,77 @@ def test_an_identifier_is_found_only_as_a_whole(store, find_both_ways):
         said("called", tool_calls=[{"name": "cancel_order"}]),
         said("named", "请调用Cancel_Order_v2。"),
         said("prose", "Cancel my order"),
-        said(
-            "in a result", "Cancel my order", tool_calls=[{"name": "x", "result": "cancel_order"}]
-        ),
+        said("in a chunk", "Cancel my order", references=["cancel_order"]),
         NEWEST,
     )
     assert find_both_ways(q="cancel_order") == ["named", "called"]
     assert find_both_ways(q="调用cancel_ord") == ["named"]
     assert find_both_ways(q="order_cancel") == []
     assert len(find_both_ways(q="cancel order")) == 4
+
+
+def test_quotes_mean_exactly_that(store, find_both_ways):
+    def ran(event_id, command):
+        return said(event_id, tool_calls=[{"name": "Bash", "arguments": {"command": command}}])
+
+    store(
+        ran("forced", "cd app &&\ngit  push --force origin"),
+        ran("listed", ["git", "push", "--force"]),
+        said("in a span", steps=[{"kind": "other", "extra": {"full_command": "git push --force"}}]),
+        said(
+            "apart", "Force nothing. Push with git.", tool_calls=[{"name": "t", "result": [21, 7]}]
+        ),
+        said("rate", "**Growth:** was 21.7% in Refunds. 七天内可以退款。"),
+        said("near", "It was 121.7%, or 21.75, or 7% of 21 in a refund. 七天，可以退款，天内。"),
+        NEWEST,
+    )
+    for deep in ("", "on"):
+        for q in ('"git push --force"', "git push --force", "“GIT PUSH”"):
+            assert find_both_ways(q=q, deep=deep) == ["in a span", "listed", "forced"], q
+        for q in ('"21.7%"', "21.7%", '"growth: was" ref', "「七天内可以」", '"％ in refunds"'):
+            assert find_both_ways(q=q, deep=deep) == ["rate"], q
+        for q in ('"refund"', '"7%"', '"天，可以"', '"of 21" "it was"'):
+            assert find_both_ways(q=q, deep=deep) == ["near"], q
+        for q in ('"push git"', '"21.7%" absent', '"ush --force"'):
+            assert find_both_ways(q=q, deep=deep) == [], q
+
+
+def test_escaped_chinese_is_found_wherever_it_stands(store, find_both_ways, reader):
+    escaped = json.dumps({"topic": "发票抬头 😀"})
+    store(
+        said("question", user_input=escaped),
+        said("error", error=f"Error 400: {escaped} \\u0000 \\ud83d"),
+        said("result", tool_calls=[{"name": "t", "result": f"Found {escaped}"}]),
+        NEWEST,
+    )
+    for query in ({"q": "发票"}, {"q": '"发票抬头 😀"'}, {"q": "发票", "deep": "on"}):
+        assert find_both_ways(**query) == ["result", "error", "question"]
+    assert all("发票" in one.snippet.text for one in reader.page(Filters(q="发票")).items)
+
+
+def test_comments_are_found_until_their_run_is_erased(
+    store, add_note, analyse, find_both_ways, reader, engine, request
+):
+    gone, *_ = store(said("gone", "parcel"), said("kept"), NEWEST)
+    add_note("gone", "feedback", "down", "态度很差, quokka said")
+    add_note("kept", "review", "wrong", "Said the quokka")
+    analyse().start_rebuilds(everything=True)
+    assert find_both_ways(q="parcel 态度") == ["gone"]
+    analyse()
+    assert find_both_ways(q="quokka") == find_both_ways(q="quokka", deep="on") == ["kept", "gone"]
+    [found] = reader.page(Filters(q='"the quokka"')).items
+    assert found.snippet == Snippet("notes", "Said the quokka")
+    request.getfixturevalue("erase")(gone)
+    assert find_both_ways(q="态度") == []
+    with engine.connect() as connection:
+        assert "态度" not in "".join(connection.scalars(sa.text("SELECT words FROM log_search")))
+
+
+def test_new_runs_are_counted_for_any_search(store, reader):
+    [seen] = store(said("old", "issue_refund"))
+    store(said("new", "issue_refund", references=["wombat"]), said("other", "refund issue"))
+    for query in ({"q": "issue_refund"}, {"q": '"refund issue"'}, {"q": "wombat", "deep": True}):
+        assert reader.count_newer(seen, Filters(**query)) == (1, True)
 
 
 def test_any_text_is_a_query(store, find_both_ways):
@@ -129,10 +191,14 @@ def test_the_deep_search_reads_chunks_and_results(store, find):
     store(
         said("chunk", "asked", references=[{"page_content": 'line\nSecond "quoted" 条款'}]),
         said("result", tool_calls=[call]),
+        said("long", tool_calls=[{"name": "t", "result": "line " * 5000 + "ending"}]),
+        said("step", steps=[{"kind": "other", "extra": {"name": "hook"}}]),
         said("unknown", references=[{"odd": "first\nstrange"}]),
     )
     expected = {"second": "chunk", "asked 条款": "chunk", "quoted": "chunk", "strange": "unknown"}
-    for q, event_id in (expected | {"北京": "result", "éCLAIR": "result"}).items():
+    for q in ("北京", "éCLAIR"):
+        assert find(q=q) == ["result"]
+    for q, event_id in (expected | {"city": "result", "ending": "long", "hook": "step"}).items():
         assert find(q=q) == []
         assert find(q=q, deep="on") == [event_id], q
     for q in ("nsecond", "page_content", "u5317", "econd"):
@@ -146,7 +212,7 @@ def test_a_deep_search_out_of_time_carries_on(store, reader, monkeypatch):
     filters = Filters(q="needle", deep=True)
     first = reader.page(filters)
     assert (first.items, first.partial) == ([], True)
-    assert not reader.series(filters).complete
+    assert not reader.page_with_series(filters)[1].complete
     assert pages_of(reader, filters) == ["8", "4", "0"]
     assert [log.event_id for log in reader.stream(filters)] == ["0", "4", "8"]
 

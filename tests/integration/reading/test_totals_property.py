@@ -120,11 +120,11 @@ def plain_run(connection, log):
     keys = {
         "scenario": [log.scenario_id],
         "model": [log.model_name],
-        "status": [log.status],
+        "status": [log.status, "failed" * sums["failed"]],
         "user": [log.user_id],
         "tool": {call["name"] for call in log.tool_calls},
         "tool_error": {call["name"] for call in log.tool_calls if call["error"]},
-        "document": found.retrieved,
+        "document": {*found.retrieved, *found.relied_on},
         "relied_on": found.relied_on,
         "finding": names,
         "instructions": [digest] if log.instructions else [],
@@ -182,16 +182,18 @@ def check(reader, runs, query, scenarios, analysed):
                     key: expected[key] for key in largest
                 }
                 assert first.more == (len(expected) > 1)
-        for tool, totals, _ in counted.groups("tool").items if analysed else []:
+        for tool, totals, *_ in counted.groups("tool").items if analysed else []:
             calls = [call for log, _, _ in found for call in log.tool_calls if call["name"] == tool]
             assert (totals.calls, totals.errors) == (
                 len(calls),
                 sum(bool(c["error"]) for c in calls),
             )
         buckets = counted.series().buckets
-        assert sum(bucket.runs for bucket in buckets) == len(found)
+        assert sum(bucket.totals.runs for bucket in buckets) == len(found)
         for bucket in buckets:
-            assert bucket.runs == sum(bucket.start <= f[0].created_at < bucket.end for f in found)
+            assert bucket.totals.runs == sum(
+                bucket.start <= f[0].created_at < bucket.end for f in found
+            )
 
 
 @pytest.mark.slow
