@@ -55,6 +55,7 @@ def periods() -> dict[int, dict[str, str]]:
 
 @blueprint.url_defaults
 def keep_zone(endpoint: str, values: dict[str, Any]) -> None:
-    """Hand a zone that the address names on to every page that this one links to."""
-    if request and endpoint not in ("pages.static", "pages.home") and preferences.named_zone():
-        values.setdefault("tz", preferences.named_zone())
+    """Hand a zone that is not the reader's usual one on to every page that this one links to."""
+    is_page = request and endpoint not in ("pages.static", "pages.home")
+    if is_page and (zone := preferences.zone().key) != preferences.usual_zone():
+        values.setdefault("tz", zone)

@@ -148,6 +148,8 @@ class Overview:
     unreviewed_flagged: int
     unreviewed_down: int
     actions: int
+    runs_with_errors: dict[str, int]
+    """By tool."""
     tables: dict[str, Groups]
     version: str
     versions_on_offer: list[str]
@@ -162,7 +164,7 @@ class Overview:
 
 
 def build_overview(reader: LogReader, filters: Filters, options: Options) -> Overview:
-    on_offer = reader.version_dimensions(filters)
+    on_offer, rows = reader.version_dimensions(filters), options.rows
     version = options.version or _usual_version(on_offer)
     with reader.totals(filters) as totals:
         series = _series(totals, filters)
@@ -170,16 +172,21 @@ def build_overview(reader: LogReader, filters: Filters, options: Options) -> Ove
         unreviewed_flagged = _unreviewed(totals, "flagged", YES)
         unreviewed_down = _unreviewed(totals, "feedback", "down")
         tables = _tables(totals, filters, options, version)
-        tools = totals.groups("tool", keys=_labels(filters.tool))
-    acting = replace(tools, items=[group for group in tools.items if group.totals.actions])
-    tables["action"] = _top(acting, options.rows("action"), lambda group: group.totals.actions)
+        tools, failing = totals.groups("tool"), totals.groups("tool_error").items
+    tables["tool"] = _top(
+        _only(tools, filters.tool + filters.tool_error), rows("tool"), lambda g: g.totals.errors
+    )
+    acting = [group for group in _only(tools, filters.tool).items if group.totals.actions]
+    tables["action"] = _top(
+        replace(tools, items=acting), rows("action"), lambda g: g.totals.actions
+    )
     first_seen, instructions = {}, {}
     having = {
         group.key: Filters.from_query({version: group.key, "scenario_id": filters.scenario_id})
         for group in tables["version"].items
     }
     firsts = {key: reader.first_position(having[key], newest=False) or 0 for key in having}
-    tables["version"] = _top(tables["version"], options.rows("version"), lambda g: firsts[g.key])
+    tables["version"] = _top(tables["version"], rows("version"), lambda g: firsts[g.key])
     for key in (group.key for group in tables["version"].items):
         first_seen[key] = datetime.fromtimestamp(firsts[key] >> ID_BITS, UTC)
         if version == "instructions" and (found := reader.first_instructions(having[key])):
@@ -190,7 +197,8 @@ def build_overview(reader: LogReader, filters: Filters, options: Options) -> Ove
         findings=sorted(findings, key=lambda group: gravity(group.key)),
         unreviewed_flagged=unreviewed_flagged,
         unreviewed_down=unreviewed_down,
-        actions=sum(group.totals.actions for group in acting.items),
+        actions=sum(group.totals.actions for group in acting),
+        runs_with_errors={group.key: group.totals.runs for group in failing},
         tables=tables,
         version=version,
         versions_on_offer=list(dict.fromkeys(["instructions", *on_offer, version])),
@@ -241,19 +249,21 @@ def _tables(
 ) -> dict[str, Groups]:
     """Return the tables. One whose dimension is filtered shows only the filter's own values."""
     rows, documents = options.rows, _labels(filters.document + filters.relied_on)
-    tools = totals.groups("tool", keys=_labels(filters.tool + filters.tool_error))
     versions = _labels(filters.meta.get(version.removeprefix(META), ())) if META in version else []
     return {
         "scenario": totals.groups("scenario", rows("scenario")),
         "model": totals.groups("model", rows("model")),
         "version": totals.groups(version, ALL_ROWS, versions),
-        "tool": _top(tools, rows("tool"), lambda group: group.totals.errors),
         "document": totals.groups("document", rows("document"), documents, options.document_name),
     }
 
 
 def _labels(values: tuple[str, ...]) -> list[str]:
     return [label_value(clean_text(value)) for value in values]
+
+
+def _only(groups: Groups, keys: tuple[str, ...]) -> Groups:
+    return replace(groups, items=[one for one in groups.items if not keys or one.key in keys])
 
 
 def _top(groups: Groups, rows: int, rank: Callable[[Group], int]) -> Groups:

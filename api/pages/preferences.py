@@ -33,12 +33,13 @@ def theme() -> str:
 
 def zone() -> ZoneInfo:
     """Return the reader's zone. A link's own comes first, so that it means the same to all."""
-    usual = unquote(request.cookies.get("audit_tz", ""))
-    return ZoneInfo(named_zone() or (usual if usual in _zones() else "UTC"))
+    named = (name for name in request.args.getlist("tz") if name in _zones())
+    return ZoneInfo(next(named, usual_zone()))
 
 
-def named_zone() -> str:
-    return next((name for name in request.args.getlist("tz") if name in _zones()), "")
+def usual_zone() -> str:
+    name = unquote(request.cookies.get("audit_tz", ""))
+    return name if name in _zones() else "UTC"
 
 
 def here(**changes: str) -> str:

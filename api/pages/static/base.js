@@ -6,9 +6,9 @@ function adoptZone() {
   const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
   const cookie = `audit_tz=${encodeURIComponent(zone)}`;
   const isKept = () => document.cookie.split("; ").includes(cookie);
-  const isNew = !isKept() && zone !== root.dataset.zone && !new URLSearchParams(location.search).get("tz");
+  const isNew = !isKept() && zone !== root.dataset.zone;
   document.cookie = `${cookie}; path=${root.dataset.root}; max-age=31536000; samesite=lax`;
-  if (isNew && isKept() && document.querySelector(".zone, time")) location.reload();
+  if (isNew && isKept() && document.querySelector(".zone, time, [name=tz]")) location.reload();
 }
 
 async function textToCopy({ copy, url }) {

@@ -96,7 +96,9 @@ def test_each_question_takes_at_most_three_clicks(answers, site, page):
     open_overview()
     expect(page.locator("#by-tool tbody th").first).to_have_text(answers.tool)
     errors = figure("tool", answers.tool, "errors")
-    expect(errors.locator(".count")).to_have_text(f"{answers.errors:,}")
+    expect(errors.locator(".count")).to_have_text(f"{len(answers.with_errors):,}")
+    calls = figure("tool", answers.tool, "failed_calls")
+    expect(calls).to_have_text(f"{answers.errors:,}")
     errors.click()
     expect_runs(answers.with_errors)
 

@@ -89,7 +89,7 @@ def numbers(page):
     """Each count that is a link, with its address."""
     for link in page.select("a[data-figure], a[data-verdict], .figures a, .tile.runs svg a"):
         text = (link.select_one(".count") or link).text
-        is_count = link.get("data-figure") not in ("amount", "calls", "errors") and "%" not in text
+        is_count = link.get("data-figure") != "amount" and "%" not in text
         if is_count and (found := re.findall(r"\d+", text)):
             yield int(found[-1]), link["href"]
 

@@ -49,7 +49,7 @@ def listed(web):
 )
 def test_every_count_leads_to_exactly_its_runs(shop, visit, listed, query):
     page = visit(f"/audit/overview?{query}")
-    for panel in page.select("#by-action"):  # its counts lead to actions
+    for panel in page.select("#by-action, #by-tool [href*=actions]"):  # these lead to actions
         panel.decompose()
     links = {link["href"]: link for link in page.select("a[data-figure]") if "%" not in link.text}
     links |= {link["href"]: link for link in page.select("a[data-figure]:has(.count)")}
@@ -106,7 +106,7 @@ def test_narrowing_keeps_the_runs_of_a_row(store, analyse, visit, listed):
         link = visit(f"/audit/overview?{query}").select_one("[data-figure=relied_on]")
         assert (link.text, len(listed(link))) == ("3", 3)
     rows = visit("/audit/overview?tool=find&tool_error=pay").select("#by-tool tbody tr")
-    assert [row.text.split()[:3] for row in rows] == [["pay", "3", "3"], ["find", "3", "3"]]
+    assert [row.text.split()[:3] for row in rows] == [["pay", "3", "3"], ["find", "3", "0"]]
 
 
 def test_what_has_no_data_is_left_out_and_a_stopped_worker_is_told(

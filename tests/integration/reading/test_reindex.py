@@ -47,6 +47,7 @@ def test_reindex_restores_the_index(stored, engine, find_both_ways, lost):
 
 
 def test_the_worker_rebuilds_only_a_changed_version(stored, engine, work, find, monkeypatch):
+    work()
     empty(engine, "log_search", "log_search_index")
     work()
     assert find(q="refund") == []
