@@ -55,6 +55,7 @@ EVERY_RUN = (rollups.c.dimension == ANY_RUN.dimension,)
 
 MAX_COUNT = 200_000
 QUICK_COUNT = 1000  # while a list's rows wait
+_SCAN_COST = 5  # a log that is read to be searched counts as so many of those
 
 _ONE_PER_RUN = ("status", "model_name", "instructions", "feedback", "review")
 
@@ -87,9 +88,12 @@ class RollupReader:
         query = query.where(rollups.c.start.between(round_down(start, DAY), end))
         return list(self._connection.scalars(query).all())
 
-    def select(self, labels: Sequence[Condition], *columns: Any) -> list[sa.Select[Any]]:
-        """Select the rollups that make up the period, in one query for each width of cell."""
-        return self._select(self._whole_period, labels, columns)
+    def select(
+        self, labels: Sequence[Condition], *columns: Any, cells: list[Condition] | None = None
+    ) -> list[sa.Select[Any]]:
+        """Select some cells' rollups, by default the period's, in one query for each width."""
+        query = sa.select(*columns).where(*labels, *self._in_scope)
+        return [query.where(one) for one in (self._whole_period if cells is None else cells)]
 
     def totals(self, labels: Sequence[Condition]) -> Totals:
         queries = self.select(labels, *map(sa.func.sum, TOTALS_COLUMNS))
@@ -107,7 +111,7 @@ class RollupReader:
         sums: dict[int, list[Any]] = defaultdict(list)
         histograms: dict[int, int] = defaultdict(int)
         columns = (rollups.c.start, rollups.c.histogram, *TOTALS_COLUMNS)
-        for query in self._select(cells, labels, columns):
+        for query in self.select(labels, *columns, cells=cells):
             rows: Sequence[Sequence[Any]] = self._connection.execute(query).all()
             for row in rows:
                 start = starts[bisect_right(starts, row[0]) - 1]
@@ -138,12 +142,6 @@ class RollupReader:
             if listed
         ]
 
-    def _select(
-        self, cells: list[Condition], labels: Sequence[Condition], columns: Sequence[Any]
-    ) -> list[sa.Select[Any]]:
-        query = sa.select(*columns).where(*labels, *self._in_scope)
-        return [query.where(of_one_width) for of_one_width in cells]
-
 
 @dataclass(frozen=True)
 class CountPlan:
@@ -158,17 +156,17 @@ class CountPlan:
     @cached_property
     def parts(self) -> list[Subtotal]:
         """A subtotal for each single log."""
-        facts = read_facts(self.connection, self.in_facts) if self.positions else {}
-        facts |= self.unanalysed
+        facts = self._analysed | self.unanalysed
         return [Subtotal(position >> ID_BITS, one.totals) for position, one in facts.items()]
 
     @cached_property
     def unanalysed(self) -> dict[int, Facts]:
         """What is known of the single logs that have no stored facts."""
-        if not self.positions:
-            return {}
-        analysed = self.connection.scalars(sa.select(log_facts.c.position).where(self.in_facts))
-        return read_plain_facts(self.connection, list(set(self.positions) - set(analysed.all())))
+        return read_plain_facts(self.connection, list(set(self.positions) - self._analysed.keys()))
+
+    @cached_property
+    def _analysed(self) -> dict[int, Facts]:
+        return read_facts(self.connection, self.in_facts) if self.positions else {}
 
     @cached_property
     def in_facts(self) -> Condition:
@@ -181,7 +179,9 @@ class CountPlanner:
         self._finder = finder = matches.finder
         self._connection = finder.connection
         self._matches = matches
-        self._budget = QUICK_COUNT if quick else MAX_COUNT
+        self._budget = (
+            QUICK_COUNT // (_SCAN_COST if matches.needs_scan else 1) if quick else MAX_COUNT
+        )
         self._narrowing = {k: v for k, v in finder.values.items() if k != "scenario_id"}
 
     @property

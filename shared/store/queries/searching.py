@@ -65,14 +65,14 @@ class Matches:
         """Return those of the positions that meet the search, in the same order."""
         if self._uses_index:
             positions = _holding_words(self.finder.connection, self.query, positions)
-        return self._scan([positions], len(positions)) if self._needs_scan else Found(positions)
+        return self._scan([positions], len(positions)) if self.needs_scan else Found(positions)
 
     @property
     def _uses_index(self) -> bool:
         return bool(self.query.words) and not self.finder.filters.deep
 
     @property
-    def _needs_scan(self) -> bool:
+    def needs_scan(self) -> bool:
         """The index has a phrase's words, but not their order."""
         return bool(self.query.pieces) and not (self._uses_index and self.query.is_plain)
 
@@ -80,7 +80,7 @@ class Matches:
         candidates: Callable[[PositionRange, int], list[int]] = self.finder.positions
         if self._uses_index:
             candidates = partial(_search_index, self.finder, self.query)
-        if self._needs_scan:
+        if self.needs_scan:
             return self._scan(_in_steps(candidates, bounds), limit)
         return Found(candidates(bounds, limit))
 

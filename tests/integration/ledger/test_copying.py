@@ -12,6 +12,7 @@ from agentaudit.shared.store.tables import schema
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker import traces
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.traces.staging import waiting_spans
 from agentaudit.worker.writer import Draft, store_logs
 from tests.events import event
@@ -20,10 +21,12 @@ from tests.trails import files_holding, span
 
 
 @pytest.fixture
-def assert_all_is_there(trail, store, run, engine, tmp_path):
+def assert_all_is_there(trail, store, add_note, analyse, run, engine, tmp_path):
     """Fills the database. The check that it gives is for the one that the environment names."""
     odd = {"raw_output": [2**70, "\0", -0.0], "latency_ms": 0.1 + 0.2}
     store(event("odd", answer="青花瓷", tool_calls=[{"name": "lookup", "args": {}}], **odd))
+    add_note("odd", "feedback", "down", "quokka")
+    analyse()
     (tmp_path / "saved").write_text(run("checkpoint").stdout)
     store(event("gone"))
     run("erase", "--id", 22, "--yes")
@@ -36,8 +39,11 @@ def assert_all_is_there(trail, store, run, engine, tmp_path):
         assert verified.stdout.startswith(
             "Intact. Logs: 21. Erased or pruned, by signed entries: 1."
         )
-        app = create_app()
-        for query in ("q=花瓷", "tool=lookup"):
+        app, engine = create_app(), open_database(Settings.load())
+        while Builder(Settings.load(), engine).build_some():
+            pass
+        engine.dispose()
+        for query in ("q=花瓷", "q=quokka", "tool=lookup"):
             reply = app.test_client().get(
                 f"/api/v1/logs?{query}", headers={"Authorization": f"Bearer {token}"}
             )

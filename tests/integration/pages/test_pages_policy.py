@@ -45,6 +45,14 @@ def test_each_count_leads_to_its_runs(both_databases, runs, visit, web):
     }
 
 
+def test_counts_are_left_out_while_they_are_those_of_an_earlier_rule(runs, context, visit, analyse):
+    apply_policy(context, ABOVE_PRICE.replace(" > ", " < "), "Ada")
+    page = visit("/audit/policy")
+    assert "The counts are left out" in page.text and not page.select("#rules td")
+    analyse()
+    assert figures(visit("/audit/policy"))["broken"].text == "1"
+
+
 def test_a_scoped_reader_sees_only_their_own_counts_and_rules(runs, visit):
     made = command("token", "create", "ann", "--role", "read", "--scenario", "support")
     page = visit("/audit/policy", headers={"Authorization": f"Bearer {made.stdout.strip()}"})
