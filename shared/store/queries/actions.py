@@ -16,7 +16,7 @@ from agentaudit.shared.store.actions import (
     action_keys,
     read_action_rows,
 )
-from agentaudit.shared.store.facts import read_findings
+from agentaudit.shared.store.facts import latest_note, read_findings
 from agentaudit.shared.store.queries.filters import ActionFilters, Place
 from agentaudit.shared.store.queries.finder import LogFinder, Lookup
 from agentaudit.shared.store.queries.paging import Page, read_page
@@ -24,7 +24,8 @@ from agentaudit.shared.store.queries.searching import Matches
 from agentaudit.shared.store.rows import read_rows
 from agentaudit.shared.store.tables import logs
 
-_OF_LOG = ("id", "event_id", "created_at", "user_id", "conversation_id", "scenario_id")
+_OF_LOG = logs.c["id", "event_id", "created_at", "user_id", "conversation_id", "scenario_id"]
+_COLUMNS = [*_OF_LOG, latest_note("review"), latest_note("feedback")]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class ActionItem:
     amount: float | None
     currency: str
     findings: list[str]
+    review: str | None
+    feedback: str | None
+    """These two are the latest of its run."""
 
 
 def action_page(finder: LogFinder, filters: ActionFilters) -> Page[ActionItem]:
@@ -79,17 +83,19 @@ def rows_meant(finder: LogFinder, positions: Sequence[int]) -> list[ActionRow]:
 
 def _items(connection: sa.Connection, rows: list[ActionRow]) -> Iterator[ActionItem]:
     positions = list({row.position for row in rows})
-    of_logs = {one[-1]: one for one in read_rows(connection, logs.c[_OF_LOG], positions)}
+    of_logs = {one[-1]: one for one in read_rows(connection, _COLUMNS, positions)}
     findings = _findings_by_call(connection, positions)
     for row in rows:
         if log := of_logs.get(row.position):  # else it was erased just now
-            log_id, event_id, at, user_id, conversation_id, scenario_id, _ = log
+            log_id, event_id, at, user_id, conversation_id, scenario_id, review, feedback, _ = log
             yield ActionItem(
                 *(log_id, event_id, at, user_id, conversation_id, scenario_id),
                 *(row.call, row.tool, row.effect, row.is_guess, row.outcome, row.about),
                 amount=None if row.number is None else float(row.number),
                 currency=row.currency,
                 findings=findings[row.position, row.call],
+                review=review,
+                feedback=feedback,
             )
 
 

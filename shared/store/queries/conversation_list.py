@@ -21,6 +21,7 @@ from agentaudit.shared.store.spellings import identity, spellings
 from agentaudit.shared.store.tables import logs
 
 MAX_COUNTED_TURNS = 1000
+_NOTES = ("review", "feedback")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class ConversationItem:
     users: list[str]
     actions: int
     findings: list[str]
-    verdicts: Counter[str]
+    notes: Counter[tuple[str, str]]
+    """Its turns by their latest review and feedback, such as `("review", "wrong")`."""
 
     @property
     def is_counted(self) -> bool:
@@ -100,6 +102,7 @@ def _items(finder: LogFinder, ids: list[str]) -> Iterator[ConversationItem]:
             continue
         users = {identity(connection, "user_id", row[2]): row[2] for row in rows if row[2]}
         findings = {one for row in rows for one in labels[row[-1], "finding"]}
+        notes = [(k, one) for k in _NOTES for row in rows for one in labels[row[-1], k]]
         yield ConversationItem(
             first=firsts[rows[0][-1]],
             turns=counts[name],
@@ -108,5 +111,5 @@ def _items(finder: LogFinder, ids: list[str]) -> Iterator[ConversationItem]:
             users=list(users.values()),
             actions=sum(actions[row[-1]] for row in rows),
             findings=sorted(findings, key=gravity),
-            verdicts=Counter(one for row in rows for one in labels[row[-1], "review"]),
+            notes=Counter(notes),
         )

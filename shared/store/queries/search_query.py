@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from agentaudit.shared.store.search.words import LETTER, fold, is_unspaced, words_of
+from agentaudit.shared.store.search.words import LETTER, fold, words_of
 from agentaudit.shared.values.text import clean_text
 
 _is_letter = re.compile(LETTER).match
@@ -17,6 +17,7 @@ _JOINED = re.compile(
 )
 _GAP = r"(?:\*\*)?\s+(?:\*\*)?"  # a page does not show Markdown's marks
 _IN_NUMBER = re.compile(r"(?<=\d[.,])\d|(?<=\d)[.,]\d").match  # a place inside 21.7
+_MAX_WORDS = 8  # that the index is asked for
 _MAX_COMPOSED = 4  # characters that folding may join into one
 
 
@@ -47,18 +48,14 @@ class SearchQuery:
 
     def __init__(self, q: str) -> None:
         self.text = clean_text(q).strip()
-        self.words = words_of([self.text])
+        words = words_of([self.text])
+        self.words = sorted(words, key=len, reverse=True)[:_MAX_WORDS]
         rest = _QUOTED.sub(" ", folded := fold(self.text))
         pieces = [Piece(phrase, is_phrase=True) for phrase in _QUOTED.findall(folded)]
         pieces += map(Piece, _JOINED.findall(rest) if self.words else rest.split())
-        self.is_plain = not pieces
-        """Whether it has only words, so that the index decides a match."""
+        self.is_plain = not pieces and len(words) <= _MAX_WORDS
+        """Whether it has only those words, so that the index decides a match."""
         self.pieces = [*dict.fromkeys(pieces), *map(Piece, words_of([_JOINED.sub(" ", rest)]))]
-
-    @cached_property
-    def needles(self) -> dict[str, str]:
-        """Each word, with the text that stands in a log's stored words if it is found there."""
-        return {word: word if is_unspaced(word) else f" {word}" for word in self.words}
 
     @cached_property
     def clues(self) -> list[str]:

@@ -6,7 +6,6 @@ the nearest logs for as long as that pays, and asks the index for the rest. What
 does not hold, such as chunk text, is found by a scan of the logs themselves.
 """
 
-import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -29,7 +28,6 @@ from agentaudit.shared.store.tables import logs
 _SAMPLE = 500  # logs whose words are read before the index is asked
 _MAX_READ = 4000  # if those promise a full page within so many
 _COMMON = 0.1  # the share of logs from which a word is not worth asking the index for
-_MAX_WORDS = 8  # of those given to the index; all are checked against the stored words
 _MAX_TERMS = 24
 
 SCAN_SECONDS = 3.0
@@ -157,39 +155,27 @@ def _search_index(
 def _holding_words(
     connection: sa.Connection, search_query: SearchQuery, positions: Sequence[int]
 ) -> list[int]:
-    query = sa.select(log_words.c.position).where(_holds_words(connection, search_query))
+    query = sa.select(log_words.c.position).where(_holds(connection, *search_query.words))
     found = set(connection.scalars(query.where(among(connection, log_words.c.position, positions))))
     return [position for position in positions if position in found]
 
 
-def _holds_words(connection: sa.Connection, search_query: SearchQuery) -> Condition:
-    """Return the exact test of a row of `log_words`, for any number of words."""
-    needles = list(search_query.needles.values())
-    if len(needles) <= _MAX_WORDS:
-        return sa.and_(*(_holds(connection, needle) for needle in needles))
-    if connection.dialect.name == "sqlite":
-        each = sa.func.json_each(json.dumps(needles)).table_valued("value")
-    else:
-        each = sa.func.json_array_elements_text(sa.cast(needles, sa.JSON)).table_valued("value")
-    one_is_missing = sa.exists().select_from(each).where(~_holds(connection, each.c.value))
-    return ~one_is_missing.correlate(log_words)
-
-
-def _holds(connection: sa.Connection, needle: str | sa.ColumnElement[str]) -> Condition:
+def _holds(connection: sa.Connection, *words: str) -> Condition:
+    """Return the exact test of a row of `log_words`, which has a space before each word."""
     find = sa.func.instr if connection.dialect.name == "sqlite" else sa.func.strpos
-    return find(log_words.c.words, needle) > 0
+    needles = (word if is_unspaced(word) else f" {word}" for word in words)
+    return sa.and_(*(find(log_words.c.words, needle) > 0 for needle in needles))
 
 
 def _selective_words(
     connection: sa.Connection, search_query: SearchQuery, sample: list[int]
 ) -> list[str]:
     """Return the words worth asking the index for: the uncommon ones, if there are any."""
-    words = sorted(search_query.words, key=len, reverse=True)[:_MAX_WORDS]
+    words = search_query.words
     if len(words) == 1:
         return words
-    counting = sa.select(
-        *(sa.func.count().filter(_holds(connection, search_query.needles[word])) for word in words)
-    ).where(among(connection, log_words.c.position, sample))
+    counting = sa.select(*(sa.func.count().filter(_holds(connection, word)) for word in words))
+    counting = counting.where(among(connection, log_words.c.position, sample))
     counts = zip(words, connection.execute(counting).one(), strict=True)
     return [word for word, count in counts if count < len(sample) * _COMMON] or words
 
@@ -224,7 +210,7 @@ def _ask_index(
         position = candidates.subquery().c.position
         query = sa.select(position)
     query = query.where(*finder.conditions_at(position))
-    query = query.where(has_row(log_words, position, _holds_words(connection, search_query)))
+    query = query.where(has_row(log_words, position, _holds(connection, *search_query.words)))
     return list(connection.scalars(query.order_by(bounds.order(position)).limit(limit)))
 
 

@@ -30,12 +30,18 @@ def test_a_row_has_its_columns_and_80_characters_of_the_input(both_databases, st
 
 
 def test_a_row_shows_its_verdict_thumb_and_cost(store, add_note, analyse, visit):
-    store(event(model_name="gpt-4o", usage={"input_tokens": 4000, "output_tokens": 1000}))
+    used = {"model_name": "gpt-4o", "usage": {"input_tokens": 4000, "output_tokens": 1000}}
+    store(event(conversation_id="c", tool_calls=[{"name": "cancel_order"}], **used))
     add_note("e-1", "review", "wrong")
     add_note("e-1", "feedback", "down")
     analyse()
-    shown = visit("/audit/").select("tbody :is([data-verdict], [data-rating], .cost)")
-    assert [one.text for one in shown] == ["Wrong", "Thumbs down", "$0.02"]
+    for path, expected in {
+        "": ["Wrong", "Thumbs down", "$0.02"],
+        "actions": ["Wrong", "Thumbs down"],
+        "conversations": ["Wrong 1", "Thumbs down 1"],
+    }.items():
+        shown = visit(f"/audit/{path}").select("tbody :is([data-verdict], [data-rating], .cost)")
+        assert [one.text for one in shown] == expected
 
 
 def test_a_row_shows_the_cause_of_a_traceback(both_databases, store, visit):

@@ -87,7 +87,8 @@ def submitted(page):
 
 def numbers(page):
     """Each count that is a link, with its address."""
-    for link in page.select("a[data-figure], a[data-verdict], .figures a, .tile.runs svg a"):
+    notes = "a[data-verdict][href*=review], a[data-rating][href*=feedback]"
+    for link in page.select(f"a[data-figure], {notes}, .figures a, .tile.runs svg a"):
         text = (link.select_one(".count") or link).text
         is_count = link.get("data-figure") != "amount" and "%" not in text
         if is_count and (found := re.findall(r"\d+", text)):
