@@ -9,7 +9,8 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Literal, TypeVar, get_args, overload
 
-from agentaudit.client.blocks import CallBlock, LoneCall, RunBlock, off_the_loop, open_block
+from agentaudit.client import blocks
+from agentaudit.client.blocks import CallBlock, LiveRun, LoneCall, Recorder, RunBlock
 from agentaudit.client.heartbeat import Reporter
 from agentaudit.client.notices import Notices
 from agentaudit.client.tools import recorded
@@ -83,7 +84,7 @@ class AuditClient:
 
     async def arecord(self, *arguments: Any, **keywords: Any) -> Receipt:
         """Call `record`, with the same arguments, off the event loop."""
-        receipt: Receipt = await off_the_loop(self.record, *arguments, **keywords)
+        receipt: Receipt = await blocks.off_the_loop(self.record, *arguments, **keywords)
         return receipt
 
     def run(
@@ -107,9 +108,9 @@ class AuditClient:
             "user_id": user_id,
             "metadata": metadata,
             "event_id": event_id,
-            "created_at": created_at or datetime.now(UTC),
+            "created_at": created_at,
         }
-        return RunBlock(self, fields)
+        return RunBlock(self._live_run(fields))
 
     @overload
     def tool(self, function: Tool, /, *, name: str = "", effect: Effect | None = None) -> Tool: ...
@@ -184,12 +185,19 @@ class AuditClient:
         return self._notices.poll(conversation_id)
 
     def _call(self, name: str, effect: Effect | None, arguments: dict[str, Any]) -> CallBlock:
-        if block := open_block():
-            return block.tool(name, arguments, effect)
+        run = blocks.current_run()
+        if run and run.is_open:
+            return CallBlock(run, name, arguments, effect)
         if not self._warned_of_lone_call:
             self._warned_of_lone_call = True
             log.warning("%r was called outside `audit.run`. Such a call is a log of its own.", name)
-        return LoneCall(self.run(LONE_CALLS), name, arguments, effect)
+        # A block's thread or child may go on to serve others, but its token allows this scenario.
+        scenario = {"scenario_id": run.fields["scenario_id"] if run else LONE_CALLS}
+        return LoneCall(self._live_run(scenario), name, arguments, effect)
+
+    def _live_run(self, fields: dict[str, Any]) -> LiveRun:
+        fields["created_at"] = fields.get("created_at") or datetime.now(UTC)
+        return LiveRun(Recorder(self._intake, self._reporter, self._take, self._send), fields)
 
     def _take(self, fields: Mapping[str, Any]) -> Event:
         try:

@@ -36,13 +36,13 @@ class Reporter:
         """Report a run or a trace until `let_go`, or until its owner is dropped unfinished."""
         if self._pid != os.getpid():  # a child of `fork` has no thread, and none of these runs
             self._pid, self._alive = os.getpid(), {}
-            start_daemon("agentaudit-heartbeat", _keep_beating, weakref.ref(self))
+            start_daemon("agentaudit-heartbeat", _keep_beating, weakref.ref(self), self._seconds)
         self._alive[key] = weakref.ref(owner)
 
     def let_go(self, key: str) -> None:
         self._alive.pop(key, None)
 
-    def _beat(self) -> float:
+    def beat(self) -> float:
         """Return the time until the next beat. None is spooled, since an old one says nothing."""
         for key, owner in self._alive.copy().items():
             if owner() is None:
@@ -64,9 +64,11 @@ def harmless(what: str) -> Iterator[None]:
         log.error("%s is not on a disk: %s", what, cause)
 
 
-def _keep_beating(reference: weakref.ref[Reporter]) -> None:
-    pause = 0.0
-    while (reporter := reference()) is not None:
-        pause = reporter._beat() if pause else reporter._seconds
-        del reporter  # so that the thread ends with its owner
+def _keep_beating(reference: weakref.ref[Reporter], pause: float) -> None:
+    """Holds the reporter only during a beat, so that the thread ends with its owner."""
+    while True:
         time.sleep(pause)
+        if (reporter := reference()) is None:
+            return
+        pause = reporter.beat()
+        del reporter

@@ -14,7 +14,7 @@ from agentaudit.shared.values.text import free_name
 from agentaudit.shared.values.times import parse_utc_time
 
 _WORD = re.compile(r"(?!none\b|null\b)\b\w+")
-_LIVE_FIELDS = ("name", "effect", "started_at", "duration_ms")
+_LIVE_FIELDS = ("name", "live", "effect", "started_at", "duration_ms")
 
 
 def with_live_calls(event: Event, live_items: list[Json]) -> Event:
@@ -22,9 +22,8 @@ def with_live_calls(event: Event, live_items: list[Json]) -> Event:
     result = event["agent_result"]
     listed, live = read_tool_calls(result["tool_calls"]), read_tool_calls(live_items)
     items = list(result["tool_calls"])
-    if [(call.index, call.step_numbers) for call in listed] != [
-        (n, (n,)) for n in range(len(items))
-    ]:
+    one_call_each = [(n, (n,)) for n in range(len(items))]
+    if [(call.index, call.step_numbers) for call in listed] != one_call_each:
         event["metadata"][free_name("tool_calls", event["metadata"])] = items  # such as messages
         items = [call.to_json() if call.known else call.result for call in listed]
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import sys
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -23,6 +24,7 @@ from agentaudit.shared.values.serializer import clean
 _CALL = ("tool_name", "tool_arguments")
 _SETTERS = ("set_attribute", "set_attributes")
 _MAX_LEVELS = 32
+_ERROR = 2  # a span's status
 _LANGCHAIN = "openinference.instrumentation.langchain"
 
 
@@ -36,7 +38,10 @@ class _OpenTrace:
 class _OpenSpan:
     def __init__(self, span: Any, trace: _OpenTrace) -> None:
         self.span, self.trace = span, trace
-        self.withheld = _kind_withheld(span)
+        library = getattr(span.instrumentation_scope, "name", "")
+        self.emitter = Emitter(clean(dict(span.resource.attributes)), library)
+        self.withheld = _langchains_kind() if library == _LANGCHAIN else {}
+        self.handled = id(sys.exception())  # a span may begin and end within an `except`
         self._kind = "unknown"
         self._call: object = None
 
@@ -49,11 +54,20 @@ class _OpenSpan:
         if self._kind == "tool":
             paths = conventions.paths_in(attributes)
             self._call = [next(conventions.values(attributes, paths[f]), None) for f in _CALL]
-        elif (
-            self._kind == "unknown" and self.span.kind.name == "INTERNAL"
-        ):  # so no query or request
-            self._call = []
+        elif self._kind == "unknown" and self.span.kind.name == "INTERNAL":
+            self._call = []  # no query or request, so it may turn out to be a tool's
         return self._call != before
+
+    def ending(self, fields: SpanFields) -> SpanFields:
+        """The SDK ends a cancelled span like one that went well. Its exception is still raised."""
+        error = sys.exception()
+        if isinstance(error, Exception | None) or id(error) == self.handled:
+            return fields
+        if self._kind == "tool":  # with no end, its outcome is unknown
+            return fields._replace(end_ns=0)
+        if fields.status_code or isinstance(error, GeneratorExit | SystemExit):
+            return fields
+        return fields._replace(status_code=_ERROR, status_message=type(error).__name__)
 
 
 class AuditSpanProcessor:
@@ -78,10 +92,10 @@ class AuditSpanProcessor:
 
     def on_end(self, span: Any) -> None:
         with harmless("A span"):
-            opened = self._open.pop(span.context.span_id, None)
-            if opened:
-                del opened.span.set_attribute, opened.span.set_attributes
-            self._send(span, {}, opened.trace if opened else _OpenTrace())
+            opened = self._open.pop(span.context.span_id, None) or _OpenSpan(span, _OpenTrace())
+            for name in _SETTERS:  # another client's processor may have removed them
+                vars(opened.span).pop(name, None)
+            self._send(opened, opened.ending(_fields(span, {})))
 
     def _on_ending(self, span: Any) -> None:
         """The SDK calls this on every processor."""
@@ -97,29 +111,27 @@ class AuditSpanProcessor:
         with harmless("A span"):
             opened.trace.unsent[opened.span.context.span_id] = opened
             if opened.has_news():
-                self._send(opened.span, self._unended(opened), opened.trace)
+                self._send(opened, self._unended(opened))
 
-    def _unended(self, opened: _OpenSpan) -> dict[str, Any]:
-        return opened.withheld | {UNENDED: next(self._versions)}
+    def _unended(self, opened: _OpenSpan) -> SpanFields:
+        return _fields(opened.span, opened.withheld | {UNENDED: next(self._versions)})
 
-    def _send(self, span: Any, unended: dict[str, Any], trace: _OpenTrace) -> None:
-        trace.unsent.pop(span.context.span_id, None)
-        others = filter(None, [trace.unsent.pop(span_id, None) for span_id in list(trace.unsent)])
-        export = Export()
-        for one, marks in [*((o.span, self._unended(o)) for o in others), (span, unended)]:
-            library = getattr(one.instrumentation_scope, "name", "")
-            emitter = Emitter(clean(dict(one.resource.attributes)), library)
-            export.add(_fields(one, marks), emitter, "span")
+    def _send(self, opened: _OpenSpan, fields: SpanFields) -> None:
+        """Send a span, after the others of its trace that have changed."""
+        unsent, export = opened.trace.unsent, Export()
+        unsent.pop(opened.span.context.span_id, None)
+        for other in filter(None, [unsent.pop(span_id, None) for span_id in list(unsent)]):
+            export.add(self._unended(other), other.emitter, "span")
+        export.add(fields, opened.emitter, "span")
         self._reporter.send(shielded(lambda: redact_spans(export.spans, self._redactor)))
 
 
-def _kind_withheld(span: Any) -> dict[str, str]:
+def _langchains_kind() -> dict[str, str]:
     """LangChain's instrumentation says what a span is only at its end. Its caller knows now."""
     frame = inspect.currentframe()
-    is_langchains = getattr(span.instrumentation_scope, "name", "") == _LANGCHAIN
-    while is_langchains and frame and frame.f_code.co_name != "_start_trace":
+    while frame and frame.f_code.co_name != "_start_trace":
         frame = frame.f_back
-    kind = is_langchains and frame and getattr(frame.f_locals.get("run"), "run_type", "")
+    kind = getattr(frame.f_locals.get("run"), "run_type", "") if frame else ""
     return {"openinference.span.kind": kind} if kind else {}
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, wraps
 from typing import Any
 
-from agentaudit.client.blocks import CallBlock, RunBlock, open_block
+from agentaudit.client.blocks import CallBlock, LiveRun, current_run
 
 # What a framework hands to a tool beside the model's arguments: its state, settings and clients.
 _INJECTED = re.compile(
@@ -20,6 +20,8 @@ _INJECTED = re.compile(
 def recorded(function: Any, begin: Callable[[dict[str, Any]], CallBlock]) -> Any:
     """Return a function of the same kind and signature, each call of which is in a block."""
     _pass_blocks_to_threads()
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(recorded(function.__func__, begin))
     signature = inspect.signature(function)
 
     def block(args: Any, kwargs: Any) -> CallBlock:
@@ -102,23 +104,23 @@ def _pass_blocks_to_threads() -> None:
     def start_within(thread: Any) -> None:
         # A pool's thread outlives the block, and does other blocks' tasks.
         is_pools = getattr(vars(thread).get("_target"), "__module__", "") == submit.__module__
-        if not is_pools and (block := open_block()):
-            thread.agentaudit_run = block
+        if not is_pools and (run := current_run()):
+            thread.agentaudit_run = run
         start(thread)
 
     @wraps(submit)
     def submit_within(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if block := open_block():
-            return submit(pool, _run_within, block, function, *args, **kwargs)
+        if run := current_run():
+            return submit(pool, _run_within, run, function, *args, **kwargs)
         return submit(pool, function, *args, **kwargs)
 
     threading.Thread.start = start_within  # type: ignore[method-assign,assignment]
     ThreadPoolExecutor.submit = submit_within  # type: ignore[method-assign]
 
 
-def _run_within(block: RunBlock, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_within(run: LiveRun, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     thread: Any = threading.current_thread()
-    thread.agentaudit_run = block
+    thread.agentaudit_run = run
     try:
         return function(*args, **kwargs)
     finally:

@@ -6,7 +6,7 @@ from agentaudit.shared.store.database import snapshot
 from agentaudit.shared.store.integrity.verify import Verification
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker.batch import BatchHandler
-from agentaudit.worker.traces import TraceScheduler
+from agentaudit.worker.traces.scheduling import TraceScheduler
 
 
 def findings_on(connection, saved=None):

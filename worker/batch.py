@@ -31,11 +31,11 @@ from agentaudit.shared.queue.payloads import (
 )
 from agentaudit.shared.runs.outcomes import Outcome
 from agentaudit.shared.store.database import cause_of, write_transaction
-from agentaudit.worker import traces
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.parallel import Parallel
 from agentaudit.worker.records import write_accesses, write_evidence, write_notes
 from agentaudit.worker.tokens import write_sign_outs
+from agentaudit.worker.traces import live, settling, staging
 from agentaudit.worker.writer import Draft, is_outage, write_logs
 
 log = logging.getLogger("agentaudit.worker")
@@ -59,7 +59,7 @@ def _stage_spans(
     connection: sa.Connection, context: WorkerContext, payloads: Sequence[SpansPayload]
 ) -> list[Outcome]:
     for payload in payloads:
-        traces.stage(connection, payload.spans, payload.scenarios, datetime.now(UTC))
+        staging.stage(connection, payload.spans, payload.scenarios, datetime.now(UTC))
     return [Outcome("stored")] * len(payloads)
 
 
@@ -68,7 +68,7 @@ def _write_logs(
 ) -> list[Outcome]:
     outcomes = write_logs(connection, context, drafts)
     pairs = zip(drafts, outcomes, strict=True)
-    traces.close_runs(connection, [draft.row for draft, end in pairs if end.kind == "stored"])
+    live.close_runs(connection, [draft.row for draft, end in pairs if end.kind == "stored"])
     return outcomes
 
 
@@ -76,8 +76,8 @@ def _write_logs(
 HANDLERS: dict[type[Payload], Handler] = {
     EventPayload: Handler(_write_logs, prepare=_draft_logs),
     SpansPayload: Handler(_stage_spans),
-    LivePayload: Handler(traces.stage_live),
-    TracePayload: Handler(traces.write_settlements, prepare=traces.prepare_settlements),
+    LivePayload: Handler(live.stage_live),
+    TracePayload: Handler(settling.write_settlements, prepare=settling.prepare_settlements),
     NotePayload: Handler(write_notes),
     AccessPayload: Handler(write_accesses),
     EvidencePayload: Handler(write_evidence),

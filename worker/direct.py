@@ -5,9 +5,7 @@ from typing import Any
 from sqlalchemy.orm import Session
 
 from agentaudit.shared.errors import AuditError, AuditWriteError
-from agentaudit.shared.store.database import (
-    write_transaction,
-)
+from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.tables import AgentAuditLog
 from agentaudit.worker.context import WorkerContext, open_context
 from agentaudit.worker.writer import Draft, write_logs

@@ -19,9 +19,11 @@ from agentaudit.shared.queue.payloads import (
     NotePayload,
     run_named_by,
 )
+from agentaudit.shared.runs.event import INTERRUPTED
 from agentaudit.shared.runs.ids import id_key
 from agentaudit.shared.runs.outcomes import Outcome
-from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.lookup import linked_ids, linked_to_any
+from agentaudit.shared.store.rows import among, columns_named
 from agentaudit.shared.store.spellings import keyed, spellings, with_spellings
 from agentaudit.shared.store.tables import logs, records, waiting_notes
 from agentaudit.shared.values import jsontext
@@ -34,7 +36,7 @@ from agentaudit.worker.ledger import Ledger
 OUT_OF_SCOPE = "The note is for a run outside its sender's scope."
 
 _ANY_WAITING = sa.select(waiting_notes.c.note_id).limit(1)
-_LOG = sa.select(logs.c.id, logs.c.scenario_id, logs.c.conversation_id, logs.c.user_id)
+_LOG = sa.select(logs.c.id, *columns_named(["status", "scenario_id", "conversation_id", "user_id"]))
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def write_notes(
                 commented.add(outcome.log_id)
     derived.index_comments(connection, commented)
     derived.refresh_notes(connection, list(judged))
-    derived.recheck_rules(connection, scored)
+    derived.recheck_rules(connection, scored | linked_to_any(connection, list(scored)))
     return outcomes
 
 
@@ -154,6 +156,9 @@ def _write_note(
     if not with_spellings(connection, payload.scope).allows(log.scenario_id, log.conversation_id):
         return Outcome("failed", error=OUT_OF_SCOPE)
 
+    log_id = log.id
+    if log.status == INTERRUPTED:  # a note is about how the run ended
+        log_id = max([log_id, *linked_ids(connection, log_id)])
     content: dict[str, Json] = {"by": note["by"], "text": note["text"]}
     if note["kind"] == "feedback" and log.user_id:  # its author, whoever passed it on
         content["by"] = log.user_id
@@ -169,11 +174,11 @@ def _write_note(
         created_at=datetime.fromisoformat(note["at"]),
         value=note.get("name", note["value"]),
         key=note["note_id"],
-        log_id=log.id,
+        log_id=log_id,
     )
     if not _is_repeat(connection, record):
         add_record(connection, ledger, record)
-    return Outcome("recorded", log.id)
+    return Outcome("recorded", log_id)
 
 
 def _is_repeat(connection: sa.Connection, record: NewRecord) -> bool:

@@ -36,7 +36,7 @@ from agentaudit.worker.parallel import Parallel
 from agentaudit.worker.policies import require_library
 from agentaudit.worker.removal.retention import Retention
 from agentaudit.worker.restores import check_for_restore
-from agentaudit.worker.traces import TraceScheduler
+from agentaudit.worker.traces.scheduling import TraceScheduler
 
 log = logging.getLogger("agentaudit.worker")
 

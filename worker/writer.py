@@ -1,7 +1,7 @@
 """The one write path: a log, its leaf and its derived data are stored together or not at all."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -15,18 +15,15 @@ from agentaudit.shared.runs.run import Run
 from agentaudit.shared.runs.scores import split_scores
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.omissions import note_owners
-from agentaudit.shared.store.spellings import identity, keyed, spellings
+from agentaudit.shared.store.spellings import keyed, spellings
 from agentaudit.shared.store.tables import logs, position_of
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
-from agentaudit.worker import derived, growth, repeats, tombstones
+from agentaudit.worker import derived, tombstones
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.records import score_payloads, write_notes, write_waiting_notes
-
-_KNOWN = sa.select(logs.c.id, logs.c.event_id, *repeats.COLUMNS).where(
-    logs.c.event_id.in_(sa.bindparam("event_ids", expanding=True))
-)
+from agentaudit.worker.repeats import StoredRuns
 
 
 @dataclass(frozen=True)
@@ -60,46 +57,30 @@ def write_logs(
         return []
     drafts = [_with_keyed_pseudonyms(connection, draft) for draft in drafts]
     event_ids = spellings(connection, "event_id", *(draft.row["event_id"] for draft in drafts))
-    known = _stored(connection, event_ids)
-    are_erased = tombstones.are_erased(connection, context.signer, [draft.row for draft in drafts])
-    ledger = Ledger(connection, context.signer)
+    stored = StoredRuns(connection, context.redactor, event_ids)
+    signer = context.signer
+    are_erased = tombstones.are_erased(connection, signer, [draft.row for draft in drafts])
+    ledger = Ledger(connection, signer)
     now = datetime.now(UTC)
     rows: list[dict[str, Any]] = []
     computed, outcomes = {}, []
 
-    def compare(key: str, sent: dict[str, Any]) -> Outcome | None:
-        earlier = known.get(key)
-        return repeats.compare(connection, context.redactor, earlier, sent) if earlier else None
-
     for draft, erased in zip(drafts, are_erased, strict=True):
-        key = identity(connection, "event_id", draft.row["event_id"])
-        sent, outcome = draft.row, compare(key, draft.row)
-        if outcome and growth.is_transcript(sent):
-            outcome = Outcome("repeated", outcome.log_id)
-            if rest := growth.gained(connection, sent, known[key], rows):
-                draft = Draft(sent | rest.to_row(), derived.compute(rest))
-                sent, key, outcome = draft.row, rest.event_id, None
-                erased |= tombstones.are_erased(connection, context.signer, [sent])[0]
-        elif outcome and outcome.kind == "failed" and repeats.is_late(connection, known[key], sent):
-            sent = sent | {"event_id": repeats.late_id(known[key], sent)}
-            key = identity(connection, "event_id", sent["event_id"])
-            known |= _stored(connection, [sent["event_id"]])
-            erased |= tombstones.are_erased(connection, context.signer, [sent])[0]
-            outcome = compare(key, sent)
-        if outcome:
-            outcomes.append(outcome)
-        elif erased:
+        news = stored.news_in(draft.row)
+        is_addition = news is not draft.row
+        if isinstance(news, Outcome):
+            outcomes.append(news)
+        elif erased or (is_addition and tombstones.are_erased(connection, signer, [news])[0]):
             # So that its feedback is dropped too, instead of waiting for it.
-            tombstones.add(connection, context.signer, "event_id", [key])
+            tombstones.add(connection, signer, "event_id", [stored.key(news)])
             outcomes.append(Outcome("erased"))
         else:
             log_id = ledger.next_log_id
-            position = position_of(draft.row["created_at"], log_id)
-            row = {**sent, "id": log_id, "position": position, "stored_at": now}
-            ledger.add_log(row)
-            rows.append(row)
-            computed[derived.LogKey(log_id, position)] = draft.computed
-            known[key] = row
+            key = derived.LogKey(log_id, position_of(news["created_at"], log_id))
+            rows.append({**news, "id": log_id, "position": key.position, "stored_at": now})
+            ledger.add_log(rows[-1])
+            stored.add(rows[-1])
+            computed[key] = derived.compute(Run.from_row(news)) if is_addition else draft.computed
             outcomes.append(Outcome("stored", log_id))
 
     if rows:
@@ -127,11 +108,6 @@ def _write_scores(
             payloads += score_payloads(context, event_id, draft.scores, [draft.row["scenario_id"]])
     if payloads:
         write_notes(connection, context, payloads)
-
-
-def _stored(connection: sa.Connection, event_ids: Sequence[str]) -> dict[str, Mapping[Any, Any]]:
-    found = connection.execute(_KNOWN, {"event_ids": event_ids}).mappings().all()
-    return {identity(connection, "event_id", row["event_id"]): row for row in found}
 
 
 def _with_keyed_pseudonyms(connection: sa.Connection, draft: Draft) -> Draft:

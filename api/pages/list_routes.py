@@ -158,6 +158,6 @@ def queue_warnings() -> list[QueueWarning]:
         warnings.append(QueueWarning("behind", health.oldest_seconds))
     if health.dead_letters and caller().scope.is_everything:  # they may be any scenario's
         warnings.append(QueueWarning("dead_letters", health.dead_letters))
-    if caller().scope.is_everything and (count := count_open_runs(database())):
+    if count := count_open_runs(database(), caller().scope):
         warnings.append(QueueWarning("open_runs", count))
     return warnings

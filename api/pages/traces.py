@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from agentaudit.shared.formats.sessions import STOPPED
 from agentaudit.shared.runs.linked import first_event_id
 from agentaudit.shared.store.lookup import linked_ids
 from agentaudit.shared.store.tables import AgentAuditLog
@@ -14,6 +15,7 @@ MAX_LINKS = 10
 class TraceNotices(NamedTuple):
     incomplete: bool
     unread: bool
+    was_stopped: bool
     content_setting: str
     is_addition: bool
     earlier_ids: list[int]
@@ -28,6 +30,7 @@ def trace_notices(log: AgentAuditLog, connection: sa.Connection) -> TraceNotices
     return TraceNotices(
         incomplete=otel.get("incomplete") is True,
         unread=otel.get("unread") is True,
+        was_stopped=log.error_message == STOPPED.error,
         content_setting=setting[:500] if isinstance(setting, str) else "",
         is_addition=first_event_id(log.event_id) != log.event_id,
         earlier_ids=[other for other in linked if other < log.id][-MAX_LINKS:],

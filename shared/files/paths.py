@@ -81,9 +81,8 @@ class PathReader:
         is_input = str(file) == "-"
         try:
             with nullcontext(sys.stdin.buffer) if is_input else file.open("rb") as stream:
-                reader = FileReader(
-                    stream, self._settings, replace(self._options, is_stream=is_input)
-                )
+                options = replace(self._options, is_stream=is_input)
+                reader = FileReader(stream, self._settings, options)
                 if reader.program:
                     yield from self._add_transcript(file, reader)
                 else:
@@ -91,7 +90,7 @@ class PathReader:
         except OSError as error:
             yield clean(str(file)), f"it cannot be read: {error.strerror}"
         else:
-            prefix = f"{clean(str(file))}: " * self._has_several
+            prefix = f"{clean(str(file))}: " if self._has_several else ""
             self._notes += [prefix + note for note in reader.notes()]
 
     def _read_runs(self, file: Path, results: Results, is_named: bool) -> Iterator[Found]:
@@ -136,7 +135,7 @@ class PathReader:
             yield f"{clean(str(file))}, the turn at {event['created_at']}", event
 
     def _placed(self, file: Path, results: Results) -> Iterator[Found]:
-        prefix = f"{clean(str(file))}, " * self._has_several
+        prefix = f"{clean(str(file))}, " if self._has_several else ""
         return ((f"{prefix}line {line}", result) for line, result in results)
 
 

@@ -53,7 +53,7 @@ class SessionTurn:
         """Add the steps that are new or have grown. Return whether there were any."""
         own = self.steps
         new = {key: one for key, one in steps.items() if key not in own or one.size > own[key].size}
-        own |= new
+        self.steps |= new
         return bool(new)
 
     def fields(self) -> dict[str, Json]:
@@ -214,6 +214,4 @@ def _digest(text: str) -> str:
 
 
 def _milliseconds(start: datetime, end: datetime) -> float | None:
-    if start == NO_TIME:
-        return None
-    return max(0, (end - start) / timedelta(milliseconds=1))
+    return None if start == NO_TIME else max(0, (end - start) / timedelta(milliseconds=1))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from hashlib import sha256
+from itertools import filterfalse
 from typing import ClassVar, Self, get_args
 
 from pydantic import ValidationError
@@ -111,19 +112,20 @@ class LivePayload:
                 "alive": [*alive],
                 "beat_seconds": int() | float() as seconds,
             }:
-                spans = [one for one in pieces if isinstance(one, dict) and "span_id" in one]
-                events = [one for one in pieces if not (isinstance(one, dict) and "span_id" in one)]
+                spans = _read_spans(list(filter(is_span, pieces)), unread.redactor)
+                events = map(unread.intake.from_outside, filterfalse(is_span, pieces))
                 return cls(
-                    [
-                        *_read_spans(spans, unread.redactor),
-                        *map(unread.intake.from_outside, events),
-                    ],
+                    [*spans, *events],
                     [key for key in map(str, alive) if _OPEN_KEY.fullmatch(key)],
                     max(0, min(seconds, MAX_BEAT_SECONDS)),
                     unread.content.get("scenarios"),
                     unread.content.get("relayed") is True,
                 )
         raise InvalidEventError("send the arrays `pieces` and `alive`, and `beat_seconds`")
+
+
+def is_span(piece: Json) -> bool:
+    return isinstance(piece, dict) and "span_id" in piece
 
 
 def _read_spans(spans: Json, redactor: Redactor) -> list[Span]:

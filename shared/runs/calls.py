@@ -61,6 +61,7 @@ _CALL_BLOCKS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_result", "m
 _UNDERSTOOD = frozenset(
     {"status", "error", "error_message", "exception", "is_error", "isError", "effect", "returned"}
 ).union(
+    {"live"},  # the client recorded it as it happened
     *(f.keys for f in (_INNER, _NAME, _CALL_ID, _KIND, _STARTED, _ENDED, _OFFSET_MS)),
     *(f.keys for f in (_MILLISECONDS, _SECONDS, _SUB_AGENT, _ARGUMENTS, _RESULT, _READ_ONLY)),
 )

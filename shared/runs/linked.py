@@ -14,9 +14,13 @@ _LATE = re.compile(r"-late-[0-9a-f]{16}\Z")
 _MAX_TRIED = 50  # of the calls that share a clue; it keeps the work linear
 
 
-def addition_prefix(event_id: str) -> str:
-    """Return the start of the event id of each log that adds to this one. 16 hex digits follow."""
-    return f"{event_id}-late-"
+def addition_id(event_id: str, digits: str) -> str:
+    """Return the event id of a log that adds to this one, named by 16 hex digits."""
+    return f"{event_id}-late-{digits[:16]}"
+
+
+def addition_range(event_id: str) -> tuple[str, str]:
+    return addition_id(event_id, "0" * 16), addition_id(event_id, "f" * 16)
 
 
 def first_event_id(event_id: str) -> str:
@@ -69,5 +73,6 @@ def untold(ours: Sequence[ToolCall], theirs: Sequence[ToolCall]) -> list[ToolCal
     return [
         call
         for call in ours
-        if call.position not in pairs or pairs[call.position].outcome == "unknown" != call.outcome
+        if call.position not in pairs
+        or (pairs[call.position].outcome == "unknown" and call.outcome != "unknown")
     ]

@@ -24,11 +24,8 @@ def checked_score(fields: dict[str, Json]) -> dict[str, Json]:
         raise InvalidEventError(f"must be text of 1 to {MAX_SCORE_LENGTH} characters", "name")
     with suppress(TypeError, ValueError, OverflowError):
         fits = len(given) <= MAX_SCORE_LENGTH if isinstance(given, str) else math.isfinite(given)
-        if (
-            fits
-            and given not in _NOT_FINITE
-            and isinstance(value := clean(given), str | int | float)
-        ):
+        value = clean(given) if fits and given not in _NOT_FINITE else None
+        if isinstance(value, str | int | float):
             return {"name": clean_text(name), "value": value}
     cause = f"must be a finite number, true, false or text of up to {MAX_SCORE_LENGTH} characters"
     raise InvalidEventError(cause, "value")

@@ -24,6 +24,7 @@ from agentaudit.shared.runs.conversation import (
     Turn,
     Users,
 )
+from agentaudit.shared.runs.event import INTERRUPTED
 from agentaudit.shared.runs.ids import read_id
 from agentaudit.shared.runs.linked import first_event_id
 from agentaudit.shared.runs.run import Run
@@ -222,8 +223,8 @@ def logs_of(connection: sa.Connection, field: str, given: str) -> sa.ColumnEleme
 
 
 def _read_linked(connection: sa.Connection, run: Run) -> list[Run]:
-    is_first = first_event_id(run.event_id) == run.event_id
-    if is_first and all(call.outcome != "unknown" for call in run.calls):
+    is_whole = first_event_id(run.event_id) == run.event_id and run.status != INTERRUPTED
+    if is_whole and all(call.outcome != "unknown" for call in run.calls):
         return []  # no later log takes anything from it
     turns = [Turn(run.created_at, log_id) for log_id in linked_ids(connection, run.id)]
     return sorted(_read_runs(connection, turns).values(), key=lambda log: log.id) if turns else []

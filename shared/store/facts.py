@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from agentaudit.shared.checks.checks import Finding
 from agentaudit.shared.intake.notes import NoteKind
-from agentaudit.shared.runs.event import ALWAYS_FAILED, NEVER_FAILED
+from agentaudit.shared.runs.event import ALWAYS_FAILED, INTERRUPTED, NEVER_FAILED
 from agentaudit.shared.store.actions import ActionRow, read_action_rows
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.search.index import log_tools
@@ -54,8 +54,10 @@ log_labels = sa.Table(
     sqlite_with_rowid=False,
 )
 
+_HAS_GONE_ON = sa.exists().where(log_facts.c.position == logs.c.position, log_facts.c.failed == 0)
 # `is_failure` in SQL: a status of the sender's own, such as `timeout`, needs an error.
 IS_FAILED = sa.case(
+    (logs.c.status == INTERRUPTED, ~_HAS_GONE_ON.correlate(logs)),  # as the analysis found
     (logs.c.status.in_(ALWAYS_FAILED), sa.true()),
     (logs.c.status.in_(NEVER_FAILED), sa.false()),
     else_=sa.func.ltrim(logs.c.error_message, " \t\r\n") != "",

@@ -9,7 +9,7 @@ from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.redaction.markers import is_pseudonym
 from agentaudit.shared.runs.event import INTERRUPTED
 from agentaudit.shared.runs.ids import read_id
-from agentaudit.shared.runs.linked import addition_prefix, first_event_id
+from agentaudit.shared.runs.linked import addition_id, addition_range, first_event_id
 from agentaudit.shared.runs.outcomes import EventStatus
 from agentaudit.shared.store.database import open_database
 from agentaudit.shared.store.integrity.stored import any_text
@@ -41,16 +41,16 @@ def linked_ids(connection: sa.Connection, log_id: int) -> list[int]:
     if own is None or not all(isinstance(text, str) and not has_surrogate(text) for text in own):
         return []  # only an edit leaves what no query can name
     first = first_event_id(own.event_id)
-    late = addition_prefix(first)
-    given = {"first": first, "low": late + "0" * 16, "high": late + "f" * 16}
+    low, high = addition_range(first)
+    given = {"first": first, "low": low, "high": high, "scenario": own.scenario_id}
     with any_text(connection):
-        rows = connection.execute(_LINKED, given | {"scenario": own.scenario_id}).all()
+        rows = connection.execute(_LINKED, given).all()
     return sorted(n for n, event_id in rows if n != log_id and first_event_id(event_id) == first)
 
 
 def linked_to_any(connection: sa.Connection, log_ids: Sequence[int]) -> set[int]:
     """Return the logs whose counts may change when these arrive or are removed."""
-    is_part = logs.c.event_id.like("%" + addition_prefix("") + "%") | (logs.c.status == INTERRUPTED)
+    is_part = logs.c.event_id.like(addition_id("%", "%")) | (logs.c.status == INTERRUPTED)
     parts = sa.select(logs.c.id).where(among(connection, logs.c.id, log_ids), is_part)
     return {one for part in connection.scalars(parts).all() for one in linked_ids(connection, part)}
 

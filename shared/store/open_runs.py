@@ -4,7 +4,9 @@ from enum import StrEnum
 
 import sqlalchemy as sa
 
+from agentaudit.shared.access.scope import EVERYTHING, Scope
 from agentaudit.shared.store.tables import BigId, UtcDateTime, schema
+from agentaudit.shared.values import jsontext
 
 
 class Phase(StrEnum):
@@ -41,6 +43,10 @@ spans = sa.Table(
 )
 
 
-def count_open_runs(connection: sa.Connection) -> int:
+def count_open_runs(connection: sa.Connection, scope: Scope = EVERYTHING) -> int:
+    """Within a scope, count only those whose pieces name a scenario or a conversation of it."""
     is_open = traces.c.phase.in_([phase.value for phase in UNENDED_PHASES])
-    return connection.execute(sa.select(sa.func.count()).where(is_open)).scalar_one()
+    if scope.is_everything:
+        return connection.execute(sa.select(sa.func.count()).where(is_open)).scalar_one()
+    runs = map(jsontext.load, connection.scalars(sa.select(traces.c.state).where(is_open)))
+    return sum(scope.allows(run.get("scenario_key"), run["conversation_key"]) for run in runs)

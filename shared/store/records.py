@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -15,6 +16,7 @@ from agentaudit.shared.intake.notes import FIELD_NAMES, NoteKind
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.store.integrity.checker import changed_records
 from agentaudit.shared.store.integrity.stored import any_text, records_unlike_their_entries
+from agentaudit.shared.store.lookup import linked_ids
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import logs, records
 from agentaudit.shared.values.jsontext import Json
@@ -87,8 +89,9 @@ def latest_notes(notes: Iterable[StoredNote]) -> dict[str, StoredNote]:
 
 
 def read_scores(connection: sa.Connection, log_id: int) -> dict[str, Json]:
-    """Return the latest value of each of a log's scores."""
-    notes = read_notes(connection, [log_id])[log_id]
+    """Return the latest value of each of a run's scores, on whichever of its logs."""
+    found = read_notes(connection, [log_id, *linked_ids(connection, log_id)])
+    notes = sorted(chain(*found.values()), key=lambda note: (note.at, note.id))
     return {note.name: note.value for note in notes if note.kind == "score"}
 
 

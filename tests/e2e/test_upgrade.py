@@ -16,7 +16,8 @@ from agentaudit.shared.queue.jobs import enqueue
 from agentaudit.shared.queue.payloads import EvidencePayload, job_for
 from agentaudit.shared.store.database import REVISION, open_database, revision_of, write_transaction
 from agentaudit.shared.system.settings import Settings
-from agentaudit.worker.traces import TraceScheduler, stage
+from agentaudit.worker.traces.scheduling import TraceScheduler
+from agentaudit.worker.traces.staging import stage
 from tests.e2e.releases import AGENT, KILLED_MIGRATION, RELEASES, install_release
 from tests.e2e.visits import get, is_serving
 from tests.events import days_ago, event

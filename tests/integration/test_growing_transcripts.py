@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from agentaudit.api.app import create_app
 from agentaudit.cli import main
 from agentaudit.worker.writer import Draft, store_logs
-from tests.transcripts import CLAUDE_TURN, SUB_AGENT, codex_header, codex_turn
+from tests.transcripts import CLAUDE_TURN, SUB_AGENT, codex_header, codex_turn, user
 
 CLAUDE = [*CLAUDE_TURN[:5], *SUB_AGENT, *CLAUDE_TURN[5:]]
 CODEX = [codex_header(), *codex_turn(1, "0101", "List the files.")]
@@ -48,6 +48,13 @@ def test_a_file_sent_after_each_line_counts_all_once(
         == tokens
     )
     assert sum(g["calls"] for g in web.get("/api/v1/stats?group_by=tool").json["groups"]) == calls
+    assert web.get("/api/v1/stats").json["total"]["failed"] == 0
+
+
+def test_the_page_of_a_stopped_turn_says_who_stopped_it(send):
+    send([*CLAUDE_TURN[:4], user(9, "[Request interrupted by user]")])
+    page = create_app().test_client().get("/audit/1/").text
+    assert "<strong>The person stopped this turn." in page and "had not come" not in page
 
 
 def test_a_forks_copy_adds_nothing(send):

@@ -4,6 +4,7 @@ import contextvars
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -25,7 +26,7 @@ from agentaudit.shared.runs.run import Run
 from agentaudit.shared.store import open_runs as tables
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker.batch import BatchHandler
-from agentaudit.worker.traces import TraceScheduler
+from agentaudit.worker.traces.scheduling import TraceScheduler
 from tests.events import event, fake_key
 from tests.servers import eventually
 from tests.trails import files_holding, settle_traces
@@ -148,6 +149,58 @@ def test_a_second_try_does_not_hide_the_first_ones_call(audit, trail, analyse, w
     trail.time_out()
     assert [status for status, _ in trail.outcomes()] == ["success", "interrupted"]
     assert refunds_counted(analyse, web) == 2
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize("answer", ["Done", "Done again"])
+def test_a_retry_with_a_finished_runs_id_keeps_its_ending(
+    audit, trail, analyse, web, order, answer
+):
+    for said in ("Done", answer):
+        with audit.run("shop", event_id="order-1") as run:
+            pay(run)
+            run.result = said
+    trail.store(lambda jobs: order(jobs * 2))
+    trail.time_out()
+    assert trail.outcomes() == [("success", ["done"])] * 2
+    assert refunds_counted(analyse, web) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_childs_call_counts_once_and_interrupts_nothing(audit, trail, analyse, web):
+    with audit.run("shop") as run:
+        pay(run)
+        if not (child := os.fork()):
+            try:
+                pay(run, "A2")
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+    trail.time_out()
+    assert {status for status, _ in trail.outcomes()} == {"success"}
+    assert refunds_counted(analyse, web) == 2
+
+
+@pytest.mark.parametrize(
+    ("scope", "shown"),
+    [
+        (["--scenario", "shop"], ["2 runs are"]),
+        (["--conversation", "c-1"], ["1 run is"]),
+        (["--scenario", "other"], []),
+    ],
+)
+def test_a_reader_is_told_of_the_open_runs_in_their_scope(audit, trail, web, scope, shown):
+    token = command("token", "create", "reader", "--role", "read", *scope).stdout.strip()
+    with (
+        audit.run("shop", conversation_id="c-1") as first,
+        audit.run("shop") as second,
+        audit.run("billing") as third,
+    ):
+        pay(first), pay(second), pay(third)
+        trail.store()
+        page = web.get("/audit/", headers={"Authorization": f"Bearer {token}"})
+    assert page.status_code == 200
+    assert re.findall(r"(\d+ runs? \w+) still open", page.text) == shown
 
 
 def test_a_call_that_outlasts_its_block_counts_once(audit, trail, analyse, web):

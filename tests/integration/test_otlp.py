@@ -32,7 +32,8 @@ from agentaudit.shared.store import open_runs as tables
 from agentaudit.shared.store.tables import logs
 from agentaudit.shared.system.settings import MIB, Settings
 from agentaudit.worker.batch import MAX_CRASHES, BatchHandler
-from agentaudit.worker.traces import TraceScheduler, scheduling
+from agentaudit.worker.traces import scheduling
+from agentaudit.worker.traces.scheduling import TraceScheduler
 from tests.events import fake_key
 from tests.servers import agentaudit, eventually
 from tests.trails import files_holding, settle_traces

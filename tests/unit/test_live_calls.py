@@ -91,6 +91,51 @@ def test_a_call_outside_a_block_is_a_log_with_one_warning(events, refund, caplog
     assert caplog.text.count("outside `audit.run`") == 1
 
 
+def test_a_static_or_class_method_stays_one(audit, events):
+    class Shop:
+        @audit.tool
+        @staticmethod
+        def pay(order):
+            return order
+
+        @audit.tool
+        @classmethod
+        def cancel(cls, order):
+            return cls
+
+    with audit.run("shop", "", "a"):
+        assert (Shop().pay("A1"), Shop().cancel("A2")) == ("A1", Shop)
+    assert orders(events) == {"a": ["A1", "A2"]}
+
+
+def test_a_call_is_not_done_because_its_stream_was_closed(audit, events):
+    def reply():
+        with audit.run("shop") as run, run.tool("refund", {"order": "A1"}) as call:
+            yield "Paying..."
+            call.result = "paid"
+
+    next(reply())
+    assert [call.outcome for call in calls(events[0])] == ["unknown"]
+
+
+def test_a_call_that_is_dropped_after_its_block_adds_no_log(audit, events):
+    with audit.run("shop"):
+        stream = audit.tool(lambda: (yield))()
+        next(stream)
+    stream.close()
+    assert [[call.outcome for call in calls(event)] for event in events] == [["unknown"]]
+
+
+def test_what_a_block_leaves_behind_keeps_its_scenario_and_no_user(audit, events, refund):
+    with audit.run("shop", user_id="ann") as run:
+        left_behind = contextvars.copy_context()
+    left_behind.run(refund, "A1")
+    assert [(e["scenario_id"], e["user_id"]) for e in events] == [("shop", "ann"), ("shop", "")]
+    with run.tool("notify"):
+        pass
+    assert events[-1]["event_id"].startswith(f"{run.receipt.event_id}-late-")
+
+
 def test_wrong_use_is_refused_when_the_tool_is_defined(audit):
     with pytest.raises(AuditError, match="effect"):
         audit.tool(effect="wirte")
@@ -185,7 +230,8 @@ def test_a_generator_is_one_call_of_all_that_it_yields(audit, events):
         with pytest.raises(OSError, match="gone"):
             asyncio.run(read())
     first, second = calls(events[0])
-    assert (first.result, first.outcome) == (["one", "two"], "done")
+    assert first.outcome == "unknown", "it was dropped, perhaps before its side effect"
+    assert events[0]["agent_result"]["tool_calls"][0]["partial_result"] == ["one", "two"]
     assert (second.result, second.error) == ([1], "OSError: gone")
 
 

@@ -22,7 +22,7 @@ from agentaudit.shared.errors import SetupError
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.policy.expressions import environment
 from agentaudit.shared.policy.model import NO_POLICY, Policy
-from agentaudit.shared.runs.event import is_failure
+from agentaudit.shared.runs.event import INTERRUPTED, is_failure
 from agentaudit.shared.runs.run import COLUMNS, INSTRUCTIONS_KEYS, Run
 from agentaudit.shared.store.actions import CURRENCY, ActionRow
 from agentaudit.shared.store.conversations import analysis_of, conversations_of
@@ -96,9 +96,11 @@ class LogAnalysis(DerivedKind[Facts]):
     ) -> Facts:
         position, run = read_checked(connection, log_id)
         analysis = analysis_of(connection, run)
-        sums = Totals.of_run(
-            failed=is_failure(run.status, run.error_message), latency_ms=run.latency_ms
-        ).plus(spending(run, load_prices(settings.prices), analysis.repeated))
+        # Of an interrupted run that has gone on, the later log tells how it ended.
+        has_gone_on = run.status == INTERRUPTED and any(log.id > run.id for log in analysis.linked)
+        failed = is_failure(run.status, run.error_message) and not has_gone_on
+        sums = Totals.of_run(failed=failed, latency_ms=run.latency_ms)
+        sums = sums.plus(spending(run, load_prices(settings.prices), analysis.repeated))
         facts = Facts(position, run.scenario_id, run.model_name, run.status, sums)
         facts.labels = dict.fromkeys(_plain_labels(run, analysis, sums), Calls())
         facts.labels |= _tool_labels(analysis)

@@ -24,7 +24,7 @@ from agentaudit.shared.store.holds import (
 )
 from agentaudit.shared.store.spellings import identity, spellings
 from agentaudit.shared.store.tables import logs
-from agentaudit.worker import tombstones, traces
+from agentaudit.worker import tombstones
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.records import drop_waiting_notes
 from agentaudit.worker.removal import early_notes
@@ -36,6 +36,7 @@ from agentaudit.worker.removal.rows import (
 )
 from agentaudit.worker.removal.selection import Selection
 from agentaudit.worker.tombstones import Events
+from agentaudit.worker.traces import erasure
 
 PAUSE_SECONDS = 0.11  # SQLite keeps no line for its lock: a waiting worker looks every 0.1 s
 
@@ -58,7 +59,7 @@ class Remover:
                 # Again, since a log with another spelling of the id may have come meanwhile.
                 where = logs.c[field].in_(spellings(connection, field, given))
                 selection = replace(selection, where=where)
-                coming = tombstones.with_owners([*waiting, *traces.staged_runs(connection)])
+                coming = tombstones.with_owners([*waiting, *erasure.staged_runs(connection)])
                 own = selection.own_conversations(connection, coming)
                 anonymous = replace(anonymous, where=anonymous_turns(connection, own))
                 count = self._remove_coming(connection, selection, coming, own)
@@ -99,7 +100,7 @@ class Remover:
             read_id(run["event_id"]) for run, some in zip(theirs, covering, strict=True) if not some
         ]
         tombstones.add(connection, signer, "event_id", due)
-        traces.forget(connection, due)
+        erasure.forget(connection, due)
         drop_waiting_notes(connection, spellings(connection, "event_id", *due))
         # In this transaction, since it removes what ties those parts to their owner.
         parts = selection.trace_parts(connection, [*due, *selection.later_parts(connection)])
@@ -147,8 +148,8 @@ class Remover:
         """Delete the erased spans that came meanwhile, and the late ones of a removed log."""
         signer = self._context.signer
         with self._transaction() as connection:
-            runs = traces.staged_runs(connection)
+            runs = erasure.staged_runs(connection)
             erased = compress(runs, tombstones.are_erased(connection, signer, runs))
             event_ids = [run["event_id"] for run in erased]
             tombstones.add(connection, signer, "event_id", event_ids)
-            traces.forget(connection, event_ids)
+            erasure.forget(connection, event_ids)

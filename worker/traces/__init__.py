@@ -6,20 +6,3 @@
 3. `settling`: that job assembles and redacts the run with no lock, and then commits its logs
    together with the removal of its pieces. It crashes, is retried and fails like any other job.
 """
-
-from agentaudit.worker.traces.erasure import forget, staged_runs
-from agentaudit.worker.traces.live import close_runs, stage_live
-from agentaudit.worker.traces.scheduling import TraceScheduler
-from agentaudit.worker.traces.settling import prepare_settlements, write_settlements
-from agentaudit.worker.traces.staging import stage
-
-__all__ = [
-    "TraceScheduler",
-    "close_runs",
-    "forget",
-    "prepare_settlements",
-    "stage",
-    "stage_live",
-    "staged_runs",
-    "write_settlements",
-]

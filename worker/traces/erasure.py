@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, get_args
 
 import sqlalchemy as sa
 
 from agentaudit.shared.formats.otlp.tree import instant
+from agentaudit.shared.store.holds import Subject
 from agentaudit.shared.store.open_runs import Phase, traces
 from agentaudit.worker import tombstones
 from agentaudit.worker.context import WorkerContext
@@ -21,11 +22,6 @@ from agentaudit.worker.traces.staging import (
     waiting_spans,
 )
 from agentaudit.worker.writer import Draft
-
-_OWNERS: dict[Literal["user", "conversation"], str] = {
-    "user": "user_id",
-    "conversation": "conversation_id",
-}
 
 
 def staged_runs(connection: sa.Connection) -> list[dict[str, Any]]:
@@ -68,7 +64,8 @@ def follows_erased_log(
     if earlier is None:
         return True
     nobody = {"event_id": "", "user_id": "", "conversation_id": ""}
-    for kind, field in _OWNERS.items():
+    for kind in get_args(Subject):
+        field = f"{kind}_id"
         if getattr(earlier, field):
             continue
         for owner in filter(None, {draft.row[field] for draft in drafts}):

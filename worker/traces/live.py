@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import filterfalse
 from typing import Any
 
 import sqlalchemy as sa
 
 from agentaudit.shared.queue.health import GAP_SECONDS
-from agentaudit.shared.queue.payloads import LivePayload
+from agentaudit.shared.queue.payloads import LivePayload, is_span
 from agentaudit.shared.runs.calls import ToolCall, read_tool_calls
 from agentaudit.shared.runs.event import INTERRUPTED
 from agentaudit.shared.runs.ids import OPEN_RUN, id_key, open_run_key
@@ -44,10 +45,10 @@ def stage_live(
     heard: list[tuple[str, LivePayload]] = []
     events: defaultdict[str, list[Any]] = defaultdict(list)
     for payload in payloads:
-        spans = [piece for piece in payload.pieces if "span_id" in piece]
+        spans = list(filter(is_span, payload.pieces))
         stage(connection, spans, payload.scenarios, now)
         keys = [*payload.alive, *(span["trace_id"] for span in spans)]
-        for piece in (piece for piece in payload.pieces if "span_id" not in piece):
+        for piece in filterfalse(is_span, payload.pieces):
             keys.append(open_run_key(piece))
             events[keys[-1]].append(piece)
         suffix = key_suffix(payload.scenarios)
@@ -62,12 +63,13 @@ def stage_live(
             scope, text = checked_scope(senders[key].scenarios), jsontext.dump(pieces)
             run = runs.setdefault(key, StagedTrace(key, Phase.OPEN, now, scope))
             run.conversation_key = id_key(pieces[0]["conversation_id"])
+            run.scenario_key = id_key(pieces[0]["scenario_id"])
             run.count(len(pieces), len(text), now)
             connection.execute(tables.spans.insert(), {"key": key, "spans": text})
     for key, payload in heard:
-        if key in runs and (
-            key in events or runs[key].scenarios == checked_scope(payload.scenarios)
-        ):
+        # A bare key proves nothing of its sender, so it counts only within the run's own scope.
+        scope = checked_scope(payload.scenarios)
+        if key in runs and (key in events or runs[key].scenarios == scope):
             patience = MISSED_BEATS * payload.beat_seconds + GAP_SECONDS
             extra = max(0, patience - context.settings.trace_timeout_seconds)
             runs[key].hear(Phase.RELAYED if payload.relayed else Phase.ALIVE, now, extra)

@@ -56,9 +56,8 @@ class TraceScheduler:
         """Return whether a trace waits only to be quiet, so that a burst should not end yet."""
         now = datetime.now(UTC)
         soon = now + max(self._waits[Phase.READY], self._waits[Phase.CONTENT])
-        return self._is_due(soon, (Phase.ALIVE, Phase.RELAYED)) or self._is_due(
-            now, [Phase.RELAYED]
-        )
+        with_heartbeat = [Phase.ALIVE, Phase.RELAYED]
+        return self._is_due(soon, with_heartbeat) or self._is_due(now, [Phase.RELAYED])
 
     def schedule_traces(self) -> bool:
         """Queue the traces that are due. Return whether there is more to do at once."""

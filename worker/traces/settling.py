@@ -15,17 +15,19 @@ from agentaudit.shared.formats.otlp.conventions import capture_setting
 from agentaudit.shared.formats.otlp.side_calls import quotes
 from agentaudit.shared.formats.otlp.spans import Span, latest_forms, out_of_scope
 from agentaudit.shared.queue.payloads import TracePayload
-from agentaudit.shared.runs.linked import addition_prefix
+from agentaudit.shared.runs.linked import addition_id
 from agentaudit.shared.runs.outcomes import Outcome
 from agentaudit.shared.store.database import snapshot
 from agentaudit.shared.store.open_runs import Phase
+from agentaudit.shared.store.tables import logs
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.records import score_payloads, write_notes
 from agentaudit.worker.traces.erasure import follows_erased_log
 from agentaudit.worker.traces.live import event_of
-from agentaudit.worker.traces.scores import later_turns, write_scores
 from agentaudit.worker.traces.staging import (
+    MAX_REMEMBERED_SPANS,
     EarlierLog,
     SpansRow,
     StagedTrace,
@@ -112,7 +114,7 @@ def _assemble(
             event["user_id"] = event["user_id"] or earlier.user_id
         if not Scope.of(trace.scenarios).allows(event["scenario_id"]):
             raise AuditError(out_of_scope(event["scenario_id"]))
-    trace.turns = later_turns(trace, assembled)
+    trace.turns = _later_turns(trace, assembled)
     return settlement, events
 
 
@@ -159,7 +161,7 @@ def write_settlements(
         if outcome.kind == "failed":
             raise AuditError(outcome.error)
     for settlement in scored:
-        write_scores(connection, context, settlement.trace, settlement.scores)
+        _write_scores(connection, context, settlement.trace, settlement.scores)
     counts = Counter[str](outcome.kind for outcome in written)
     counts.update(outcomes[0].counts)
     return [Outcome("settled", counts=counts), *outcomes[1:]]
@@ -239,8 +241,39 @@ def _addition(
     if not (result["answer"] and event["user_input"]):
         event["user_input"] = earlier.user_input or event["user_input"]
     return event | {
-        "event_id": addition_prefix(original) + digest(span["span_id"] for span in spans),
+        "event_id": addition_id(original, digest(span["span_id"] for span in spans)),
         "scenario_id": trace.logged_in,
         "scenario_name": earlier.scenario_name,
         "metadata": {"otel": otel},
     }
+
+
+def _later_turns(trace: StagedTrace, assembled: AssembledTrace) -> dict[str, str]:
+    """Return `trace.turns` with these spans added. One in an addition counts for its original."""
+    ids = [e["metadata"]["otel"].get("addition_to", e["event_id"]) for e in assembled.events]
+    new = {span_id: ids[at] for span_id, at in assembled.turn_of.items() if ids[at] != trace.key}
+    return dict(list((trace.turns | new).items())[-MAX_REMEMBERED_SPANS:])
+
+
+def _write_scores(
+    connection: sa.Connection,
+    context: WorkerContext,
+    trace: StagedTrace,
+    scores: dict[str, list[Json]],
+) -> None:
+    """Store a trace's evaluations as scores, of the turn whose span each judges."""
+    first, payloads = _first_turn(connection, trace), []
+    for span_id, some in scores.items():
+        # With an id, a score that equals an earlier one is not taken for its copy.
+        some = [one | {"id": [trace.waiting_since, span_id]} for one in some]
+        payloads += score_payloads(context, trace.turns.get(span_id, first), some, trace.scenarios)
+    write_notes(connection, context, payloads)
+
+
+def _first_turn(connection: sa.Connection, trace: StagedTrace) -> str:
+    """A judge's token may have another scope than the agent's, and so another key for the trace."""
+    trace_id = trace.key.partition("-")[0]
+    scoped = logs.c.event_id.between(f"{trace_id}-{'0' * 16}", f"{trace_id}-{'f' * 16}")
+    query = sa.select(logs.c.event_id).where(scoped | (logs.c.event_id == trace_id))
+    found = connection.scalars(query.order_by(logs.c.id)).all()
+    return found[0] if found and trace.key not in found else trace.key

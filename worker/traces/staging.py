@@ -24,7 +24,7 @@ MAX_WAITING_SPANS = 5000
 MAX_WAITING_BYTES = 64 * MIB
 MAX_WAIT = timedelta(hours=1)
 
-_MAX_REMEMBERED_SPANS = 50_000
+MAX_REMEMBERED_SPANS = 50_000
 _KEYS_AT_ONCE = 1000
 _MAX_BYTES_AT_ONCE = 4 * MIB
 
@@ -79,6 +79,7 @@ class StagedTrace:
     waiting_bytes: int = 0
     waiting_since: float = 0
     conversation_key: str = ""  # whom to tell of a failure
+    scenario_key: str = ""  # who may know that it is open
     job_id: str = ""  # only the job with this id may store it
     timed_out: bool = False
     awaited_content: bool = False
@@ -117,13 +118,15 @@ class StagedTrace:
 
     def add(self, spans: list[Span], size: int, now: datetime) -> None:
         ended = [span for span in spans if UNENDED not in span["attributes"]]
-        self.seen = (self.seen + [span["span_id"] for span in ended])[-_MAX_REMEMBERED_SPANS:]
+        self.seen = (self.seen + [span["span_id"] for span in ended])[-MAX_REMEMBERED_SPANS:]
         parents = {span["parent_id"] for span in spans if span["parent_id"] and not span["entry"]}
         self.awaited = sorted(parents.union(self.awaited).difference(self.seen))
         begun = {span["span_id"] for span in spans if is_at_work(span)}
         self.at_work = sorted(begun.union(self.at_work).difference(self.seen))
         self.count(len(spans), size, now)
         for span in spans:
+            if span["scenario_id"] and not (self.scenario_key and span["parent_id"]):
+                self.scenario_key = id_key(span["scenario_id"])
             if span["conversation_id"] and not (self.conversation_key and span["parent_id"]):
                 self.conversation_key = id_key(span["conversation_id"])
 
@@ -158,7 +161,7 @@ class StagedTrace:
         self.phase, self.touched_at, self.awaited = Phase.DONE, now, []
         self.logged_in = self.logged_in or ""
         self.waiting_spans = self.waiting_bytes = self.waiting_since = 0
-        self.conversation_key = self.job_id = ""
+        self.conversation_key = self.scenario_key = self.job_id = ""
         self.awaited_content = self.is_cut = False
 
 

@@ -63,25 +63,21 @@ class _SessionReader:
             elif label(line, "subtype") in ("turn_duration", "stop_hook_summary"):
                 thread.finish()
             elif label(line, "attachment.commandMode") == "prompt":  # typed while the agent works
-                thread.add(
-                    key, Step("other", "user", input=if_text(line["attachment"].get("prompt")))
-                )
+                prompt = if_text(line["attachment"].get("prompt"))
+                thread.add(key, Step("other", "user", input=prompt))
             elif kind in ("system", "attachment", "queue-operation"):
-                thread.note(
-                    key, if_text(line.get("attachment") or line.get("content") or line.get("error"))
-                )
+                notice = line.get("attachment") or line.get("content") or line.get("error")
+                thread.note(key, if_text(notice))
         return thread
 
     def _read_reply(self, key: str, line: Fields) -> None:
         thread, message = self._thread, read_message(line["message"], "assistant")
-        is_made_up = message.model == "<synthetic>"
-        if is_made_up and not (
-            line.get("isApiErrorMessage") or message.text.startswith("API Error")
-        ):
+        is_made_up, is_error = message.model == "<synthetic>", line.get("isApiErrorMessage")
+        if is_made_up and not (is_error or message.text.startswith("API Error")):
             thread.note(key, message.text)
             return
         self._ask_command()
-        if is_made_up or line.get("isApiErrorMessage"):
+        if is_made_up or is_error:
             thread.stop(key, Ending("failed", message.text or "API error"))
             return
         stop = message.finish_reason

@@ -39,9 +39,7 @@ def relatives(head: list[Fields]) -> list[str]:
 
 def threads(lines: list[Fields]) -> list[AgentThread]:
     # The earliest versions wrote items with no envelope.
-    payloads = [
-        line["payload"] if isinstance(line.get("payload"), dict) else line for line in lines
-    ]
+    payloads = [one["payload"] if isinstance(one.get("payload"), dict) else one for one in lines]
     reader = _RolloutReader(payloads[0])
     for line, payload in zip(lines, payloads, strict=True):
         reader.read(line, payload)
@@ -94,7 +92,7 @@ class _RolloutReader:
 
     def _read_event(self, kind: str, event: Fields) -> None:
         thread = self.thread
-        error = label(event, "error.message") or label(event, "message") * (kind == "error")
+        error = label(event, "error.message message" if kind == "error" else "error.message")
         if kind == "user_message":
             self._ask(label(event, "message"), kind)
         elif kind == "entered_review_mode":

@@ -167,6 +167,8 @@ class _TurnReader:
         chunks = [chunk for found in self._chunks.values() for chunk in found]
         self._question = read_question(work, side_calls, chunks) if work else ""
         self._end = end = read_conclusion(nodes, work, side_calls)
+        if end.status == "paused" and end.cause and not end.cause.span["end_ns"]:
+            end.status, end.cause = "success", None  # the tool never ended, and waits for nobody
         ends_with_root = root not in turn.shared or (is_last and not end.answer)
         if root and root.failed and ends_with_root and end.status in ("success", "failed"):
             end.status, end.cause = "failed", root
@@ -178,8 +180,6 @@ class _TurnReader:
 
     def _note_what_ended(self) -> None:
         end = self._end
-        if end.status == "paused" and end.cause and UNENDED in end.cause.span["attributes"]:
-            end.status, end.cause = "success", None  # the tool is running, and waits for nobody
         if self._is_interrupted and end.author and end.author.calls_tools:
             end.answer = ""  # words before a call
         for use in self._uses:

@@ -164,9 +164,8 @@ class _TelemetryReader:
         if is_refused or kind != "tool_decision":
             self._running.remove(fields["id"])
             outcome = {name: told[name] for name in _OUTCOME if name in told}
-            error = f"It was not allowed ({decision})." * is_refused or label(
-                told, "error error_type"
-            )
+            refusal = f"It was not allowed ({decision})."
+            error = refusal if is_refused else label(told, "error error_type")
             self._thread.result(read_tool_call(fields | outcome | {"error": error}))
         if decision == "abort" or label(told, "source") == "user_abort":
             self._thread.stop(key, STOPPED)

@@ -80,3 +80,14 @@ def test_a_slow_trace_stays_open_and_a_killed_one_has_its_arguments(
     [captured] = json.loads(slow.output())
     assert captured["agent_result"]["answer"] == "Refunded."
     assert not files_holding(tmp_path, fake_key())
+
+
+def test_a_cancelled_span_is_no_success(python):
+    command = [python, PROGRAM.with_name("cancelled_spans.py")]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
+    events, exported = json.loads(ended.stdout)
+    results = [event["agent_result"] for event in events]
+    outcomes = [[call.outcome for call in read_tool_calls(one["tool_calls"])] for one in results]
+    assert [one["status"] for one in results] == ["success", "failed"]
+    assert (outcomes, exported) == ([["unknown"], ["unknown", "done"]], 5)

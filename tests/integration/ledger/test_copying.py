@@ -10,9 +10,9 @@ from agentaudit.api.app import create_app
 from agentaudit.shared.store.database import open_database, write_transaction
 from agentaudit.shared.store.tables import schema
 from agentaudit.shared.system.settings import Settings
-from agentaudit.worker import traces
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.derived.builder import Builder
+from agentaudit.worker.traces import staging
 from agentaudit.worker.traces.staging import waiting_spans
 from agentaudit.worker.writer import Draft, store_logs
 from tests.events import event
@@ -32,7 +32,7 @@ def assert_all_is_there(trail, store, add_note, analyse, run, engine, tmp_path):
     run("erase", "--id", 22, "--yes")
     token = run("token", "create", "t", "--role", "read").stdout.strip()
     with write_transaction(engine) as connection:
-        traces.stage(connection, [span(1, 2, "waiting")], None, datetime.now(UTC))
+        staging.stage(connection, [span(1, 2, "waiting")], None, datetime.now(UTC))
 
     def check():
         verified = run("verify", "--checkpoint", tmp_path / "saved")
@@ -56,7 +56,7 @@ def assert_all_is_there(trail, store, add_note, analyse, run, engine, tmp_path):
         ]
         assert [outcome.log_id for outcome in store_logs(context, drafts)] == [None, 1, 23]
         with write_transaction(context.engine) as connection:
-            traces.stage(connection, [span(1, 1, "root")], None, datetime.now(UTC))
+            staging.stage(connection, [span(1, 1, "root")], None, datetime.now(UTC))
             assert len(list(waiting_spans(connection, [f"{1:032x}"]))) == 2
         context.engine.dispose()
         assert run("verify", "--checkpoint", tmp_path / "saved").exit_code == 0

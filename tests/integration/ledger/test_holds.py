@@ -13,7 +13,7 @@ from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker.context import WorkerContext, open_context
 from agentaudit.worker.removal.retention import Retention
-from agentaudit.worker.traces import stage
+from agentaudit.worker.traces.staging import stage
 from tests.events import days_ago, event, fake_key
 from tests.trails import files_holding, findings, span
 

@@ -18,8 +18,8 @@ from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.integrity.checker import erasure_of
 from agentaudit.shared.system.settings import Settings
 from agentaudit.stack import purge
-from agentaudit.worker import traces
 from agentaudit.worker.removal import rows
+from agentaudit.worker.traces import staging
 from tests.events import days_ago, event, fake_key
 from tests.servers import RedisServer
 from tests.trails import files_holding, findings, settle_traces, span
@@ -41,7 +41,7 @@ def settle(context, redis_server):
     def settle(*spans):
         now = datetime.now(UTC)
         with write_transaction(context.engine) as connection:
-            traces.stage(connection, spans, None, now)
+            staging.stage(connection, spans, None, now)
         settle_traces(context, redis_server.client, now + timedelta(hours=1))
 
     return settle
@@ -233,7 +233,7 @@ def test_a_trace_goes_whole_wherever_its_spans_wait(
     """Only the root names the person. Traces 1 and 2 are hers, and each is half staged."""
     with write_transaction(context.engine) as connection:
         staged = [span(1, 1, "quokka", user_id="alice"), span(2, 2, "quokka"), span(3, 2, "wombat")]
-        traces.stage(connection, staged, None, datetime.now(UTC))
+        staging.stage(connection, staged, None, datetime.now(UTC))
     queued = [span(1, 2, "quokka"), span(2, 1, "quokka", user_id="alice"), span(3, 1, "wombat")]
     enqueue(redis_server.client, [job_for(SpansPayload(queued, None))])
     assert run("erase", "--user", "alice", "--yes").exit_code == 0

@@ -1,5 +1,12 @@
 """A run that was stored as interrupted, and what comes under its id afterwards."""
 
+import pytest
+
+from agentaudit.shared.intake.notes import make_note
+from agentaudit.shared.queue.payloads import NotePayload
+from agentaudit.shared.store.database import write_transaction
+from agentaudit.worker.policies import apply_policy
+from agentaudit.worker.records import write_notes
 from tests.events import event
 
 LOOKUP = {"id": "c1", "name": "lookup", "arguments": {"order": "A1"}, "result": "paid"}
@@ -26,6 +33,34 @@ def test_a_late_end_is_linked_and_each_call_counts_once(both_databases, store, a
     assert "may have happened" in first.select_one(".unknown-calls").text
     assert first.select_one(".notice a[href='/audit/2/']")
     assert late.select_one(".notice a[href='/audit/1/']") and not late.select(".unknown-calls")
+
+
+@pytest.mark.parametrize(("status", "failed_ids"), [("success", []), ("failed", [2])])
+def test_a_run_fails_by_how_it_ended(both_databases, store, analyse, web, status, failed_ids):
+    def failed():
+        analyse()
+        ids = [log["id"] for log in web.get("/api/v1/logs?failed=true").json["items"]]
+        assert web.get("/api/v1/stats").json["total"]["failed"] == len(ids)
+        return ids
+
+    store(event(answer="", status="interrupted", tool_calls=[LOOKUP]))
+    assert failed() == [1]
+    store(event(status=status, tool_calls=[LOOKUP]))
+    assert failed() == failed_ids
+
+
+@pytest.mark.parametrize("logs_before", [1, 2])
+def test_a_score_reaches_the_late_end(context, store, analyse, web, logs_before):
+    apply_policy(context, "[[rule]]\nname = 'poor'\nwhen = 'run.scores.helpful < 0.5'", "me")
+    store(*[START, WHOLE][:logs_before])
+    analyse()
+    note = make_note(context.redactor, "score", START["event_id"], 0.1, name="helpful")
+    with write_transaction(context.engine) as connection:
+        write_notes(connection, context, [NotePayload(note)])
+    store(WHOLE)
+    analyse()
+    assert len(web.get("/api/v1/logs?finding=poor").json["items"]) == 2
+    assert web.get(f"/api/v1/logs/{logs_before}").json["notes"]
 
 
 def test_the_start_of_a_stored_run_adds_nothing(store):

@@ -17,8 +17,7 @@ from agentaudit.shared.store import open_runs as tables
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.records import read_scores
 from agentaudit.shared.store.tables import logs
-from agentaudit.worker import traces
-from agentaudit.worker.traces import scheduling, settling, staging
+from agentaudit.worker.traces import erasure, scheduling, settling, staging
 from tests.trails import settle_traces
 from tests.unit.traces.otlp import (
     ANSWER,
@@ -68,12 +67,12 @@ class Stage:
 
     def send(self, *spans, scenarios=None):
         with write_transaction(self.context.engine) as connection:
-            traces.stage(connection, decoded(*spans), scenarios, self.now)
+            staging.stage(connection, decoded(*spans), scenarios, self.now)
 
     def send_content(self, span_number=1, records=CONTENT):
         body = json.dumps(log_request(span_number, *records)).encode()
         with write_transaction(self.context.engine) as connection:
-            traces.stage(connection, json_encoding.decode(body, "logs").spans, None, self.now)
+            staging.stage(connection, json_encoding.decode(body, "logs").spans, None, self.now)
 
     def wait(self, seconds):
         """Return the events that were stored meanwhile, and how many traces were skipped."""
@@ -94,14 +93,14 @@ class Stage:
 
     def queue(self, seconds):
         self.now += timedelta(seconds=seconds)
-        traces.TraceScheduler(self.context, self.redis).schedule_at(self.now)
+        scheduling.TraceScheduler(self.context, self.redis).schedule_at(self.now)
 
     def prepare(self):
-        return traces.prepare_settlements(self.context, [TracePayload(TRACE, "", "")])[0]
+        return settling.prepare_settlements(self.context, [TracePayload(TRACE, "", "")])[0]
 
     def write(self, settlement):
         with write_transaction(self.context.engine) as connection:
-            traces.write_settlements(connection, self.context, [settlement])
+            settling.write_settlements(connection, self.context, [settlement])
 
     def rows(self, table):
         with self.context.engine.connect() as connection:
@@ -109,8 +108,8 @@ class Stage:
 
     def forget(self, user_id):
         with write_transaction(self.context.engine) as connection:
-            runs = traces.staged_runs(connection)
-            return traces.forget(
+            runs = erasure.staged_runs(connection)
+            return erasure.forget(
                 connection, [r["event_id"] for r in runs if r["user_id"] == user_id]
             )
 
@@ -424,7 +423,7 @@ def test_traces_are_read_a_few_at_a_time_and_one_that_fails_takes_no_other(stage
     stage.queue(QUIET)
     monkeypatch.setattr(staging, "_MAX_BYTES_AT_ONCE", 2 * len(stage.rows(tables.spans)[0].spans))
     payloads = [TracePayload(key, "", "") for key in (*keys[::-1], "f" * 32)]
-    *settlements, unknown = traces.prepare_settlements(stage.context, payloads)
+    *settlements, unknown = settling.prepare_settlements(stage.context, payloads)
     assert [each.drafts[0].row["event_id"] for each in settlements] == keys[::-1]
     assert unknown is None
 
