@@ -18,7 +18,7 @@ from agentaudit.shared.policy.model import NO_POLICY, Policy, PolicyRule, digest
 FACTS = ("tool_error", "secret_removed")
 """The findings that give no reason to suspect a run, and so do not flag it."""
 MAX_FINDINGS = 100  # of one name in one run, that are stored or have their values worked out
-RULES_VERSION = 1
+RULES_VERSION = 2
 
 OBSTACLES: dict[Obstacle, str] = {
     "no_record": "No earlier result has the record that the rule looks up.",

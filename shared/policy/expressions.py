@@ -1,18 +1,18 @@
 """Expressions in CEL. The library is an extra, and is imported when the first one is compiled."""
 
-import operator
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from decimal import Decimal
-from functools import cache, cached_property, lru_cache, partial
+from decimal import Context, Decimal
+from functools import cache, cached_property, lru_cache, partial, reduce
 from itertools import product
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from agentaudit.shared.errors import SetupError
+from agentaudit.shared.runs.calls import CallOutcome, Effect
 from agentaudit.shared.values.jsontext import Json
 
 Obstacle = Literal["no_record", "no_field", "gap", "error", "too_costly", "no_library"]
@@ -28,23 +28,32 @@ FIELDS = {
 TOOL_KEYS = (("effect", "effect"), ("confirmed", "effect"), ("confirmed", "amount"))
 """Fields of a call, each with a key in the policy's table of tools that bears on it."""
 
-_NOT_CODE = re.compile(
-    r"""(?s)//[^\n]*|\b[rR]("{3}|'{3}|["']).*?\1|("{3}|'{3}|["'])(?:\\.|[^\\])*?\2|\d[eE][+-]\d"""
+_VALUES = {"effect": get_args(Effect), "outcome": get_args(CallOutcome)}
+_NOT_CODE = re.compile(  # a comment, a raw string, any other quoted text, or the sign in 1e-3
+    r"""(?s)//[^\n]*|\b[bB]?[rR][bB]?("{3}|'{3}|["']).*?\1"""
+    r"""|("{3}|'{3}|["'`])(?:\\.|[^\\])*?\2|\b\d+[eE][+-]\d"""
 )
-_NAME = r"(?<![.\w])(%s)\b"
-_LOOP = r"\.\s*(?:all|exists|exists_one|map|filter|bind)\s*\(\s*(\w+)\s*,"
+_NAME = r"(?<![.\w])(?<!\.\?)(%s)\b"
+_LOOP = r"\.\s*(?:all|exists|exists_one|map|filter|bind|optMap|optFlatMap)\s*\(\s*(\w+)\s*,"
 _NUMBER = r"(?<![\w.])\d+(?:\.\d+)?(?![\w.])"
 _REWRITES = {  # in this order, and each keeps the lines' numbers
     # The library would refuse `double(x) > 100`, although it can compare the two.
     rf"(?<=[<>=])\s*-?{_NUMBER}|{_NUMBER}(?=\s*[<>=!])": "dyn({0})",
-    r"(?<=[\w)\]}\"])(?<!\bin)\s*([-+*/])": "{0} b'' {1}",  # see `_arithmetic`
+    r"(?<=[\w)\]}\"])(?<!\bin)\s*([-+*/%])": "{0} {{}} {1}",  # see `_arithmetic`
     _LOOP: "{0} _tick() ? dyn(null) :",  # each round of a loop looks at the clock
     _NAME % "calls": "calls()",  # the history is read only if the expression gets that far
 }
 _BIND = r"cel\.bind\(\s*(\w+),"
 _LINK = re.compile(r"\s*\.\??\s*(\w+)|[(\[]")
 _TESTS = re.compile("matches|contains|startsWith|endsWith|replace|join|all|exists(_one)?|filter")
-_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_MATH = Context()  # our own, since a program that calls `check` may have set another precision
+_OPERATORS = {
+    "+": _MATH.add,
+    "-": _MATH.subtract,
+    "*": _MATH.multiply,
+    "/": _MATH.divide,
+    "%": _MATH.remainder,
+}
 
 
 class ExpressionError(ValueError):
@@ -95,31 +104,44 @@ _CURRENT: ContextVar[Evaluation] = ContextVar("evaluation")
 class Expression:
     def __init__(self, text: str) -> None:
         self.text = text
-        self.words = frozenset(re.findall(r"\w+", text))
-        """A field that is not among them need not be worked out."""
         self.code = _NOT_CODE.sub(_blanked, text)
         """The text with its strings and comments blanked, each character in its place."""
+        self._variables = re.findall(_LOOP, self.code)
+        of_calls = re.findall(rf"\bcalls\s*{_LOOP}", self.code)
+        whole = _NAME % "|".join(("call", *of_calls)) + r"|\bcalls\s*\[[^]]*]"
+        compared = rf"({whole})\s*([=!]=|in\b)|[=!]=\s*({whole})(?!\s*[.[])"  # as in `c == call`
+        self._read = text + " ".join(("", *FIELDS["call"])) * bool(re.search(compared, self.code))
+        self.words = frozenset(re.findall(r"\w+", self._read))
+        """A field that is not among them need not be worked out."""
+        self._fields = FIELDS | {
+            name: FIELDS["call"]
+            for name in of_calls
+            if of_calls.count(name) == self._variables.count(name)
+        }
 
     def check(self, gives: tuple[str, ...], *, has_call: bool = True) -> None:
         """Raise ExpressionError for a mistake that shows without any run."""
         _compile(self.text, disable_check=True)  # so that a syntax error names the user's own text
         if (found := self._program.return_type().name()) not in (*gives, "DYN"):
             raise ExpressionError(f"gives {found.lower()}, not {' or '.join(gives).lower()}")
-        others = re.findall(_LOOP, re.sub(rf"\bcalls\s*{_LOOP}", "", self.code))
-        looping = set(re.findall(rf"\bcalls\s*{_LOOP}", self.code)).difference(others)
-        fields = FIELDS | dict.fromkeys(looping, FIELDS["call"])
-        for use in re.finditer(_NAME % "|".join(fields) + r"(?:\s*\.\s*(\w+))?", self.code):
-            (name, field), line = use.groups(), self.code.count("\n", 0, use.start()) + 1
+        for start, cause in self._mistakes(has_call or "call" in self._variables):
+            raise ExpressionError(cause, self.code.count("\n", 0, start) + 1)
+
+    def _mistakes(self, has_call: bool) -> Iterator[tuple[int, str]]:
+        """Yield what the library cannot know to be wrong, each after its place in the text."""
+        uses = _NAME % "|".join(self._fields) + r'(?:\s*\.\s*(\w+)(?:\s*[=!]=\s*("+))?)?'
+        for use in re.finditer(uses, self.code):
+            name, field, value = use[1], use[2], self.text[slice(*use.span(3))].strip("'\"")
             if name == "call" and not has_call:
-                raise ExpressionError("a rule has a `call` only if it names its `tools`", line)
-            if field and field not in fields[name]:
-                cause = f"`{name}` has no `{field}`. It has {', '.join(fields[name])}"
-                raise ExpressionError(cause, line)
+                yield use.start(), "a rule has a `call` only if it names its `tools`"
+            if field and field not in (fields := self._fields[name]):
+                yield use.start(), f"`{name}` has no `{field}`. It has {', '.join(fields)}"
+            if value.isalpha() and value not in (values := _VALUES.get(field, [value])):
+                yield use.start(), f"`{field}` is never `{value}`, but {', '.join(values)}"
         for use in re.finditer(r'\bmatches\(\s*("[\s"]*")\s*\)', self.code):
-            tried = _compile(f"''.matches({self.text[use.start(1) : use.end(1)]})").eval()
+            tried = _compile(f"''.matches({self.text[slice(*use.span(1))]})").eval()
             if isinstance(error := tried.plain_value(), str):
-                line = self.code.count("\n", 0, use.start()) + 1
-                raise ExpressionError(error.removeprefix("INVALID_ARGUMENT: "), line)
+                yield use.start(), error.removeprefix("INVALID_ARGUMENT: ")
 
     def evaluate(self, variables: Mapping[str, Json], evaluation: Evaluation) -> Json:
         """Return its value, or raise NoValueError."""
@@ -147,7 +169,7 @@ class Expression:
 
     def keys_read(self, field: str) -> frozenset[str] | None:
         """Return the keys that it reads of a field, or None if it may read the whole."""
-        keys = re.findall(rf"\b{field}\b(?:\.(\w+)\b(?!\s*\())?", self.text)
+        keys = re.findall(rf"\b{field}\b(?:\.(\w+)\b(?!\s*\())?", self._read)
         return frozenset(keys) if all(keys) else None
 
     def may_need(self, call: Json, deadline: float) -> bool:
@@ -166,7 +188,11 @@ class Expression:
         found: list[Expression | None] = []
         for use in re.finditer(_NAME % "calls" + r"(\.(?:exists|exists_one|filter))?", self.code):
             test = self.text[use.end() : _closing(self.code, use.end())]
-            found.append(_valid(f"calls.exists{test}") if use[2] and "calls" not in test else None)
+            # A variable from outside could pass for something else, as one named `type` would.
+            outer = set(re.findall(_LOOP, self.code[: use.start()]))
+            outer.difference_update(re.findall(r"\(\s*(\w+)", test)[:1])  # its own hides one
+            is_alone = use[2] and not re.search(_NAME % "|".join(("calls", *outer)), test)
+            found.append(_valid(f"calls.exists{test}") if is_alone else None)
         return found
 
     @cached_property
@@ -264,7 +290,7 @@ def environment() -> Any:
     theirs = ext_bindings.ExtBindings, ext_math.ExtMath, ext_optional.ExtOptional
     return cel.NewEnv(
         variables=dict.fromkeys(FIELDS, cel.Type.DYN) | {"run.created_at": cel.Type.TIMESTAMP},
-        extensions=[ours, ext_strings.ExtStrings(), *(one() for one in theirs)],
+        extensions=[ext_strings.ExtStrings(), *(one() for one in theirs), ours],
     )
 
 
@@ -276,25 +302,31 @@ def _functions() -> Iterator[_Overload]:
     yield "calls", (), "LIST", lambda: _CURRENT.get().ask("calls")
     for kind in ("STRING", "INT", "DOUBLE", "BOOL"):
         yield "latest", ("STRING", kind), "DYN", lambda *pair: _CURRENT.get().ask("latest", *pair)
-    yield "sum", ("LIST",), "DYN", lambda items: _number(sum(Decimal(repr(one)) for one in items))
+    yield "sum", ("LIST",), "DYN", _sum
+    for name in ("ceil", "floor", "round", "trunc"):  # the library has them only for a double
+        yield f"math.{name}", ("INT",), "DYN", int
 
 
 def _arithmetic() -> Iterator[_Overload]:
     """Reckon in decimals. In plain CEL, 1 + 0.5 is an error, 1 / 2 is 0, and 0.1 + 0.2 > 0.3.
 
-    Its own operators cannot be replaced, so `a + b` is run as `a + b'' + b`. The first step wraps
-    a number in bytes, and leaves any other value as it is.
+    Its own operators cannot be replaced, so `a + b` is run as `a + {} + b`. The first step wraps
+    a number in a map, which only our operator takes, and leaves any other value as it is.
     """
-    for (sign, function), kind in product(_OPERATORS.items(), ("INT", "DOUBLE")):
-        yield f"_{sign}_", (kind, "BYTES"), "BYTES", lambda number, _: repr(number).encode()
-        yield f"_{sign}_", ("BYTES", kind), "DYN", partial(_reckon, function)
-    for sign, kind in product("+-", ("STRING", "LIST", "TIMESTAMP", "DURATION")):
-        yield f"_{sign}_", (kind, "BYTES"), kind, lambda value, _: value
+    for (sign, function), kind in product(_OPERATORS.items(), ("INT", "UINT", "DOUBLE")):
+        yield f"_{sign}_", (kind, "MAP"), "MAP", lambda number, _: {"": repr(number)}
+        yield f"_{sign}_", ("MAP", kind), "DYN", partial(_reckon, function)
+    for sign, kind in product("+-", ("STRING", "BYTES", "LIST", "TIMESTAMP", "DURATION")):
+        yield f"_{sign}_", (kind, "MAP"), kind, lambda value, _: value
 
 
-def _reckon(function: Callable[[Decimal, Decimal], Decimal], left: bytes, right: float) -> float:
-    return _number(function(Decimal(left.decode()), Decimal(repr(right))))
+def _reckon(function: Callable[[Decimal, Decimal], Decimal], left: Json, right: float) -> float:
+    return _number(function(Decimal(left[""]), Decimal(repr(right))))
 
 
-def _number(value: Decimal | int) -> float:
-    return int(value) if -(2**63) < value < 2**63 and value == int(value) else float(value)
+def _sum(numbers: list[float]) -> float:
+    return _number(reduce(_MATH.add, (Decimal(repr(one)) for one in numbers), Decimal()))
+
+
+def _number(value: Decimal) -> float:
+    return int(value) if -(2**63) <= value < 2**63 and value == int(value) else float(value)

@@ -24,6 +24,7 @@ from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.times import parse_utc_time
 
 Effect = Literal["write", "read", "unknown"]
+CallOutcome = Literal["done", "failed", "unknown"]
 
 # Envelopes, whose fields count as the item's own.
 _INNER = Aliases(
@@ -99,7 +100,7 @@ class ToolCall:
     """The texts in its messages for which a call has no field."""
 
     @property
-    def outcome(self) -> Literal["done", "failed", "unknown"]:
+    def outcome(self) -> CallOutcome:
         if self.error:
             return "failed"
         return "done" if self.returned or (self.known and self.result is not None) else "unknown"
