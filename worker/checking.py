@@ -5,10 +5,10 @@ them. So repeats, late ends, scores and conversations need no logic of their own
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, get_args
 
 import sqlalchemy as sa
 
@@ -20,9 +20,11 @@ from agentaudit.shared.errors import AuditError, InvalidEventError
 from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.queue.jobs import BATCH_BYTES, BATCH_JOBS
 from agentaudit.shared.redaction.markers import is_pseudonym
+from agentaudit.shared.runs.conversation import GAP_KEY, Side
 from agentaudit.shared.runs.event import Event
 from agentaudit.shared.store.conversations import analysis_of
 from agentaudit.shared.store.database import open_in_memory
+from agentaudit.shared.store.tables import history_gaps
 from agentaudit.shared.system.settings import MIB, Settings
 from agentaudit.shared.values.text import printable
 from agentaudit.shared.values.truncate import size_of
@@ -54,7 +56,7 @@ def check(events: Iterable[Mapping[str, Any]], policy: str | PathLike[str] | Non
         rules = read_policy(fspath(policy))
     with closing(Checker(Settings.load_for_client(), rules)) as checker:
         checker.add(_redacted(checker.context, events))
-        checker.report.extend(checker.check())
+        checker.check()
     return checker.report
 
 
@@ -73,6 +75,7 @@ class Checker:
         self.context = WorkerContext(settings, engine, Signer(settings, is_throwaway=True))
         self.report = Report(policy)
         self._policy = policy
+        self._gaps: dict[int, object] = {}
         self.sources: dict[int, tuple[str, str]] = {}
         """By a log's id, its place in the input and the event id that it came with."""
 
@@ -98,13 +101,20 @@ class Checker:
         for (place, event), outcome in zip(batch, outcomes, strict=True):
             if outcome.kind == "stored" and outcome.log_id:
                 self.sources[outcome.log_id] = place, event["event_id"]
+                if (side := event["metadata"].get(GAP_KEY)) in get_args(Side):
+                    self._gaps[outcome.log_id] = side
             elif outcome.kind == "failed":
                 self.report.refused.append(printable(f"{place}: {outcome.error}"))
 
-    def check(self) -> Iterator[ReportedRun]:
+    def check(self, count: Callable[[int], object] = int) -> None:
+        """Fill in the report, and `count` each run."""
         with self.context.engine.connect() as connection:
+            for log_id, side in self._gaps.items():
+                connection.execute(history_gaps.insert().values(log_id=log_id, side=side))
+            connection.commit()
             for log_id in self.sources:
-                yield self._check(connection, log_id)
+                self.report.append(self._check(connection, log_id))
+                count(1)
 
     def _check(self, connection: sa.Connection, log_id: int) -> ReportedRun:
         (place, given_id), (_, run) = self.sources[log_id], read_checked(connection, log_id)

@@ -9,6 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.intake.intake import IDS
+from agentaudit.shared.runs.conversation import GAP_KEY
 from agentaudit.shared.runs.event import Event
 from agentaudit.shared.runs.outcomes import Outcome
 from agentaudit.shared.runs.run import Run
@@ -40,6 +41,7 @@ class Draft:
     def of(cls, event: Event) -> "Draft":
         run = Run.from_event(event)
         run.metadata, scores = split_scores(run.metadata)
+        run.metadata.pop(GAP_KEY, None)  # it describes an export, and only `check` heeds it
         return cls(run.to_row() | {"salt": os.urandom(16).hex()}, derived.compute(run), scores)
 
 

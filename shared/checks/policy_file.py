@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from agentaudit.shared.checks.checks import finding_names
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.policy.expressions import ExpressionError, environment, expression
+from agentaudit.shared.policy.expressions import ExpressionError, expression
 from agentaudit.shared.policy.model import Policy
 from agentaudit.shared.redaction import redact
 from agentaudit.shared.values.text import detect_encoding
@@ -51,7 +51,6 @@ def read_policy_text(path: str | Path) -> str:
 
 def check_policy(text: str, source: str, redacted: Callable[[str], str] = redact) -> Policy:
     """Return the policy in a text. Secrets are refused first, so that no message quotes one."""
-    environment()
     if not text.strip():  # as a failed `policy show > FILE` leaves it
         raise PolicyError(f"{source} is empty. To have no rules, write only a `# comment` in it.")
     lines = text.split("\n")
@@ -71,6 +70,7 @@ def check_policy(text: str, source: str, redacted: Callable[[str], str] = redact
     except ValidationError as error:
         mistakes = list(_wrong_keys(error))
     else:
+        policy.require_library()
         mistakes = list(_wrong_meanings(policy))
     messages = []
     for place, cause, inner_line in mistakes[:10]:

@@ -20,6 +20,7 @@ from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.text import printable
 
 MAX_QUOTE_LENGTH = 200
+NO_RUNS = "The input holds no run, so nothing was checked."
 
 
 class ReportedFinding(TypedDict):
@@ -96,16 +97,16 @@ class Report(list[ReportedRun]):
         """What the worker would not store, such as another run under an earlier one's id."""
 
     def passes(self, *fail_on: str) -> bool:
-        """Return whether nothing was refused and no run is flagged, or has a named finding."""
+        """Return False if a run is flagged (or has a named finding), refused, or none is here."""
         if not set(fail_on) <= set(self._names):  # a misspelled one would always pass
             raise AuditError(f"A finding's name must be one of: {', '.join(self._names)}.")
-        return not (self.refused or any(_failing(run, fail_on) for run in self))
+        return bool(self) and not (self.refused or any(_failing(run, fail_on) for run in self))
 
     def describe(self, *fail_on: str) -> str:
         """Return a summary, and then the findings that flag a run, or else the named ones."""
         flagged = sum(run["flagged"] for run in self)
         lines = [
-            f"{_runs(len(self))} checked, {flagged:,} flagged.",
+            f"{_runs(len(self))} checked, {flagged:,} flagged." if self else NO_RUNS,
             *self._counts(),
             *self.refused,
         ]

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from agentaudit.shared.policy.expressions import environment
 from agentaudit.shared.runs.calls import Effect
 from agentaudit.shared.runs.run import Run
 
@@ -57,6 +58,11 @@ class PolicyRule(_Section):
 class Policy(_Section):
     tools: dict[str, ToolPolicy] = {}
     rules: tuple[PolicyRule, ...] = Field((), alias="rule", max_length=MAX_RULES)
+
+    def require_library(self) -> None:
+        """Raise SetupError if it says anything, and this process could not run it."""
+        if self.tools or self.rules:
+            environment()
 
     def rule_named(self, name: str) -> PolicyRule | None:
         return next((rule for rule in self.rules if rule.name == name), None)

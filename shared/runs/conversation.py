@@ -1,7 +1,7 @@
 """A conversation: the order of its turns, whose each is, and which may serve a turn as sources."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise, takewhile
@@ -15,6 +15,8 @@ Gap = Literal["erased", "limit", "hidden"]
 """Why an earlier turn is out of reach. A hidden one is another user's or another scenario's."""
 Side = Literal["before", "after", "shared"]
 """Where a removed turn lay. With "shared" it was another user's, of whom nothing is left."""
+GAP_KEY = "history_gap"
+"""Under it, an exported turn has the `Side` on which the export lacks a turn."""
 _REMOVED_USER = "\0"  # no id holds this
 
 
@@ -129,6 +131,20 @@ class Conversation:
         # Of the others, only these may have no hidden turn before them.
         opening = takewhile(lambda turn: turn.user_id == rest.turns[0].user_id, rest.turns)
         return [turn for turn in theirs.union(opening) if turn > changing[0]]
+
+    def marks_of_part(self, has: Callable[[int], bool]) -> dict[int, Side]:
+        """Return the marks that keep a copy of some of its turns from passing for all of them."""
+        marks: dict[int, Side] = {}
+        last: dict[str, Turn] = {}
+        for earlier, turn in zip([None, *self.turns], self.turns, strict=False):
+            user_id = turn.user_id if len(self.users) > 1 else ""
+            own, last[user_id] = last.get(user_id), turn
+            is_removed = turn.removed_before or (own and own.removed_after)
+            if is_removed or not all(has(one.id) for one in (own, earlier) if one):
+                marks[turn.id] = "before"
+            elif earlier and own != earlier and "" in (user_id, earlier.user_id):
+                marks[turn.id] = "shared"  # the copy may have just one user, who would get both
+        return marks
 
     def marks_left_by(self, log_ids: Collection[int]) -> set[tuple[int, Side]]:
         """Return each turn that stays beside a removed one, and on which side that one lay."""

@@ -1,7 +1,7 @@
 """Reads conversations. A process remembers those that it used last, and reads only what is new."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cache, partial
@@ -34,7 +34,7 @@ from agentaudit.shared.store.policies import policy_in_force
 from agentaudit.shared.store.records import read_scores
 from agentaudit.shared.store.rows import among, columns_named, size_of
 from agentaudit.shared.store.spellings import aliases, identity, spellings, spellings_in_use
-from agentaudit.shared.store.tables import history_gaps, logs, position_of
+from agentaudit.shared.store.tables import AgentAuditLog, history_gaps, logs, position_of
 from agentaudit.shared.values.cache import SizedCache, TextCache
 from agentaudit.shared.values.text import has_surrogate
 
@@ -110,6 +110,23 @@ def read_conversation(
     """Return the conversation with an id. Of one that is too long, the turns `near` a run."""
     ids = spellings_in_use(connection, "conversation_id", conversation_id)
     return _read(connection, ids, near).conversation
+
+
+def mark_gaps(
+    connection: sa.Connection, some: Sequence[AgentAuditLog], is_exported: Callable[[int], bool]
+) -> None:
+    """Set the `history_gap` of these logs of an export."""
+
+    @cache
+    def marks(conversation_id: str) -> dict[int, Side]:
+        whole = read_conversation(connection, conversation_id)
+        if whole.is_part:
+            return {log.id: "before" for log in some}
+        return whole.marks_of_part(is_exported)
+
+    for log in some:
+        if log.conversation_id and not has_surrogate(log.conversation_id):
+            log.history_gap = marks(log.conversation_id).get(log.id, "")
 
 
 def analysis_of(connection: sa.Connection, run: Run, policy: Policy | None = None) -> Analysis:

@@ -1,6 +1,7 @@
 """The policy in force: the newest record of the kind `policy`. Earlier ones stay, for auditors."""
 
 import tomllib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,7 +19,7 @@ from agentaudit.shared.store.tables import IS_POLICY_ENTRY, leaves, records
 from agentaudit.shared.values import jsontext
 
 # Either table may have lost a row behind our back, and an older policy must not return by that.
-_NUMBERS = sa.union(
+_RECORD_IDS = sa.union(
     sa.select(leaves.c.leaf_index).where(IS_POLICY_ENTRY),
     sa.select(records.c.id).where(records.c.kind == "policy"),
 )
@@ -26,7 +27,8 @@ _NUMBERS = sa.union(
 
 @dataclass(frozen=True)
 class AppliedPolicy:
-    number: int
+    number: int = 0
+    """1 for the first that was applied, 2 for the next."""
     policy: Policy = NO_POLICY
     text: str = ""
     by: str = ""
@@ -44,26 +46,27 @@ class AppliedPolicy:
         )
 
 
-def policy_numbers(connection: sa.Connection) -> list[int]:
-    """Return the number of each policy that was ever applied, oldest first."""
-    return sorted(connection.scalars(_NUMBERS))
+def applied_policies(
+    connection: sa.Connection, keys: TrustedKeys | None = None
+) -> Iterator[AppliedPolicy]:
+    """Yield each policy that was ever applied, newest first. `keys` check its signature."""
+    record_ids = sorted(connection.scalars(_RECORD_IDS))
+    for number, record_id in reversed(list(enumerate(record_ids, 1))):
+        yield _applied(connection, number, record_id, keys)
 
 
 def policy_in_force(connection: sa.Connection, keys: TrustedKeys | None = None) -> AppliedPolicy:
-    """Return it. Before the first is applied, it is an empty one with the number -1."""
-    numbers = policy_numbers(connection)
-    return applied_policy(connection, numbers[-1], keys) if numbers else AppliedPolicy(-1)
+    return next(applied_policies(connection, keys), AppliedPolicy())
 
 
-def applied_policy(
-    connection: sa.Connection, number: int, keys: TrustedKeys | None
+def _applied(
+    connection: sa.Connection, number: int, record_id: int, keys: TrustedKeys | None
 ) -> AppliedPolicy:
-    """Return a policy if it is what its entry says and, given `keys`, if they signed that."""
     checker = IntegrityChecker(connection, keys or TrustedKeys())
     with any_text(connection):
-        row = stored_record(connection, number)
-        is_sealed = row and f'"digest":"{stored_digest(row)}"' in checker.entry_text(number)
-        if row and is_sealed and (not keys or checker.check_record(number).state == "intact"):
+        row = stored_record(connection, record_id)
+        is_sealed = row and f'"digest":"{stored_digest(row)}"' in checker.entry_text(record_id)
+        if row and is_sealed and (not keys or checker.check_record(record_id).state == "intact"):
             with suppress(ValueError, TypeError, LookupError):
                 return _read(number, row["content"], row["created_at"])
     return AppliedPolicy(number, changed=True)
@@ -71,8 +74,7 @@ def applied_policy(
 
 def rule_names(connection: sa.Connection) -> set[str]:
     """Return the names of all rules that were ever in force, so that no link or alert breaks."""
-    applied = (applied_policy(connection, one, None) for one in policy_numbers(connection))
-    return {rule.name for one in applied for rule in one.policy.rules}
+    return {rule.name for one in applied_policies(connection) for rule in one.policy.rules}
 
 
 def tool_names(connection: sa.Connection) -> list[str]:

@@ -126,6 +126,7 @@ class AgentAuditLog(Run):
     """Their names, where a reader adds them. None while the log waits for analysis."""
     cost_usd: float | None = None
     """None unless each model call has a known price."""
+    history_gap = ""  # no field: only an export sets it, if that lacks an earlier turn
 
     def __post_init__(self) -> None:
         vars(self).setdefault("notes", [])  # a session does not call `__init__`

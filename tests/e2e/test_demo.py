@@ -10,7 +10,7 @@ import pytest
 from agentaudit import AuditClient
 from agentaudit.demo.samples import record_refunds, record_samples
 from agentaudit.testing import capture
-from tests.e2e.visits import get, start_demo, until_ready
+from tests.e2e.visits import get, start_demo
 from tests.policies import ABOVE_PRICE
 from tests.servers import AGENTAUDIT, agentaudit, eventually, free_port, stop
 
@@ -113,8 +113,8 @@ def test_the_base_install_runs_where_a_demo_was_killed(spawn, monkeypatch, no_sa
 
     (tmp_path / "cel_expr_python.py").write_text("raise ImportError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    assert stop(until_ready(spawn("up"))) == 0
-    assert agentaudit("policy", "show").stdout == ""
+    (tmp_path / "none.toml").write_text("# No rules")
+    assert agentaudit("policy", "apply", tmp_path / "none.toml").returncode == 0
 
     demo = start_demo(spawn, monkeypatch)
     [line] = [line for line in demo.output().splitlines() if "without its policy" in line]

@@ -319,6 +319,25 @@ def test_a_finding_that_comes_after_its_window_alerts_once(
     assert check(BRIEF) == ["Alert: Refunds fail", "Resolved: Refunds fail"]
 
 
+def test_a_score_that_comes_after_its_window_alerts_once(
+    both_databases, context, store, work, check
+):
+    text = RULE.replace("failed=true", "finding=poor") + "count = 1"
+    apply_policy(context, "[[rule]]\nname = 'poor'\nwhen = 'run.scores.helpful < 0.5'", "me")
+    assert check(text) == []
+    imported = [{"kind": "score", "name": "helpful", "value": 0, "at": days_ago(1)}]
+    store(*runs("old", 2, created_at=days_ago(2)))
+    store(event("imported", created_at=days_ago(2)) | {"notes": imported})
+    for event_id, value, titles in [
+        ("old-0", 0.9, []),
+        ("old-1", 0.1, ["Alert: Refunds fail"]),
+        ("old-0", 0.8, ["Alert: Refunds fail", "Resolved: Refunds fail"]),
+    ]:
+        AuditClient().score(event_id, "helpful", value)
+        work()
+        assert check(text) == titles
+
+
 @pytest.mark.slow
 def test_an_import_fires_no_alert_for_the_past(store, analyse, check):
     check(BRIEF)

@@ -17,7 +17,10 @@ from agentaudit.cli import main
 from agentaudit.shared.checks import analysis as tracing
 from agentaudit.shared.checks.checks import names_of
 from agentaudit.shared.store.facts import read_whole_facts
+from agentaudit.shared.store.queries import exporting
 from agentaudit.testing import capture
+from agentaudit.worker.removal.remover import Remover
+from agentaudit.worker.removal.selection import Selection
 from tests.events import event, fake_key
 from tests.unit.traces import otlp
 
@@ -148,6 +151,56 @@ def test_check_and_the_worker_agree(seed, engine, work, tmp_path, monkeypatch):
     assert outline(map(json.loads, printed.splitlines())) == stored
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_an_export_that_lacks_turns_gives_no_finding_for_their_lack(
+    both_databases, seed, context, store, analyse, redis_server, tmp_path
+):
+    pick, policy = random.Random(seed), tmp_path / "policy.toml"
+    previous = "[[rule]]\nname = 'unprompted'\nwhen = '!run.previous_answer.contains(\"?\")'\n"
+    policy.write_text(policy_of(*RULES) + previous)
+    run("policy", "apply", policy)
+    turns = [random_turn(pick, number) for number in range(30)]
+    for turn in turns:
+        turn["model_name"] = turn["agent_result"]["model_name"] = pick.choice("aab")
+        if turn["conversation_id"] == "shared":
+            turn["user_id"] = pick.choice(["ann", "bob", ""])
+    store(*turns)
+    for log_id in pick.sample(range(8, 30), 3):
+        with context.engine.connect() as connection:
+            selection = Selection.of_log(connection, log_id)
+        list(Remover(context).remove(selection))
+    analyse()
+
+    def checked(*filters):
+        printed = run(
+            "check", "-", "--json", "--policy", policy, input=run("export", *filters).stdout
+        )
+        return outline(map(json.loads, printed.stdout.splitlines()))
+
+    exported = run("export").stdout
+    stored = stored_outline(context.engine, list(map(json.loads, exported.splitlines())))
+    assert checked() == stored
+    for filters in (["--model", "a"], ["--user", "ann"], ["--scenario", "refunds"], ["-q", "yes"]):
+        for event_id, (findings, _) in checked(*filters).items():
+            assert set(findings) <= set(stored[event_id][0]), filters
+    assert "history_gap" in exported
+    store(*map(json.loads, exported.splitlines()))
+    assert run("export").stdout == exported
+
+
+def test_an_export_that_fails_halfway_fails_the_check(store, redis_server, monkeypatch):
+    def log_json(log):
+        if log.id > 1:
+            raise AuditError("The database is away.")
+        return whole(log)
+
+    store(event("a", answer=""), event("b"))
+    whole = exporting.log_json
+    monkeypatch.setattr(exporting, "log_json", log_json)
+    result = run("check", "-", input=run("export").stdout)
+    assert (result.exit_code, "1 run checked, 0 flagged" in result.stdout) == (1, True)
+
+
 def test_the_order_of_the_records_does_not_matter():
     pick = random.Random(0)
     turns = [random_turn(pick, number) for number in range(40)]
@@ -158,7 +211,8 @@ def test_the_order_of_the_records_does_not_matter():
 def test_only_a_flag_a_named_finding_or_a_refusal_fails():
     failed_call = event(answer="", tool_calls=[{"name": "t", "error": "Timeout"}])
     for text, options, code in [
-        ("", [], 0),
+        ("", [], 1),
+        ("\n", ["--json", "--fail-on", "tool_error"], 1),
         (lines(failed_call, failed_call), [], 0),
         (lines(failed_call), ["--fail-on", "tool_error"], 1),
         (lines(unsourced()), [], 1),
@@ -199,6 +253,7 @@ def test_a_rule_reads_an_evaluation_in_a_file_of_spans(tmp_path):
 
 
 def test_mistakes_are_named():
+    assert not agentaudit.check([]).passes() and "no run" in str(agentaudit.check([]))
     with pytest.raises(AuditError, match=r"events\[1\].*created_at"):
         agentaudit.check([event(), event(created_at="soon")])
     with pytest.raises(AuditError, match="unhelpful"):

@@ -4,7 +4,8 @@ A message holds the rule's name, counts and a link, and never a run's text.
 """
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
+from itertools import takewhile
 from typing import Literal, NamedTuple
 from urllib.parse import urlencode
 
@@ -12,9 +13,13 @@ import sqlalchemy as sa
 
 from agentaudit.shared.access.scope import EVERYTHING
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
+from agentaudit.shared.policy.expressions import expression
+from agentaudit.shared.store.backlog import backlog
+from agentaudit.shared.store.facts import KIND
 from agentaudit.shared.store.integrity.stored import last_checkpoint
+from agentaudit.shared.store.policies import policy_in_force
 from agentaudit.shared.store.queries import Filters, LogReader
-from agentaudit.shared.store.tables import logs, position_of
+from agentaudit.shared.store.tables import logs, position_of, records
 from agentaudit.shared.values import jsontext
 from agentaudit.worker.alerts.config import AlertConfig, AlertRule, Query
 from agentaudit.worker.context import WorkerContext
@@ -27,6 +32,17 @@ _NEED_NO_ANALYSIS = {
     *("since", "until", "status", "failed", "model_name", "tool", "q", "deep"),
     *("scenario_id", "conversation_id", "user_id", "event_id"),
 }
+
+_LATE_SCORES = (  # those of an import are older than their logs' arrival
+    sa.select(records.c.id, logs.c.event_id, logs.c.created_at)
+    .add_columns(
+        sa.exists().where(backlog.c.kind == KIND, backlog.c.log_id == logs.c.id).label("waits")
+    )
+    .join_from(records, logs, logs.c.id == records.c.log_id)
+    .where(records.c.kind == "score", records.c.created_at > logs.c.stored_at)
+    .order_by(records.c.id)
+    .limit(MAX_WINDOWS)
+)
 
 _WORDING = {
     "en": {
@@ -102,6 +118,31 @@ class Checks:
                 return reading, end
             end += step
         return None, end
+
+    def late_scores(
+        self, connection: sa.Connection, rule: AlertRule, after: int
+    ) -> tuple[Reading | None, int]:
+        """Count the windows of runs in which a score, sealed `after` a record, has broken a rule.
+
+        Returns the first that fires, if any, and the record to go on after next time.
+        """
+        query, rules = rule.among | rule.filter, policy_in_force(connection).policy.rules
+        names = [one.name for one in rules if "scores" in expression(one.when).words]
+        names = [name for name in names if name in query.get("finding", names)]
+        last = connection.scalar(sa.select(sa.func.max(records.c.id))) or 0
+        if not (names and query.keys() & {"finding", "flagged"}):
+            return None, last
+        rows = connection.execute(_LATE_SCORES.where(records.c.id.between(after + 1, last))).all()
+        done = list(takewhile(lambda row: not row.waits, rows))
+        if len(done) < len(rows) or len(rows) == MAX_WINDOWS:
+            last = done[-1].id if done else after
+        for row in done:
+            if self._count(connection, query | {"finding": names, "event_id": [row.event_id]}).runs:
+                for end in (row.created_at + timedelta.resolution, row.created_at + rule.window):
+                    reading, _ = self._window(connection, rule, end)
+                    if reading and reading.state == FIRING:
+                        return reading, last
+        return None, last
 
     def _window(
         self, connection: sa.Connection, rule: AlertRule, end: datetime

@@ -26,6 +26,7 @@ from agentaudit.worker.alerts.checks import FIRING, QUIET, Checks, Reading
 from agentaudit.worker.alerts.config import AlertConfig, AlertRule
 from agentaudit.worker.alerts.sending import Receiver
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.derived.backlog import MAX_ID
 from agentaudit.worker.migrations import migrate
 from agentaudit.worker.writer import is_outage
 
@@ -101,7 +102,8 @@ class Watcher:
             self._record(self._checks.dead_letters(queue.dead_letters), now)
 
     def _check_rule(self, rule: AlertRule, now: datetime, stored_until: datetime) -> None:
-        progress = f"undecided:{rule.name}"  # its time is the end of the first such window
+        # Its time is the end of the first such window, and its state the last score looked at.
+        progress = f"undecided:{rule.name}"
         with self._engine.connect() as connection:
             query = sa.select(states).where(states.c.alert.in_([rule.key, progress]))
             rows = {row.alert: row for row in connection.execute(query)}
@@ -109,13 +111,15 @@ class Watcher:
             end = min(rows[progress].changed_at, now) if progress in rows else stored_until
             if last:  # what came before its last message has been told
                 end = max(end, min(last.changed_at, now))
-            reading = self._checks.rule(connection, rule, now)
+            seen = int((progress in rows and rows[progress].state) or MAX_ID - 1)
+            late, seen = self._checks.late_scores(connection, rule, seen)
+            reading = late or self._checks.rule(connection, rule, now)
             if not any(one and one.state == FIRING for one in (last, reading)):
                 missed, end = self._checks.look_back(connection, rule, end, stored_until)
                 reading = missed or reading
         self._record(reading, now)
         with write_transaction(self._engine) as connection:
-            _set_state(connection, progress, QUIET, end)
+            _set_state(connection, progress, str(seen), end)
 
     def _record(self, reading: Reading | None, at: datetime) -> None:
         """If the state is new, keep it and queue its message for each receiver."""

@@ -20,7 +20,6 @@ from agentaudit.shared.checks.checks import (
 )
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
-from agentaudit.shared.policy.expressions import environment
 from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.runs.event import INTERRUPTED, is_failure
 from agentaudit.shared.runs.run import COLUMNS, INSTRUCTIONS_KEYS, Run
@@ -85,8 +84,7 @@ class LogAnalysis(DerivedKind[Facts]):
         """Logs wait while the policy cannot be used, so that none passes for checked."""
         applied = policy_in_force(connection, TrustedKeys.read_or_empty(settings.public_key_path))
         try:
-            if applied.policy != NO_POLICY:
-                environment()
+            applied.policy.require_library()
         except SetupError as error:
             return str(error)
         return applied.fault

@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from agentaudit.shared.files.tables import escape_cell
+from agentaudit.shared.runs.conversation import GAP_KEY
 from agentaudit.shared.store.queries.actions import ActionItem
 from agentaudit.shared.store.tables import AgentAuditLog
 from agentaudit.shared.values import jsontext
@@ -25,7 +26,8 @@ class Format(NamedTuple):
 
 
 def log_json(log: AgentAuditLog) -> bytes:
-    return jsontext.dump_bytes({name: getattr(log, name) for name in _NAMES})
+    names = [*_NAMES, GAP_KEY] if log.history_gap else _NAMES
+    return jsontext.dump_bytes({name: getattr(log, name) for name in names})
 
 
 def _json_lines(logs: Iterable[AgentAuditLog], zone: tzinfo) -> Iterator[bytes]:

@@ -12,7 +12,7 @@ from agentaudit.shared.access.scope import Scope
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.runs.conversation import Conversation
 from agentaudit.shared.runs.run import Run
-from agentaudit.shared.store.conversations import read_conversation
+from agentaudit.shared.store.conversations import mark_gaps, read_conversation
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.queries.actions import ActionItem, action_page
 from agentaudit.shared.store.queries.choices import (
@@ -182,16 +182,20 @@ class LogReader:
         log in hand, so a slow download holds up neither the worker nor an erasure.
         """
         last_id, start = self._last_id(), None
+        matched = bytearray(last_id + 1)  # by id
         while True:
             found, stopped_at = self._find(filters, _EXPORT_STEP, start, newer=True)
+            for log_id in (one % 2**ID_BITS for one in found):
+                matched[log_id if log_id <= last_id else 0] = 1
             for batch in read_batches(self._connection, LOG_COLUMNS, found):
                 positions = [row[-1] for row in batch]
                 states = self._check(positions)
                 assessments = read_assessments(self._connection, positions)
                 notes = notes_as_json(self._connection, self._keys, states)
-                self._connection.rollback()
                 # One that has no state was just erased.
                 kept = [log for log in map(log_of, batch) if log.id <= last_id and log.id in states]
+                mark_gaps(self._connection, kept, lambda one: one <= last_id and matched[one] == 1)
+                self._connection.rollback()
                 self._before_export([log.id for log in kept])
                 for log in kept:
                     log.integrity, log.notes = states[log.id], notes[log.id]

@@ -14,7 +14,7 @@ from agentaudit.cli.common import progress_bar
 from agentaudit.cli.reading import file_options, read_events
 from agentaudit.shared.checks.checks import finding_names
 from agentaudit.shared.checks.policy_file import read_policy
-from agentaudit.shared.checks.report import Report
+from agentaudit.shared.checks.report import NO_RUNS, Report
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.files import Options
 from agentaudit.shared.policy.model import NO_POLICY
@@ -46,7 +46,7 @@ def check(
     """Show the findings of the runs in FILES (- is standard input). It stores nothing.
 
     It reads what `send` reads, up to 1 GiB of runs, and needs no server. Exits with 1 if a run is
-    flagged or a record cannot be read.
+    flagged, a record cannot be read, or there is no run.
     """
     policy = read_policy(policy_path) if policy_path is not None else NO_POLICY
     if not set(fail_on) <= set(names := finding_names(policy)):
@@ -59,22 +59,20 @@ def check(
         gc.freeze()  # parsing sets off collections, which need not walk what the imports made
         checker.add(read_events(files, settings, options, tally))
         with progress_bar("Checking", len(checker.sources)) as bar:
-            for run in checker.check():
-                checker.report.append(run)
-                bar.update(1)
+            checker.check(bar.update)
     report = checker.report
+    if tally["refused"]:  # each was named on standard error
+        report.refused.append(f"Records that could not be read: {tally['refused']:,}.")
     if as_json:
         _print_json(report)
     else:
-        if tally["refused"]:  # each was named on standard error
-            report.refused.append(f"Records that could not be read: {tally['refused']:,}.")
         click.echo(report.describe(*fail_on).encode(sys.stdout.encoding, "backslashreplace"))
-    raise SystemExit(int(bool(tally["refused"]) or not report.passes(*fail_on)))
+    raise SystemExit(int(not report.passes(*fail_on)))
 
 
 def _print_json(report: Report) -> None:
     for run in report:
         line = json.dumps(run, ensure_ascii=False)
         click.echo((line if line.isprintable() else json.dumps(run)).encode())
-    for refusal in report.refused:
+    for refusal in report.refused if report else [NO_RUNS]:
         click.echo(refusal, err=True)

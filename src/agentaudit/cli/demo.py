@@ -21,15 +21,17 @@ from agentaudit.demo.model import Model
 from agentaudit.demo.samples import record_refunds, record_samples
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.policy.expressions import environment
+from agentaudit.shared.store.policies import policy_in_force
 from agentaudit.shared.system.disk import create_once
 from agentaudit.shared.system.settings import Settings
 from agentaudit.stack.ports import is_listening, listen, pages_url_of, url_of
 from agentaudit.stack.running import running_stack
 from agentaudit.stack.supervisor import Program, our_command
 from agentaudit.worker.context import open_context
-from agentaudit.worker.policies import DEMO, apply_policy
+from agentaudit.worker.policies import apply_policy
 
 LAST_PORT = 65535
+AUTHOR = "agentaudit demo"  # of its policy
 
 
 @click.command()
@@ -80,18 +82,22 @@ def _demo_policy(settings: Settings) -> Iterator[None]:
         click.echo(f"The demo runs without its policy. {cause}")
         yield
         return
-    with open_context() as context:
-        apply_policy(context, "", DEMO)  # what a killed demo left
-        text = files("agentaudit.demo").joinpath("policy.toml").read_text("utf-8")
-        if apply_policy(context, text, DEMO) is None:
-            click.echo(
-                "The demo runs without its policy, to keep yours. Try another AUDIT_DATA_DIR."
-            )
+    if not _replace_own_policy(files("agentaudit.demo").joinpath("policy.toml").read_text("utf-8")):
+        click.echo("The demo runs without its policy, to keep yours. Try another AUDIT_DATA_DIR.")
     try:
         yield
     finally:
-        with open_context() as context:
-            apply_policy(context, "", DEMO)
+        _replace_own_policy("")
+
+
+def _replace_own_policy(text: str) -> bool:
+    """Apply a policy, unless that would replace a person's."""
+    with open_context() as context:
+        with context.engine.connect() as connection:
+            before = policy_in_force(connection)
+        if is_own := before.by == AUTHOR or not before.number:
+            apply_policy(context, text, AUTHOR)
+    return is_own
 
 
 def _serve_chat(

@@ -1,7 +1,7 @@
 """`export`: the logs that meet the list's filters, in flat memory."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import urlencode
@@ -24,7 +24,6 @@ from agentaudit.shared.store.facts import META
 from agentaudit.shared.store.installation import key_for
 from agentaudit.shared.store.queries import FilterError, Filters, LogReader
 from agentaudit.shared.store.queries.exporting import FORMATS
-from agentaudit.shared.store.tables import AgentAuditLog
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker.agreement import redis_traits, require_agreement
 
@@ -97,17 +96,36 @@ def export(format_name: str, output: Path, own_settings: bool, **query: Any) -> 
         key = key_for(connection, VOUCHING)
         access = AccessRecorder(Outbox(settings, min_timeout=2), name, "command", key)
         reader = LogReader(connection, EVERYTHING, keys, access.record_export)
-        logs = _with_progress(reader.stream(filters), file)
-        file.writelines(FORMATS[format_name].write(logs, filters.zone))
+        hidden = file.isatty() or not sys.stderr.isatty()
+        with click.progressbar(
+            reader.stream(filters),
+            label="Exporting",
+            show_pos=True,
+            file=sys.stderr,
+            hidden=hidden,
+            update_min_steps=100,
+        ) as logs:
+            _write(file, FORMATS[format_name].write(logs, filters.zone))
 
 
 def _download(settings: Settings, query: dict[str, Any], output: Path) -> None:
     route = f"/export?{urlencode(query, doseq=True)}"
     try:
         with open_output(output) as file:
-            file.writelines(HttpTransport(settings).download(route, MAX_SILENCE_SECONDS))
+            _write(file, HttpTransport(settings).download(route, MAX_SILENCE_SECONDS))
     except TransportError as error:
         raise AuditError(f"The export from AUDIT_SERVER_URL failed. {error}") from None
+
+
+def _write(file: IO[bytes], pieces: Iterable[bytes]) -> None:
+    """A pipe's reader never sees our exit code, so what is cut short ends in a broken line."""
+    written = 0
+    try:
+        for piece in pieces:
+            written += file.write(piece)
+    except Exception:
+        file.write(b"{The export failed here.\n" if written else b"")
+        raise
 
 
 def _read_filters(query: dict[str, Any]) -> Filters:
@@ -122,11 +140,3 @@ def _read_filters(query: dict[str, Any]) -> Filters:
     except FilterError as error:
         option = OPTIONS[error.parameter.partition(".")[0]][0]
         raise AuditError(f"{option}: {error.cause}") from None
-
-
-def _with_progress(logs: Iterable[AgentAuditLog], file: IO[bytes]) -> Iterator[AgentAuditLog]:
-    hidden = file.isatty() or not sys.stderr.isatty()
-    with click.progressbar(
-        logs, label="Exporting", show_pos=True, file=sys.stderr, hidden=hidden, update_min_steps=100
-    ) as counted:
-        yield from counted

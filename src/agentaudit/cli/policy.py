@@ -11,7 +11,7 @@ from agentaudit.shared.checks.policy_file import check_policy, read_policy_text
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.policy.model import Policy, fits
-from agentaudit.shared.store.policies import applied_policy, policy_numbers, tool_names
+from agentaudit.shared.store.policies import applied_policies, tool_names
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.values.text import printable
 from agentaudit.worker.agreement import redaction_traits, require_agreement
@@ -50,8 +50,8 @@ def show(number: int | None) -> None:
     settings = Settings.load()
     keys = TrustedKeys.read_or_empty(settings.public_key_path)
     with read_snapshot(settings) as connection:
-        applied = {one: applied_policy(connection, one, keys) for one in policy_numbers(connection)}
-    for one in applied.values():
+        applied = {one.number: one for one in applied_policies(connection, keys)}
+    for one in reversed(applied.values()):
         said = f"Policy {one.number} was applied at {one.at:%Y-%m-%dT%H:%M:%SZ} by {one.by}."
         click.echo(f"Policy {one.number} is changed." if one.changed else printable(said), err=True)
     if number is not None and number not in applied:

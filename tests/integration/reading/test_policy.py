@@ -55,6 +55,10 @@ def ruling(when, *calls, tools=("refund",), **fields):
         "size(run.scores) == 0 && run.previous_answer == '' && run.chunks == []",
         "!has(call.arguments.x) && call.arguments.?x.orValue(1) == 1 && !call.confirmed",
         "cel.bind(n, call.arguments.amount, math.abs(-n) == 10) && 'A'.lowerAscii() == 'a'",
+        "calls[0].arguments.amount % 2 == 0.1 && math.ceil(call.arguments.amount * 0.5) == 5",
+        "!(call in calls) && !calls.exists(c, c == call) && calls[0] != calls[1]",
+        "calls[0] != calls[1]",
+        "['refund'].exists(type, calls.exists(c, c.name == type))",
     ],
 )
 def test_an_expression_means_what_it_seems_to(when):
@@ -77,6 +81,7 @@ def test_a_rule_is_kept_broken_or_not_checked():
     assert ruling("call.arguments.amount", refund(1)) == "error"
     assert ruling("call.arguments.amount > 1", refund(2, order_id=10**30)) == "broken"
     assert ruling("size(calls) == 2", ORDER, refund(1), tools=()) == "broken"
+    assert ruling("calls.exists(call, call.name == 'refund')", refund(1), tools=()) == "broken"
 
 
 @pytest.mark.parametrize(
@@ -138,6 +143,7 @@ def test_an_amount_is_worked_out_for_each_call():
         (rule("run.anwser == ''"), "line 9: when: `run` has no `anwser`"),
         (rule("calls.exists(c, c.tool == 'a')"), "line 9: when: `c` has no `tool`"),
         (rule("call.name == 'a'", tools=()), "line 9: when: a rule has a `call` only if"),
+        (rule("call.outcome != 'success'"), "line 9: when: `outcome` is never `success`, but done"),
         (rule("size(calls)"), "line 9: when: gives int, not bool"),
         (rule("run.answer.matches('(')"), "line 9: when: invalid regular expression"),
     ],
@@ -195,7 +201,8 @@ def test_a_policy_is_shown_as_applied_and_a_tool_that_no_log_has_is_pointed_out(
     text = ABOVE_PRICE + '[tools."get_*"]\ntrusted = true\n[tools.refunds]\nconfirm = true\n'
     assert apply(text).stderr == "Warning: no log has a call to refunds. Did you mean refund?\n"
     assert "already" in apply(text).stdout
-    apply(ABOVE_PRICE)
+    store(turn("b"))
+    assert apply(ABOVE_PRICE).stdout.startswith("Policy 2 is in force.")
     assert command("policy", "show").stdout == ABOVE_PRICE
     assert command("policy", "show", "1").stdout == text
     assert command("verify").exit_code == 0
@@ -215,7 +222,7 @@ def test_an_edited_policy_does_not_pass_for_the_sealed_one(
     shown = command("policy", "show")
     assert (shown.exit_code, shown.stdout) == (1, "")
     store(turn("a", ORDER, refund(50)))
-    assert "Policy 1 was changed" in analyse().obstacle
+    assert "Policy 2 was changed" in analyse().obstacle
     assert [one.findings for one in reader.page(Filters()).items] == [None]
     apply(ABOVE_PRICE)
     analyse()
