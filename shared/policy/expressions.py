@@ -106,25 +106,24 @@ class Expression:
         self.text = text
         self.code = _NOT_CODE.sub(_blanked, text)
         """The text with its strings and comments blanked, each character in its place."""
-        self._variables = re.findall(_LOOP, self.code)
-        of_calls = re.findall(rf"\bcalls\s*{_LOOP}", self.code)
-        whole = _NAME % "|".join(("call", *of_calls)) + r"|\bcalls\s*\[[^]]*]"
-        compared = rf"({whole})\s*([=!]=|in\b)|[=!]=\s*({whole})(?!\s*[.[])"  # as in `c == call`
-        self._read = text + " ".join(("", *FIELDS["call"])) * bool(re.search(compared, self.code))
-        self.words = frozenset(re.findall(r"\w+", self._read))
-        """A field that is not among them need not be worked out."""
+        variables, of_calls = (re.findall(one, self.code) for one in (_LOOP, rf"\bcalls\s*{_LOOP}"))
         self._fields = FIELDS | {
-            name: FIELDS["call"]
-            for name in of_calls
-            if of_calls.count(name) == self._variables.count(name)
+            one: FIELDS["call"] for one in of_calls if of_calls.count(one) == variables.count(one)
         }
+        self._names_own_call = "call" in variables  # as `calls.exists(call, …)` does
+        whole = _NAME % "|".join(("call", *of_calls)) + r"|\bcalls\s*\[[^]]*]"
+        if re.search(rf"({whole})\s*([=!]=|in\b)|[=!]=\s*({whole})(?!\s*[.[])", self.code):
+            text = " ".join((text, *FIELDS["call"]))  # `c == call` reads every field
+        self._mentions = text
+        self.words = frozenset(re.findall(r"\w+", text))
+        """A field that is not among them need not be worked out."""
 
     def check(self, gives: tuple[str, ...], *, has_call: bool = True) -> None:
         """Raise ExpressionError for a mistake that shows without any run."""
         _compile(self.text, disable_check=True)  # so that a syntax error names the user's own text
         if (found := self._program.return_type().name()) not in (*gives, "DYN"):
             raise ExpressionError(f"gives {found.lower()}, not {' or '.join(gives).lower()}")
-        for start, cause in self._mistakes(has_call or "call" in self._variables):
+        for start, cause in self._mistakes(has_call or self._names_own_call):
             raise ExpressionError(cause, self.code.count("\n", 0, start) + 1)
 
     def _mistakes(self, has_call: bool) -> Iterator[tuple[int, str]]:
@@ -169,7 +168,7 @@ class Expression:
 
     def keys_read(self, field: str) -> frozenset[str] | None:
         """Return the keys that it reads of a field, or None if it may read the whole."""
-        keys = re.findall(rf"\b{field}\b(?:\.(\w+)\b(?!\s*\())?", self._read)
+        keys = re.findall(rf"\b{field}\b(?:\.(\w+)\b(?!\s*\())?", self._mentions)
         return frozenset(keys) if all(keys) else None
 
     def may_need(self, call: Json, deadline: float) -> bool:

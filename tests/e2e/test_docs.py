@@ -106,4 +106,4 @@ def test_the_example_expressions_are_accepted():
     table = text_of("docs/policy.md").partition("| To find |")[2].partition("\n\n")[0]
     examples = re.findall(r"\| `(.{10,})` \|$", table.replace("\\|", "|"), re.MULTILINE)
     rules = "".join(rule(when, f"r{number}") for number, when in enumerate(examples))
-    assert len(check_policy(rules, "policy.md").rules) == 4
+    assert len(check_policy(rules, "policy.md").rules) == 5

@@ -93,10 +93,6 @@ class Checks:
         self._words = _WORDING[config.language]
         self._list_url = f"{pages_url.rstrip('/')}/audit/"
 
-    def rule(self, connection: sa.Connection, rule: AlertRule, now: datetime) -> Reading | None:
-        """Count the window's runs. Returns None if too few could be counted to tell."""
-        return self._window(connection, rule, now)[0]
-
     def look_back(
         self, connection: sa.Connection, rule: AlertRule, end: datetime, stored_until: datetime
     ) -> tuple[Reading | None, datetime]:
@@ -113,15 +109,15 @@ class Checks:
             end = max(end, min(connection.scalar(times) or last, last))  # past the empty ones
             if end >= last:
                 break
-            reading, awaits_analysis = self._window(connection, rule, end)
+            reading, awaits_analysis = self.window(connection, rule, end)
             if awaits_analysis or (reading and reading.state == FIRING):
                 return reading, end
             end += step
         return None, end
 
     def late_scores(
-        self, connection: sa.Connection, rule: AlertRule, after: int
-    ) -> tuple[Reading | None, int]:
+        self, connection: sa.Connection, rule: AlertRule, after: str
+    ) -> tuple[Reading | None, str]:
         """Count the windows of runs in which a score, sealed `after` a record, has broken a rule.
 
         Returns the first that fires, if any, and the record to go on after next time.
@@ -130,21 +126,23 @@ class Checks:
         names = [one.name for one in rules if "scores" in expression(one.when).words]
         names = [name for name in names if name in query.get("finding", names)]
         last = connection.scalar(sa.select(sa.func.max(records.c.id))) or 0
-        if not (names and query.keys() & {"finding", "flagged"}):
-            return None, last
-        rows = connection.execute(_LATE_SCORES.where(records.c.id.between(after + 1, last))).all()
+        if not (after and names and query.keys() & {"finding", "flagged"}):
+            return None, str(last)
+        rows = connection.execute(
+            _LATE_SCORES.where(records.c.id.between(int(after) + 1, last))
+        ).all()
         done = list(takewhile(lambda row: not row.waits, rows))
         if len(done) < len(rows) or len(rows) == MAX_WINDOWS:
             last = done[-1].id if done else after
         for row in done:
             if self._count(connection, query | {"finding": names, "event_id": [row.event_id]}).runs:
                 for end in (row.created_at + timedelta.resolution, row.created_at + rule.window):
-                    reading, _ = self._window(connection, rule, end)
+                    reading, _ = self.window(connection, rule, end)
                     if reading and reading.state == FIRING:
-                        return reading, last
-        return None, last
+                        return reading, str(last)
+        return None, str(last)
 
-    def _window(
+    def window(
         self, connection: sa.Connection, rule: AlertRule, end: datetime
     ) -> tuple[Reading | None, bool]:
         """Return a window's reading and, if there is none, whether analysis may bring one."""

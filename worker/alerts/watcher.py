@@ -26,7 +26,6 @@ from agentaudit.worker.alerts.checks import FIRING, QUIET, Checks, Reading
 from agentaudit.worker.alerts.config import AlertConfig, AlertRule
 from agentaudit.worker.alerts.sending import Receiver
 from agentaudit.worker.context import WorkerContext
-from agentaudit.worker.derived.backlog import MAX_ID
 from agentaudit.worker.migrations import migrate
 from agentaudit.worker.writer import is_outage
 
@@ -111,15 +110,15 @@ class Watcher:
             end = min(rows[progress].changed_at, now) if progress in rows else stored_until
             if last:  # what came before its last message has been told
                 end = max(end, min(last.changed_at, now))
-            seen = int((progress in rows and rows[progress].state) or MAX_ID - 1)
-            late, seen = self._checks.late_scores(connection, rule, seen)
-            reading = late or self._checks.rule(connection, rule, now)
+            after = rows[progress].state if progress in rows else ""
+            late, seen = self._checks.late_scores(connection, rule, after)
+            reading = late or self._checks.window(connection, rule, now)[0]
             if not any(one and one.state == FIRING for one in (last, reading)):
                 missed, end = self._checks.look_back(connection, rule, end, stored_until)
                 reading = missed or reading
         self._record(reading, now)
         with write_transaction(self._engine) as connection:
-            _set_state(connection, progress, str(seen), end)
+            _set_state(connection, progress, seen, end)
 
     def _record(self, reading: Reading | None, at: datetime) -> None:
         """If the state is new, keep it and queue its message for each receiver."""

@@ -182,11 +182,12 @@ class LogReader:
         log in hand, so a slow download holds up neither the worker nor an erasure.
         """
         last_id, start = self._last_id(), None
-        matched = bytearray(last_id + 1)  # by id
+        matched = bytearray(last_id + 1)  # a set of ids would take far more memory
         while True:
             found, stopped_at = self._find(filters, _EXPORT_STEP, start, newer=True)
             for log_id in (one % 2**ID_BITS for one in found):
-                matched[log_id if log_id <= last_id else 0] = 1
+                if log_id <= last_id:
+                    matched[log_id] = 1
             for batch in read_batches(self._connection, LOG_COLUMNS, found):
                 positions = [row[-1] for row in batch]
                 states = self._check(positions)

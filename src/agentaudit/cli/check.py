@@ -57,6 +57,7 @@ def check(
     with closing(Checker(settings, policy)) as checker:
         options = Options(checker.context.redactor, scenario, fields, encoding)
         gc.freeze()  # parsing sets off collections, which need not walk what the imports made
+        gc.set_threshold(50_000)  # they took a tenth of the time
         checker.add(read_events(files, settings, options, tally))
         with progress_bar("Checking", len(checker.sources)) as bar:
             checker.check(bar.update)
