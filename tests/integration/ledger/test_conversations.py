@@ -96,6 +96,7 @@ def test_each_turn_reads_a_bounded_number_of_earlier_ones(store, analyse, monkey
 
 
 def test_a_conversation_sent_backwards_is_checked_at_most_twice(store, analyse):
+    analyse()  # as a worker that has started, or the search index is rebuilt and counted too
     store(*small_talk(reversed(range(450))))
     assert analyse().built <= 2 * 450
 
