@@ -80,11 +80,9 @@ class LiveRun:
 
     def report(self, start: datetime, call: Json) -> Json:
         """Put a call on a disk, in a run that is interrupted until it ends. Return it redacted."""
-        client = self._client
+        client, unended = self._client, {"agent_result": {"status": INTERRUPTED}}
         with self._lock:
-            header = self._header or client.take(
-                {**self.fields, "agent_result": {"status": INTERRUPTED}}
-            )
+            header = self._header or client.take(self.fields | unended)
             piece = shielded(lambda: client.intake.with_call(header, call))
             if not self._header:
                 is_small = size_of(header) <= MAX_REPEATED_BYTES

@@ -55,6 +55,7 @@ def test_the_page_of_a_stopped_turn_says_who_stopped_it(send):
     send([*CLAUDE_TURN[:4], user(9, "[Request interrupted by user]")])
     page = create_app().test_client().get("/audit/1/").text
     assert "<strong>The person stopped this turn." in page and "had not come" not in page
+    assert "reported an error" not in page
 
 
 def test_a_forks_copy_adds_nothing(send):
