@@ -102,8 +102,9 @@ class Calculator:
         values: dict[int, Value] = {}
         for match in self._matches:
             claim = match.claim
-            for term, holders in match.holders.items():
-                holders = holders or self._corpus.holding(term)[: len(term.needs[0]) == 2]
+            for term in claim.figures:
+                is_enough = claim.stance == "chats" or len(term.needs[0]) == 2
+                holders = match.holders.get(term) or self._corpus.holding(term)[:is_enough]
                 if holders and term.figure and term.sort == "number":
                     # Two gift cards may each hold 250, but a payment and its refund differ.
                     used = {value.parts[0][1] for value in values.values()}
@@ -142,6 +143,21 @@ class Calculator:
             )
         yield from totals if term.is_money or _ADDING.search(text) else ()
         yield from (value for value in self._recall(figure) if value.unit in units)
+        if (
+            term.is_money and figure.value % 1 and _SUBTRACTING.search(text)
+        ):  # cents seldom coincide
+            yield from (one for value in _nearest(like, here)[:2] for one in self._changes(value))
+
+    def _changes(self, value: Value) -> Iterator[Value]:
+        """Yield how a price differs from those that other results give for the same product."""
+        own = value.parts[0][1]
+        if len(value.parts) == 1 and isinstance(own, Passage) and own.record:
+            ids = {key for key in own.record.identity if not key[0].isalpha() and len(key) > 6}
+            for field in self._corpus.fields[own.name][:MAX_HOLDERS]:
+                is_peer = field.document is not own.document and len(field.figures) == 1
+                if is_peer and field.record and not ids.isdisjoint(field.record.values):
+                    pair = value, _value(field.figures[0], field)
+                    yield _join("−", sorted(pair, key=lambda one: -one.value))
 
     def _totals(self, match: Match, units: set[str]) -> Iterator[Value]:
         """Yield the sum of a field over the records of a list that the answer is about."""

@@ -19,18 +19,19 @@ PLACEHOLDER = (
 # Placeholders, the targets of links, tags, and the numbers of options and steps.
 _NOT_WORDING = re.compile(
     rf"{PLACEHOLDER}|(?<=\])\([^()\s]{{1,2000}}\)|</?[a-z]{{1,10}}\d? ?/?>"
-    r"|data:[\w/+.-]{1,60};base64,[\w+/=]*"
+    r"|data:[\w/+.-]{1,60};base64,[\w+/=]*|\bHTTP/\d(?:\.\d)?|(?<=\*\*)\d\d?(?=\. )"
     r"|(?i:\b(?:option|step|passenger|flight|leg|segment|reservation) #?\d\b(?![.,]\d))"
     r"|(?:^|(?<=[:;：；]))[(（]?\d[)）]|(?<=[A-Za-z] )\d(?=\**:\D)"
     r"|(?:方案|步骤|选项) ?\d(?!\d)"
 )
-_MAY_HOLD_MARKUP = re.compile(r"[\[<]|;base64|\d(?<![\d.:]\d)(?![\d]|[.:]\d)")
+_MAY_HOLD_MARKUP = re.compile(r"[\[<]|;base64|HTTP/|\d(?<![\d.:]\d)(?![\d]|[.:]\d)")
 _BIBLIOGRAPHY = re.compile(r"(?i:sources?|references?|来源|参考资料)[:：]")
 _LIST_WANTED = re.compile(
     r"(?:provide|need|know|tell|share|提供|告诉|告知)[^:：]{0,150}[:：?？][\s*_]*$"
 )
 _NARRATION = re.compile(
-    r"(?:I|We)(?:'ve| have)? (?:\w+ly )?(?:found|located|retrieved|checked) (?:your|the details)"
+    r"(?:I|We)(?:'ve| have)? (?:\w+ly )?"
+    r"(?:found|located|retrieved|checked|verified) (?:your|the details)"
 )
 _CLAUSE = re.compile(r"(?:[^,，;；—:：]+|(?<=\d)[,:](?=\d))+")
 _TURN = re.compile(r"\b(?:but|that|however)\b|但|不过")
@@ -38,9 +39,9 @@ _OPENING = re.compile(r"[\W_]*(?:(?:and|but|so|then|also|now|or|otherwise|howeve
 _PREAMBLE = re.compile(r"(?:if|to|once|before|in order|for|when|should)\b|如|若|为了")
 _ADDRESSEE = re.compile(r"(?:[a-z]+\.?\b ?){1,2}\W*$")
 _LOWER_CASE = str.maketrans(ascii_uppercase, ascii_lowercase)  # it keeps every offset
-_GLOSS = re.compile(  # Houston (IAH), or IAH (Houston): the code is what a source has
+_GLOSS = re.compile(  # Houston (IAH), IAH (Houston), ending in 1234: a source has only the code
     r"(?:[A-Z][\w.']{0,20}[ -]){1,6}(?=\([A-Z]{3}\))"
-    r"|(?<=\b[A-Z]{3} \()(?:[A-Z][\w.']{0,20}[ )]){1,4}"
+    r"|(?<=\b[A-Z]{3} \()(?:[A-Z][\w.']{0,20}[ )]){1,4}|ending(?= (?:in|with) \W*\d)"
 )
 _LABEL = re.compile(r"[^:：\d]{1,30}[:：](?=.*\w)")  # Trip type: one-way
 _BUT = re.compile(r"\bbut\b|[:：但]")
@@ -53,6 +54,7 @@ _COURTESY = lexicon.pattern("courtesies")
 _FRAMING = lexicon.pattern("framing")
 _ABOUT_ANSWER = lexicon.pattern("about_answer")
 _FAILING = lexicon.pattern("failing")
+_OUTCOME = lexicon.pattern("outcomes")
 _TENTATIVE = lexicon.pattern("tentative")
 
 
@@ -107,6 +109,10 @@ class Claim:
         return bool(_FAILING.search(self.text.lower()))
 
     @cached_property
+    def reports_outcome(self) -> bool:
+        return self.is_short and not self.is_tentative and bool(_OUTCOME.search(self.text.lower()))
+
+    @cached_property
     def is_tentative(self) -> bool:
         return bool(_TENTATIVE.search(f" {self.text.lower()}"))
 
@@ -159,7 +165,7 @@ def _only_wording(text: str, lower: str, marks: list[Mark]) -> str:
 
 
 def _lighten_glosses(text: str, terms: list[Term]) -> None:
-    for gloss in _GLOSS.finditer(text) if "(" in text else ():
+    for gloss in _GLOSS.finditer(text) if "(" in text or "ending" in text else ():
         for term in terms:
             if gloss.start() <= term.start < gloss.end() and term.kind in ("name", "word"):
                 term.kind = "light"

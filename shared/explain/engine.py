@@ -24,6 +24,7 @@ from agentaudit.shared.explain.figures import Figure
 from agentaudit.shared.explain.matching import Corpus, Match, Thread, find_match
 from agentaudit.shared.explain.passages import Document, Passage, read_passages, unread_copies
 from agentaudit.shared.explain.recall import EarlierTurns, TurnIndex
+from agentaudit.shared.explain.remarks import Remarks
 from agentaudit.shared.explain.results import Attribution, Citation, Sentence
 from agentaudit.shared.explain.sentences import Piece, shortened, split_answer
 from agentaudit.shared.explain.terms import WORD
@@ -85,7 +86,8 @@ def explain_run(answer: str, run: Run, earlier: EarlierTurns) -> Attribution:
     failures = Failures([one for one in needed if one.order[0] >= earlier.first_recent])
     matches = list(_matches(claims, corpus))
     calculator = _EarlierAnswers(turns, passages).calculator(matches, corpus, len(earlier))
-    sentences = list(_sentences(assess(matches, corpus, failures, calculator), len(run.chunks)))
+    assessments = assess(matches, corpus, failures, calculator, Remarks(documents))
+    sentences = list(_sentences(assessments, len(run.chunks)))
     if not (complete and is_whole):
         sentences = list(map(_in_doubt, sentences))
     if answer[unread:].strip():

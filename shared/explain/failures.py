@@ -56,6 +56,13 @@ class Failures:
         is_vague = claim.is_short and not any(term.is_money for term in clause)
         return is_named or (is_vague and error.place.turn is None and not later)
 
+    def carried_out(self, claim: Claim) -> int:
+        """Return the words such as "submitted", if the claim names what a call of this turn did."""
+        terms = [term for term in claim.terms if term.needs[0] in _FINISHING and not term.denied]
+        own = (call for call in self._done if terms and call.place.turn is None)
+        verbs = (read_name(call.topic.split("_")[0]).keys - lexicon.LIGHT for call in own)
+        return sum(t.bits for t in terms) if any(verb & claim.keys for verb in verbs) else 0
+
     def admitted(self, claim: Claim) -> Document | None:
         """Return this turn's last error, if the claim says that something failed."""
         own = (error for error in self._errors if error.place.turn is None)

@@ -67,7 +67,7 @@ _BACKWARDS = re.compile(
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF10, 0xFF5B) if chr(code).isalnum()}
 _HAS_FULL_WIDTH = re.compile("[０-９Ａ-Ｚａ-ｚ]")
 _SEASON = re.compile(r"[12]\d{3}[-–/]")
-_JARGON = re.compile(r"[a-z]{1,8}\d{1,2}[a-z]?")  # h1, utf8 and e2e are words
+_JARGON = re.compile(r"[a-z]{1,8}\d{1,2}[a-z]?|[A-Z]+(?:v\d|\ds)")  # h1, e2e and IPv6 are words
 _EPOCH = re.compile(r"1\d{9}(?:\d{3})?")
 
 Found = re.Match[str]

@@ -278,6 +278,8 @@ def _field(
     doc: Document, span: tuple[int, int], value: str, record: DataRecord, name: Name
 ) -> Passage:
     keys, figures, flag = _read_value(value)
+    if value == "none":  # "backlight": "none" is an answer, unlike Python's None
+        flag = "no"
     record.values |= keys
     label = _union(name.keys, record.name.keys)
     passage = Passage(doc, span[0], span[1], keys, figures, label, record, name, flag)

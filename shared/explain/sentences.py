@@ -15,7 +15,7 @@ _MARKER = re.compile(
     r"(?:\d{1,2}(?:[.)] |[.、．）](?!\d))|[(（]\d{1,2}[)）]|[一二三四五六七八九十]、)?[ \t]*"
 )
 _TABLE_RULE = re.compile(r"\r?\n[ \t|:]*-[-: \t]*\|[-|: \t]*(?:\r?\n|$)")
-_BOLD_LINE = re.compile(r"\*\*[^*.。]+\*\*[:：]?")
+_BOLD_LINE = re.compile(r"\*\*(?:\d\d?\. )?[^*.。]+\*\*[:：]?")
 _CLOSERS = "[\"'”’)）」』*_]*"
 _ABBREVIATIONS = (
     "Mr Mrs Ms Dr Prof St Mt Jr Sr Gen Lt Col Capt Sgt Rev Sen Gov Rep Inc Ltd Co Corp Bros vs v"
@@ -33,7 +33,7 @@ def _after(words: str) -> str:
 _END = re.compile(
     rf"[.!?。！？](?:(?<=[。！？])[。！？]*+(?![^《》\n]{{0,30}}》)[”’)）」』]*+(?:\*\*(?=\s|$))?+"
     rf"|(?<=[!?])(?=[\u3400-\u9fff])|(?<=[.!?])[.!?]{{0,5}}+{_CLOSERS}(?=\s|$|{MARK})(?!\s+[a-z])"
-    rf"(?:(?<=[a-z]{{7}}\.)|(?!(?<=\b(?<![\d-])[A-Z]\.)|{_after(_ABBREVIATIONS)}"
+    rf"(?:(?<=[a-z]{{7}}\.)|(?!(?<=\b(?<![\d-])[A-Z]\.)|(?<=\*\*\d\.)|{_after(_ABBREVIATIONS)}"
     rf"|(?= \d)(?:{_after(_BEFORE_NUMBER)}))))(?: ?(?:{MARK}))*+(?![，、；])"
 )
 _WORD = re.compile(r"[^\W_]")

@@ -10,6 +10,7 @@ from agentaudit.shared.explain.conflicts import find_conflicts, flag_differs, is
 from agentaudit.shared.explain.failures import Failures
 from agentaudit.shared.explain.matching import Corpus, Match
 from agentaudit.shared.explain.passages import Document, Passage
+from agentaudit.shared.explain.remarks import Remarks
 from agentaudit.shared.explain.results import (
     Calculation,
     MatchDegree,
@@ -47,17 +48,25 @@ class Assessment:
     fault: Why | None = None  # what flags it, whatever its wording
     against: Source | None = None  # the passage in conflict with it
     is_admission: bool = False  # it says that something failed, and a call did
+    is_remark: bool = False  # it is the agent's own thought, so its wording needs no source
 
 
 def assess(
-    matches: list[Match], corpus: Corpus, failures: Failures, calculator: Calculator
+    matches: list[Match],
+    corpus: Corpus,
+    failures: Failures,
+    calculator: Calculator,
+    remarks: Remarks,
 ) -> list[Assessment]:
     """Check each claim's values, and measure its wording."""
     assessments = [Assessment(match) for match in matches]
     claims = sum(match.claim.stance == "asserts" for match in matches)
     for found in assessments:
         match, claim = found.match, found.match.claim
-        _check_values(found, corpus, calculator)
+        _check_values(found, corpus, calculator, remarks)
+        if match.missing and match.chosen:
+            match.excuse(failures.carried_out(claim))
+        found.is_remark = not found.fault and remarks.has_claim(claim)
         if claim.stance == "asserts" and not found.fault and (news := failures.admitted(claim)):
             _rest_on(match, news)
             found.is_admission = True
@@ -107,10 +116,14 @@ def _has_new_clause(match: Match) -> bool:
     return False
 
 
-def _check_values(found: Assessment, corpus: Corpus, calculator: Calculator) -> None:
+def _check_values(
+    found: Assessment, corpus: Corpus, calculator: Calculator, remarks: Remarks
+) -> None:
     match, claim = found.match, found.match.claim
     asserts = claim.stance == "asserts"
     conflicts = list(islice(find_conflicts(match, corpus), _MAX_CONFLICTS)) if asserts else []
+    if remarks.is_coding and not claim.reports_outcome:  # code and logs are full of "not" and "-"
+        conflicts = [one for one in conflicts if one.figure or one.passage.record]
     for term in claim.figures:
         is_absent = corpus.keys.isdisjoint(term.needs)
         is_stray = match.holders.get(term) == []
@@ -119,6 +132,8 @@ def _check_values(found: Assessment, corpus: Corpus, calculator: Calculator) -> 
             continue
         if calculation := calculator.calculate(match, term):
             found.calculations.append(calculation)
+            conflicts = [one for one in conflicts if one.figure is not term]
+        elif remarks.has_figure(claim, term):
             conflicts = [one for one in conflicts if one.figure is not term]
         elif is_absent and (asserts or term.end - term.start > 1):  # not the 2 of "1 or 2?"
             found.unsourced.append(term)
@@ -140,6 +155,8 @@ def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
     unsourced = _ranges(found.unsourced, start, gap=0)
     facts = [passage for passage in match.chosen if not passage.document.is_arguments]
     risk = _risk(found, bool(facts or found.calculations), model) if found.kind else 0
+    if risk >= model["flag"] and found.is_remark and not found.against:
+        return Sentence(start, end, "no_claim")
     if not found.kind or (risk < model["flag"] and not facts and not found.calculations):
         return Sentence(start, end, "no_claim", unsourced=unsourced, risk=round(risk, 3))
 
