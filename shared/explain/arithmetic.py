@@ -191,6 +191,8 @@ class Calculator:
                 is_named = lexicon.MONEY not in read_name(one.text).keys
             if is_named or one.document.is_users:
                 values += [_value(f, one) for f in one.figures if f.sort == "number"]
+        # The 2 of "2 free bags" in a rule is not the number of passengers.
+        values.sort(key=lambda v: _written(v)[1][0].source.kind == "instructions")
         counted = (v for v in values if v.unit not in ("money", "time", "date"))
         factors = [v for v in counted if v.unit == "%" or 1 < v.value < 100]
         return list({factor.value: factor for factor in reversed(factors)}.values())[-3:]

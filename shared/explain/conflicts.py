@@ -21,11 +21,13 @@ from agentaudit.shared.explain.terms import NEGATION, WORD, Term, read_terms
 _SAME_WORDING = 0.8  # of a clause
 _SAME_TOPIC = 0.6  # of a question
 _MAX_FIGURES = 24  # of one passage
-_NO_GUESS = re.compile(r"\b(?:why|how|what|which|please|(?:can|.ould) you)\b|什么|怎|哪|帮我")
+_NO_GUESS = re.compile(
+    r"\b(?:why|how|what|which|please|(?:can|.ould) you|than|under|below)\b|什么|怎|哪|帮我"
+)
 _LIMIT = re.compile("within|up to|at most|内|最多")
 _HEDGE = re.compile(  # with one of these, a negation need not turn the sense around
-    r"\b(?:if|unless|when|whether|either|little|few|yet|hardly|barely|rarely|despite|avoid\w*)\b"
-    "|如果|若|除非|是否|几乎|很少|难以|[?？]$"
+    r"\b(?:if|unless|when|whether|either|little|few|yet|hardly|barely|rarely|despite|contrary)\b"
+    r"|\bavoid|如果|若|除非|是否|几乎|很少|难以|[?？]$"
 )
 _TAG = re.compile(r"[,，]\s*(?:right|correct|isn't it|对吗|对吧|是吗|是吧|对不对)\W*$")
 _CURRENCY = re.compile(rf"(?<![a-z])(?:{lexicon.any_of(lexicon.CURRENCIES)})(?![a-z])")
@@ -52,10 +54,10 @@ def find_conflicts(match: Match, corpus: Corpus) -> Iterator[Conflict]:
                 yield from _other_figure(match, term, corpus)
     # What the user wished for, or the model asked for, is no fact to contradict.
     for passage in filter(_is_fact, match.chosen):
-        if passage.record is None:
+        if passage.record is None and _may_contradict(passage, claim):
             yield from _other_words(match, passage)
             yield from _swapped_figures(match, passage) if len(match.holders) > 1 else ()
-        elif claim.is_short and not (claim.is_tentative or passage.flag):
+        elif passage.record and claim.is_short and not (claim.is_tentative or passage.flag):
             yield from _other_state(match, passage, corpus)
     records = [passage.record for passage in match.chosen]
     for field in filter(_is_fact, match.hits):
@@ -66,6 +68,12 @@ def find_conflicts(match: Match, corpus: Corpus) -> Iterator[Conflict]:
 
 def _is_fact(passage: Passage) -> bool:
     return not (passage.document.is_users or passage.document.is_arguments)
+
+
+def _may_contradict(passage: Passage, claim: Claim) -> bool:
+    """Instructions are mostly rules and conditions, so only a plain statement can go against one."""
+    is_plain = len(claim.clauses) == 1 and not claim.is_tentative
+    return _is_fact(passage) and (is_plain or passage.document.place.kind != "instructions")
 
 
 def _other_unit(claim: Claim, term: Term, holders: list[Passage]) -> Iterator[Conflict]:
@@ -139,6 +147,8 @@ def _other_figure(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict
     claim = match.claim
     facts = [one for one in match.holders[term] if not one.document.is_users]
     clause = claim.among(claim.clauses[term.clause] & ~term.bits)
+    # In "A ($5) for B ($7)", a bracket closes what is said of one.
+    clause = [t for t in clause if ")" not in claim.text[slice(*sorted((t.start, term.start)))]]
     words = frozenset([lexicon.MONEY] * term.is_money).union(*[one.needs for one in clause])
     # In "Basic is $10 and Pro is $25", each clause says which record its figure is of.
     others = [one for one in claim.figures if one.clause != term.clause and one.sort == term.sort]
@@ -171,8 +181,11 @@ def _rival_fields(
         fields = [p for some in groups for p in some[:MAX_HOLDERS] if _is_about(p, match.claim.ids)]
     else:  # the same field of another record, and others beside it
         ids = {key for key in match.anchors if not key[0].isalpha()} - best.record.identity
+        is_of_one = len(match.claim.ids) == 1 and match.claim.is_short
         named = (one for one in corpus.fields[best.name][:MAX_HOLDERS] if one.values != best.values)
         like = (one for one in named if one.label == best.label or _are_cousins(one, best))
+        # Another tool's record is another kind of thing: what was ordered, and what is on offer.
+        like = (one for one in like if one.document.topic == best.document.topic or is_of_one)
         fields = [p for p in like if p.document.call == best.document.call or _is_about(p, ids)]
         if words & best.label and term.sort != "id":
             fields += best.record.fields[:MAX_HOLDERS]
@@ -194,7 +207,7 @@ def _rival_prose(match: Match, term: Term) -> list[Passage]:
         for one in match.chosen
         if not (one.record or one.document.failed or match.hits[one] & term.bits)
         and all(t.kind == "light" for t in claim.among((clause | claim.names) & ~match.hits[one]))
-        and _is_fact(one)
+        and _may_contradict(one, claim)
         and _is_in_place(claim, term, one)
     ]
 
@@ -317,7 +330,7 @@ def _names_flag(match: Match, field: Passage) -> bool:
 
 def flag_differs(match: Match, field: Passage) -> bool:
     """Say whether a claim asserts what a field says no to, or denies what it says yes to."""
-    named, ids = _naming(match, field), match.claim.ids
+    named, ids = _naming(match, field), match.claim.ids if match.claim.is_short else set()
     if field.flag == "yes":
         differs = any(term.negated for term in named)
     else:

@@ -14,7 +14,8 @@ _DONE = re.compile(
 )
 _DONE_CHINESE = re.compile("已|成功|了")
 _PROMISED = re.compile(
-    r"(?:\b(?:be|if|once|get)\b|将|会|如果|若|一旦)[^,，]{0,30}$|\b(?:the|an?|your) $"
+    r"(?:\b(?:be|if|once|get|need|want)\b|将|会|如果|若|一旦)[^,，]{0,30}$"
+    r"|\b(?:the|an?|your|(?:after|when|until) [^,]{1,30} (?:is|are)) $"
 )
 
 
@@ -42,8 +43,8 @@ class Failures:
 
     def _reports(self, claim: Claim, verb: Term, error: Document, later: list[Document]) -> bool:
         """Say whether a verb's clause is about a failed call, and about none that was done."""
-        if any(not _action(call).isdisjoint(verb.needs) for call in later):
-            return False  # another tool may have done what this one could not
+        if error.topic.startswith("get_") or any(_action(one) & {*verb.needs} for one in later):
+            return False  # "get_price" prices nothing, and another tool may have done the work
         action, clause = _action(error), claim.among(claim.clauses[verb.clause])
         own = action.difference(*(_action(one) for one in self._done if one.topic != error.topic))
         is_named = any(not (own or action).isdisjoint(term.needs) for term in clause)
