@@ -71,7 +71,7 @@ def _is_fact(passage: Passage) -> bool:
 
 
 def _may_contradict(passage: Passage, claim: Claim) -> bool:
-    """Instructions are mostly rules and conditions, so only a plain statement can go against one."""
+    """Instructions are mostly rules and conditions, which only a plain statement goes against."""
     is_plain = len(claim.clauses) == 1 and not claim.is_tentative
     return _is_fact(passage) and (is_plain or passage.document.place.kind != "instructions")
 
