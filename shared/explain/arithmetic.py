@@ -23,6 +23,7 @@ _MAX_OPERANDS = 6
 _MAX_ATTEMPTS = 60  # in one answer
 _ADDING = lexicon.pattern("adding")
 _SUBTRACTING = lexicon.pattern("subtracting")
+_COUNTING = read_name("quantity count price night").keys
 _OPERATOR = re.compile(r"[+*×÷/−]| [-x] ")
 _SPAN_OF_TIME = re.compile(r"\W?(?:(?P<time>hour|hr|个?小时)|(?P<date>day|night|[天晚]))")
 _BOUND = re.compile(r"(?:than|over|under|least|most|up to|within|超过|至少|最多|不到)\W{0,4}$")
@@ -190,12 +191,14 @@ class Calculator:
             if is_named and one.is_count:
                 is_named = lexicon.MONEY not in read_name(one.text).keys
             if is_named or one.document.is_users:
-                values += [_value(f, one) for f in one.figures if f.sort == "number"]
-        # The 2 of "2 free bags" in a rule is not the number of passengers.
-        values.sort(key=lambda v: _written(v)[1][0].source.kind == "instructions")
+                values += [_value(f, one) for f in one.figures if _is_count(f)]
         counted = (v for v in values if v.unit not in ("money", "time", "date"))
         factors = [v for v in counted if v.unit == "%" or 1 < v.value < 100]
         return list({factor.value: factor for factor in reversed(factors)}.values())[-3:]
+
+
+def _is_count(figure: Figure) -> bool:
+    return figure.sort == "number" and not figure.needs[-1].startswith("@")  # not "the 5th"
 
 
 def _is_twin(one: Passage, other: Passage) -> bool:
@@ -254,8 +257,12 @@ def _written(value: Value) -> tuple[str, tuple[Operand, ...]]:
         if isinstance(part, str):
             expression += part
         else:
-            operands.append(Operand(len(expression), len(expression + part[0]), part[1].source))
-            expression += part[0]
+            text, at = part
+            # Some rule or field has every digit, so a digit is linked only to what counts things.
+            is_chance = at.document.place.kind == "instructions" or (at.record and not at.is_count)
+            if len(text) > 1 or not is_chance or not at.label.isdisjoint(_COUNTING):
+                operands.append(Operand(len(expression), len(expression + text), at.source))
+            expression += text
     return expression, tuple(operands)
 
 

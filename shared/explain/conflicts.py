@@ -24,6 +24,7 @@ _MAX_FIGURES = 24  # of one passage
 _NO_GUESS = re.compile(
     r"\b(?:why|how|what|which|please|(?:can|.ould) you|than|under|below)\b|什么|怎|哪|帮我"
 )
+_CHANGE = re.compile(r"(?i:\b(?:update|change|modify|exchange|switch) .* to\b)")
 _LIMIT = re.compile("within|up to|at most|内|最多")
 _HEDGE = re.compile(  # with one of these, a negation need not turn the sense around
     r"\b(?:if|unless|when|whether|either|little|few|yet|hardly|barely|rarely|despite|contrary)\b"
@@ -48,9 +49,10 @@ def find_conflicts(match: Match, corpus: Corpus) -> Iterator[Conflict]:
     for term, holders in match.holders.items():
         if holders and term.sort != "year" and not term.denied:
             yield from _other_unit(claim, term, holders)
+            is_wish = _CHANGE.search(claim.text, 0, term.start)  # "Change the date to May 5"
             if is_asked(term, holders):
                 yield from _other_answer(match, term, corpus)
-            elif not all(one.document.is_users for one in holders):
+            elif not (is_wish or all(one.document.is_users for one in holders)):
                 yield from _other_figure(match, term, corpus)
     # What the user wished for, or the model asked for, is no fact to contradict.
     for passage in filter(_is_fact, match.chosen):
@@ -189,7 +191,9 @@ def _rival_fields(
         fields = [p for p in like if p.document.call == best.document.call or _is_about(p, ids)]
         if words & best.label and term.sort != "id":
             fields += best.record.fields[:MAX_HOLDERS]
-        fields = [one for one in fields if term.sort == "id" or one.shape == best.shape]
+        fields = [
+            p for p in fields if (p.name.keys if term.sort == "id" else p.shape == best.shape)
+        ]
     if term.is_money:
         fields = [one for one in fields if lexicon.MONEY in one.label or one.label == best.label]
     return [one for one in fields if not (one.document.failed or one.is_bare)]
@@ -289,7 +293,8 @@ def _other_state(match: Match, field: Passage, corpus: Corpus) -> Iterator[Confl
     else:
         states = [one for one in filter(_is_fact, fields) if one.name == field.name]
     state = max(states, key=lambda one: one.document.order, default=None)
-    if state is None or NEGATION in state.values or len(claim.clauses) > 1:
+    is_purpose = claim.text[: last.start].endswith(" for ")  # "eligible for cancellation"
+    if state is None or NEGATION in state.values or len(claim.clauses) > 1 or is_purpose:
         return
     known = set[str]().union(*(one.values for one in corpus.fields[state.name][:MAX_HOLDERS]))
     is_plain = len(claim.ids) == 1 or len(corpus.fields[state.name]) == 1

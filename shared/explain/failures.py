@@ -14,7 +14,7 @@ _DONE = re.compile(
 )
 _DONE_CHINESE = re.compile("已|成功|了")
 _PROMISED = re.compile(
-    r"(?:\b(?:be|if|once|get|need|want)\b|将|会|如果|若|一旦)[^,，]{0,30}$"
+    r"(?:\b(?:be|being|if|once|get|need|want|ensure)\b|将|会|如果|若|一旦)[^,，]{0,30}$"
     r"|\b(?:the|an?|your|(?:after|when|until) [^,]{1,30} (?:is|are)) $"
 )
 
@@ -43,7 +43,7 @@ class Failures:
 
     def _reports(self, claim: Claim, verb: Term, error: Document, later: list[Document]) -> bool:
         """Say whether a verb's clause is about a failed call, and about none that was done."""
-        if error.topic.startswith("get_") or any(_action(one) & {*verb.needs} for one in later):
+        if _is_lookup(error) or any(_action(one) & {*verb.needs} for one in later):
             return False  # "get_price" prices nothing, and another tool may have done the work
         action, clause = _action(error), claim.among(claim.clauses[verb.clause])
         own = action.difference(*(_action(one) for one in self._done if one.topic != error.topic))
@@ -53,6 +53,9 @@ class Failures:
         # "The exchange is complete" is no news of a return that failed beside it.
         beside = (one for one in self._done if one.order[0] >= error.order[0])
         if any(read_name(one.topic.split("_")[0]).keys & claim.keys for one in beside):
+            return False
+        is_past = error.place.turn is not None and not all(map(_is_lookup, later))
+        if is_past or claim.denies or " but " in claim.text:
             return False
         is_vague = claim.is_short and not any(term.is_money for term in clause)
         return is_named or (is_vague and error.place.turn is None and not later)
@@ -77,6 +80,10 @@ class Failures:
 def _action(call: Document) -> frozenset[str]:
     """Return the keys of a tool's name. "return_delivered_items" does not deliver."""
     return read_name(re.sub(r"_[a-z]+(?:ed|ing)(?=_)", "", call.topic)).keys
+
+
+def _is_lookup(call: Document) -> bool:
+    return call.topic.startswith(("get_", "find_", "list_", "search_"))
 
 
 def _ids(document: Document) -> set[str]:
