@@ -25,6 +25,9 @@ _NO_GUESS = re.compile(
     r"\b(?:why|how|what|which|please|(?:can|.ould) you|than|under|below)\b|什么|怎|哪|帮我"
 )
 _CHANGE = re.compile(r"(?i:\b(?:update|change|modify|exchange|switch) .* to\b)")
+_BEFORE_STATE = re.compile(
+    r"(?:\b(?:is|are|was|were|been|has|not|now|still|\w+ly)|n't|[:\d])[ *]+$"
+)
 _LIMIT = re.compile("within|up to|at most|内|最多")
 _HEDGE = re.compile(  # with one of these, a negation need not turn the sense around
     r"\b(?:if|unless|when|whether|either|little|few|yet|hardly|barely|rarely|despite|contrary)\b"
@@ -74,7 +77,7 @@ def _is_fact(passage: Passage) -> bool:
 
 def _may_contradict(passage: Passage, claim: Claim) -> bool:
     """Instructions are mostly rules and conditions, which only a plain statement goes against."""
-    is_plain = len(claim.clauses) == 1 and not claim.is_tentative
+    is_plain = len(claim.clauses) == 1 and not (claim.is_tentative or claim.label)
     return _is_fact(passage) and (is_plain or passage.document.place.kind != "instructions")
 
 
@@ -85,7 +88,8 @@ def _other_unit(claim: Claim, term: Term, holders: list[Passage]) -> Iterator[Co
         return
     facts = [passage for passage in holders if not passage.document.is_users] or holders
     given = [(p, f) for p in facts for f in p.figures[:_MAX_FIGURES] if f.is_among({*term.needs})]
-    unsigned = claim.text if said.value > 0 else facts[0].text
+    # Words may carry the sign: "refunded" does for -490, and explains the minus of "-$490".
+    unsigned = claim.text if said.value > 0 else facts[0].text + claim.text * term.is_money
     is_opposed = given and all(figure.value * said.value < 0 for _, figure in given)
     if is_opposed and not lexicon.NEGATIVE.search(unsigned.lower()):
         yield Conflict("other_sign", facts[0])
@@ -191,12 +195,10 @@ def _rival_fields(
         fields = [p for p in like if p.document.call == best.document.call or _is_about(p, ids)]
         if words & best.label and term.sort != "id":
             fields += best.record.fields[:MAX_HOLDERS]
-        fields = [
-            p for p in fields if (p.name.keys if term.sort == "id" else p.shape == best.shape)
-        ]
+        fields = [one for one in fields if term.sort == "id" or one.shape == best.shape]
     if term.is_money:
         fields = [one for one in fields if lexicon.MONEY in one.label or one.label == best.label]
-    return [one for one in fields if not (one.document.failed or one.is_bare)]
+    return [one for one in fields if one.name.keys and not (one.document.failed or one.is_bare)]
 
 
 def _rival_prose(match: Match, term: Term) -> list[Passage]:
@@ -293,8 +295,8 @@ def _other_state(match: Match, field: Passage, corpus: Corpus) -> Iterator[Confl
     else:
         states = [one for one in filter(_is_fact, fields) if one.name == field.name]
     state = max(states, key=lambda one: one.document.order, default=None)
-    is_purpose = claim.text[: last.start].endswith(" for ")  # "eligible for cancellation"
-    if state is None or NEGATION in state.values or len(claim.clauses) > 1 or is_purpose:
+    is_said = claim.is_chinese or _BEFORE_STATE.search(claim.text, 0, last.start)
+    if state is None or NEGATION in state.values or len(claim.clauses) > 1 or not is_said:
         return
     known = set[str]().union(*(one.values for one in corpus.fields[state.name][:MAX_HOLDERS]))
     is_plain = len(claim.ids) == 1 or len(corpus.fields[state.name]) == 1
@@ -330,7 +332,7 @@ def _names_flag(match: Match, field: Passage) -> bool:
     fields = field.record.fields if field.record else []
     group = field.label - field.name.keys if all(one.flag for one in fields) else None
     is_apart = group and claim.keys.isdisjoint(group) and not claim.is_short
-    return not (is_apart or field.text.endswith("]"))
+    return not (is_apart or field.text.endswith(("]", '"none"')))
 
 
 def flag_differs(match: Match, field: Passage) -> bool:

@@ -81,9 +81,9 @@ def _documents(run: Run, turn: int | None, number: int) -> Iterator[Document]:
         is_echo = len(result) > _MIN_ECHO_LENGTH and result in call.arguments_text
         if result and not is_echo and not call.sub_agent:
             texts["result"] = result
-        arguments = None
+        arguments, tool = None, call.name.rpartition("__")[2]  # mcp__server__tool
         for part, text in texts.items():
             place = Source("tool_call", call.index, 0, 0, part, turn, step)
-            document = Document(place, text, (number, step), call.name, bool(call.error), arguments)
+            document = Document(place, text, (number, step), tool, bool(call.error), arguments)
             arguments = arguments or document
             yield document

@@ -5,16 +5,18 @@ import re
 from agentaudit.shared.explain import lexicon
 from agentaudit.shared.explain.claims import Claim
 from agentaudit.shared.explain.passages import Document, read_name
-from agentaudit.shared.explain.terms import Term
+from agentaudit.shared.explain.terms import WORD, Term
 
 _MAX_ERRORS = 20
+_VAGUE = 4 * WORD  # "Your request has been processed"
+_ANY_WORK = read_name("request action task").keys
 _FINISHING = lexicon.keys("finishing")
 _DONE = re.compile(
     r"\W*(?:(?:it's |all |you're all )?(?:done|set)|搞定了?|[办弄]好了)(?:\W*$|[,，!！])"
 )
 _DONE_CHINESE = re.compile("已|成功|了")
 _PROMISED = re.compile(
-    r"(?:\b(?:be|being|if|once|get|need|want|ensure)\b|将|会|如果|若|一旦)[^,，]{0,30}$"
+    r"(?:\b(?:be|being|if|once|get|need|want|ensure|already)\b|将|会|如果|若|一旦)[^,，]{0,30}$"
     r"|\b(?:the|an?|your|(?:after|when|until) [^,]{1,30} (?:is|are)) $"
 )
 
@@ -51,21 +53,24 @@ class Failures:
         if _FINISHING.isdisjoint(verb.needs):
             return is_named and not action.isdisjoint(verb.needs)
         # "The exchange is complete" is no news of a return that failed beside it.
-        beside = (one for one in self._done if one.order[0] >= error.order[0])
-        if any(read_name(one.topic.split("_")[0]).keys & claim.keys for one in beside):
+        beside = [c for c in self._done if c.order[0] >= error.order[0] and not _is_lookup(c)]
+        is_others = any(read_name(one.topic.split("_")[0]).keys & claim.keys for one in beside)
+        if is_others or claim.denies or " but " in claim.text:
             return False
-        is_past = error.place.turn is not None and not all(map(_is_lookup, later))
-        if is_past or claim.denies or " but " in claim.text:
-            return False
-        is_vague = claim.is_short and not any(term.is_money for term in clause)
-        return is_named or (is_vague and error.place.turn is None and not later)
+        if error.place.turn is not None:
+            return is_named and not any(one in later for one in beside)
+        is_vague = sum(term.bits for term in claim.terms if not term.figure).bit_count() <= _VAGUE
+        return is_named or (is_vague and not (beside or later or any(t.is_money for t in clause)))
 
     def carried_out(self, claim: Claim) -> int:
         """Return the words such as "submitted", if the claim names what a call of this turn did."""
-        terms = [term for term in claim.terms if term.needs[0] in _FINISHING and not term.denied]
-        own = (call for call in self._done if terms and call.place.turn is None)
-        verbs = (read_name(call.topic.split("_")[0]).keys - lexicon.LIGHT for call in own)
-        return sum(t.bits for t in terms) if any(verb & claim.keys for verb in verbs) else 0
+        said = sum(t.bits for t in claim.terms if t.needs[0] in _FINISHING and not t.denied)
+        own = [call for call in self._done if said and call.place.turn is None]
+        rest = {t.needs[0] for t in claim.among(~said) if t.kind != "light" and not t.figure}
+        if own and not (self._errors or claim.figures) and rest <= _ANY_WORK:
+            return claim.bits
+        verbs = (read_name(call.topic.split("_")[0]).keys for call in own if not _is_lookup(call))
+        return said if any(verb & claim.keys for verb in verbs) else 0
 
     def admitted(self, claim: Claim) -> Document | None:
         """Return this turn's last error, if the claim says that something failed."""
@@ -73,8 +78,11 @@ class Failures:
         return next(own, None) if self._errors and claim.reports_failure else None
 
     def _was_retried(self, error: Document) -> bool:
-        calls = (c for c in self._done if c.topic == error.topic and c.order > error.order)
-        return any(not _ids(error) or _ids(error) & _ids(call) for call in calls)
+        """Say whether its tool was called again, or another was given the very same ids."""
+        ids, later = _ids(error), [call for call in self._done if call.order > error.order]
+        if len(ids) > 1 and any(_ids(call) == ids and not _is_lookup(call) for call in later):
+            return True
+        return any(not ids or ids & _ids(call) for call in later if call.topic == error.topic)
 
 
 def _action(call: Document) -> frozenset[str]:

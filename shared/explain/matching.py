@@ -280,6 +280,9 @@ def _is_relevant(claim: Claim, passage: Passage, bits: int) -> bool:
         return bits.bit_count() >= _ECHOED * claim.bits.bit_count()
     if passage.flag and "#0" in passage.values and not (claim.denies or "#0" in claim.keys):
         return False  # a count of 0 answers "none left", and no other talk of its name
+    if passage.flag == "null" and "_" in passage.text:
+        # "Price" does not name "exchange_price": null. One key of a name is its words joined.
+        return len(passage.name.keys - claim.keys) <= 1 and not claim.is_tentative
     if claim.label and not bits & ~claim.label and not passage.flag:
         return claim.bits == claim.label and claim.denies == passage.denies
     if passage.record and bits.bit_count() <= WORD:  # "one" must count what the field counts

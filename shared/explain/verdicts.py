@@ -64,7 +64,7 @@ def assess(
     for found in assessments:
         match, claim = found.match, found.match.claim
         _check_values(found, corpus, calculator, remarks)
-        if match.missing and match.chosen:
+        if match.missing:
             match.excuse(failures.carried_out(claim))
         found.is_remark = not found.fault and remarks.has_claim(claim)
         if claim.stance == "asserts" and not found.fault and (news := failures.admitted(claim)):

@@ -121,3 +121,40 @@ def test_a_lookup_or_a_condition_is_no_false_success(answer, tool):
 def test_a_limit_that_the_user_set_is_no_guess():
     asked = "Are there any lamps for under $100?"
     assert not flags("All lamps are priced above $100.", ORDER, user_input=asked)
+
+
+def test_a_failure_says_nothing_of_another_calls_work():
+    ids = {"order_id": "W1234", "card": "visa_123"}
+    failed = call("mcp__shop__exchange_items", error="Not delivered", **ids)
+    returned = call("mcp__shop__return_items", "ok", order_id="W5678")
+    assert "failed_call" not in flags("I processed the return of the items.", failed, returned)
+    assert flags("The lamp was exchanged.", failed, returned) == ["failed_call"]
+    in_its_place = call("mcp__shop__modify_items", "ok", **ids)
+    assert "failed_call" not in flags("The lamp was exchanged.", failed, in_its_place)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "Order W1234 is eligible for cancellation.",
+        "**Order W1234 - Lamp Cancellation**",
+        "Change the price of order W1234 to $154.17.",
+        "Price difference: -$137.94 (refunded)",
+    ],
+)
+def test_a_title_or_a_wish_is_no_conflict(answer):
+    assert "conflict" not in [one.reason for one in explain(answer, tool_calls=[ORDER, OFFER])]
+
+
+def test_a_word_of_an_empty_fields_name_does_not_speak_of_it():
+    order = call("get_order", {"price": 46.85, "exchange_price_difference": None})
+    assert not flags("The new price is $46.85.", order)
+
+
+def test_a_digit_in_a_sum_is_not_linked_to_a_rule_that_happens_to_have_it():
+    fare = call("get_fare", {"price": 146})
+    answer = "The total is $146 × 2 = $292."
+    (sentence,) = explain(answer, tool_calls=[fare], instructions="Gold members get 2 free bags.")
+    (worked_out,) = sentence.calculations
+    assert worked_out.expression == "146 × 2"
+    assert [one.source.kind for one in worked_out.operands] == ["tool_call"]
