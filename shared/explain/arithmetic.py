@@ -106,6 +106,9 @@ class Calculator:
             for term in claim.figures:
                 is_enough = claim.stance == "chats" or len(term.needs[0]) == 2
                 holders = match.holders.get(term) or self._corpus.holding(term)[:is_enough]
+                if term.is_money and holders and holders[0].document.place.kind == "instructions":
+                    # A rule's $100 is this $100 only if they share a word.
+                    holders = [one for one in holders if match.hits.get(one, 0) & ~term.bits]
                 if holders and term.figure and term.sort == "number":
                     # Two gift cards may each hold 250, but a payment and its refund differ.
                     used = {value.parts[0][1] for value in values.values()}
@@ -230,7 +233,7 @@ def _combined(
     if _SUBTRACTING.search(text):
         pairs = permutations(pool + sums[:1], 2)
         yield from (_join("−", (a, b)) for a, b in pairs if a.value > b.value > 0)
-    for factor, value in product(factors, pool):
+    for factor, value in product(sorted(factors, key=lambda one: one.unit != "%"), pool):
         if factor.unit == "%":
             yield (part := _join("×", (value, factor)))
             yield from (_join("+", (value, part)), _join("−", (value, part)))

@@ -14,7 +14,7 @@ from agentaudit.shared.explain import lexicon
 from agentaudit.shared.explain.claims import Claim, unit_of
 from agentaudit.shared.explain.figures import Figure
 from agentaudit.shared.explain.matching import MAX_HOLDERS, Corpus, Match
-from agentaudit.shared.explain.passages import Passage
+from agentaudit.shared.explain.passages import Name, Passage
 from agentaudit.shared.explain.results import Why
 from agentaudit.shared.explain.terms import NEGATION, WORD, Term, read_terms
 
@@ -293,7 +293,7 @@ def _other_state(match: Match, field: Passage, corpus: Corpus) -> Iterator[Confl
     if field.values.isdisjoint(last.needs):
         states = [one for one in filter(_is_fact, fields) if lexicon.STATUS & one.name.keys]
     else:
-        states = [one for one in filter(_is_fact, fields) if one.name == field.name]
+        states = [one for one in filter(_is_fact, fields) if one.name == field.name != Name()]
     state = max(states, key=lambda one: one.document.order, default=None)
     is_said = claim.is_chinese or _BEFORE_STATE.search(claim.text, 0, last.start)
     if state is None or NEGATION in state.values or len(claim.clauses) > 1 or not is_said:

@@ -158,3 +158,10 @@ def test_a_digit_in_a_sum_is_not_linked_to_a_rule_that_happens_to_have_it():
     (worked_out,) = sentence.calculations
     assert worked_out.expression == "146 × 2"
     assert [one.source.kind for one in worked_out.operands] == ["tool_call"]
+
+
+@pytest.mark.parametrize(("thing", "is_sum"), [("Gift card", False), ("Delay voucher", True)])
+def test_a_rules_amount_is_added_up_only_as_what_the_rule_says_it_is(thing, is_sum):
+    answer = f"{thing}: $100. The lamp is $137.94. The total is $237.94."
+    last = explain(answer, tool_calls=[ORDER], instructions="A delay earns a $100 voucher.")[-1]
+    assert bool(last.calculations) == is_sum
