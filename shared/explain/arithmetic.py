@@ -108,7 +108,8 @@ class Calculator:
                 holders = match.holders.get(term) or self._corpus.holding(term)[:is_enough]
                 if term.is_money and holders and holders[0].document.place.kind == "instructions":
                     # A rule's $100 is this $100 only if they share a word.
-                    holders = [one for one in holders if match.hits.get(one, 0) & ~term.bits]
+                    words = {t.needs[0] for t in claim.terms if not t.figure and t.kind != "light"}
+                    holders = [one for one in holders if not words.isdisjoint(one.values)]
                 if holders and term.figure and term.sort == "number":
                     # Two gift cards may each hold 250, but a payment and its refund differ.
                     used = {value.parts[0][1] for value in values.values()}

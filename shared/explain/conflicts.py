@@ -24,7 +24,7 @@ _MAX_FIGURES = 24  # of one passage
 _NO_GUESS = re.compile(
     r"\b(?:why|how|what|which|please|(?:can|.ould) you|than|under|below)\b|什么|怎|哪|帮我"
 )
-_CHANGE = re.compile(r"(?i:\b(?:update|change|modify|exchange|switch) .* to\b)")
+_UNSETTLED = re.compile(r"(?i:\b(?:update|change|modify|exchange|switch) .* to\b|starting at\W*$)")
 _BEFORE_STATE = re.compile(
     r"(?:\b(?:is|are|was|were|been|has|not|now|still|\w+ly)|n't|[:\d])[ *]+$"
 )
@@ -52,10 +52,10 @@ def find_conflicts(match: Match, corpus: Corpus) -> Iterator[Conflict]:
     for term, holders in match.holders.items():
         if holders and term.sort != "year" and not term.denied:
             yield from _other_unit(claim, term, holders)
-            is_wish = _CHANGE.search(claim.text, 0, term.start)  # "Change the date to May 5"
+            is_open = _UNSETTLED.search(claim.text, 0, term.start)  # "Change the date to May 5"
             if is_asked(term, holders):
                 yield from _other_answer(match, term, corpus)
-            elif not (is_wish or all(one.document.is_users for one in holders)):
+            elif not (is_open or all(one.document.is_users for one in holders)):
                 yield from _other_figure(match, term, corpus)
     # What the user wished for, or the model asked for, is no fact to contradict.
     for passage in filter(_is_fact, match.chosen):

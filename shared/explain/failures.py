@@ -17,7 +17,7 @@ _DONE = re.compile(
 _DONE_CHINESE = re.compile("已|成功|了")
 _PROMISED = re.compile(
     r"(?:\b(?:be|being|if|once|get|need|want|ensure|already)\b|将|会|如果|若|一旦)[^,，]{0,30}$"
-    r"|\b(?:the|an?|your|(?:after|when|until) [^,]{1,30} (?:is|are)) $"
+    r"|\b(?:the|an?|your|(?:after|before|when|until) [^,]{1,30} (?:is|are)) $"
 )
 
 
