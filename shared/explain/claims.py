@@ -30,8 +30,8 @@ _LIST_WANTED = re.compile(
     r"(?:provide|need|know|tell|share|提供|告诉|告知)[^:：]{0,150}[:：?？][\s*_]*$"
 )
 _NARRATION = re.compile(
-    r"(?:I|We)(?:'ve| have)? (?:\w+ly )?"
-    r"(?:found|located|retrieved|checked|verified) (?:your|the details)"
+    r"(?:I|We)(?:'ve| have)? (?:\w+ly )?(?:found|located|retrieved|checked|verified) "
+    "(?:your|the details)|Your identity has been verified"
 )
 _CLAUSE = re.compile(r"(?:[^,，;；—:：]+|(?<=\d)[,:](?=\d))+")
 _TURN = re.compile(r"\b(?:but|that|however)\b|但|不过")
@@ -165,7 +165,7 @@ def _only_wording(text: str, lower: str, marks: list[Mark]) -> str:
 
 
 def _lighten_glosses(text: str, terms: list[Term]) -> None:
-    for gloss in _GLOSS.finditer(text) if "(" in text or "ending" in text else ():
+    for gloss in _GLOSS.finditer(text) if "(" in text or " ending " in text else ():
         for term in terms:
             if gloss.start() <= term.start < gloss.end() and term.kind in ("name", "word"):
                 term.kind = "light"

@@ -52,10 +52,9 @@ def find_conflicts(match: Match, corpus: Corpus) -> Iterator[Conflict]:
     for term, holders in match.holders.items():
         if holders and term.sort != "year" and not term.denied:
             yield from _other_unit(claim, term, holders)
-            is_open = _UNSETTLED.search(claim.text, 0, term.start)  # "Change the date to May 5"
             if is_asked(term, holders):
                 yield from _other_answer(match, term, corpus)
-            elif not (is_open or all(one.document.is_users for one in holders)):
+            elif not all(one.document.is_users for one in holders):
                 yield from _other_figure(match, term, corpus)
     # What the user wished for, or the model asked for, is no fact to contradict.
     for passage in filter(_is_fact, match.chosen):
@@ -87,12 +86,13 @@ def _other_unit(claim: Claim, term: Term, holders: list[Passage]) -> Iterator[Co
     if not said or said.sort != "number":
         return
     facts = [passage for passage in holders if not passage.document.is_users] or holders
-    given = [(p, f) for p in facts for f in p.figures[:_MAX_FIGURES] if f.is_among({*term.needs})]
-    # Words may carry the sign: "refunded" does for -490, and explains the minus of "-$490".
-    unsigned = claim.text if said.value > 0 else facts[0].text + claim.text * term.is_money
-    is_opposed = given and all(figure.value * said.value < 0 for _, figure in given)
-    if is_opposed and not lexicon.NEGATIVE.search(unsigned.lower()):
-        yield Conflict("other_sign", facts[0])
+    needs = {*term.needs}
+    given = [(p, f) for p in facts for f in p.figures[:_MAX_FIGURES] if f.is_among(needs)]
+    if given and all(figure.value * said.value < 0 for _, figure in given):
+        # Words may carry the sign: "refunded" does for -490, and explains the minus of "-$490".
+        unsigned = claim.text if said.value > 0 else facts[0].text + claim.text * term.is_money
+        if not lexicon.NEGATIVE.search(unsigned.lower()):
+            yield Conflict("other_sign", facts[0])
     if given and term.is_money and all(_is_other_currency(said.unit, *one) for one in given):
         yield Conflict("other_currency", facts[0])
 
@@ -153,8 +153,8 @@ def _other_figure(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict
     claim = match.claim
     facts = [one for one in match.holders[term] if not one.document.is_users]
     clause = claim.among(claim.clauses[term.clause] & ~term.bits)
-    # In "A ($5) for B ($7)", a bracket closes what is said of one.
-    clause = [t for t in clause if ")" not in claim.text[slice(*sorted((t.start, term.start)))]]
+    if ")" in claim.text:  # in "A ($5) for B ($7)", a bracket closes what is said of one
+        clause = [t for t in clause if ")" not in claim.text[slice(*sorted((t.start, term.start)))]]
     words = frozenset([lexicon.MONEY] * term.is_money).union(*[one.needs for one in clause])
     # In "Basic is $10 and Pro is $25", each clause says which record its figure is of.
     others = [one for one in claim.figures if one.clause != term.clause and one.sort == term.sort]
@@ -168,7 +168,9 @@ def _other_figure(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict
     if corpus.keys.isdisjoint(unmet) and facts[0].document.place.turn is None:
         return  # nothing could fit better
     rivals = _rival_fields(match, term, facts[0], words, corpus) + _rival_prose(match, term)
-    fits = {_fit(one, words, anchors) for one in facts} if rivals else set()
+    if not rivals or _UNSETTLED.search(claim.text, 0, term.start):  # "Change the date to May 5"
+        return
+    fits = {_fit(one, words, anchors) for one in facts}
     for rival in rivals:
         if _outranks(rival, _fit(rival, words, anchors), facts, fits):
             figures = [one for one in rival.figures if one.sort == term.sort and one.strict]

@@ -64,6 +64,8 @@ class Failures:
 
     def carried_out(self, claim: Claim) -> int:
         """Return the words such as "submitted", if the claim names what a call of this turn did."""
+        if not self._done or _FINISHING.isdisjoint(claim.keys):
+            return 0
         said = sum(t.bits for t in claim.terms if t.needs[0] in _FINISHING and not t.denied)
         own = [call for call in self._done if said and call.place.turn is None]
         rest = {t.needs[0] for t in claim.among(~said) if t.kind != "light" and not t.figure}

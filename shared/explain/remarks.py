@@ -12,7 +12,7 @@ _MAX_SEARCHED = 2_000_000  # characters
 _CODING_TOOL = lexicon.pattern("coding_tools")
 _MUSING = lexicon.pattern("musing")
 _PERSONAL = re.compile(r"\b(?:i|we|you)\b|[我你您]")
-_CODE = re.compile(r"`[^`]+`|://\S+")
+_CODE = re.compile(r"`[^`]+`|://\S+|confidence\w*\W+[\d.]+")
 
 
 class Remarks:
@@ -30,7 +30,7 @@ class Remarks:
         return bool(_MUSING.search(text := claim.text.lower()) and _PERSONAL.search(text))
 
     def has_figure(self, claim: Claim, term: Term) -> bool:
-        """Say whether a figure is part of a command, a hash or the agent's own code."""
+        """Say whether a figure is in a command, a hash, a self-rating or the agent's own code."""
         if not self.is_coding:
             return False
         text = claim.text[term.start : term.end]

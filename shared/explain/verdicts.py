@@ -48,7 +48,7 @@ class Assessment:
     fault: Why | None = None  # what flags it, whatever its wording
     against: Source | None = None  # the passage in conflict with it
     is_admission: bool = False  # it says that something failed, and a call did
-    is_remark: bool = False  # it is the agent's own thought, so its wording needs no source
+    remarks: Remarks | None = None  # set if its values are sound, so that it may be a remark
 
 
 def assess(
@@ -64,9 +64,9 @@ def assess(
     for found in assessments:
         match, claim = found.match, found.match.claim
         _check_values(found, corpus, calculator, remarks)
-        if match.missing:
-            match.excuse(failures.carried_out(claim))
-        found.is_remark = not found.fault and remarks.has_claim(claim)
+        if match.missing and (done := failures.carried_out(claim)):
+            match.excuse(done)
+        found.remarks = None if found.fault else remarks
         if claim.stance == "asserts" and not found.fault and (news := failures.admitted(claim)):
             _rest_on(match, news)
             found.is_admission = True
@@ -155,7 +155,8 @@ def decide(found: Assessment, model: dict[str, Any]) -> Sentence:
     unsourced = _ranges(found.unsourced, start, gap=0)
     facts = [passage for passage in match.chosen if not passage.document.is_arguments]
     risk = _risk(found, bool(facts or found.calculations), model) if found.kind else 0
-    if risk >= model["flag"] and found.is_remark and not found.against:
+    remarks = None if found.against or risk < model["flag"] else found.remarks
+    if remarks and remarks.has_claim(claim):
         return Sentence(start, end, "no_claim")
     if not found.kind or (risk < model["flag"] and not facts and not found.calculations):
         return Sentence(start, end, "no_claim", unsourced=unsourced, risk=round(risk, 3))
