@@ -43,6 +43,7 @@ _GLOSS = re.compile(  # Houston (IAH), IAH (Houston), ending in 1234: a source h
     r"(?:[A-Z][\w.']{0,20}[ -]){1,6}(?=\([A-Z]{3}\))"
     r"|(?<=\b[A-Z]{3} \()(?:[A-Z][\w.']{0,20}[ )]){1,4}|ending(?= (?:in|with) \W*\d)"
 )
+_CODE = re.compile("[A-Z]{3}[ )]")
 _LABEL = re.compile(r"[^:：\d]{1,30}[:：](?=.*\w)")  # Trip type: one-way
 _BUT = re.compile(r"\bbut\b|[:：但]")
 _CLOSERS = " \t*_)）"
@@ -165,7 +166,8 @@ def _only_wording(text: str, lower: str, marks: list[Mark]) -> str:
 
 
 def _lighten_glosses(text: str, terms: list[Term]) -> None:
-    for gloss in _GLOSS.finditer(text) if "(" in text or " ending " in text else ():
+    may_have = " ending " in text or ("(" in text and _CODE.search(text))
+    for gloss in _GLOSS.finditer(text) if may_have else ():
         for term in terms:
             if gloss.start() <= term.start < gloss.end() and term.kind in ("name", "word"):
                 term.kind = "light"

@@ -76,8 +76,9 @@ def _is_fact(passage: Passage) -> bool:
 
 def _may_contradict(passage: Passage, claim: Claim) -> bool:
     """Instructions are mostly rules and conditions, which only a plain statement goes against."""
-    is_plain = len(claim.clauses) == 1 and not (claim.is_tentative or claim.label)
-    return _is_fact(passage) and (is_plain or passage.document.place.kind != "instructions")
+    if passage.document.place.kind != "instructions":
+        return _is_fact(passage)
+    return len(claim.clauses) == 1 and not (claim.label or claim.is_tentative)
 
 
 def _other_unit(claim: Claim, term: Term, holders: list[Passage]) -> Iterator[Conflict]:
