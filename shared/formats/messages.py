@@ -60,6 +60,7 @@ _MESSAGES = Aliases(
     " input inputs update prompt kwargs args"
 )
 _ROLE = Aliases("role from")
+_SPEAKER = Aliases("sender speaker author")  # a role in some exports, and a name in others
 _TYPE = Aliases("type block_type part_kind kind")
 _CONTENT = Aliases("content contents parts blocks message text value audio.transcript")
 _TEXT = Aliases("text content refusal thinking summary reasoning reasoningContent.reasoningText")
@@ -345,6 +346,9 @@ def _role(fields: dict[str, Json]) -> str:
     role = _ROLE.label(fields).strip().lower()
     if role in _ROLES:
         return _ROLES[role]
+    speaker = "" if role else _SPEAKER.label(fields).lower()
+    if speaker in _ROLES and _CONTENT.values(fields):
+        return _ROLES[speaker]
     if fields.get("kind") == "response" and "parts" in fields:
         return "assistant"
     kind = _TYPE.label(fields).lower()

@@ -575,6 +575,12 @@ def test_a_reply_that_was_generated_again_stays_with_its_question(send):
     assert "No." in str(sent.runs[0].steps)
 
 
+@pytest.mark.parametrize("key", ["sender", "speaker", "author"])
+def test_an_export_may_name_the_role_otherwise(send, key):
+    messages = [{key: "human", "text": Q}, {key: "Assistant", "text": A}]
+    assert dialogue(send({"chat_messages": messages})) == [(Q, A)]
+
+
 def test_a_sharegpt_call_keeps_its_name_and_arguments(send):
     call = {"name": "policy", "arguments": {"topic": "returns"}}
     said = {"human": Q, "function_call": json.dumps(call), "observation": "30 days", "gpt": A}
