@@ -224,7 +224,9 @@ def _also_offered(digits: str, scale: int) -> Iterator[str]:
 def _spelled(match: Found) -> Iterator[Figure]:
     text = match[0].lower()
     value = numerals.english(text) if text.isascii() else numerals.chinese(text.split("之")[-1])
-    counted = value > 2 and bool(numerals.UNIT.match(match.string, match.end()))
+    # "One day" and "过两天" are figures of speech.
+    least = 3 if match.string.startswith(("天", " day"), match.end()) else 2
+    counted = value >= least and bool(numerals.UNIT.match(match.string, match.end()))
     strict = text.startswith("百分之") or counted or (text.isascii() and value > 12)
     keys, step = (_key(value),), float(value) / 10 * (value >= 100 and value % 100 == 0)
     yield Figure(*match.span(), "number", keys, keys, float(value), "", step, strict)

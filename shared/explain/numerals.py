@@ -32,7 +32,10 @@ SCALE = (
     "|[多余]?(?:[百千]?万亿?|[百千]?亿|千(?![克米瓦卡]))"
 )
 # After one of these, a spelled number is a measurement and not a turn of phrase.
-UNIT = re.compile(r"[天元岁]|小时|分钟|个月|个工作日|[ -](?:day|hour|minute|week|dollar|percent)")
+UNIT = re.compile(
+    r"[天元岁周晚]|年(?![代级])|小时|分钟|个(?:月|星期|工作日)"
+    r"|[ -](?:minute|hour|day|night|week|month|year|dollar|percent)"
+)
 
 
 def scale(text: str | None) -> int:

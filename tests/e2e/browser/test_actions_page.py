@@ -12,11 +12,24 @@ from playwright.sync_api import expect
 
 from agentaudit.shared.runs.calls import read_tool_calls
 from agentaudit.shared.store.queries import counting
+from agentaudit.worker.policies import apply_policy
 from tests.browsers import READERS, axe_violations
 from tests.events import days_ago, event
 from tests.real_runs import read_runs
 
 WRITES = ("book_", "cancel_", "update_", "send_")
+POLICY = """
+[tools."cancel_*"]
+confirm = true
+
+[tools."update_*"]
+confirm = true
+
+[[rule]]
+name = "changed_flights"
+tools = ["update_reservation_flights"]
+when = 'call.outcome == "done"'
+"""
 
 
 def made_up_runs():
@@ -72,6 +85,21 @@ def test_last_weeks_changes_and_one_reservation_take_three_clicks(runs, site, pa
     page.get_by_role("link", name="Its conversations").click()
     expect(page.locator("h1")).to_have_text("Conversations")
     assert tools_listed(page) == list(dict.fromkeys(run["conversation_id"] for run, _ in history))
+
+
+@pytest.mark.parametrize("finding", ["unconfirmed_action", "changed_flights"])
+def test_an_unasked_action_and_a_broken_rule_take_three_clicks(
+    runs, context, analyse, site, page, finding
+):
+    apply_policy(context, POLICY, "Ada")
+    analyse()
+    page.goto(site)
+    page.get_by_role("link", name="Overview").click()
+    page.locator(f"a[href*='finding={finding}']").first.click()
+    page.locator(f"a[data-finding={finding}]").first.click()
+    action = page.locator(".action:focus")
+    expect(action).to_be_in_viewport()
+    expect(action.locator(f"[data-finding={finding}], [data-rule={finding}]")).to_be_visible()
 
 
 def test_a_slow_count_arrives_after_its_rows(store, site, page, monkeypatch):

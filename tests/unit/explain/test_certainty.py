@@ -315,3 +315,17 @@ def test_only_values_that_matter_are_traced():
     assert origins(shell, user_input="Show 2 lines.") == {}
     order = call("order", quantity=2, price="19.90 USD", day="2024-05-20", bags=0)
     assert list(origins(order)) == ["2", "19.90", "2024-05-20"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "source", "other"),
+    [
+        ("保修期是三年。", "本产品保修期为3年。", "本产品保修期为两年。"),
+        ("退款需要两周。", "退款需要 2 周。", "退款需要三周。"),
+        ("It is kept for two months.", "It is kept for 2 months.", "It is kept for six months."),
+        ("The warranty is three years.", "The warranty is 3 years.", "The warranty is one year."),
+    ],
+)
+def test_a_length_of_time_in_words_is_a_figure(answer, source, other):
+    assert outcome(answer, source) == "close"
+    assert outcome(answer, other) in ("other_value", "figure_not_found")
