@@ -46,9 +46,8 @@ class Agent:
             sources = {"documents": chunks, "tool_calls": calls}
             result.answer, result.raw_output = self._model.complete(redact(question), sources)
             result.usage = result.raw_output.get("usage") or {}
-            if (
-                "amount" in result.structured_output
-            ):  # whatever the model said, the visitor is asked
+            # Whatever the model said, the visitor is asked.
+            if "amount" in result.structured_output:
                 result.answer += "\n" + self._templates["offer"].format(**result.structured_output)
         except ModelError as error:
             result.answer, result.error = self._templates["model_failed"], str(error)

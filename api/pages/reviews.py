@@ -19,6 +19,7 @@ from agentaudit.shared.intake.notes import NOTE_ID, Note
 from agentaudit.shared.store.integrity.checker import changed_records
 from agentaudit.shared.store.omissions import missing_notes
 from agentaudit.shared.store.records import StoredNote, latest_notes, read_notes, stored_note_ids
+from agentaudit.shared.values.text import abridged
 
 MAX_NOTES = 50  # the latest of one log
 WAIT_SECONDS = 1.0  # for the worker to store a review, before the next page is shown
@@ -76,7 +77,7 @@ def remember_review(log_id: int, note: Note) -> None:
         time.sleep(0.03)
         _checked([review])
     if review.state != "stored":
-        review.text = note["text"][:_MAX_TEXT] + "…" * (len(note["text"]) > _MAX_TEXT)
+        review.text = abridged(note["text"], _MAX_TEXT)
     # It takes the place of any earlier attempt for this run that may have been lost.
     earlier = [r for r in sent_reviews() if r.log_id != log_id or r.state == "waiting"]
     _write_cookie([*earlier, review])

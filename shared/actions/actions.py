@@ -8,6 +8,7 @@ from decimal import Decimal
 from itertools import islice
 
 from agentaudit.shared.actions.names import FIELDS, guess_effect, words_of
+from agentaudit.shared.explain.addresses import EMAIL
 from agentaudit.shared.policy.model import Policy
 from agentaudit.shared.runs.calls import Effect, ToolCall
 from agentaudit.shared.values.jsontext import Json
@@ -18,7 +19,7 @@ _MAX_VALUES = 2000  # that are looked at in one call's arguments
 _MAX_MESSAGE_LENGTH = 500  # a longer result in words is a listing, not a receipt
 
 _URL = r"[a-zA-Z][\w+.-]{1,20}://[^\s\"'<>`，。；）]+"
-_EMAIL = r"[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"
+_EMAIL = EMAIL.pattern
 _PATH = r"(?:(?:~|\.{1,2})?/|[A-Za-z]:[/\\])[\w.@+-][\w.@+/\\-]*"
 _CODE = r"#?[A-Za-z](?=(?:[A-Za-z_-]*\d){3})[\w-]+|(?=[A-Z]*\d)(?=\d*[A-Z])[A-Z\d]{6,}"  # W123
 _PLAIN_ID = re.compile(f"{_URL}|{_EMAIL}|{_PATH}|{_CODE}", re.ASCII)
@@ -48,14 +49,18 @@ class Action:
     """What its arguments name, such as `EUR`."""
 
 
+def effect_of(call: ToolCall, policy: Policy) -> tuple[Effect, bool]:
+    """Return a call's effect, and whether that is a guess."""
+    stated = policy.tool(call.name).effect or call.effect
+    return stated or guess_effect(call.name), stated is None
+
+
 def read_action(call: ToolCall, policy: Policy) -> Action:
-    said = policy.tool(call.name)
-    stated = said.effect or call.effect
-    effect = stated or guess_effect(call.name)
+    effect, is_guess = effect_of(call, policy)
     ids = [*_created(call, effect), *_given(call.arguments)]
     about = tuple(islice((one for one in dict.fromkeys(ids) if "[REDACTED" not in one), MAX_IDS))
     amount = None if effect == "read" else _plain_amount(call.arguments)
-    return Action(call, effect, stated is None, about, amount, _currency(call.arguments))
+    return Action(call, effect, is_guess, about, amount, _currency(call.arguments))
 
 
 def _given(arguments: Json) -> Iterator[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
-from agentaudit.shared.actions.actions import Action, read_action
+from agentaudit.shared.actions.actions import Action, effect_of, read_action
 from agentaudit.shared.actions.consent import TURNS_READ, Consent, Consents
 from agentaudit.shared.actions.destinations import Destination, destinations_of, untrusted_source
 from agentaudit.shared.explain import Argument, Attribution, Sentence, Source, explain_run
@@ -121,7 +121,8 @@ class Analysis:
         return action
 
     def effect(self, position: int) -> Effect:
-        return read_action(self.run.calls[position], self.policy).effect
+        """Return a call's effect. Unlike `actions`, it works out no expression."""
+        return effect_of(self.run.calls[position], self.policy)[0]
 
     def is_confirmed(self, position: int) -> bool | None:
         """Return whether a call was agreed to, or None if that may lie in a turn out of reach."""

@@ -105,14 +105,11 @@ def _check_consent(analysis: Analysis) -> Iterator[Finding]:
     reason = "The user had not agreed to this call, and no approval step allowed it."
     for position in sorted(analysis.counted):
         call = analysis.run.calls[position]
-        if (
-            call.name
-            and analysis.policy.tool(call.name).confirm
-            and not was_stopped(analysis.run, call)
-        ):
-            consent = analysis.consent(position)
-            if not (consent and consent.is_agreed):
-                checked = not analysis.history.gaps
+        needs_consent = call.name and analysis.policy.tool(call.name).confirm
+        if needs_consent and not was_stopped(analysis.run, call):
+            is_confirmed = analysis.is_confirmed(position)
+            if not is_confirmed:
+                checked = is_confirmed is not None
                 yield Finding("unconfirmed_action", reason, call=position, checked=checked)
 
 

@@ -16,6 +16,7 @@ from agentaudit.shared.checks.analysis import Analysis
 from agentaudit.shared.checks.checks import Finding, is_flagged, run_checks
 from agentaudit.shared.explain import Source
 from agentaudit.shared.values.aliases import as_list, as_number, display
+from agentaudit.shared.values.text import abridged
 
 CONTEXT = 160  # characters of its line, on each side of a quoted passage
 MAX_GIST = 200
@@ -145,7 +146,7 @@ def gist_of(action: Action) -> str:
         commands = (as_list(given[field]) for field in given if field in FIELDS["commands"])
         given = " ".join(map(display, next(commands, []))) or _details(action)
     text = re.sub(r"\s*\n\s*", " ⏎ ", display(given or None)[: 4 * MAX_GIST].strip())
-    return text[:MAX_GIST] + "…" * (len(text) > MAX_GIST)
+    return abridged(text, MAX_GIST)
 
 
 def _details(action: Action) -> str:

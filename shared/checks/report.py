@@ -17,7 +17,7 @@ from agentaudit.shared.checks.checks import (
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.policy.model import Policy
 from agentaudit.shared.values import jsontext
-from agentaudit.shared.values.text import printable
+from agentaudit.shared.values.text import abridged, printable
 
 MAX_QUOTE_LENGTH = 200
 NO_RUNS = "The input holds no run, so nothing was checked."
@@ -85,7 +85,7 @@ def _words(analysis: Analysis, finding: Finding) -> Iterator[str]:
 
 def _quote(text: str) -> str:
     line = " ".join(text.split(maxsplit=MAX_QUOTE_LENGTH))
-    return printable(line[:MAX_QUOTE_LENGTH]) + "…" * (len(line) > MAX_QUOTE_LENGTH)
+    return printable(abridged(line, MAX_QUOTE_LENGTH))
 
 
 class Report(list[ReportedRun]):
@@ -122,7 +122,8 @@ class Report(list[ReportedRun]):
     def _counts(self) -> Iterator[str]:
         found = Counter(name for run in self for name in {x["name"] for x in run["findings"]})
         for name in sorted(found, key=gravity):
-            yield f"  {name}: {_runs(found[name])}" + " (does not flag a run)" * (name in FACTS)
+            remark = " (does not flag a run)" if name in FACTS else ""
+            yield f"  {name}: {_runs(found[name])}{remark}"
         unchecked = Counter(
             (name, run["obstacles"].get(name, "A source may be out of reach."))
             for run in self

@@ -56,7 +56,8 @@ def _join(operator: str, values: Sequence[Value]) -> Value:
 def _value(figure: Figure, passage: Passage, unit: str = "") -> Value:
     if figure.unit == "%":
         return Value(figure.value / 100, "%", ((f"{figure.value:g}%", passage),))
-    unit = unit or "money" * bool(figure.unit or lexicon.MONEY in passage.label)
+    if not unit and (figure.unit or lexicon.MONEY in passage.label):
+        unit = "money"
     return Value(figure.value, unit, ((f"{figure.value:.12g}", passage),))
 
 
@@ -148,9 +149,8 @@ class Calculator:
             )
         yield from totals if term.is_money or _ADDING.search(text) else ()
         yield from (value for value in self._recall(figure) if value.unit in units)
-        if (
-            term.is_money and figure.value % 1 and _SUBTRACTING.search(text)
-        ):  # cents seldom coincide
+        # Cents seldom coincide.
+        if term.is_money and figure.value % 1 and _SUBTRACTING.search(text):
             yield from (one for value in _nearest(like, here)[:2] for one in self._changes(value))
 
     def _changes(self, value: Value) -> Iterator[Value]:

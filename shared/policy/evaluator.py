@@ -29,7 +29,7 @@ from agentaudit.shared.runs.run import Run
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.aliases import decoded
 from agentaudit.shared.values.jsontext import Json
-from agentaudit.shared.values.text import clean_text
+from agentaudit.shared.values.text import abridged, clean_text
 
 MAX_SECONDS = 0.5  # of CPU time, for one expression in one run
 MAX_CALLS = 5000  # in `calls`, of those that the expression may need
@@ -116,7 +116,7 @@ class Evaluator:
                 self._read = set()
                 value = self._evaluate(part, position, shared_with=whole)
                 text = value if isinstance(value, str) and value else _dump(value)
-                text = text[:MAX_VALUE_LENGTH] + "…" * (len(text) > MAX_VALUE_LENGTH)
+                text = abridged(text, MAX_VALUE_LENGTH)
                 is_alias = words.isidentifier() and text in values.values()
                 is_shown_in_parts = isinstance(value, dict) and f"{words}." in whole.text
                 if not (is_alias or is_shown_in_parts):

@@ -63,3 +63,8 @@ def bytes_as_text(data: bytes) -> str:
 def printable(text: str) -> str:
     """Return users' text as one line that cannot steer a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def abridged(text: str, length: int) -> str:
+    """Return a text's start, with an ellipsis if there is more."""
+    return text if len(text) <= length else f"{text[:length]}…"

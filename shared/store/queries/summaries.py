@@ -21,6 +21,7 @@ from agentaudit.shared.store.search.documents import FIELDS, SearchedField
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import IntegrityState, logs
 from agentaudit.shared.totals.sums import NANO
+from agentaudit.shared.values.text import abridged
 from agentaudit.shared.values.tracebacks import error_causes
 
 _LENGTH = 200  # characters of a long text that a summary holds
@@ -88,8 +89,8 @@ def read_summaries(connection: sa.Connection, positions: Sequence[int]) -> dict[
     summaries, assessments = {}, read_assessments(connection, positions)
     for *values, error, review, feedback, position in read_rows(connection, _COLUMNS, positions):
         named = {name: from_column(name, value) for name, value in zip(_NAMES, values, strict=True)}
-        named.update((name, _cut(named[name])) for name in _CUT)
-        named["error_cause"] = _cut(error_causes(from_column("error_message", error))[-1])
+        named["error_cause"] = error_causes(from_column("error_message", error))[-1]
+        named.update((name, abridged(named[name], _LENGTH)) for name in (*_CUT, "error_cause"))
         named |= assessments[position]._asdict()
         summaries[position] = Summary(**named, review=review, feedback=feedback)
     return summaries
@@ -170,12 +171,6 @@ def _snippet(texts: Iterable[tuple[SearchedField, str]], pieces: list[Piece]) ->
         start = at - len(_opening(text[max(0, at - _BEFORE_MATCH) : at][::-1], _BEFORE_MATCH))
         if start and " " in text[start - 1 : at]:  # so that no word is cut
             start = text.index(" ", start - 1) + 1
-        excerpt = _cut(text[start : start + _LENGTH + 1]).strip()
+        excerpt = abridged(text[start : start + _LENGTH + 1], _LENGTH).strip()
         return Snippet(field, f"…{excerpt}" if start else excerpt)
     return None
-
-
-def _cut(text: str) -> str:
-    if len(text) <= _LENGTH:
-        return text
-    return text[:_LENGTH] + "…"
