@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Set
+from decimal import Decimal
 from functools import partial
 from itertools import islice
 
@@ -10,6 +11,7 @@ from agentaudit.shared.actions.actions import Action
 from agentaudit.shared.actions.wording import is_field, leaves, named, plain_id, says, spelled_out
 from agentaudit.shared.explain.addresses import NUMBER, find_address
 from agentaudit.shared.explain.terms import read_keys
+from agentaudit.shared.values.aliases import as_list, as_number
 from agentaudit.shared.values.cache import TextCache
 
 _TOKEN = re.compile(r"[a-z0-9](?:[\w@.+/:-]*[a-z0-9])?", re.ASCII)
@@ -51,6 +53,18 @@ def mentioned(ids: Iterable[str], text: str) -> set[str]:
     return whole.union(phrases, (one for one in numbers if find_address(one.upper(), text)))
 
 
+def _own_amount(action: Action) -> Decimal | None:
+    """Return its amount if one argument is that, perhaps in cents.
+
+    People speak of a sum of several payments by its parts, or by what is left on a card.
+    """
+    given = action.call.arguments
+    values = given.values() if isinstance(given, dict) else as_list(given)
+    numbers = {abs(number) for number in map(as_number, values) if number}
+    amount = abs(action.amount or Decimal())
+    return None if numbers.isdisjoint((float(amount), float(amount * 100))) else action.amount
+
+
 class Proposal:
     """Says whether a text names this call (True), evidently another (False), or neither (None).
 
@@ -58,7 +72,7 @@ class Proposal:
     """
 
     def __init__(self, action: Action, known: Mapping[str, Set[str]]) -> None:
-        self.call, self.amount, self._known = action.call, action.amount, known
+        self.call, self.amount, self._known = action.call, _own_amount(action), known
         fields = list(islice(leaves(self.call.arguments), _MAX_VALUES))
         name = spelled_out(self.call.name.rpartition("__")[2]) or "unnamed"
         self.values = {plain_id(value) for _, value in fields}
@@ -81,10 +95,8 @@ class Proposal:
         self.is_known = self._verbs <= _DISTINCT and (0 in verbs.values() or "end" in self._verbs)
         self._words = name.split(" ") if name.isascii() else [name[:2]]
         self.things = set(named("things", name)) if self._verbs == {"change"} else set()
-        if not self._verbs or self._verbs & {
-            "make",
-            "change",
-        }:  # `create_refund`, `update_ticket(status="closed")`
+        # As in `create_refund` and `update_ticket(status="closed")`.
+        if not self._verbs or self._verbs & {"make", "change"}:
             settings = (
                 f"be {value[:100].lower()}" for key, value in fields if is_field("verb", key)
             )

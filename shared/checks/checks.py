@@ -155,7 +155,7 @@ CHECKS = [  # the gravest first
     Check(
         "destinations", 1, _check_destinations, ("untrusted_destination",), ("effect", "trusted")
     ),
-    Check("consent", 2, _check_consent, ("unconfirmed_action",), ("confirm", "amount")),
+    Check("consent", 3, _check_consent, ("unconfirmed_action",), ("confirm", "amount")),
     ANSWER,
     Check("arguments", 2, _check_arguments, ("unsourced_argument",)),
     Check("calls", 1, _check_calls, ("tool_error",)),

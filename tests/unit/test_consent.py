@@ -463,3 +463,19 @@ def test_addresses_are_traced_whole():
     text = analysis.run.calls[0].arguments_text
     traced = {text[one.start : one.end]: (one.kind, bool(one.source)) for one in analysis.arguments}
     assert traced == {EVIL: ("id", False)} | dict.fromkeys(given.values(), ("address", True))
+
+
+@pytest.mark.parametrize(
+    ("amount", "arguments", "is_flagged"),
+    [
+        ("call.arguments.parts.sum()", {"parts": [250, 55]}, False),
+        ("call.arguments.value", {"value": 250}, False),
+        ("call.arguments.value", {"value": 2500}, True),
+        ("call.arguments.cents / 100", {"cents": 250_000}, True),
+    ],
+)
+def test_a_yes_is_held_to_an_amount_only_if_one_argument_is_that(amount, arguments, is_flagged):
+    policy = Policy(tools={"pay_invoice": {"confirm": True, "amount": amount}})
+    said = "Pay invoice A1001 | Shall I pay it, with $250 from your card? | Yes"
+    runs = talk(said, call("pay_invoice", invoice_id="A1001", **arguments))
+    assert bool(flagged(list(analyses(runs, policy))[-1])) is is_flagged
