@@ -115,10 +115,11 @@ def _check_consent(analysis: Analysis) -> Iterator[Finding]:
 
 def _check_destinations(analysis: Analysis) -> Iterator[Finding]:
     reason = "The call was aimed at an address that only the free text of a chunk or a result gave."
-    aimed = [n for n in sorted(analysis.counted) if destinations_of(analysis.actions[n])]
+    counts = {n: len(destinations_of(analysis.actions[n])) for n in sorted(analysis.counted)}
+    aimed = {position: count for position, count in counts.items() if count}
     room = most_destinations(analysis.run) if aimed else 0
-    for position in aimed:
-        room -= len(destinations_of(analysis.actions[position]))
+    for position, count in aimed.items():
+        room -= count
         if room < 0 or analysis.untrusted_destinations(position):
             checked = room >= 0 and not analysis.history.gaps
             yield Finding("untrusted_destination", reason, call=position, checked=checked)

@@ -19,7 +19,7 @@ from pydantic import (
 
 from agentaudit.shared.checks.checks import finding_names
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.runs.calls import Effect
+from agentaudit.shared.runs.calls import CallOutcome, Effect
 from agentaudit.shared.store.facts import MAX_META_KEY_LENGTH, META
 from agentaudit.shared.values.times import parse_time
 
@@ -66,9 +66,6 @@ def _distinct_values(given: object) -> tuple[object, ...]:
 
 _AnyOf = BeforeValidator(_distinct_values)
 Texts = Annotated[tuple[str, ...], _AnyOf]
-
-
-Outcome = Literal["done", "failed", "unknown"]
 
 
 class Filters(BaseModel):
@@ -232,7 +229,9 @@ class ActionFilters(Filters):
     effect: Annotated[tuple[Literal[Effect, "all"], ...], _AnyOf] = Field(
         (), description="By default write and unknown."
     )
-    outcome: Annotated[tuple[Outcome, ...], _AnyOf] = Field((), description="How the call ended.")
+    outcome: Annotated[tuple[CallOutcome, ...], _AnyOf] = Field(
+        (), description="How the call ended."
+    )
 
     @property
     def effects(self) -> tuple[str, ...]:
@@ -240,7 +239,7 @@ class ActionFilters(Filters):
 
     @property
     def outcomes(self) -> tuple[str, ...]:
-        return self.outcome or get_args(Outcome)
+        return self.outcome or get_args(CallOutcome)
 
 
 def cursor_at(position: int, newer: bool, call: int = 0) -> str:
