@@ -2,14 +2,15 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from decimal import Decimal
+from functools import cache
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.rows import among_listed, listed
 from agentaudit.shared.store.tables import schema
 from agentaudit.shared.totals.sums import AMOUNT_UNITS, Totals
 
@@ -80,18 +81,23 @@ def action_key(*parts: str) -> int:
     return int.from_bytes(blake2b(json.dumps(parts).encode(), digest_size=8).digest(), signed=True)
 
 
-def key_rows(rows: Iterable[ActionRow]) -> list[dict[str, int]]:
+def key_rows(rows: Iterable[ActionRow]) -> list[tuple[int, int]]:
     """Return the rows of `action_keys` that go with these."""
     keyed: set[tuple[int, tuple[str, ...]]] = set()
     for row in rows:
         keyed.update((row.position, (one,)) for one in row.about)
         keyed.update((row.position, (one, row.effect, row.outcome)) for one in (ANY_TOOL, row.tool))
-    return [{"key": action_key(*parts), "position": position} for position, parts in keyed]
+    return [(action_key(*parts), position) for position, parts in keyed]
 
 
-def read_action_rows(connection: sa.Connection, positions: Sequence[int]) -> list[ActionRow]:
-    query = sa.select(log_actions).where(among(connection, log_actions.c.position, positions))
-    return list(map(ActionRow._make, connection.execute(query).all()))
+def read_action_rows(connection: sa.Connection, positions: Iterable[int]) -> list[ActionRow]:
+    rows = connection.execute(_actions_at(connection.dialect.name), listed(positions))
+    return list(map(ActionRow._make, rows.all()))
+
+
+@cache
+def _actions_at(database: str) -> sa.Select[Any]:
+    return sa.select(log_actions).where(among_listed(database, log_actions.c.position))
 
 
 def totals_by_tool(rows: Iterable[ActionRow]) -> dict[str, Totals]:

@@ -7,6 +7,7 @@ their labels, and totals are kept for each label.
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from agentaudit.shared.checks.checks import Finding
 from agentaudit.shared.intake.notes import NoteKind
 from agentaudit.shared.runs.event import ALWAYS_FAILED, INTERRUPTED, NEVER_FAILED
 from agentaudit.shared.store.actions import ActionRow, read_action_rows
-from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.rows import among, among_listed, listed
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import COUNTS, BigId, logs, records, schema
 from agentaudit.shared.totals.sums import SUMS, Totals
@@ -138,27 +139,32 @@ def read_facts(connection: sa.Connection, chosen: sa.ColumnElement[bool]) -> dic
     return facts
 
 
-def add_rows(connection: sa.Connection, facts: dict[int, Facts]) -> None:
-    """Read the stored labels and actions into these facts."""
-    for row in read_action_rows(connection, list(facts)):
-        facts[row.position].actions.append(row)
-    query = sa.select(log_labels).where(among(connection, log_labels.c.position, list(facts)))
-    for position, dimension, value, calls, errors in connection.execute(query).all():
-        facts[position].labels[Label(dimension, value)] = Calls(calls, errors)
-
-
 def read_whole_facts(connection: sa.Connection, log_ids: Sequence[int]) -> dict[int, Facts]:
-    """Return the facts that these logs have, by id, with their labels and findings."""
-    chosen = among(connection, log_facts.c.log_id, log_ids)
-    found = read_facts(connection, chosen)
-    add_rows(connection, found)
-    by_log_id = {}
-    query = sa.select(log_facts.c.log_id, log_facts.c.position, log_facts.c.findings)
-    for log_id, position, findings in connection.execute(query.where(chosen)):
-        if position in found:  # else it was stored just now
-            by_log_id[log_id] = found[position]
-            found[position].findings = _parsed(findings)
+    """Return the facts that these logs have, by id, with their labels, findings and actions."""
+    if not log_ids:
+        return {}
+    of_logs, of_labels = _whole_facts(connection.dialect.name)
+    by_log_id, by_position = {}, {}
+    for row in connection.execute(of_logs, listed(log_ids)).all():
+        position, log_id, *sums, scenario_id, model_name, status, findings = row
+        facts = Facts(position, scenario_id, model_name, status, Totals(*sums))
+        facts.findings = _parsed(findings)
+        by_log_id[log_id] = by_position[position] = facts
+    if by_position:
+        for action in read_action_rows(connection, by_position):
+            by_position[action.position].actions.append(action)
+        labels = connection.execute(of_labels, listed(by_position)).all()
+        for position, dimension, value, calls, errors in labels:
+            by_position[position].labels[Label(dimension, value)] = Calls(calls, errors)
     return by_log_id
+
+
+@cache
+def _whole_facts(database: str) -> tuple[sa.Select[Any], sa.Select[Any]]:
+    return (
+        sa.select(log_facts).where(among_listed(database, log_facts.c.log_id)),
+        sa.select(log_labels).where(among_listed(database, log_labels.c.position)),
+    )
 
 
 def read_findings(

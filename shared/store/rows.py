@@ -48,6 +48,19 @@ def among(
     return column == sa.func.any(sa.select(array).scalar_subquery().cast(array.type))
 
 
+def among_listed(database: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
+    """Return `among` for a statement that is built once. Run it with the parameters of `listed`."""
+    given = sa.bindparam("listed", type_=sa.Text)
+    if database == "sqlite":
+        return column.in_(sa.select(sa.func.json_each(given).table_valued("value").c.value))
+    values = sa.select(sa.func.json_array_elements_text(given.cast(sa.JSON)).cast(column.type))
+    return column == sa.func.any(sa.func.array(values.scalar_subquery()))
+
+
+def listed(values: Iterable[Any]) -> dict[str, str]:
+    return {"listed": json.dumps(list(values), ensure_ascii=False)}
+
+
 def read_rows(
     connection: sa.Connection, columns: Iterable[sa.ColumnElement[Any]], positions: Sequence[int]
 ) -> list[Sequence[Any]]:

@@ -6,11 +6,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.runs.run import Run
+from agentaudit.shared.store.facts import read_whole_facts
 from agentaudit.worker.derived.analysis import LogAnalysis
 from agentaudit.worker.derived.backlog import Backlog
 from agentaudit.worker.derived.kind import DerivedKind, LogKey, read_keys
 from agentaudit.worker.derived.search import SearchIndex
-from agentaudit.worker.derived.totals import refresh_notes
+from agentaudit.worker.derived.totals import replace_facts
 
 __all__ = [
     "KINDS",
@@ -45,6 +46,11 @@ def store(connection: sa.Connection, computed: Mapping[LogKey, Computed]) -> Non
 def index_comments(connection: sa.Connection, log_ids: Collection[int]) -> None:
     """Have these logs indexed again, with the comments in their notes."""
     Backlog(connection, SearchIndex()).add(log_ids)
+
+
+def refresh_notes(connection: sa.Connection, log_ids: Sequence[int]) -> None:
+    """Count these logs' latest notes. One that has no facts yet gets them with its analysis."""
+    replace_facts(connection, read_whole_facts(connection, log_ids))
 
 
 def recheck_rules(connection: sa.Connection, log_ids: Collection[int]) -> None:

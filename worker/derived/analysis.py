@@ -118,7 +118,7 @@ class LogAnalysis(DerivedKind[Facts]):
         return facts
 
     def store(self, connection: sa.Connection, results: Mapping[LogKey, Facts]) -> None:
-        totals.add_facts(connection, {key.id: facts for key, facts in results.items()})
+        totals.replace_facts(connection, {key.id: facts for key, facts in results.items()})
 
     def rows(self, result: Facts) -> int:
         return len(result.labels) + 3 * len(result.actions)  # each has about two keys

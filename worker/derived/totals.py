@@ -1,35 +1,41 @@
-"""Keeping the facts of logs, and the rollups that add them up. All of it needs the write lock."""
+"""Keeping the facts of logs, and the rollups that add them up. All of it needs the write lock.
 
-import json
+A batch changes thousands of rows, so they are plain tuples, and are written by plain SQL.
+"""
+
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from operator import add, neg
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import groupby
+from operator import add, attrgetter, neg
 from typing import Any
 
 import sqlalchemy as sa
 
 from agentaudit.shared.intake.notes import VALUES as NOTE_VALUES
-from agentaudit.shared.store.actions import action_keys, key_rows, log_actions, totals_by_tool
+from agentaudit.shared.store.actions import (
+    ActionRow,
+    action_keys,
+    key_rows,
+    log_actions,
+    totals_by_tool,
+)
 from agentaudit.shared.store.facts import (
     ANY_RUN,
     UNREVIEWED,
     Calls,
     Facts,
     Label,
-    add_rows,
     findings_text,
     latest_note,
     log_facts,
     log_labels,
-    read_facts,
     read_whole_facts,
 )
 from agentaudit.shared.store.rollups import (
-    HIGH_NAMES,
     LOW_BITS,
     LOW_MASK,
     QUARTER,
-    TOTALS_COLUMNS,
     WIDE,
     WIDTHS,
     joined,
@@ -37,7 +43,7 @@ from agentaudit.shared.store.rollups import (
     round_down,
     summands,
 )
-from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.rows import among_listed, listed
 from agentaudit.shared.store.tables import ID_BITS, logs
 from agentaudit.shared.totals.sums import (
     ACTION_SUMS,
@@ -48,75 +54,41 @@ from agentaudit.shared.totals.sums import (
     unpack_histogram,
 )
 
-# A batch changes thousands of rollups, so they are plain tuples and their statement is plain SQL.
-_Key = tuple[Any, ...]
+_Row = tuple[Any, ...]  # in the order of its table's columns, of which the key's come first
 _Rollup = tuple[int, ...]  # the fields of `Totals`, and then the histogram
 
-_KEY_NAMES = ("dimension", "width", "start", "value", "scenario_id")
-_VALUE_NAMES = (*Totals._fields, "histogram", *HIGH_NAMES)
 _WIDE_PLACES = [Totals._fields.index(name) for name in WIDE]
-_KEY_COLUMNS = [rollups.c[name] for name in _KEY_NAMES]
-_UPSERT = f"""
-    INSERT INTO "{rollups.name}" ({", ".join(_KEY_NAMES + _VALUE_NAMES)})
-    VALUES ({", ".join("?" * len(_KEY_NAMES + _VALUE_NAMES))})
-    ON CONFLICT ({", ".join(_KEY_NAMES)})
-    DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _VALUE_NAMES)}
-"""
 _IS_IMPLIED = rollups.c.dimension.in_([ANY_RUN.dimension, "model_name", "status", "failed"]) | (
     (rollups.c.dimension == UNREVIEWED.dimension) & (rollups.c.value == UNREVIEWED.value)
 )
 """The rollups of the labels that `Facts.all_labels` adds, which have no row of their own."""
-_DELETE = rollups.delete().where(*(column == sa.bindparam(column.name) for column in _KEY_COLUMNS))
-_DELETE_KEY = action_keys.delete().where(*(one == sa.bindparam(one.name) for one in action_keys.c))
 _OF_FACTS = (log_labels, log_actions, action_keys)
 _NO_ACTIONS = tuple(Totals())[ACTION_SUMS]
 
 
-def add_facts(connection: sa.Connection, by_log_id: Mapping[int, Facts]) -> None:
-    """Store the facts of logs that have none, with their notes, and add them to the rollups."""
-    _apply_notes(connection, by_log_id)
-    rows, labels = [], []
-    for log_id, facts in by_log_id.items():
-        sums = {name: getattr(facts.totals, name) for name in SUMS}
-        names = {name: getattr(facts, name) for name in ("scenario_id", "model_name", "status")}
-        keys = {"position": facts.position, "log_id": log_id}
-        rows.append({**keys, **sums, **names, "findings": findings_text(facts)})
-        for label, calls in facts.labels.items():
-            labels.append({"position": facts.position, **label._asdict(), **calls._asdict()})
-    actions = [row for facts in by_log_id.values() for row in facts.actions]
-    for table, values in (
-        (log_facts, rows),
-        (log_labels, labels),
-        (log_actions, [row._asdict() for row in actions]),
-        (action_keys, key_rows(actions)),
-    ):
-        if values:
-            connection.execute(table.insert(), values)
-    _update_rollups(connection, by_log_id.values(), subtract=False)
+def replace_facts(connection: sa.Connection, by_log_id: Mapping[int, Facts]) -> None:
+    """Store these logs' facts, with their latest notes. Only what differs is written."""
+    if not by_log_id:
+        return
+    stored = []
+    rows = connection.execute(_notes_query(connection.dialect.name), listed(by_log_id)).all()
+    for log_id, rating, verdict, position in rows:  # under the lock, no new note can be missed
+        _set_note(by_log_id[log_id], "feedback", rating)
+        _set_note(by_log_id[log_id], "review", verdict)
+        if position is not None:
+            stored.append(log_id)
+    before = read_whole_facts(connection, stored)
+    after = {log_id: facts for log_id, facts in by_log_id.items() if facts != before.get(log_id)}
+    _change(connection, {log_id: before[log_id] for log_id in after if log_id in before}, after)
 
 
 def remove_facts(connection: sa.Connection, log_ids: Sequence[int]) -> None:
     """Remove whatever facts these logs have, and subtract them from the rollups."""
-    found = read_facts(connection, among(connection, log_facts.c.log_id, log_ids))
-    if not found:
-        return
-    add_rows(connection, found)
-    if keys := key_rows(row for facts in found.values() for row in facts.actions):
-        connection.execute(_DELETE_KEY, keys)
-    for table in (log_facts, log_labels, log_actions):
-        connection.execute(table.delete().where(among(connection, table.c.position, list(found))))
-    _update_rollups(connection, found.values(), subtract=True)
-
-
-def refresh_notes(connection: sa.Connection, log_ids: Sequence[int]) -> None:
-    """Count these logs' latest notes. One that has no facts yet gets them with its analysis."""
-    by_log_id = read_whole_facts(connection, log_ids)
-    remove_facts(connection, log_ids)
-    add_facts(connection, by_log_id)
+    _change(connection, read_whole_facts(connection, log_ids), {})
 
 
 def is_damaged(connection: sa.Connection) -> bool:
-    """Return whether facts have outlived their log, or the rollups are not their sum."""
+    """Return whether facts have outlived their log, or keys or rollups do not follow from them."""
     has_log = sa.exists().where(logs.c.id == log_facts.c.log_id)
     has_facts = {
         one: sa.exists().where(log_facts.c.position == one.c.position) for one in _OF_FACTS
@@ -137,7 +109,7 @@ def is_damaged(connection: sa.Connection) -> bool:
             found = connection.execute(query.where(rollups.c.width == width)).one()
             if joined(found, SUMS) != joined(expected, SUMS):
                 return True
-    return False
+    return _keys_differ(connection)
 
 
 def clear(connection: sa.Connection) -> None:
@@ -145,68 +117,107 @@ def clear(connection: sa.Connection) -> None:
         connection.execute(table.delete())
 
 
-def _apply_notes(connection: sa.Connection, by_log_id: Mapping[int, Facts]) -> None:
-    """Put each log's latest notes into its facts. Under the lock, no new note can be missed."""
-    query = sa.select(logs.c.id, latest_note("feedback"), latest_note("review"))
-    query = query.where(among(connection, logs.c.id, list(by_log_id)))
-    for log_id, rating, verdict in connection.execute(query).all():
-        facts = by_log_id[log_id]
-        for kind, latest in (("feedback", rating), ("review", verdict)):
-            for value in NOTE_VALUES[kind]:
-                facts.totals = facts.totals._replace(**{value: int(value == latest)})
-                facts.labels.pop(Label(kind, value), None)
-            if latest in NOTE_VALUES[kind]:
-                facts.labels[Label(kind, latest)] = Calls()
+def _keys_differ(connection: sa.Connection) -> bool:
+    def read(query: sa.Select[Any]) -> Iterable[Any]:
+        return connection.execute(query.execution_options(yield_per=10_000))
+
+    actions = map(ActionRow._make, read(log_actions.select().order_by(log_actions.c.position)))
+    by_log = groupby(actions, attrgetter("position"))
+    expected = sum(hash(key) for _, rows in by_log for key in key_rows(rows))
+    return expected != sum(hash(tuple(key)) for key in read(action_keys.select()))
 
 
-def _update_rollups(connection: sa.Connection, runs: Iterable[Facts], subtract: bool) -> None:
-    """Change the rollups. One that is left with no run goes, since its key is a run's text."""
-    changes = _changes(runs)
-    if not changes:
-        return
-    stored = _read_rollups(connection, changes)
-    kept, emptied = [], []
-    for key, rollup in changes.items():
-        if subtract:
-            rollup = tuple(map(neg, rollup))
-        if key in stored:
-            rollup = tuple(map(add, rollup, stored[key]))
-        if rollup[0] > 0:
-            kept.append((*key, *_stored_values(rollup)))
+@cache
+def _notes_query(database: str) -> sa.Select[Any]:
+    stored = sa.select(log_facts.c.position).where(log_facts.c.log_id == logs.c.id)
+    notes = (latest_note("feedback"), latest_note("review"))
+    query = sa.select(logs.c.id, *notes, stored.scalar_subquery())
+    return query.where(among_listed(database, logs.c.id))
+
+
+def _set_note(facts: Facts, kind: str, latest: str | None) -> None:
+    for value in NOTE_VALUES[kind]:
+        if getattr(facts.totals, value) != (value == latest):
+            facts.totals = facts.totals._replace(**{value: int(value == latest)})
+        if value == latest:
+            facts.labels[Label(kind, value)] = Calls()
         else:
-            emptied.append(dict(zip(_KEY_NAMES, key, strict=True)))
-    if kept:
-        mark = "?" if connection.dialect.name == "sqlite" else "%s"
-        connection.exec_driver_sql(_UPSERT.replace("?", mark), kept)
-    if emptied:
-        connection.execute(_DELETE, emptied)
+            facts.labels.pop(Label(kind, value), None)
 
 
-def _stored_values(rollup: _Rollup) -> list[int | bytes]:
-    values: list[int | bytes] = [*rollup[:-1], pack_histogram(rollup[-1])]
-    for place in _WIDE_PLACES:
-        values[place] = rollup[place] & LOW_MASK
-        values.append(rollup[place] >> LOW_BITS)
-    return values
+def _change(
+    connection: sa.Connection, before: Mapping[int, Facts], after: Mapping[int, Facts]
+) -> None:
+    for table, old, new in zip((log_facts, *_OF_FACTS), _rows(before), _rows(after), strict=True):
+        size, added = len(table.primary_key), new - old
+        gone = {row[:size] for row in old - new} - {row[:size] for row in added}
+        _write(connection, table, list(gone), sorted(added))
+    _update_rollups(connection, _net_change(before.values(), after.values()))
 
 
-def _changes(runs: Iterable[Facts]) -> dict[_Key, _Rollup]:
-    """Add up the runs: by quarter of an hour, and then those sums by the wider cells."""
+def _rows(by_log_id: Mapping[int, Facts]) -> list[set[_Row]]:
+    """Return the rows of `log_facts`, and of each of `_OF_FACTS`."""
+    rows, labels, actions = set[_Row](), set[_Row](), set[ActionRow]()
+    for log_id, facts in by_log_id.items():
+        names = (facts.scenario_id, facts.model_name, facts.status)
+        rows.add((facts.position, log_id, *facts.totals[: len(SUMS)], *names, findings_text(facts)))
+        labels.update((facts.position, *label, *calls) for label, calls in facts.labels.items())
+        actions.update(facts.actions)
+    return [rows, labels, set(actions), set(key_rows(actions))]
+
+
+def _write(connection: sa.Connection, table: sa.Table, gone: list[_Row], rows: list[_Row]) -> None:
+    """Delete the rows whose keys are `gone`, and insert or overwrite the others."""
+    statements = _statements(connection.dialect.name, table)
+    for statement, parameters in zip(statements, (gone, rows), strict=True):
+        if parameters:
+            connection.exec_driver_sql(statement, parameters)
+
+
+@cache
+def _statements(database: str, table: sa.Table) -> tuple[str, str]:
+    mark = "?" if database == "sqlite" else "%s"
+    names = [f'"{name}"' for name in table.c.keys()]  # noqa: SIM118
+    key, others = names[: len(table.primary_key)], names[len(table.primary_key) :]
+    overwritten = ", ".join(f"{name} = excluded.{name}" for name in others)
+    delete = f'DELETE FROM "{table.name}" WHERE {" AND ".join(f"{one} = {mark}" for one in key)}'
+    upsert = f"""
+        INSERT INTO "{table.name}" ({", ".join(names)}) VALUES ({", ".join([mark] * len(names))})
+        ON CONFLICT ({", ".join(key)}) DO {f"UPDATE SET {overwritten}" if others else "NOTHING"}
+    """
+    return delete, upsert
+
+
+def _net_change(before: Iterable[Facts], after: Iterable[Facts]) -> dict[_Row, _Rollup]:
+    """Add up the change: by quarter of an hour, and then those sums by the wider cells."""
     quarters = defaultdict(list)
-    for facts in runs:
-        start = round_down(facts.position >> ID_BITS, QUARTER)
-        sums, histogram = facts.totals[: len(SUMS)], histogram_of(facts.totals)
-        by_tool = totals_by_tool(facts.actions).items()
-        acted = {Label("tool", tool): tuple(one)[ACTION_SUMS] for tool, one in by_tool}
-        for label, calls in facts.all_labels().items():
-            rollup = (*sums, *calls, *acted.get(label, _NO_ACTIONS), histogram)
-            quarters[start, label, facts.scenario_id].append(rollup)
+    for facts in after:
+        for key, rollup in _shares(facts):
+            quarters[key].append(rollup)
+    for facts in before:
+        for key, rollup in _shares(facts):
+            if quarters[key][:1] == [rollup]:  # most are unchanged, and in the same order
+                del quarters[key][0]
+            else:
+                quarters[key].append(tuple(map(neg, rollup)))
     cells = defaultdict(list)
     for (start, (dimension, value), scenario_id), parts in quarters.items():
-        rollup = _sum(parts)
-        for width in WIDTHS:
-            cells[dimension, width, round_down(start, width), value, scenario_id].append(rollup)
+        if any(rollup := _sum(parts)):
+            for width in WIDTHS:
+                key = (dimension, width, round_down(start, width), value, scenario_id)
+                cells[key].append(rollup)
     return {key: _sum(parts) for key, parts in cells.items()}
+
+
+def _shares(facts: Facts) -> Iterator[tuple[_Row, _Rollup]]:
+    """Yield what a run adds to each of its labels, in its quarter and scenario."""
+    start = round_down(facts.position >> ID_BITS, QUARTER)
+    sums, histogram = facts.totals[: len(SUMS)], histogram_of(facts.totals)
+    by_tool = totals_by_tool(facts.actions).items()
+    acted = {Label("tool", tool): tuple(one)[ACTION_SUMS] for tool, one in by_tool}
+    for label, calls in facts.all_labels().items():
+        rollup = (*sums, *calls, *acted.get(label, _NO_ACTIONS), histogram)
+        yield (start, label, facts.scenario_id), rollup
 
 
 def _sum(parts: list[_Rollup]) -> _Rollup:
@@ -215,19 +226,44 @@ def _sum(parts: list[_Rollup]) -> _Rollup:
     return tuple(map(sum, zip(*parts, strict=True)))
 
 
-def _read_rollups(connection: sa.Connection, keys: Collection[_Key]) -> dict[_Key, _Rollup]:
-    """Return those of the rollups that exist. The keys go as one JSON parameter."""
-    listed = sa.literal(json.dumps(list(keys), ensure_ascii=False))
-    if connection.dialect.name == "sqlite":
-        each = sa.func.json_each(listed)
+def _update_rollups(connection: sa.Connection, changes: dict[_Row, _Rollup]) -> None:
+    """Change the rollups. One that is left with no run goes, since its key is a run's text."""
+    if not changes:
+        return
+    size = len(rollups.primary_key)
+    for row in connection.execute(_rollups_query(connection.dialect.name), listed(changes)).all():
+        changes[row[:size]] = tuple(map(add, changes[row[:size]], _unpacked(row[size:])))
+    emptied = [key for key, rollup in changes.items() if rollup[0] <= 0]
+    kept = [(*key, *_packed(rollup)) for key, rollup in changes.items() if rollup[0] > 0]
+    _write(connection, rollups, emptied, kept)
+
+
+def _packed(rollup: _Rollup) -> list[int | bytes]:
+    values: list[int | bytes] = [*rollup[:-1], pack_histogram(rollup[-1])]
+    for place in _WIDE_PLACES:
+        values[place] = rollup[place] & LOW_MASK
+        values.append(rollup[place] >> LOW_BITS)
+    return values
+
+
+def _unpacked(values: Sequence[Any]) -> list[int]:
+    *sums, histogram = values[: -len(WIDE)]
+    for place, high in zip(_WIDE_PLACES, values[-len(WIDE) :], strict=True):
+        sums[place] += high << LOW_BITS
+    return [*sums, unpack_histogram(histogram)]
+
+
+@cache
+def _rollups_query(database: str) -> sa.Select[Any]:
+    """Select the rollups whose keys are listed."""
+    keys = sa.bindparam("listed", type_=sa.Text)
+    if database == "sqlite":
+        each = sa.func.json_each(keys)
     else:
-        each = sa.func.json_array_elements(listed.cast(sa.JSON))
+        each = sa.func.json_array_elements(keys.cast(sa.JSON))
     given = each.table_valued(sa.column("value", sa.JSON))
-    same = []
-    for index, column in enumerate(_KEY_COLUMNS):
-        field = given.c.value[index].as_string()
-        same.append(column == field.cast(column.type))
-    query = sa.select(*_KEY_COLUMNS, *TOTALS_COLUMNS, rollups.c.histogram)
-    rows = connection.execute(query.join_from(given, rollups, sa.and_(*same))).all()
-    size = len(_KEY_COLUMNS)
-    return {row[:size]: (*joined(row[size:-1]), unpack_histogram(row[-1])) for row in rows}
+    same = (
+        column == given.c.value[index].as_string().cast(column.type)
+        for index, column in enumerate(rollups.primary_key)
+    )
+    return sa.select(rollups).join_from(given, rollups, sa.and_(*same))
