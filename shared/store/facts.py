@@ -160,7 +160,7 @@ def read_whole_facts(connection: sa.Connection, log_ids: Sequence[int]) -> dict[
 
 
 @cache
-def _whole_facts(database: str) -> tuple[sa.Select[Any], sa.Select[Any]]:
+def _whole_facts(database: str) -> tuple[sa.Executable, sa.Executable]:
     return (
         sa.select(log_facts).where(among_listed(database, log_facts.c.log_id)),
         sa.select(log_labels).where(among_listed(database, log_labels.c.position)),

@@ -128,7 +128,7 @@ def _keys_differ(connection: sa.Connection) -> bool:
 
 
 @cache
-def _notes_query(database: str) -> sa.Select[Any]:
+def _notes_query(database: str) -> sa.Executable:
     stored = sa.select(log_facts.c.position).where(log_facts.c.log_id == logs.c.id)
     notes = (latest_note("feedback"), latest_note("review"))
     query = sa.select(logs.c.id, *notes, stored.scalar_subquery())
