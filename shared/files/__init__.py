@@ -2,6 +2,6 @@
 
 from agentaudit.shared.files.names import field_named
 from agentaudit.shared.files.paths import PathReader
-from agentaudit.shared.files.records import Options
+from agentaudit.shared.files.records import FileOptions
 
-__all__ = ["Options", "PathReader", "field_named"]
+__all__ = ["FileOptions", "PathReader", "field_named"]

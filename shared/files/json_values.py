@@ -36,7 +36,7 @@ class Parsed(NamedTuple):
 
 
 def read_values(pieces: Iterable[str], max_bytes: int) -> Iterator[Parsed]:
-    text = _Window(pieces)
+    text = _TextCursor(pieces)
     arrays = 0
     array_line = 0  # where the open array began
     try:
@@ -58,7 +58,7 @@ def read_values(pieces: Iterable[str], max_bytes: int) -> Iterator[Parsed]:
         yield Parsed(text.line, InvalidEventError(cause))
 
 
-class _Window:
+class _TextCursor:
     """The part of a stream of text that is being read, and its place in the whole."""
 
     def __init__(self, pieces: Iterable[str]) -> None:
@@ -109,7 +109,7 @@ class _Window:
             return bool(match)
 
 
-def _read_value(text: _Window, max_bytes: int, in_array: bool) -> Json | InvalidEventError:
+def _read_value(text: _TextCursor, max_bytes: int, in_array: bool) -> Json | InvalidEventError:
     first_line = text.line
     try:
         value, end = _parse(text, max_bytes)
@@ -125,7 +125,7 @@ def _read_value(text: _Window, max_bytes: int, in_array: bool) -> Json | Invalid
     return value
 
 
-def _parse(text: _Window, max_bytes: int) -> tuple[Json, int]:
+def _parse(text: _TextCursor, max_bytes: int) -> tuple[Json, int]:
     """Return the value that starts here, and where it ends."""
     while True:
         problem = ""
@@ -154,13 +154,13 @@ def _parse(text: _Window, max_bytes: int) -> tuple[Json, int]:
         raise syntax_error(problem or "more text follows the value", line, column + 1)
 
 
-def _skip_value(text: _Window, in_array: bool) -> None:
+def _skip_value(text: _TextCursor, in_array: bool) -> None:
     pattern = _next_value(text, in_array)
     text.advance(text.position + 1)
     text.skip_to(pattern)
 
 
-def _next_value(text: _Window, in_array: bool) -> re.Pattern[str]:
+def _next_value(text: _TextCursor, in_array: bool) -> re.Pattern[str]:
     """Return a pattern for what follows a value whose brackets and quotes may not pair up.
 
     Layout is trusted: the next value is on a line that is indented no further than this one.

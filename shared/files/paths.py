@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from agentaudit.shared.files.reader import EventAtLine, FileReader
-from agentaudit.shared.files.records import Options, Refusal
+from agentaudit.shared.files.records import FileOptions, Refusal
 from agentaudit.shared.formats.sessions import AgentThread, join_threads
 from agentaudit.shared.intake.intake import Intake
 from agentaudit.shared.runs.event import Event
@@ -34,7 +34,7 @@ class PathReader:
     def __init__(
         self,
         settings: Settings,
-        options: Options,
+        options: FileOptions,
         watch: Callable[[Results, BinaryIO], Results] = lambda results, _: results,
     ) -> None:
         self._settings, self._options, self._watch = settings, options, watch

@@ -10,11 +10,11 @@ from types import ModuleType
 from typing import BinaryIO
 
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.files.adapters import Adapter, Draft, Fit, UnknownFormatError, has_outcome
+from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns, UnknownFormatError, has_outcome
 from agentaudit.shared.files.json_values import Parsed
 from agentaudit.shared.files.names import Fields, is_event
 from agentaudit.shared.files.recognition import Candidate, Recogniser
-from agentaudit.shared.files.records import Options, Record, Refusal, parse
+from agentaudit.shared.files.records import FileOptions, Record, Refusal, parse
 from agentaudit.shared.files.text import FileText
 from agentaudit.shared.files.transcripts import reader_of
 from agentaudit.shared.formats.sessions import AgentThread
@@ -33,14 +33,14 @@ _HEAD = 20
 class FileReader:
     """Reads one file, a record at a time unless its format has to wait for the end."""
 
-    def __init__(self, stream: BinaryIO, settings: Settings, options: Options) -> None:
+    def __init__(self, stream: BinaryIO, settings: Settings, options: FileOptions) -> None:
         self._text = FileText(stream, options.encoding)
         self._max_bytes = settings.max_event_bytes
         self._options = options
         self._intake = Intake(settings, options.redactor)
         self._recogniser = Recogniser(options)
         self._ids = _ContentIds()
-        self._summary = _Summary()
+        self._report = _FileReport()
         self._is_recognised = False
         self.head: list[Fields] = []
         """Its first records."""
@@ -53,7 +53,7 @@ class FileReader:
             self._values = [Parsed(1, error)]
 
     def _look_ahead(self) -> None:
-        self._summary.syntax, values = parse(self._text, self._options, self._max_bytes)
+        self._report.syntax, values = parse(self._text, self._options, self._max_bytes)
         self._values, ahead = tee(values)
         records = (one.value for one in islice(ahead, _HEAD) if isinstance(one.value, dict))
         self.head = list(takewhile(lambda record: not is_event(record), records))
@@ -92,7 +92,7 @@ class FileReader:
 
     def notes(self) -> list[str]:
         """Say what the file proved to be, and what its sender should know."""
-        return self._summary.notes(self._options, self._text.encoding)
+        return self._report.notes(self._options, self._text.encoding)
 
     def _results(self) -> Iterator[EventAtLine | Refusal]:
         records = chain.from_iterable(map(self._recogniser.candidates, self._values))
@@ -130,29 +130,29 @@ class FileReader:
     def _trial(self, record: Record) -> Refusal | None:
         """Return why a record that fits no format is no run, unless it is one."""
         adapter = self._recogniser.fallback
-        (draft,) = adapter.add(record)
-        result = self._event(draft.runs[0], draft, adapter)
+        (raw,) = adapter.add(record)
+        result = self._event(raw.runs[0], raw, adapter)
         return result if isinstance(result, Refusal) else None
 
     def _events(
-        self, drafts: Iterable[Draft | Refusal], adapter: Adapter
+        self, found: Iterable[RawRuns | Refusal], adapter: Adapter
     ) -> Iterator[EventAtLine | Refusal]:
-        for draft in drafts:
-            if isinstance(draft, Refusal):
-                yield draft
+        for raw in found:
+            if isinstance(raw, Refusal):
+                yield raw
                 continue
             runs = []
-            for fields in draft.runs:
-                event = self._event(fields, draft, adapter)
+            for fields in raw.runs:
+                event = self._event(fields, raw, adapter)
                 if isinstance(event, Refusal):
                     yield event
                 else:
                     runs.append((event, fields))
-                    self._summary.add(event, fields, draft, adapter)
-            self._ids.fill_in(runs, draft.is_chat)
-            yield from ((draft.line, event) for event, _ in runs)
+                    self._report.add(event, fields, raw, adapter)
+            self._ids.fill_in(runs, raw.is_chat)
+            yield from ((raw.line, event) for event, _ in runs)
 
-    def _event(self, fields: Fields, draft: Draft, adapter: Adapter) -> Event | Refusal:
+    def _event(self, fields: Fields, raw: RawRuns, adapter: Adapter) -> Event | Refusal:
         scenario = self._options.scenario
         if scenario and adapter.is_trace:
             fields = fields | {"scenario_id": scenario, "scenario_name": ""}
@@ -160,10 +160,10 @@ class FileReader:
             fields = fields | {"scenario_id": scenario}
         try:
             event = self._intake.from_outside(fields)
-            if draft.check:
-                draft.check(event)
+            if raw.check:
+                raw.check(event)
         except InvalidEventError as error:
-            return Refusal(draft.line, str(error))
+            return Refusal(raw.line, str(error))
         return event
 
 
@@ -202,7 +202,7 @@ def _as_sent(event: Event, fields: Fields) -> Fields:
     return content
 
 
-class _Summary:
+class _FileReport:
     """How a file was read, so that its sender can see whether that was right."""
 
     def __init__(self) -> None:
@@ -211,9 +211,9 @@ class _Summary:
         self._sources: dict[tuple[str, str], None] = {}  # each field, with a name that it had
         self._warnings: Counter[str] = Counter()
 
-    def add(self, event: Event, fields: Fields, draft: Draft, adapter: Adapter) -> None:
+    def add(self, event: Event, fields: Fields, raw: RawRuns, adapter: Adapter) -> None:
         self._formats[adapter.name] = None
-        self._sources |= dict.fromkeys(draft.sources.items())
+        self._sources |= dict.fromkeys(raw.sources.items())
         guesses = adapter.guesses_names
         if is_unread(event):
             self._warnings["Runs in which no answer was found, kept with the status `unread`"] += 1
@@ -224,7 +224,7 @@ class _Summary:
         if guesses and not fields.get("created_at"):
             self._warnings["Runs with no time, dated now (--field created_at=NAME names it)"] += 1
 
-    def notes(self, options: Options, encoding: str) -> list[str]:
+    def notes(self, options: FileOptions, encoding: str) -> list[str]:
         if not self._formats:
             return []
         encoding = codecs.lookup(encoding).name

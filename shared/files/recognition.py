@@ -9,7 +9,7 @@ from agentaudit.shared.files.adapters import Adapter, Fit, UnknownFormatError, a
 from agentaudit.shared.files.adapters.flat_records import FlatRecords
 from agentaudit.shared.files.json_values import Parsed
 from agentaudit.shared.files.names import unwrap
-from agentaudit.shared.files.records import NAME_FIELDS, Options, Record, Refusal
+from agentaudit.shared.files.records import NAME_FIELDS, FileOptions, Record, Refusal
 from agentaudit.shared.values.aliases import Aliases
 
 _MAX_WRAPPERS = 3
@@ -27,7 +27,7 @@ class Candidate(NamedTuple):
 class Recogniser:
     """Has one adapter of each format, for one file."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: FileOptions) -> None:
         self._options = options
         self._adapters = [adapter(options) for adapter in adapter_types()]
         self._skipped: Counter[str] = Counter()  # by the type of entry

@@ -23,7 +23,7 @@ _MAX_NAME_LENGTH = 60
 
 
 @dataclass(frozen=True)
-class Options:
+class FileOptions:
     """What the sender said about a file. `fields` gives the file's name for a field of ours."""
 
     redactor: Redactor
@@ -44,7 +44,7 @@ class Options:
 class Record:
     """One object or row. `fields` is its `value` under our names, and `sources` has theirs."""
 
-    def __init__(self, line: int, value: Fields, array: int, options: Options) -> None:
+    def __init__(self, line: int, value: Fields, array: int, options: FileOptions) -> None:
         self.line = line
         self.value = value
         self.array = array
@@ -59,7 +59,9 @@ class Refusal(NamedTuple):
     cause: str
 
 
-def parse(text: Iterable[str], options: Options, max_bytes: int) -> tuple[str, Iterator[Parsed]]:
+def parse(
+    text: Iterable[str], options: FileOptions, max_bytes: int
+) -> tuple[str, Iterator[Parsed]]:
     """Return a text's syntax, JSON or CSV, and its values. Raises InvalidEventError if neither."""
     pieces = iter(text)
     start = next(pieces, "")
@@ -75,7 +77,7 @@ def parse(text: Iterable[str], options: Options, max_bytes: int) -> tuple[str, I
     raise InvalidEventError("this is neither JSON nor CSV with a header row")
 
 
-def no_answer_error(record: Fields, options: Options) -> InvalidEventError:
+def no_answer_error(record: Fields, options: FileOptions) -> InvalidEventError:
     advice = NAME_FIELDS
     if isinstance(record.get("spans"), list):
         advice = "Export these spans as OTLP JSON, or send them to /v1/traces"

@@ -43,7 +43,7 @@ class Built(NamedTuple):
 
 def build(items: Iterable[Item], question: str = "") -> Built:
     """Return the run that the items tell of. `question` is the one given beside them, if any."""
-    builder = _Builder(question)
+    builder = _RunBuilder(question)
     for item in items:
         builder.add(item)
     return builder.finish()
@@ -56,7 +56,7 @@ def text_in(data: Json) -> str:
     return data if isinstance(data, str) else ""
 
 
-class _Builder:
+class _RunBuilder:
     def __init__(self, question: str) -> None:
         self._question = question
         self._asked: list[str] = []

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.files.names import Fields
-from agentaudit.shared.files.records import Options, Record, Refusal
+from agentaudit.shared.files.records import FileOptions, Record, Refusal
 from agentaudit.shared.runs.event import Event
 
 
@@ -25,7 +25,7 @@ class Fit(IntEnum):
     OURS = 5  # it is an event, whatever other keys its sender has added
 
 
-class Draft(NamedTuple):
+class RawRuns(NamedTuple):
     """The fields of one run, or of each turn of one chat, not yet checked or redacted."""
 
     line: int
@@ -52,17 +52,17 @@ class Adapter(ABC):
     guesses_names: ClassVar[bool] = False
     """Whether a missing question, answer or time may be there under a name that we do not know."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: FileOptions) -> None:
         self.options = options
 
     @abstractmethod
     def fit(self, record: Record) -> Fit: ...
 
     @abstractmethod
-    def add(self, record: Record) -> Iterable[Draft | Refusal]:
+    def add(self, record: Record) -> Iterable[RawRuns | Refusal]:
         """Return the runs that this record completes. Raises InvalidEventError."""
 
-    def finish(self) -> Iterable[Draft | Refusal]:
+    def finish(self) -> Iterable[RawRuns | Refusal]:
         """Return the runs that had to wait for the end of the file."""
         return ()
 

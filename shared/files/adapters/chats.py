@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from agentaudit.shared.files.adapters import Adapter, Draft, Fit
+from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns
 from agentaudit.shared.files.names import (
     Fields,
     has_content,
@@ -13,7 +13,7 @@ from agentaudit.shared.files.names import (
     key_like,
     rename,
 )
-from agentaudit.shared.files.records import Options, Record, Refusal
+from agentaudit.shared.files.records import FileOptions, Record, Refusal
 from agentaudit.shared.formats.messages import Message, read_messages
 from agentaudit.shared.formats.turns import read_turn, split_turns
 from agentaudit.shared.runs.event import EVENT_FIELDS, RESULT_FIELDS
@@ -56,7 +56,7 @@ class _Chat:
             self.messages.append(message)
             self.times[id(message)] = time
 
-    def draft(self, sources: dict[str, str], options: Options) -> Draft | Refusal:
+    def runs(self, sources: dict[str, str], options: FileOptions) -> RawRuns | Refusal:
         shared = self.fields.copy()
         totals = {name: shared.pop(name) for name in _OF_THE_LAST_TURN if name in shared}
         if isinstance(shared.get("system"), str):
@@ -69,7 +69,7 @@ class _Chat:
         _add_times(runs, list(map(self._time_of, turns)))
         _add_ids(runs)
         runs = [run if _is_answered(run) else run | {"answer": ""} for run in runs]
-        return Draft(self.line, runs, sources, is_chat=True)
+        return RawRuns(self.line, runs, sources, is_chat=True)
 
     def _time_of(self, turn: list[Message]) -> Json:
         times = (self.times[id(message)] for message in turn if message.role != "system")
@@ -84,7 +84,7 @@ class Chats(Adapter):
     def fit(self, record: Record) -> Fit:
         return Fit.SHAPE if "messages" in record.sources and not record.has_result else Fit.NONE
 
-    def add(self, record: Record) -> Iterator[Draft | Refusal]:
+    def add(self, record: Record) -> Iterator[RawRuns | Refusal]:
         chats = [record.fields]
         items = as_list(record.fields["messages"])
         if items and all(map(_is_chat, items)):  # as in a benchmark's results
@@ -94,7 +94,7 @@ class Chats(Adapter):
             for item in as_list(decoded(fields["messages"])):
                 own, sources = rename(item, {}) if isinstance(item, dict) else ({}, {})
                 chat.add(item, own.get("created_at"), [sources.get("created_at")])
-            yield chat.draft(record.sources, self.options)
+            yield chat.runs(record.sources, self.options)
 
 
 class Messages(Adapter):
@@ -103,7 +103,7 @@ class Messages(Adapter):
     name = "chat messages"
     guesses_names = True
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: FileOptions) -> None:
         super().__init__(options)
         self._chats: dict[str, _Chat] = {}
         self._sources: dict[str, str] = {}
@@ -119,7 +119,7 @@ class Messages(Adapter):
             return Fit.NONE
         return Fit.SHAPE if is_plain or messages[0].question else Fit.POSSIBLE
 
-    def add(self, record: Record) -> list[Draft]:
+    def add(self, record: Record) -> list[RawRuns]:
         message, rest = _message_in(record)
         fields, sources = record.fields, record.sources
         if message is not record.value:
@@ -136,8 +136,8 @@ class Messages(Adapter):
             chat.messages[-1].extra.append(extra)
         return []
 
-    def finish(self) -> Iterator[Draft | Refusal]:
-        return (chat.draft(self._sources, self.options) for chat in self._chats.values())
+    def finish(self) -> Iterator[RawRuns | Refusal]:
+        return (chat.runs(self._sources, self.options) for chat in self._chats.values())
 
 
 def _is_chat(item: Json) -> bool:
@@ -183,7 +183,7 @@ def _add_ids(runs: list[Fields]) -> None:
             run["event_id"] = f"{run['event_id']}-{number}"
 
 
-def _doubt(run: Fields, items: list[Json], options: Options) -> str:
+def _doubt(run: Fields, items: list[Json], options: FileOptions) -> str:
     """Return why a chat with no answer is refused. Empty if it plainly holds just a question."""
     for item in items:
         roles = {message.role for message in read_messages([item])}

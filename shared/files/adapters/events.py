@@ -2,7 +2,7 @@
 
 import uuid
 
-from agentaudit.shared.files.adapters import Adapter, Draft, Fit
+from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns
 from agentaudit.shared.files.names import is_event
 from agentaudit.shared.files.records import Record
 from agentaudit.shared.runs.event import EVENT_FIELDS, RESULT_FIELDS
@@ -19,9 +19,9 @@ class Events(Adapter):
             return Fit.OURS
         return Fit.NAMES if record.value.keys() <= _OUR_NAMES else Fit.NONE
 
-    def add(self, record: Record) -> list[Draft]:
+    def add(self, record: Record) -> list[RawRuns]:
         fields = record.fields
         has_no_id = fields.get("event_id") in (None, "")
         if self.options.is_stream and has_no_id and not fields.get("created_at"):
             fields = fields | {"event_id": str(uuid.uuid4())}  # it is new, as it is over HTTP
-        return [Draft(record.line, [fields], record.sources)]
+        return [RawRuns(record.line, [fields], record.sources)]

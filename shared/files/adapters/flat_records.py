@@ -3,7 +3,7 @@
 from functools import partial
 
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.files.adapters import Adapter, Draft, Fit, has_outcome
+from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns, has_outcome
 from agentaudit.shared.files.names import answer_keys, turn_in
 from agentaudit.shared.files.records import Record, no_answer_error
 from agentaudit.shared.runs.event import Event, is_unread
@@ -20,9 +20,9 @@ class FlatRecords(Adapter):
         has_both = "user_input" in record.fields and record.has_result
         return Fit.NAMES if has_both or _has_our_names(record) else Fit.NONE
 
-    def add(self, record: Record) -> list[Draft]:
+    def add(self, record: Record) -> list[RawRuns]:
         check = None if _has_our_names(record) else partial(self._check, record)
-        return [Draft(record.line, [record.fields], record.sources, check=check)]
+        return [RawRuns(record.line, [record.fields], record.sources, check=check)]
 
     def _check(self, record: Record, event: Event) -> None:
         is_run = has_outcome(event) or (record.has_result and event["user_input"])

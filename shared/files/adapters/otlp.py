@@ -1,8 +1,8 @@
 """OTLP JSON, from a Collector's file exporter or from Tempo. A trace may span records."""
 
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.files.adapters import Adapter, Draft, Fit
-from agentaudit.shared.files.records import Options, Record, Refusal
+from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns
+from agentaudit.shared.files.records import FileOptions, Record, Refusal
 from agentaudit.shared.formats.otlp.documents import events_of, is_otlp, read_spans
 from agentaudit.shared.formats.otlp.spans import Span
 
@@ -11,7 +11,7 @@ class Otlp(Adapter):
     name = "OTLP"
     is_trace = True
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: FileOptions) -> None:
         super().__init__(options)
         self._spans: list[Span] = []
         self._first_line = 0
@@ -19,13 +19,13 @@ class Otlp(Adapter):
     def fit(self, record: Record) -> Fit:
         return Fit.EXACT if is_otlp(record.value) else Fit.NONE
 
-    def add(self, record: Record) -> list[Draft]:
+    def add(self, record: Record) -> list[RawRuns]:
         self._spans += read_spans(record.value)
         self._first_line = self._first_line or record.line
         return []
 
-    def finish(self) -> list[Draft | Refusal]:
+    def finish(self) -> list[RawRuns | Refusal]:
         try:
-            return [Draft(self._first_line, [run]) for run in events_of(self._spans)]
+            return [RawRuns(self._first_line, [run]) for run in events_of(self._spans)]
         except InvalidEventError as error:
             return [Refusal(self._first_line, str(error))] if self._first_line else []

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.files.adapters import Adapter, Draft, Fit, has_outcome
+from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns, has_outcome
 from agentaudit.shared.files.names import Fields, rename
-from agentaudit.shared.files.records import Options, Record
+from agentaudit.shared.files.records import FileOptions, Record
 from agentaudit.shared.formats.otlp.documents import read_otlp
 from agentaudit.shared.runs.event import Event, is_unread
 from agentaudit.shared.runs.usage import fullest_usage
@@ -67,7 +67,7 @@ class RunTrees(Adapter):
     name = "a Langfuse or LangSmith download"
     is_trace = True
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: FileOptions) -> None:
         super().__init__(options)
         self._parts: dict[str, Fields] = {}
         self._lines: dict[str, int] = {}
@@ -78,7 +78,7 @@ class RunTrees(Adapter):
             return Fit.NONE
         return Fit.EXACT if "id" in part or isinstance(part.get("trace"), dict) else Fit.NONE
 
-    def add(self, record: Record) -> list[Draft]:
+    def add(self, record: Record) -> list[RawRuns]:
         line, outermost = record.line, record.value
         if isinstance(outermost.get("trace"), dict):
             outermost = outermost["trace"] | {"child_runs": outermost.get("observations")}
@@ -94,13 +94,13 @@ class RunTrees(Adapter):
             waiting += [(child, key) for child in children if isinstance(child, dict)]
         return []
 
-    def finish(self) -> Iterator[Draft]:
+    def finish(self) -> Iterator[RawRuns]:
         trees = defaultdict(list)
         for key in self._parts:
             trees[self._root_of(key)].append(key)
         for root, keys in trees.items():
             for run in self._read_tree(root, keys):
-                yield Draft(self._lines[root], [run], check=_check)
+                yield RawRuns(self._lines[root], [run], check=_check)
 
     def _root_of(self, key: str) -> str:
         for _ in range(_MAX_DEPTH):

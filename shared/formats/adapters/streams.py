@@ -107,9 +107,9 @@ def _join(
     pieces: list[Any], to_json: Callable[[Any], Json]
 ) -> tuple[list[Json], dict[str, list[Json]]]:
     """Return the stream's messages, and each `references`, `error` and `unknown` beside them."""
-    messages: list[Json | _Reply] = []
+    messages: list[Json | _StreamedReply] = []
     beside: dict[str, list[Json]] = {"references": [], "error": [], "unknown": []}
-    replies: dict[str, _Reply] = {}  # by id, since parallel branches of a graph interleave
+    replies: dict[str, _StreamedReply] = {}  # by id, since parallel branches of a graph interleave
     pieces = list(map(_without_metadata, pieces))
     parts = [_read_piece(piece, to_json) for piece in pieces]
     uses = Counter(str(fields.get("id")) for fields in parts if fields)
@@ -126,7 +126,7 @@ def _join(
         if replies and uses[reply_id] == 1 and replies[latest].goes_on_with(fields):
             reply_id = latest
         if reply_id not in replies or ("opens_message" in fields and replies[reply_id].texts[-1]):
-            replies[reply_id] = _Reply()
+            replies[reply_id] = _StreamedReply()
             messages.append(replies[reply_id])
         reply = replies[reply_id]
         reply.add(fields)
@@ -134,7 +134,7 @@ def _join(
             messages += as_list(fields["messages"])
         for name in fields.keys() & beside:
             beside[name].append(fields[name])
-    whole = [item.to_json() if isinstance(item, _Reply) else item for item in messages]
+    whole = [item.to_json() if isinstance(item, _StreamedReply) else item for item in messages]
     return list(filter(None, whole)), beside
 
 
@@ -167,7 +167,7 @@ def _read_piece(piece: Any, to_json: Callable[[Any], Json]) -> dict[str, Json] |
     return without_empty(fields)
 
 
-class _Reply:
+class _StreamedReply:
     """One model call, in the making."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from agentaudit.shared.checks.checks import finding_names
 from agentaudit.shared.checks.policy_file import read_policy
 from agentaudit.shared.checks.report import NO_RUNS, Report
 from agentaudit.shared.errors import AuditError
-from agentaudit.shared.files import Options
+from agentaudit.shared.files import FileOptions
 from agentaudit.shared.policy.model import NO_POLICY
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker.checking import MAX_BYTES, TOO_LARGE, Checker
@@ -55,7 +55,7 @@ def check(
         raise AuditError(TOO_LARGE)
     settings, tally = Settings.load_for_client(), Counter[str]()
     with closing(Checker(settings, policy)) as checker:
-        options = Options(checker.context.redactor, scenario, fields, encoding)
+        options = FileOptions(checker.context.redactor, scenario, fields, encoding)
         gc.freeze()  # parsing sets off collections, which need not walk what the imports made
         gc.set_threshold(50_000)  # they took a tenth of the time
         checker.add(read_events(files, settings, options, tally))

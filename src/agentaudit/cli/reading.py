@@ -10,7 +10,7 @@ from typing import BinaryIO, TypeVar
 
 import click
 
-from agentaudit.shared.files import Options, PathReader, field_named
+from agentaudit.shared.files import FileOptions, PathReader, field_named
 from agentaudit.shared.runs.event import Event
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.values.text import printable
@@ -73,7 +73,7 @@ def file_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def read_events(
-    files: Sequence[str], settings: Settings, options: Options, tally: Counter[str]
+    files: Sequence[str], settings: Settings, options: FileOptions, tally: Counter[str]
 ) -> Iterator[tuple[str, Event]]:
     """Yield each event with its place. Refusals are reported at once, and formats at the end."""
     # On a terminal, the bar follows one file's bytes. Of a folder or a pipe, it counts events.

@@ -13,7 +13,7 @@ import click
 from agentaudit.cli.reading import file_options, read_events
 from agentaudit.client.audit import open_outbox
 from agentaudit.shared.errors import AuditError, AuditWriteError
-from agentaudit.shared.files import Options
+from agentaudit.shared.files import FileOptions
 from agentaudit.shared.queue.jobs import Job, in_batches
 from agentaudit.shared.queue.outbox import Outbox
 from agentaudit.shared.queue.payloads import EventPayload, job_for
@@ -52,7 +52,7 @@ def send(
     Langfuse, LangSmith, and the transcripts of Claude Code and Codex.
     """
     settings = Settings.load_for_client()
-    options = Options(Redactor(settings), scenario, fields, encoding)
+    options = FileOptions(Redactor(settings), scenario, fields, encoding)
     tally: Counter[str] = Counter()
     events = read_events(files, settings, options, tally)
     gc.freeze()  # parsing sets off collections, which need not walk what the imports made
