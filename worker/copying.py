@@ -19,11 +19,13 @@ from agentaudit.shared.store.database import (
     translate_db_errors,
     write_transaction,
 )
-from agentaudit.shared.store.tables import JsonText, installation, logs, records, schema
+from agentaudit.shared.store.rows import as_text, columns_named
+from agentaudit.shared.store.tables import installation, logs, records, schema, shared_texts
 from agentaudit.shared.system.disk import sync_folder
 from agentaudit.worker import derived
 from agentaudit.worker.fence import removal_allowed
 from agentaudit.worker.migrations import migrate
+from agentaudit.worker.texts import insert_logs
 
 ROWS_AT_ONCE = 1000
 LOGS_AT_ONCE = 32  # few, since a log may have 16 MiB
@@ -43,12 +45,13 @@ def copy_database(source: sa.Engine, target: sa.Engine, on_logs: Callable[[int],
             if any(new.scalar(sa.select(sa.exists().select_from(t))) for t in schema.sorted_tables):
                 raise AuditError(f"The database at {describe(target)} is not empty. Use a new one.")
             with removal_allowed(new):  # for the tombstones and entries of earlier removals
-                for table in schema.sorted_tables:
+                for rows in _read(old, logs):
+                    insert_logs(new, rows)
+                    _derive(new, rows)
+                    on_logs(len(rows))
+                for table in (t for t in schema.sorted_tables if t not in (logs, shared_texts)):
                     for rows in _read(old, table):
                         new.execute(table.insert(), rows)
-                        if table is logs:
-                            _derive(new, rows)
-                            on_logs(len(rows))
             noted = sa.select(records.c.log_id).where(records.c.log_id.is_not(None))
             derived.index_comments(new, new.scalars(noted).all())
             if target.name == "postgresql":
@@ -76,11 +79,7 @@ def back_up(engine: sa.Engine, path: Path) -> None:
 
 
 def _read(connection: sa.Connection, table: sa.Table) -> Iterator[Sequence[dict[str, Any]]]:
-    columns = [
-        # JSON goes as the very text that was hashed.
-        sa.type_coerce(c, sa.Text).label(c.name) if isinstance(c.type, JsonText) else c
-        for c in table.c
-    ]
+    columns = columns_named(logs.c.keys()) if table is logs else map(as_text, table.c)
     at_once = LOGS_AT_ONCE if table in (logs, staging.spans) else ROWS_AT_ONCE
     query = sa.select(*columns).order_by(*table.primary_key).execution_options(yield_per=at_once)
     try:

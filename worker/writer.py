@@ -25,6 +25,7 @@ from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.ledger import Ledger
 from agentaudit.worker.records import score_payloads, write_notes, write_waiting_notes
 from agentaudit.worker.repeats import StoredRuns
+from agentaudit.worker.texts import insert_logs
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def write_logs(
             outcomes.append(Outcome("stored", log_id))
 
     if rows:
-        connection.execute(logs.insert(), rows)
+        insert_logs(connection, rows)
         note_owners(connection, rows)
         derived.store(connection, computed)
         ledger.seal()

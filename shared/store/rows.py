@@ -9,18 +9,22 @@ from typing import Any
 import sqlalchemy as sa
 
 from agentaudit.shared.runs.run import COLUMNS
-from agentaudit.shared.store.tables import AgentAuditLog, JsonText, logs
+from agentaudit.shared.store.tables import INSTRUCTIONS, AgentAuditLog, JsonText, logs
 
 _BATCH_BYTES = 2 * 1024 * 1024
 
 
+def as_text(column: sa.Column[Any]) -> sa.ColumnElement[Any]:
+    """Return a column with its JSON as the very text that was hashed."""
+    is_json = isinstance(column.type, JsonText)
+    return sa.type_coerce(column, sa.Text).label(column.name) if is_json else column
+
+
 def columns_named(names: Iterable[str]) -> list[sa.ColumnElement[Any]]:
-    """Return columns of `logs` as `Run.from_row` takes them: with JSON as text."""
+    """Return columns of `logs` as `Run.from_row` takes them: whole, and with JSON as text."""
     return [
-        sa.type_coerce(column, sa.Text).label(column.name)
-        if isinstance(column.type, JsonText)
-        else column
-        for column in (logs.c[name] for name in names)
+        INSTRUCTIONS.label(name) if name == "instructions" else as_text(logs.c[name])
+        for name in names
     ]
 
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 import sqlalchemy as sa
-from sqlalchemy.orm import registry
+from sqlalchemy.orm import column_property, registry
 
 from agentaudit.shared.runs.run import NO_TIME, Run
 from agentaudit.shared.values import jsontext
@@ -57,6 +57,10 @@ class JsonText(sa.TypeDecorator[Json]):
         return jsontext.load_or_text(value)
 
 
+def _partial_index(name: str, column: str, only: sa.TextClause) -> sa.Index:
+    return sa.Index(name, column, sqlite_where=only, postgresql_where=only)
+
+
 IS_TURN = sa.text("conversation_id != ''")
 
 # Short columns come first: SQLite reads a row from its start.
@@ -87,16 +91,37 @@ logs = sa.Table(
     sa.Column("retrieved_chunks", JsonText, nullable=False),
     sa.Column("raw_output", JsonText, nullable=False),
     # Null in the logs of leaf format 1.
-    sa.Column("instructions", sa.Text),
+    sa.Column("instructions", sa.Text),  # and where they are shared: read `INSTRUCTIONS`
     sa.Column("steps", JsonText),
+    sa.Column("instructions_hash", sa.BigInteger),
     *(
         sa.Index(f"ix_agent_audit_log_{name}", name, "position")
         for name in ("scenario_id", "conversation_id", "user_id", "status", "model_name")
     ),
-    sa.Index(
-        "ix_agent_audit_log_turns", "position", sqlite_where=IS_TURN, postgresql_where=IS_TURN
+    _partial_index("ix_agent_audit_log_turns", "position", IS_TURN),
+    _partial_index(
+        "ix_agent_audit_log_instructions",
+        "instructions_hash",
+        sa.text("instructions_hash IS NOT NULL"),
     ),
 )
+
+# The instructions that several logs have. See worker/texts.py.
+shared_texts = sa.Table(
+    "shared_text",
+    schema,
+    sa.Column("hash", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("text", sa.Text, nullable=False),
+)
+
+INSTRUCTIONS = sa.func.coalesce(
+    logs.c.instructions,
+    sa.select(shared_texts.c.text)
+    .where(shared_texts.c.hash == logs.c.instructions_hash)
+    .correlate_except(shared_texts)
+    .scalar_subquery(),
+)
+"""A log's instructions, wherever they are stored."""
 
 ID_BITS = 30
 
@@ -134,7 +159,10 @@ class AgentAuditLog(Run):
 
 
 registry(metadata=schema).map_imperatively(
-    AgentAuditLog, logs, exclude_properties=["position", "salt"]
+    AgentAuditLog,
+    logs,
+    properties={"instructions": column_property(INSTRUCTIONS)},
+    exclude_properties=[logs.c.instructions, "instructions_hash", "position", "salt"],
 )
 sa.event.listen(AgentAuditLog, "load", lambda log, _: log.__post_init__())
 sa.event.listen(AgentAuditLog, "refresh", lambda log, *_: log.__post_init__())
@@ -152,10 +180,8 @@ leaves = sa.Table(
     sa.Column("erased_by", sa.BigInteger),  # the index of the removal's leaf
     # The leaf's hash, then that of each larger complete subtree which ends at this leaf.
     sa.Column("hashes", sa.LargeBinary, nullable=False),
-    *(
-        sa.Index(f"ix_ledger_leaf_{kind}", "leaf_index", sqlite_where=only, postgresql_where=only)
-        for kind, only in (("hold", IS_HOLD_ENTRY), ("policy", IS_POLICY_ENTRY))
-    ),
+    _partial_index("ix_ledger_leaf_hold", "leaf_index", IS_HOLD_ENTRY),
+    _partial_index("ix_ledger_leaf_policy", "leaf_index", IS_POLICY_ENTRY),
 )
 
 checkpoints = sa.Table(

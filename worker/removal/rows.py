@@ -23,6 +23,7 @@ from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.fence import removal_allowed
 from agentaudit.worker.ledger import Ledger, Signer
 from agentaudit.worker.removal.selection import Selection, held_logs
+from agentaudit.worker.texts import delete_logs
 
 log = logging.getLogger("agentaudit.worker")
 
@@ -71,7 +72,7 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
     connection.execute(leaves.update().where(leaves.c.log_id.in_(taken)).values(erased_by=index))
     _mark_gaps(connection, taken, intact)
     forget_owners(connection, taken, by_age=selection.before is not None)
-    connection.execute(logs.delete().where(logs.c.id.in_(taken)))
+    delete_logs(connection, taken)
     tombstones.add(connection, context.signer, "event_id", event_ids)
     return len(taken)
 

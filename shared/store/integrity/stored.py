@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from agentaudit.shared.ledger.checkpoint import Checkpoint
 from agentaudit.shared.ledger.leaf import SEALED_FIELDS, RecordKind, log_hash, record_digest
 from agentaudit.shared.ledger.merkle import HASH_BYTES, root_of, siblings, subtrees
-from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.rows import among, columns_named
 from agentaudit.shared.store.tables import UtcDateTime, checkpoints, leaves, logs, records
 
 NO_HASH = bytes(HASH_BYTES)
@@ -52,9 +52,9 @@ class Leaf:
         return self.hashes[:HASH_BYTES] if whole else NO_HASH
 
 
-def _raw(column: sa.Column[Any], database: str = "") -> sa.Label[Any]:
+def _raw(column: sa.ColumnElement[Any], database: str = "") -> sa.Label[Any]:
     """Return the column without our conversions, which would fail on damage or hide it."""
-    value: sa.ColumnElement[Any] = column
+    value = column
     if database == "postgresql" and isinstance(column.type, UtcDateTime):
         # Null for infinity, and for a year BC, which would print like the same year AD.
         utc = sa.func.timezone("UTC", column)
@@ -78,7 +78,7 @@ def logs_with_leaves(database: str) -> sa.Select[Any]:
 
 
 def _both(database: str) -> sa.Select[Any]:
-    return LEAVES.add_columns(*(_raw(logs.c[name], database) for name in SEALED_FIELDS))
+    return LEAVES.add_columns(*(_raw(one, database) for one in columns_named(SEALED_FIELDS)))
 
 
 def stored_log(connection: sa.Connection, log_id: int) -> sa.RowMapping | None:
