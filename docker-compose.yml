@@ -1,4 +1,4 @@
-# `docker compose up` starts it all, and prints how to sign in. See docs/compose.md.
+# `docker compose up` starts it all, and prints how to sign in. See docs/operations.md.
 name: agentaudit
 
 x-confined: &confined
