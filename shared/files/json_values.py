@@ -120,9 +120,7 @@ def _read_value(text: _TextCursor, max_bytes: int, in_array: bool) -> Json | Inv
         return type(error)(f"{error.cause} (lines {first_line} to {text.line} are left out)")
     is_readable = not has_surrogate(text.buffer[text.position : end])
     text.advance(end)
-    if not is_readable:
-        return encoding_error()
-    return value
+    return value if is_readable else encoding_error()
 
 
 def _parse(text: _TextCursor, max_bytes: int) -> tuple[Json, int]:

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import BinaryIO
 
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns, UnknownFormatError, has_outcome
+from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns, is_answered
 from agentaudit.shared.files.json_values import Parsed
 from agentaudit.shared.files.names import Fields, is_event
 from agentaudit.shared.files.recognition import Candidate, Recogniser
@@ -81,7 +81,7 @@ class FileReader:
                     yield from chain(refusals, [result], results)
                     return
                 refusals.append(Refusal(result.line, sys.intern(result.cause)))
-        except (UnknownFormatError, InvalidEventError) as error:
+        except InvalidEventError as error:
             yield Refusal(1, str(error))
             return
         causes = Counter(cause for _, cause in refusals)
@@ -176,7 +176,7 @@ class _ContentIds:
     def fill_in(self, runs: list[tuple[Event, Fields]], is_chat: bool) -> None:
         if is_chat:
             # A question that still waits for its answer does not make the chat another one.
-            answered = [run for run in runs if has_outcome(run[0])] or runs
+            answered = [run for run in runs if is_answered(run[0]["agent_result"])] or runs
             conversation_id = self._next([_as_sent(*run) for run in answered])
             for event, _ in runs:
                 event["conversation_id"] = event["conversation_id"] or conversation_id
@@ -217,7 +217,7 @@ class _FileReport:
         guesses = adapter.guesses_names
         if is_unread(event):
             self._warnings["Runs in which no answer was found, kept with the status `unread`"] += 1
-        elif guesses and not has_outcome(event):
+        elif guesses and not is_answered(event["agent_result"]):
             self._warnings["Runs with no answer"] += 1
         elif guesses and not event["user_input"]:
             self._warnings["Runs with no question (--field user_input=NAME names it)"] += 1

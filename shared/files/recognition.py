@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.files.adapters import Adapter, Fit, UnknownFormatError, adapter_types
+from agentaudit.shared.files.adapters import Adapter, Fit, adapter_types
 from agentaudit.shared.files.adapters.flat_records import FlatRecords
 from agentaudit.shared.files.json_values import Parsed
 from agentaudit.shared.files.names import unwrap
@@ -58,7 +58,7 @@ class Recogniser:
         self._skipped[_ENTRY_TYPE.label(record.value)] += 1
 
     def format_of(self, sample: list[Candidate], is_run: Callable[[Record], bool]) -> Adapter:
-        """Return the adapter that most of a sample fits, or raise UnknownFormatError."""
+        """Return the adapter that most of a sample fits, or raise InvalidEventError."""
         votes = Counter(one.adapter for one in sample if one.fit > Fit.POSSIBLE)
         chosen = max(votes, key=votes.__getitem__, default=self.fallback)
         best = max((one.fit for one in sample if one.adapter is chosen), default=Fit.NONE)
@@ -67,7 +67,7 @@ class Recogniser:
             if sample and not votes:
                 runs = sum(is_run(one.record) for one in sample)
                 if 2 * runs < len(sample) + self._skipped.total():
-                    raise UnknownFormatError(f"few of its records have an answer. {NAME_FIELDS}")
+                    raise InvalidEventError(f"few of its records have an answer. {NAME_FIELDS}")
         return chosen
 
     def _refuse_program_log(self, sample: list[Candidate], may_have_header: bool) -> None:
@@ -83,7 +83,7 @@ class Recogniser:
         del unknown[""]
         names = list(filter(None, dict.fromkeys([*self._skipped, *types])))
         if len(names) > 1 and unknown.total() >= known:
-            raise UnknownFormatError(
+            raise InvalidEventError(
                 "this is a program's log in a format that is not read. Its entries have the types"
                 f" {self._options.shown(*names)}"
             )

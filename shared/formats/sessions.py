@@ -5,7 +5,6 @@ Transcripts and telemetry are both translated into these.
 
 import hashlib
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
@@ -18,7 +17,7 @@ from agentaudit.shared.runs.steps import Step
 from agentaudit.shared.runs.usage import Usage
 from agentaudit.shared.values.aliases import without_empty
 from agentaudit.shared.values.jsontext import Json
-from agentaudit.shared.values.times import parse_utc_time
+from agentaudit.shared.values.times import read_time
 
 _UNFINISHED = Ending(INTERRUPTED)
 STOPPED = Ending(INTERRUPTED, "The person stopped this turn.")
@@ -103,8 +102,7 @@ class AgentThread:
         self._notices: dict[str, SessionStep] = {}
 
     def move_to(self, time: Json) -> None:
-        with suppress(ValueError):
-            self.at = parse_utc_time(time)
+        self.at = read_time(time) or self.at
 
     def ask(self, key: str, question: str) -> None:
         self._notices = {k: one for k, one in self._notices.items() if one.step.input != question}

@@ -49,8 +49,7 @@ def first_value(value: Any, paths: str) -> Any:
 
 def all_values(value: Any, paths: str) -> list[Any]:
     """Return the value at each of the paths that has one."""
-    found = (_follow(value, path) for path in paths.split())
-    return [item for item in found if item is not None]
+    return [found for path in paths.split() if (found := _follow(value, path)) is not None]
 
 
 def _follow(value: Any, path: str) -> Any:

@@ -13,11 +13,10 @@ from agentaudit.shared.runs.ids import MAX_EVENT_ID_LENGTH, read_id
 from agentaudit.shared.runs.steps import as_step
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.values.aliases import is_empty
-from agentaudit.shared.values.durations import read_latency
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.serializer import Serializer, is_clean
 from agentaudit.shared.values.text import clean_text, free_name
-from agentaudit.shared.values.times import parse_utc_time
+from agentaudit.shared.values.times import parse_utc_time, read_latency
 
 
 class Normalizer:

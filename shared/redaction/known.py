@@ -24,8 +24,7 @@ _MAX_FILE_BYTES = 64 * 1024
 _PIECE = 1024  # a longer value is sought in pieces, which keeps each within a pattern's reach
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:(\S+)@|(?i:[?&; ](?:password|pwd)=)([^&;\s]+)")
 
-_registered: list[str] = []  # only appended to, so it needs no lock
-_seen: set[str] = set()
+_registered: set[str] = set()  # only added to, so it needs no lock
 
 
 def register_secret(value: str) -> None:
@@ -37,9 +36,8 @@ def register_secret(value: str) -> None:
         logging.getLogger("agentaudit").warning(
             "register_secret ignored a value: it is so short or common that it would wipe words."
         )
-    elif value not in _seen:
-        _registered.append(value)
-        _seen.add(value)
+    else:
+        _registered.add(value)
 
 
 class KnownValues:
@@ -81,7 +79,7 @@ class ProcessSecrets:
         ):
             return last.values
         before = environment.copy()  # taken first, so that a change while we read is noticed
-        values = _compiled(frozenset([*_registered, *filter(_is_distinctive, self._found())]))
+        values = _compiled(frozenset(_registered).union(filter(_is_distinctive, self._found())))
         self._snapshot = _Snapshot(before, count, now + REREAD_SECONDS, values)
         return values
 
@@ -122,9 +120,7 @@ class ProcessSecrets:
                 yield name
 
 
-@lru_cache(maxsize=8)
-def _compiled(values: frozenset[str]) -> KnownValues:
-    return KnownValues(values)
+_compiled = lru_cache(maxsize=8)(KnownValues)
 
 
 def _may_be_secret(value: str, sensitivity: Sensitivity) -> bool:

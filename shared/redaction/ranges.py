@@ -15,17 +15,13 @@ class RangeSet:
     """Tells whether a range lies inside one of some ranges."""
 
     def __init__(self, ranges: Iterable[Range]) -> None:
-        self._starts = [-1]
-        self._ends = [-1]
+        joined = [(-1, -1)]
         for start, end in sorted(ranges):
-            if start <= self._ends[-1]:
-                self._ends[-1] = max(end, self._ends[-1])
-            else:
-                self._starts.append(start)
-                self._ends.append(end)
+            add_range(joined, start, end)
+        self._starts, self._ends = zip(*joined, strict=True)
 
     def covers(self, start: int, end: int) -> bool:
-        return end <= self._ends[bisect_right(self._starts, start) - 1]
+        return bool(end <= self._ends[bisect_right(self._starts, start) - 1])
 
 
 def break_after(text: str, at: int) -> int:

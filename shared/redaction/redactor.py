@@ -184,7 +184,7 @@ class Inventory:
                     strings.add(item)
                     if is_list:
                         self.names.add(item)
-                elif type(item) is float:
+                elif not item or type(item) is float:
                     continue
                 elif isinstance(item, (dict, list)):
                     nodes.append(item)

@@ -113,10 +113,7 @@ def _blocks(text: str, ranges: Iterable[Range]) -> Iterator[tuple[int, int, int]
     for start, end in ranges:
         while end - start > 2 * BLOCK_LENGTH:
             stop = break_after(text, start + BLOCK_LENGTH)
-            if text[stop - 1] == "\n":
-                yield start, stop, _LINE_OVERLAP
-            else:
-                yield start, stop, DEFAULT_REACH
+            yield start, stop, _LINE_OVERLAP if text[stop - 1] == "\n" else DEFAULT_REACH
             start = stop
         if start < end:
             yield start, end, _LINE_OVERLAP
@@ -179,7 +176,9 @@ class RuleSet:
             "stem": "|".join(map(literal, stems)),
             "non_ascii_stem": "|".join(literal(stem) for stem in stems if not stem[-1:].isascii()),
         }
-        self._built_in = _matcher(entries, extra)
+        rules = [_built_in_rule(entry, extra) for entry in entries]
+        name, trigger = expand("{{whole_name}}", extra), expand("{{named}}", extra)
+        self._built_in = Matcher(rules, Pattern(name), trigger)
         self._own = [Rule(entry.kind, Pattern(entry.pattern)) for entry in user.rule]
         self._own_patterns = PatternSet([entry.pattern for entry in user.rule])
 
@@ -202,13 +201,8 @@ def load_rules(pii: bool, user: UserRules | None) -> RuleSet:
     return RuleSet(entries, user or UserRules.model_construct())
 
 
-def _matcher(entries: list[dict[str, Any]], extra: Mapping[str, str]) -> Matcher:
-    """Compile entries of the rule files. `extra` adds alternatives to their pieces of pattern."""
-    rules = [_built_in_rule(entry, extra) for entry in entries]
-    return Matcher(rules, Pattern(expand("{{whole_name}}", extra)), expand("{{named}}", extra))
-
-
 def _built_in_rule(entry: dict[str, Any], extra: Mapping[str, str]) -> Rule:
+    """Compile an entry of the rule files. `extra` adds alternatives to its pieces of pattern."""
     options: dict[str, Any] = {key: entry[key] for key in entry.keys() & {"read", "check", "reach"}}
     if "sensitivity" in entry:
         options["sensitivity"] = Sensitivity(entry["sensitivity"])

@@ -12,6 +12,7 @@ from agentaudit.shared.redaction.patterns import RegexMatch
 from agentaudit.shared.redaction.ranges import RangeSet, surroundings
 from agentaudit.shared.redaction.ruleset import Rule, RuleSet
 from agentaudit.shared.redaction.unescape import View, views
+from agentaudit.shared.values.text import has_surrogate
 
 MAX_PASSES = 6
 _MAX_JOINED_LENGTH = 2048  # shorter texts are scanned together, which saves the cost of a call
@@ -81,8 +82,8 @@ class Scanner:
 
     def detect(self, text: str, found: Iterable[Detection] = ()) -> list[Detection]:
         """Return the secrets in a text, with those already `found`, less the user's exceptions."""
-        if not text.isascii():
-            text = _without_surrogates(text)
+        if has_surrogate(text):  # half an emoji has no UTF-8 form
+            text = _SURROGATE.sub("\ufffd", text)
         return self.detect_whole(text, [*found, *self._detect_at_cuts(text)])
 
     def detect_whole(
@@ -160,15 +161,6 @@ class Scanner:
         for start, end, _ in touched:
             suspects.update(texts[bisect_right(starts, start) - 1 : bisect_right(starts, end)])
         return suspects
-
-
-def _without_surrogates(text: str) -> str:
-    """Replace each half of an emoji, which has no UTF-8 form."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return _SURROGATE.sub("\ufffd", text)
-    return text
 
 
 def _without_split_escapes(text: str, detections: list[Detection]) -> list[Detection]:

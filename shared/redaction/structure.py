@@ -18,22 +18,8 @@ from agentaudit.shared.redaction.values import field_detections
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
 
-NAME_KEYS = frozenset(
-    spelling
-    for key in (
-        "name",
-        "key",
-        "field",
-        "header",
-        "label",
-        "param",
-        "k",
-        "variable",
-        "selector",
-        "名称",
-    )
-    for spelling in (key, key.title())
-) | {"ParameterKey", "element", "字段"}
+_NAMING = ("name", "key", "field", "header", "label", "param", "k", "variable", "selector", "名称")
+NAME_KEYS = frozenset([*_NAMING, *map(str.title, _NAMING), "ParameterKey", "element", "字段"])
 VALUE_KEYS = frozenset(["value", "Value", "values", "val", "v", "ParameterValue", "值"])
 TYPED_KEYS = frozenset(["selector", "element", "field"])  # a browser tool types `text` into these
 HEADER_KEYS = ("columns", "headers", "header", "fields", "cols")
@@ -169,7 +155,9 @@ class StructureWalker:
     def _implied(self, fields: dict[str, Json], after_read: bool) -> dict[str, SecretField] | None:
         """Return the fields that a sibling makes secret. None if no field is about another."""
         implied: dict[str, SecretField] = {}
-        holders = value_keys(fields)
+        holders = VALUE_KEYS.intersection(fields)  # of a value whose name is in another field
+        if "text" in fields and not TYPED_KEYS.isdisjoint(fields):
+            holders |= {"text"}
         for key in sorted(NAME_KEYS.intersection(fields)) if holders else ():
             if isinstance(fields[key], str) and (sensitivity := self._sensitivity(fields[key])):
                 implied |= dict.fromkeys(holders, SecretField(sensitivity))
@@ -263,12 +251,6 @@ class StructureWalker:
 
 def is_flag(text: str) -> bool:
     return text.startswith("-") and not text.startswith("- ")
-
-
-def value_keys(fields: dict[str, Json]) -> list[str]:
-    """Return the keys that hold a value whose name is in another field."""
-    typed = ["text"] if "text" in fields and not TYPED_KEYS.isdisjoint(fields) else []
-    return [*VALUE_KEYS.intersection(fields), *typed]
 
 
 def may_read_secret_file(text: str) -> bool:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Literal, NamedTuple, get_args
 
@@ -21,7 +21,7 @@ from agentaudit.shared.values.aliases import (
     without_empty,
 )
 from agentaudit.shared.values.jsontext import Json
-from agentaudit.shared.values.times import parse_utc_time
+from agentaudit.shared.values.times import read_time
 
 Effect = Literal["write", "read", "unknown"]
 CallOutcome = Literal["done", "failed", "unknown"]
@@ -230,7 +230,7 @@ _PASSES: list[tuple[_Clue, bool | None]] = [
 def read_tool_call(item: dict[str, Json], known: Set[str] = frozenset()) -> ToolCall:
     """Return the call, the result or both in a message or a block, whose other keys are `known`."""
     fields = _flattened(_flattened(item))
-    call = _read_fields(0, fields)
+    call = _read_fields(fields, partial(ToolCall, 0))
     kind = _KIND.label(item)
     if not call.name and kind.endswith("_call"):
         result = call.result or _BUILT_IN_RESULT.first(item)
@@ -249,6 +249,8 @@ def read_tool_call(item: dict[str, Json], known: Set[str] = frozenset()) -> Tool
 
 def read_tool_calls(tool_calls: list[Json]) -> list[ToolCall]:
     """Return the calls in order, each joined to its result. A result with no call is kept."""
+    if tool_calls == []:
+        return []
     calls = join_results(dict(enumerate(_parts(tool_calls)))).values()
     return [
         call if call.position == position else replace(call, position=position)
@@ -266,15 +268,15 @@ def _parts(tool_calls: list[Json]) -> Iterator[CallPart]:
     waiting: Counter[str] = Counter()
     for index, raw in enumerate(as_list(tool_calls)):
         for item in _items(raw):
-            call, is_result = _read_item(index, item)
+            call, is_result = _read_item(item, index, number)
             key = call.call_id or call.name
             if is_result and waiting[key]:
                 waiting[key] -= 1
-                yield CallPart(call, is_result, index)
+                yield CallPart(replace(call, position=0, step_numbers=()), is_result, index)
                 continue
             if isinstance(item, dict) and call.known and not is_result:
                 waiting[key] += call.outcome == "unknown"
-            yield CallPart(replace(call, position=number, step_numbers=(number,)), is_result, index)
+            yield CallPart(call, is_result, index)
             number += 1
 
 
@@ -310,18 +312,19 @@ def _flattened(item: dict[str, Json]) -> dict[str, Json]:
     return item
 
 
-def _read_item(index: int, item: Json) -> tuple[ToolCall, bool]:
+def _read_item(item: Json, index: int, number: int) -> tuple[ToolCall, bool]:
     """Return what one item holds, and whether that is only a result."""
+    make = partial(ToolCall, index, position=number, step_numbers=(number,))
     if isinstance(item, str):
         if item.replace("-", "_").replace(".", "_").isidentifier() and item.isascii():
-            return ToolCall(index, name=item), False
-        return ToolCall(index, result=decoded(item)), False
+            return make(name=item), False
+        return make(result=decoded(item)), False
     if not isinstance(item, dict):
-        return ToolCall(index, result=item, known=False), False
+        return make(result=item, known=False), False
     fields = _flattened(item)
-    call = _read_fields(index, fields)
+    call = _read_fields(fields, make)
     if not _is_known(fields, call):
-        return ToolCall(index, call.name, result=item, known=False), False
+        return make(name=call.name, result=item, known=False), False
     return call, _is_result(fields, call)
 
 
@@ -336,7 +339,7 @@ def _is_known(fields: dict[str, Json], call: ToolCall) -> bool:
     )
 
 
-def _read_fields(index: int, fields: dict[str, Json]) -> ToolCall:
+def _read_fields(fields: dict[str, Json], make: Callable[..., ToolCall]) -> ToolCall:
     result = _RESULT.first(fields)
     kind = fields.get("type")
     if isinstance(result, dict) and result.keys() == {"type", "value"} and "toolCallId" in fields:
@@ -347,9 +350,8 @@ def _read_fields(index: int, fields: dict[str, Json]) -> ToolCall:
     error = call_error(fields, result)
     if error and error == display(result):
         result = None
-    started_at = _time(_STARTED.first(fields))
-    return ToolCall(
-        index,
+    started_at = read_time(_STARTED.first(fields))
+    return make(
         name=_NAME.label(fields),
         arguments=_payload(_ARGUMENTS.first(fields)),
         result=result,
@@ -366,7 +368,7 @@ def _read_fields(index: int, fields: dict[str, Json]) -> ToolCall:
 
 def _declared_effect(fields: dict[str, Json]) -> Effect | None:
     effect: Effect | None = fields.get("effect")
-    if effect in get_args(Effect):
+    if effect and effect in get_args(Effect):
         return effect
     if isinstance(read_only := _READ_ONLY.first(fields), bool):
         return "read" if read_only else "write"
@@ -396,15 +398,6 @@ def _duration_ms(fields: dict[str, Json], started_at: datetime | None) -> float 
     duration = _MILLISECONDS.number(fields)
     if duration is None and (seconds := _SECONDS.number(fields)) is not None:
         duration = as_number(seconds * 1000)
-    if duration is None and started_at and (ended_at := _time(_ENDED.first(fields))):
+    if duration is None and started_at and (ended_at := read_time(_ENDED.first(fields))):
         duration = (ended_at - started_at).total_seconds() * 1000
     return None if duration is None or duration < 0 else duration
-
-
-def _time(value: Json) -> datetime | None:
-    if value is None:
-        return None
-    try:
-        return parse_utc_time(value)
-    except ValueError:
-        return None

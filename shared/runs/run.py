@@ -37,7 +37,8 @@ _JSON_TYPES: dict[str, type] = {
     "redactions": dict,
 }
 _TRACED = ("user_input", "final_answer", "instructions", "retrieved_chunks", "tool_calls")
-_ONLY_SHOWN = ("error_message", *(name for name in _JSON_TYPES if name not in _TRACED))
+_WITHOUT_FILES = dict.fromkeys(("error_message", *_JSON_TYPES), without_base64)
+_WITHOUT_FILES |= dict.fromkeys(_TRACED, without_attachments)
 
 
 @dataclass(eq=False)
@@ -113,9 +114,12 @@ class Run:
 
     def readable(self) -> Self:
         """Return it as it is checked and shown: with stand-ins for files, and nothing malformed."""
-        changes = {name: without_attachments(self._whole(name)) for name in _TRACED}
-        changes |= {name: without_base64(self._whole(name)) for name in _ONLY_SHOWN}
-        return replace(self, **changes)
+        changes = {
+            name: shown
+            for name, without_files in _WITHOUT_FILES.items()
+            if (shown := without_files(self._whole(name))) is not getattr(self, name)
+        }
+        return replace(self, **changes) if changes else self
 
     def _whole(self, name: str) -> Json:
         value, kind = getattr(self, name), _JSON_TYPES.get(name, object)

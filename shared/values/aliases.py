@@ -9,7 +9,7 @@ from functools import cache
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
 
-_OPENS_JSON = re.compile(r'\s*[\[{"]')
+OPENS_JSON = re.compile(r'\s*[\[{"]')
 # Whole surrogate pairs and other escapes are matched too, so that they are stepped over.
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(u0000)|(ud[89a-f]..)|.)", re.IGNORECASE)
 _EMPTY: tuple[Json, ...] = (None, "", [], {})
@@ -175,7 +175,7 @@ def _is_text_block(block: Json) -> bool:
 def decoded(value: Json) -> Json:
     """Return the JSON that a string holds, and anything else as it is. A bare number stays text."""
     for _ in range(2):  # senders often encode twice
-        if not isinstance(value, str) or not _OPENS_JSON.match(value):
+        if not isinstance(value, str) or not OPENS_JSON.match(value):
             break
         try:
             value = _load(value)

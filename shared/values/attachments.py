@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from agentaudit.shared.values import jsontext
-from agentaudit.shared.values.aliases import as_text, decoded
+from agentaudit.shared.values.aliases import OPENS_JSON, as_text, decoded
 from agentaudit.shared.values.jsontext import Json
 
 _KIND = r"[\w.+/-]{0,100}"
@@ -21,6 +22,8 @@ _SIGNATURES = {
     "SUQz": "audio/mpeg",
 }
 _BASE64 = re.compile(r"[A-Za-z0-9+/=_-]{200,}")
+# Jumps through a text, 200 characters at a time, and stops before a word that is long enough.
+_SHORT_WORDS = re.compile(r"(?:.{0,199}[^A-Za-z0-9+/=_-])*", re.DOTALL)
 _DATA_URL = re.compile(
     rf"data:({_KIND})(?:;[\w-]{{1,40}}=[\w.-]{{1,100}}){{0,4}};base64,({_BASE64.pattern})"
 )
@@ -37,24 +40,24 @@ _DESCRIPTIVE_KEYS = ("type", "source_type", "detail", "format", *_MIME_KEYS)
 
 def without_base64(value: Json) -> Json:
     """Replace files that are given in base64, and keep the value's structure."""
-    if not value:
+    if not (value and isinstance(value, (str, list, dict))):
         return value
-    if isinstance(value, str):
-        value = _DATA_URL.sub(_for_data_url, value)
-        if any(start in value for start in _SIGNATURES):  # far quicker than the pattern
-            value = _BARE_FILE.sub(_for_bare_file, value)
+    text = value if isinstance(value, str) else jsontext.dump(value)
+    short = len(text) >= 200 and _SHORT_WORDS.match(text)
+    if not (short and len(text) - short.end() >= 200):
         return value
-    if not isinstance(value, list | dict):
+    lighter = _DATA_URL.sub(_for_data_url, text)
+    if any(start in lighter for start in _SIGNATURES):  # far quicker than the pattern
+        lighter = _BARE_FILE.sub(_for_bare_file, lighter)
+    if lighter == text:
         return value
-    text = jsontext.dump(value)
-    lighter = without_base64(text)
-    return value if lighter == text else jsontext.load(lighter)
+    return lighter if isinstance(value, str) else jsontext.load(lighter)
 
 
 def without_attachments(value: Json) -> Json:
     """Replace files in base64, and turn a model's content blocks that hold files into text."""
     value = without_base64(value)
-    if isinstance(value, list) and _may_hold_media(jsontext.dump(value)):
+    if value and isinstance(value, list) and _may_hold_media(jsontext.dump(value)):
         return [_flattened(item) for item in value]
     return _flattened_text(value) if isinstance(value, str) else value
 
@@ -99,16 +102,12 @@ def _flattened(value: Json) -> Json:
 
 def _flattened_text(text: str) -> str:
     """Flatten content blocks that were stored as JSON in a string."""
-    if not _may_hold_media(text):
-        return text
-    blocks = decoded(text)
-    if isinstance(blocks, str):
-        return text
-    try:
-        flat = _flattened(blocks)
-    except RecursionError:
-        return text
-    return flat if isinstance(flat, str) else text
+    if OPENS_JSON.match(text) and _may_hold_media(text):
+        with suppress(RecursionError):
+            blocks = decoded(text)
+            if not isinstance(blocks, str) and isinstance(flat := _flattened(blocks), str):
+                return flat
+    return text
 
 
 def _media_text(block: Json) -> str:

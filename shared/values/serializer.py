@@ -1,6 +1,7 @@
 """Turns any Python value into strict JSON, in bounded time, without changing or consuming it."""
 
 import dataclasses
+import json
 import math
 import sys
 from array import array
@@ -102,7 +103,7 @@ class Serializer:
         if kind is int:
             return value if value.bit_length() <= 64 else self._long_integer(value)
         if kind is float:
-            return value if math.isfinite(value) else _not_finite(value)
+            return value if math.isfinite(value) else json.dumps(value)  # such as "NaN"
         return self._object(value, levels)
 
     def _container(self, value: Any, levels: int) -> Json:
@@ -177,7 +178,9 @@ class Serializer:
     def _long_integer(self, number: int) -> int | str:
         if self._seen_before(number) and not self._spend(number.bit_length() // 3):
             return f"[cut: an integer of {number.bit_length()} bits, repeated]"
-        return number if abs(number) < _TOO_LONG else _long_integer_as_text(number)
+        if abs(number) < _TOO_LONG:
+            return number
+        return hex(number) if number.bit_length() > _MAX_DECIMAL_BITS else str(Decimal(number))
 
     def _count_levels(self, value: Any) -> str:
         """Return how deep the plain data goes. Each container counts once, so that this ends."""
@@ -227,12 +230,6 @@ def _cost(value: Any) -> int:
 
 def _as_text(value: Json) -> str:
     return value if type(value) is str else jsontext.dump(value)
-
-
-def _not_finite(number: float) -> str:
-    if math.isnan(number):
-        return "NaN"
-    return "Infinity" if number > 0 else "-Infinity"
 
 
 def unwrap(value: Any) -> Any:
@@ -354,12 +351,6 @@ def _attribute(value: Any, name: str) -> Any:
 
 def type_name(value: Any) -> str:
     return str(vars(type)["__name__"].__get__(type(value)))  # past any metaclass
-
-
-def _long_integer_as_text(number: int) -> str:
-    if number.bit_length() > _MAX_DECIMAL_BITS:
-        return hex(number)
-    return str(Decimal(number))
 
 
 def _decimal(number: Decimal) -> int | float | str:

@@ -16,7 +16,7 @@ def clean_text(text: str) -> str:
     """Give NUL and half a surrogate pair a visible stand-in. Clean text is returned itself."""
     if "\0" in text:
         text = text.replace("\0", "␀")
-    if has_surrogate(text):
+    if not text.isascii() and has_surrogate(text):
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text
 

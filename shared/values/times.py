@@ -1,4 +1,4 @@
-"""The one parser of dates and times, for events, tool calls and filters.
+"""The one parser of dates, times and durations, for events, tool calls and filters.
 
 It refuses what it would have to guess, such as `01/02/2024` or the zone `CST`.
 """
@@ -35,6 +35,24 @@ _DATE_FILLER = re.compile(
 )
 _ADVICE = "write it as 2026-12-25T08:00:00Z"
 
+_UNITS = {
+    "0.000001": "ns 纳秒",
+    "0.001": "us μs 微秒",
+    "1": "ms msec msecs millis millisecond milliseconds 毫秒",
+    "1000": "s sec secs second seconds 秒 秒钟",
+    "60000": "m min mins minute minutes 分 分钟",
+    "3600000": "h hr hrs hour hours 时 小时",
+}
+_MILLISECONDS = {word: Decimal(size) for size, words in _UNITS.items() for word in words.split()}
+_NUMBERS = (  # a pattern, and its decimal sign
+    (re.compile(r"(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?"), "."),
+    (re.compile(r"[1-9]\d{0,2}([, '’_]\d{3})+(\.\d+)?"), "."),
+    (re.compile(r"(\d+|[1-9]\d{0,2}([. '’]\d{3})+),\d+"), ","),
+)
+_AMOUNT = re.compile(r"([\d.][\d.,'’_ ]*(?:e[+-]?\d+)?) ?([^\W\d_]*) ?")
+_CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+_MAX_LATENCY = 2**53  # a double holds every integer up to here
+
 
 class _AmbiguousDateError(ValueError):
     pass
@@ -66,6 +84,23 @@ def parse_utc_time(value: object, default_zone: tzinfo | None = UTC) -> datetime
         if 1900 <= moment.year < 9999:  # so that it can be shown in any zone
             return moment
     raise ValueError("the year must be from 1900 to 9998")
+
+
+def read_time(value: object) -> datetime | None:
+    """Do as `parse_utc_time` does, but return None for what is no time."""
+    try:
+        return None if value is None else parse_utc_time(value)
+    except ValueError:
+        return None
+
+
+def read_latency(value: object) -> int | float | None:
+    """Return milliseconds, or None for what is not a duration."""
+    if type(value) is str and len(value) <= MAX_SPELLING_LENGTH:
+        value = _duration(fold(value))
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return value if 0 <= value <= _MAX_LATENCY else None
 
 
 def fold(text: str) -> str:
@@ -148,3 +183,27 @@ def _parse_date(text: str) -> date:
     if first != second and max(first, second) <= 12:
         raise _AmbiguousDateError
     return date(third, min(first, second), max(first, second))
+
+
+def _duration(text: str) -> int | float | None:
+    text = _CLOCK.sub(r"\1h\2m\3s", text.removeprefix("pt").removeprefix("+"))
+    amounts = _AMOUNT.findall(text)
+    if not amounts or _AMOUNT.sub("", text):
+        return None
+    if len(amounts) == 1 and not amounts[0][1]:
+        amounts = [(amounts[0][0], "ms")]
+    total = Decimal(0)
+    for digits, unit in amounts:
+        number = _number(digits.strip())
+        size = _MILLISECONDS.get(unit)
+        if number is None or size is None:
+            return None
+        total += number * size
+    return int(total) if total == int(total) else float(total)
+
+
+def _number(text: str) -> Decimal | None:
+    for pattern, point in _NUMBERS:
+        if pattern.fullmatch(text):
+            return Decimal(re.sub(rf"[^\de+\-{point}]", "", text).replace(point, "."))
+    return None

@@ -19,30 +19,6 @@ def cut(value: Json, size: int) -> Json:
     """Return `value` in at most `size` bytes of JSON, which must be at least MARKER_ROOM."""
     if size_of(value) <= size:
         return value
-    return _cut(value, size)
-
-
-def cut_text(text: str, length: int) -> str:
-    """Return the first `length` characters or a few fewer, and a marker for the rest."""
-    text, earlier = _without_marker(text)
-    kept = text[:length]
-    if unfinished := _OPEN_MARKER.search(kept, max(0, len(kept) - 81)):
-        kept = kept[: unfinished.start()]  # never half of a redaction marker
-    marker = f"[cut: {len(text) - len(kept) + earlier} more characters]"
-    return f"{kept} {marker}" if kept else marker
-
-
-def fair_share(sizes: list[int], room: int) -> int:
-    """Return the highest cap on each size under which they all fit."""
-    for index, size in enumerate(sorted(sizes)):
-        share = room // (len(sizes) - index)
-        if size > share:
-            return share
-        room -= size
-    return max(sizes, default=0)
-
-
-def _cut(value: Json, size: int) -> Json:
     room = size - MARKER_ROOM
     if type(value) is list:
         items = _fit(value, [1] * len(value), room)
@@ -61,6 +37,28 @@ def _cut(value: Json, size: int) -> Json:
     while (used := size_of(text[:length]) - 2) > room:
         length = min(length - 1, length * room // used)
     return cut_text(text, length)
+
+
+def cut_text(text: str, length: int) -> str:
+    """Return the first `length` characters or a few fewer, and a marker for the rest."""
+    earlier = 0  # what an earlier cut left out
+    if (mark := _CUT.search(text, max(0, len(text) - MARKER_ROOM))) and mark[2] == "characters":
+        text, earlier = text[: mark.start()], int(mark[1])
+    kept = text[:length]
+    if unfinished := _OPEN_MARKER.search(kept, max(0, len(kept) - 81)):
+        kept = kept[: unfinished.start()]  # never half of a redaction marker
+    marker = f"[cut: {len(text) - len(kept) + earlier} more characters]"
+    return f"{kept} {marker}" if kept else marker
+
+
+def fair_share(sizes: list[int], room: int) -> int:
+    """Return the highest cap on each size under which they all fit."""
+    for index, size in enumerate(sorted(sizes)):
+        share = room // (len(sizes) - index)
+        if size > share:
+            return share
+        room -= size
+    return max(sizes, default=0)
 
 
 def _fit(members: list[Json], overheads: list[int], room: int) -> list[Json]:
@@ -85,11 +83,3 @@ def _cut_marker(members: list[Json], kept: int, unit: str) -> str:
     if earlier and earlier[2] == unit:
         missing += int(earlier[1]) - 1
     return f"[cut: {missing} more {unit}]"
-
-
-def _without_marker(text: str) -> tuple[str, int]:
-    """Return what an earlier cut kept, and how much it left out."""
-    earlier = _CUT.search(text, max(0, len(text) - MARKER_ROOM))
-    if earlier and earlier[2] == "characters":
-        return text[: earlier.start()], int(earlier[1])
-    return text, 0

@@ -8,7 +8,6 @@ from enum import IntEnum
 from functools import cache
 from typing import ClassVar, NamedTuple
 
-from agentaudit.shared.errors import AuditError
 from agentaudit.shared.files.names import Fields
 from agentaudit.shared.files.records import FileOptions, Record, Refusal
 from agentaudit.shared.runs.event import Event
@@ -35,10 +34,6 @@ class RawRuns(NamedTuple):
     is_chat: bool = False
     check: Callable[[Event], None] | None = None
     """Raises InvalidEventError if the event shows that the record was no run after all."""
-
-
-class UnknownFormatError(AuditError):
-    """Nothing in the file can be trusted to be a run."""
 
 
 class Adapter(ABC):
@@ -75,8 +70,5 @@ def adapter_types() -> list[type[Adapter]]:
     return sorted(Adapter.__subclasses__(), key=lambda adapter: adapter.name)
 
 
-def has_outcome(event: Event) -> bool:
-    result = event["agent_result"]
-    return any(
-        (result["answer"], result["tool_calls"], result["structured_output"], result["error"])
-    )
+def is_answered(result: Mapping[str, object]) -> bool:
+    return any(map(result.get, ("answer", "tool_calls", "structured_output", "error")))

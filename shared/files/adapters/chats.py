@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns
+from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns, is_answered
 from agentaudit.shared.files.names import (
     Fields,
     has_content,
@@ -22,7 +22,6 @@ from agentaudit.shared.values.jsontext import Json
 
 # Totals of a whole conversation, which would be counted again with each turn.
 _OF_THE_LAST_TURN = ("usage", "latency_ms", "status", "error", "references", "tool_calls", "steps")
-_OUTCOMES = ("answer", "tool_calls", "structured_output", "error")
 _IDS = ("conversation_id", "user_id", "scenario_id")
 _PARENT = "parent parent_id parentId parent_message_id parentMessageId parent_message_uuid"
 _NO_ANSWER = "no question among these messages has an answer"
@@ -64,11 +63,11 @@ class _Chat:
         turns = split_turns(sorted(self.messages, key=lambda one: self.places[id(one)]))
         runs = [shared | read_turn(turn) for turn in turns]
         runs[-1] = totals | runs[-1]
-        if not any(map(_is_answered, runs)) and (cause := _doubt(runs[0], self.items, options)):
+        if not any(map(is_answered, runs)) and (cause := _doubt(runs[0], self.items, options)):
             return Refusal(self.line, cause)
         _add_times(runs, list(map(self._time_of, turns)))
         _add_ids(runs)
-        runs = [run if _is_answered(run) else run | {"answer": ""} for run in runs]
+        runs = [run if is_answered(run) else run | {"answer": ""} for run in runs]
         return RawRuns(self.line, runs, sources, is_chat=True)
 
     def _time_of(self, turn: list[Message]) -> Json:
@@ -159,10 +158,6 @@ def _message_in(record: Record) -> tuple[Fields, Fields]:
     return inner | context, {k: v for k, v in row.items() if k != key and k not in context}
 
 
-def _is_answered(run: Fields) -> bool:
-    return any(map(run.get, _OUTCOMES))
-
-
 def _add_times(runs: list[Fields], own: list[Json]) -> None:
     """Date each turn. One with no time of its own stays beside its neighbour."""
     latest = runs[0].get("created_at") or next(filter(None, own), None)
@@ -177,7 +172,7 @@ def _add_ids(runs: list[Fields]) -> None:
     for position, run in enumerate(runs, 1):
         if not run.get("event_id"):
             return
-        if not _is_answered(run):
+        if not is_answered(run):
             run["event_id"] = f"{run['event_id']}-{position}-unanswered"
         elif (number := next(numbers)) > 1:
             run["event_id"] = f"{run['event_id']}-{number}"

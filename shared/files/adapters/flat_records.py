@@ -1,14 +1,34 @@
-"""One run in each record, under whatever names its author chose."""
+"""One run in each record: our own event or exported log, or under names that its author chose."""
 
+import uuid
 from functools import partial
 
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns, has_outcome
-from agentaudit.shared.files.names import answer_keys, turn_in
+from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns, is_answered
+from agentaudit.shared.files.names import answer_keys, is_event, turn_in
 from agentaudit.shared.files.records import Record, no_answer_error
-from agentaudit.shared.runs.event import Event, is_unread
+from agentaudit.shared.runs.event import EVENT_FIELDS, RESULT_FIELDS, Event, is_unread
 from agentaudit.shared.values.aliases import decoded
 from agentaudit.shared.values.jsontext import Json
+
+_OUR_NAMES = EVENT_FIELDS | RESULT_FIELDS
+
+
+class Events(Adapter):
+    name = "events"
+    is_run_per_record = True
+
+    def fit(self, record: Record) -> Fit:
+        if is_event(record.value):
+            return Fit.OURS
+        return Fit.NAMES if record.value.keys() <= _OUR_NAMES else Fit.NONE
+
+    def add(self, record: Record) -> list[RawRuns]:
+        fields = record.fields
+        has_no_id = fields.get("event_id") in (None, "")
+        if self.options.is_stream and has_no_id and not fields.get("created_at"):
+            fields = fields | {"event_id": str(uuid.uuid4())}  # it is new, as it is over HTTP
+        return [RawRuns(record.line, [fields], record.sources)]
 
 
 class FlatRecords(Adapter):
@@ -25,7 +45,7 @@ class FlatRecords(Adapter):
         return [RawRuns(record.line, [record.fields], record.sources, check=check)]
 
     def _check(self, record: Record, event: Event) -> None:
-        is_run = has_outcome(event) or (record.has_result and event["user_input"])
+        is_run = is_answered(event["agent_result"]) or (record.has_result and event["user_input"])
         if is_unread(event) or not is_run:
             raise no_answer_error(record.value, self.options)
         taken = record.sources.get("answer")

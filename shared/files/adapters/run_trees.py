@@ -7,10 +7,9 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns, has_outcome
+from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns, is_answered
 from agentaudit.shared.files.names import Fields, rename
 from agentaudit.shared.files.records import FileOptions, Record
 from agentaudit.shared.formats.otlp.documents import read_otlp
@@ -21,7 +20,7 @@ from agentaudit.shared.values.aliases import Aliases, as_list, by_word, decoded,
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.serializer import clean
 from agentaudit.shared.values.text import free_name
-from agentaudit.shared.values.times import parse_utc_time
+from agentaudit.shared.values.times import read_time
 
 _TELLTALES = {
     *("run_type", "dotted_order"),  # LangSmith
@@ -130,7 +129,7 @@ class RunTrees(Adapter):
 
 
 def _check(event: Event) -> None:
-    if is_unread(event) or not has_outcome(event):
+    if is_unread(event) or not is_answered(event["agent_result"]):
         raise InvalidEventError("this run has no answer, tool call or error")
 
 
@@ -236,6 +235,5 @@ def _hex_id(key: str, length: int) -> str:
 
 
 def _nanoseconds(time: Json) -> int:
-    with suppress(ValueError):
-        return max(0, round(parse_utc_time(time).timestamp() * 1e6) * 1000)
-    return 0
+    moment = read_time(time)
+    return max(0, round(moment.timestamp() * 1e6) * 1000) if moment else 0

@@ -1,6 +1,6 @@
 """The formats of a result, one to a module. To add a format, add a module here.
 
-Each module is an `ResultAdapter`: it has a function `read` and a number `RANK`.
+Each module is a `ResultAdapter`: it has a function `read` and a number `RANK`.
 """
 
 import importlib

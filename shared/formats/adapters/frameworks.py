@@ -44,6 +44,8 @@ _ERROR_PREFIX = "**ERROR**"  # RAGFlow sends an error as the answer
 
 def read(result: Any, reader: Reader) -> Translation | None:
     """Return the first reading that tells how the run ended, else the first that has anything."""
+    if isinstance(result, BaseException):
+        return _read_exception(result, reader)
     partial = None
     for shape in fitting("result", result):
         found = _ShapeReader(result, shape, reader).read()
@@ -54,7 +56,18 @@ def read(result: Any, reader: Reader) -> Translation | None:
     return partial
 
 
-def guardrail_step(check: Any, reader: Reader) -> Step:
+def _read_exception(error: BaseException, reader: Reader) -> Translation:
+    """Read the run that an exception ended, if it carries one, as the OpenAI Agents SDK's do."""
+    run = reader.read_inner(get_member(error, "run_data"))
+    items = run.items if run else []
+    check = get_member(error, "guardrail_result") or error
+    if get_member(check, "guardrail") is not None:
+        step = _guardrail_step(check, reader)
+        items = [*(item for item in items if item != step), step, Ending("blocked")]
+    return Translation(items)
+
+
+def _guardrail_step(check: Any, reader: Reader) -> Step:
     name = first_value(check, "guardrail.name guardrail.guardrail_function.__name__()")
     output = first_value(check, "output")
     return Step("guardrail", display(reader.to_json(name)), output=reader.to_json(output))
@@ -214,7 +227,7 @@ class _ShapeReader:
 
     def _interventions(self) -> list[Step]:
         checks = [check for listed in self._values("guardrails") for check in as_list(listed)]
-        steps = [guardrail_step(check, self._reader) for check in checks]
+        steps = [_guardrail_step(check, self._reader) for check in checks]
         return steps + [Step("approval", input=asked) for asked in as_list(self._get("approvals"))]
 
     def _ending(self) -> Ending:

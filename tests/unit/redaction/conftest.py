@@ -7,8 +7,7 @@ from agentaudit.shared.system.settings import Settings
 
 @pytest.fixture(autouse=True)
 def nothing_registered(monkeypatch):
-    monkeypatch.setattr(known, "_registered", [])
-    monkeypatch.setattr(known, "_seen", set())
+    monkeypatch.setattr(known, "_registered", set())
     yield
     _shared_engine.cache_clear()
 
