@@ -19,6 +19,9 @@ MAX_DOWNLOADS = 12  # each holds a thread for as long as its client takes
 MAX_SIGN_INS = 8  # each may wait for the identity provider
 MAX_ADMITTED = MAX_READS + MAX_LARGE_BODIES + MAX_DOWNLOADS + MAX_SIGN_INS
 
+NO_ROOM = "no_room"
+"""The server's header on a request whose body it dropped. A client's would be in upper case."""
+
 
 class _Limit:
     """Admits some requests of one kind, of which a few run while the rest wait their turn."""
@@ -51,6 +54,8 @@ class Admission:
         app.teardown_request(_leave)
 
     def _admit(self) -> None:
+        if f"HTTP_{NO_ROOM}" in request.environ:
+            raise Problem(503, "busy", self.large_bodies.busy)
         permission = request.endpoint and permission_for(current_app, request.endpoint)
         if request.blueprint == "access":
             self._sign_ins.enter()

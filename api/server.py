@@ -2,6 +2,10 @@
 
 A body is not yet redacted, so it must never spill to a temporary file, as waitress would have
 it. It stays in memory, which is bounded for one request and for all of them together.
+
+Waitress reads a whole request before it gives it a thread, so a slow sender holds none. But it has
+no setting to bound all bodies together, to let a client read a refusal, or to make room at its
+limit of connections. `_Request` and `_Channel` add these, to classes that are not public.
 """
 
 import ctypes
@@ -14,7 +18,9 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from flask import Flask
@@ -22,12 +28,12 @@ from waitress import wasyncore
 from waitress.channel import HTTPChannel
 from waitress.parser import HTTPRequestParser
 from waitress.server import BaseWSGIServer, create_server
-from waitress.utilities import Error, RequestEntityTooLarge
+from waitress.utilities import RequestEntityTooLarge
 
 from agentaudit.api.access.guard import guard_of
-from agentaudit.api.admission import MAX_ADMITTED
+from agentaudit.api.admission import MAX_ADMITTED, NO_ROOM
 from agentaudit.api.bodies import body_limit
-from agentaudit.api.problems import MEDIA_TYPE, RETRY_SECONDS, ProblemDetails, safe_traceback
+from agentaudit.api.problems import safe_traceback
 from agentaudit.shared.queue.health import keep_listening
 from agentaudit.shared.system.settings import MIB, Settings
 
@@ -64,7 +70,9 @@ def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
         clear_untrusted_proxy_headers=False,  # the app must see them, if only to refuse them
     )
     assert isinstance(server, BaseWSGIServer)
-    server.channel_class = type("Channel", (_Channel,), {"settings": settings})
+    server.channel_class = partial(_Channel, settings)  # type: ignore[assignment]
+    by_descriptor: Any = server.active_channels  # its stub has the wrong type
+    channels = by_descriptor.values()
     threading.Thread(target=guard_of(app).token_cache.watch, name="tokens", daemon=True).start()
     threading.Thread(target=keep_listening, args=[settings], name="listening", daemon=True).start()
     app.config["IS_LISTENING"] = True
@@ -76,11 +84,11 @@ def run_server(app: Flask, settings: Settings, listener: socket.socket) -> None:
         signal.signal(number, lambda *_: stopping.set())
     while not stopping.is_set():
         wasyncore.loop(0.2, True, sockets, 1)
-        _close_idle(sockets)
+        _close_idle(channels)
 
     wasyncore.dispatcher.close(server)  # its own `close` would also cut off the working threads
     deadline = time.monotonic() + STOP_SECONDS
-    while time.monotonic() < deadline and any(map(_is_busy, sockets.values())):
+    while time.monotonic() < deadline and any(channel.is_busy for channel in channels):
         wasyncore.loop(0.05, True, sockets, 1)
 
 
@@ -90,129 +98,92 @@ def _share_one_heap() -> None:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
-def _close_idle(sockets: dict[int, Any]) -> None:
-    """Break off stalled answers and, past the limit, close the connections idle the longest."""
-    stalled_since = time.time() - STALL_SECONDS
-    idle: list[_Channel | _Lingering] = []
-    for client in list(sockets.values()):
-        if isinstance(client, _Lingering):
-            idle.append(client)
-        elif isinstance(client, _Channel):
-            if client.total_outbufs_len and client.last_activity < stalled_since:
-                client.handle_close()
-            elif not client.requests:
-                idle.append(client)
-    excess = len(sockets) - MAX_CONNECTIONS
-    for client in heapq.nsmallest(excess, idle, key=lambda client: client.last_activity):
-        client.handle_close()
-
-
-class _Busy(Error):
-    code = 503
-    reason = "Service Unavailable"
-
-    def to_response(self, ident: str | None = None) -> tuple[str, list[tuple[str, str]], Any]:
-        details = ProblemDetails(title=self.reason, status=503, detail=self.body, reason="busy")
-        headers = [("Content-Type", MEDIA_TYPE), ("Retry-After", str(RETRY_SECONDS))]
-        return f"503 {self.reason}", headers, details.model_dump_json(exclude_none=True).encode()
+def _close_idle(channels: Collection["_Channel"]) -> None:
+    """Close the connections that are overdue and, past the limit, those idle the longest."""
+    now = time.time()
+    for channel in [one for one in channels if one.is_overdue(now)]:
+        channel.handle_close()
+    idle = (one for one in channels if not one.requests)
+    excess = len(channels) - MAX_CONNECTIONS
+    for channel in heapq.nsmallest(excess, idle, key=lambda one: one.last_activity):
+        channel.handle_close()
 
 
 class _Request(HTTPRequestParser):
-    """Gives up on a body as soon as it is known to be too much."""
+    """Gives up on a body as soon as it is known to be too much.
+
+    The app gets the request without it, and refuses it in the format of its route.
+    """
 
     headers: dict[str, str]
-    cut_short = False
 
     def __init__(self, channel: "_Channel") -> None:
         super().__init__(channel.adj)
-        self._settings = channel.settings
-        self._sockets = channel._map
-
-    @property
-    def size(self) -> int:
-        return len(self.body_rcv) if self.body_rcv else 0
+        self._channel = channel
 
     def received(self, data: bytes) -> int:
         used = super().received(data)
-        limit = body_limit(self._settings, getattr(self, "path", ""))
-        size = max(self.content_length, self.size)
-        if size > limit or isinstance(self.error, RequestEntityTooLarge):
-            # The app answers, in its route's own format. The length is all that it needs.
-            self.error = None
+        size = len(self.body_rcv) if self.body_rcv else 0
+        limit = body_limit(self._channel.settings, getattr(self, "path", ""))
+        if max(self.content_length, size) > limit or isinstance(self.error, RequestEntityTooLarge):
             self.headers["CONTENT_LENGTH"] = str(limit + 1)
-        elif self.size > SMALL_BODY and self._held() > LARGE_BODIES * self._settings.max_body_bytes:
-            self.error = _Busy("Too many large bodies are arriving at once. Send it again.")
+        elif size > SMALL_BODY and self._channel.is_memory_full():
+            self.headers |= {"CONTENT_LENGTH": "0", NO_ROOM: "1"}
         else:
             return used
         self.close()
-        self.body_rcv, self.body_bytes_received = None, 0
+        self.error, self.body_rcv, self.body_bytes_received = None, None, 0
         self.headers["CONNECTION"] = "close"
-        self.expect_continue = False
-        self.completed = self.cut_short = True
+        self.expect_continue, self.completed = False, True
+        self._channel.refused_at = time.time()
         return len(data)
-
-    def _held(self) -> int:
-        channels = [found for found in self._sockets.values() if isinstance(found, _Channel)]
-        sizes = (request.body_bytes_received for c in channels for request in _requests_of(c))
-        return sum(size for size in sizes if size > SMALL_BODY)
 
 
 class _Channel(HTTPChannel):
-    settings: Settings
-    _map: dict[int, Any]
-    _lingers = False
-
-    def parser_class(self, _: object) -> _Request:  # type: ignore[override]
-        return _Request(self)
-
-    def service(self) -> None:
-        self._lingers = getattr(self.requests[0], "cut_short", False)
-        super().service()
-
-    def handle_close(self) -> None:
-        if self._lingers and self.connected and self.socket:
-            with suppress(OSError):
-                self.socket.shutdown(socket.SHUT_WR)
-                _Lingering(self.socket.dup(), self._map)
-        super().handle_close()
-
-
-class _Lingering(wasyncore.dispatcher):
-    """Discards the rest of a refused body.
+    """A connection. Once a body is refused, it stays open a while and discards the rest of it.
 
     Most clients read the answer only when they have sent everything. Had we closed, they would
     see a reset connection in place of the 413, and send the same body again.
     """
 
-    def __init__(self, connection: socket.socket, sockets: Any) -> None:
-        super().__init__(connection, sockets)
-        self.last_activity = time.time()
-        self._deadline = time.monotonic() + LINGER_SECONDS
+    refused_at: float | None = None
 
-    def readable(self) -> bool:
-        if time.monotonic() < self._deadline:
-            return True
-        self.close()
-        return False
+    def __init__(self, settings: Settings, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.settings = settings
 
-    def writable(self) -> bool:
-        return False
+    def parser_class(self, _: object) -> _Request:  # type: ignore[override]
+        return _Request(self)
 
-    def handle_read(self) -> None:
-        self.recv(MIB)
+    def received(self, data: bytes) -> bool:
+        return not self.refused_at and super().received(data)
 
     def handle_close(self) -> None:
-        self.close()
+        if self.refused_at and self.will_close and self.socket:  # the refusal has been sent
+            self.will_close = False
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+                return
+        super().handle_close()
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.request or self.requests or self.total_outbufs_len)
 
-def _is_busy(channel: object) -> bool:
-    return isinstance(channel, _Channel) and bool(
-        _requests_of(channel) or channel.total_outbufs_len
-    )
+    def is_overdue(self, now: float) -> bool:
+        if self.refused_at and not self.is_busy:
+            return now > self.refused_at + LINGER_SECONDS
+        return bool(self.total_outbufs_len) and now > self.last_activity + STALL_SECONDS
 
-
-def _requests_of(channel: _Channel) -> list[HTTPRequestParser]:
-    return [request for request in (channel.request, *channel.requests) if request]
+    def is_memory_full(self) -> bool:
+        """Say whether the large bodies of all connections are over their limit."""
+        channels: Any = self.server.active_channels
+        requests = (
+            one for each in channels.values() for one in (each.request, *each.requests) if one
+        )
+        sizes = (request.body_bytes_received for request in requests)
+        held: int = sum(size for size in sizes if size > SMALL_BODY)
+        return held > LARGE_BODIES * self.settings.max_body_bytes
 
 
 def _without_users_text(record: logging.LogRecord) -> bool:

@@ -52,10 +52,10 @@ def call(method, path, body=None, headers=JSON):
         return reply
 
 
-def begin_post(length, extra=""):
+def begin_post(length, extra="", path="/api/v1/events"):
     """A connection that has sent only the head of a request."""
     connection = socket.create_connection(("127.0.0.1", Settings.load().port), timeout=60)
-    head = "POST /api/v1/events HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     connection.sendall(f"{head}Content-Length: {length}\r\n{extra}\r\n".encode())
     return connection
 
@@ -76,6 +76,8 @@ def test_a_body_past_the_limit_gets_our_413_however_it_is_sent(engine, serve):
     for body in (bytes(10 * LIMIT), (bytes(MIB) for _ in range(40))):
         reply = call("POST", "/api/v1/events", body)
         assert (reply.status, reply.headers["Content-Type"]) == (413, "application/problem+json")
+    closing_after = JSON | {"Connection": "close"}  # as urllib sends it
+    assert call("POST", "/api/v1/events", bytes(10 * LIMIT), closing_after).status == 413
     reply = call("POST", "/v1/traces", bytes(LIMIT + 1))
     assert (reply.status, json.loads(reply.body)["code"]) == (413, 8)
     for body in (b"{}".ljust(LIMIT), iter([b"{}", b" " * (LIMIT - 2)])):
@@ -116,6 +118,27 @@ def test_large_bodies_share_a_bounded_memory_and_small_ones_still_pass(engine, s
         for sender in senders:
             sender.sendall(b" ")
             assert answer_to(sender)[0] == 202
+
+
+def test_an_exporter_is_told_in_its_own_format_that_memory_is_full(engine, serve):
+    serve()
+    with ExitStack() as stack:
+        count = LARGE_BODIES + 1
+        senders = [stack.enter_context(begin_post(LIMIT, path="/v1/traces")) for _ in range(count)]
+        for sender in senders:
+            sender.sendall(b"{}".ljust(LIMIT - 1))
+        (refused,), _, _ = select.select(senders, [], [], 60)
+        status, reply = answer_to(refused)
+        assert (status, reply["code"]) == (503, 14)
+    assert call("POST", "/v1/traces", b"{}", JSON | {"no_room": "1", "no-room": "1"}).status == 200
+
+
+def test_what_follows_a_refused_head_is_never_read_as_a_request(engine, serve):
+    serve()
+    with begin_post(LIMIT + 1) as connection:
+        assert answer_to(connection)[0] == 413
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert connection.recv(100) == b""
 
 
 def test_sigterm_finishes_the_request_that_has_begun(engine, serve):

@@ -107,7 +107,9 @@ def _serve_chat(
     audit = AuditClient()
     _record_samples_once(audit, settings.data_dir)
     listener = listen(host, port, "AUDIT_DEMO_PORT")
-    waitress.serve(create_chat(audit, pages_url, model), sockets=[listener], threads=8)
+    chat = create_chat(audit, pages_url, model)
+    # Waitress would write a body of over 512 KiB to a temporary file, with any secret in it.
+    waitress.serve(chat, sockets=[listener], threads=8, max_request_body_size=256 * 1024)
 
 
 def _record_samples_once(audit: AuditClient, folder: Path) -> None:
