@@ -35,8 +35,8 @@ def create_app(settings: Settings | None = None) -> Flask:
     app.after_request(log_request)
     app.after_request(add_headers)
     app.after_request(record_access)  # it runs before those two, and may replace the reply
-    app.before_request(openapi.refuse_unknown_parameters)
     Admission(app)
+    app.before_request(openapi.read_arguments)
     app.register_error_handler(Exception, error_response)
 
     app.register_blueprint(sign_in.blueprint)

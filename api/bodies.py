@@ -1,13 +1,16 @@
 """Request bodies, with one limit before and after decompression."""
 
 import zlib
+from typing import TypeVar
 
 from flask import request
+from pydantic import BaseModel, ValidationError
 
 from agentaudit.api.access.guard import bearer_token
 from agentaudit.api.admission import admit_large_body
 from agentaudit.api.context import services
 from agentaudit.api.problems import Problem
+from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.system.settings import MIB, Settings
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.parsing import parse_json
@@ -19,6 +22,8 @@ _MAX_STREAMS = 10_000
 _BYTES_FOR_A_VALUE = 16
 _MIN_VALUES = 100_000
 _GZIP = 16 + zlib.MAX_WBITS
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 def body_limit(settings: Settings, path: str) -> int:
@@ -36,6 +41,18 @@ def read_json() -> Json:
         raise Problem(415, "unsupported_type", "Send it as `Content-Type: application/json`.")
     max_values = max(_MIN_VALUES, services().settings.max_body_bytes // _BYTES_FOR_A_VALUE)
     return parse_json(read_body(), max_values)
+
+
+def read_model(model: type[_Model]) -> _Model:
+    try:
+        return model.model_validate(read_json())
+    except ValidationError as error:
+        first = error.errors()[0]
+    if first["type"] == "extra_forbidden":  # its name is the sender's text, and may be a secret
+        raise InvalidEventError(f"the only fields are {', '.join(model.model_fields)}")
+    if not first["loc"]:
+        raise InvalidEventError("the body must be a JSON object")
+    raise InvalidEventError(first["msg"], str(first["loc"][0]))
 
 
 def read_body() -> bytes:

@@ -15,7 +15,7 @@ from agentaudit.api.context import caller, log_reader, services
 from agentaudit.api.openapi import operation
 from agentaudit.api.otlp import refusal_counts
 from agentaudit.api.problems import RETRY_SECONDS, Problem
-from agentaudit.api.replies import json_reply
+from agentaudit.api.replies import JsonReply, json_reply
 from agentaudit.shared.checks.checks import finding_names
 from agentaudit.shared.runs.event import NEVER_FAILED
 from agentaudit.shared.store.queries import Choices
@@ -60,11 +60,10 @@ class Readiness(BaseModel):
 
 
 @blueprint.get("/healthz")
-@operation(dict[str, str])
 @public
-def healthz() -> dict[str, str]:
+def healthz() -> JsonReply[dict[str, str]]:
     """Answer for as long as the process does."""
-    return {"status": "alive"}
+    return json_reply({"status": "alive"})
 
 
 @blueprint.get("/readyz")

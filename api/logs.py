@@ -1,13 +1,15 @@
 """Logs as JSON."""
 
+from typing import Annotated
+
 from flask import Blueprint, Response, request
 from pydantic import BaseModel, Field
 
 from agentaudit.api.context import changed_turns, database, log_reader, services
 from agentaudit.api.downloads import export_reply
 from agentaudit.api.lookup import find_log
-from agentaudit.api.openapi import filter_parameters, operation, text_parameter
-from agentaudit.api.replies import json_reply
+from agentaudit.api.openapi import operation, text_parameter
+from agentaudit.api.replies import JsonReply, json_reply
 from agentaudit.api.stats import StatsReply, stats_reply
 from agentaudit.shared.actions.consent import Consent
 from agentaudit.shared.actions.destinations import Destination
@@ -27,7 +29,6 @@ from agentaudit.shared.store.tables import AgentAuditLog
 
 blueprint = Blueprint("logs", __name__, url_prefix="/api/v1")
 
-_FILTERS = filter_parameters(paged=False)
 _FORMAT = {"type": "string", "enum": list(FORMATS), "default": "jsonl"}
 _GROUP_BY = text_parameter(f"One of {', '.join(GROUP_BY)} or meta.KEY.")
 
@@ -75,26 +76,23 @@ class Explanation(BaseModel):
 
 
 @blueprint.get("/logs")
-@operation(Page[Summary], query=filter_parameters(paged=True))
-def list_logs() -> Response:
+def list_logs(filters: Filters) -> JsonReply[Page[Summary]]:
     """List the logs that meet the filters, newest first."""
-    return json_reply(log_reader().page(Filters.from_query(request.args)))
+    return json_reply(log_reader().page(filters))
 
 
 @blueprint.get("/logs/<int:log_id>")
-@operation(AgentAuditLog)
-def get_log(log_id: int) -> Response:
+def get_log(log_id: int) -> JsonReply[AgentAuditLog]:
     """Give one whole log."""
     log = find_log(log_id)
     log.integrity = check_log(database(), services().settings, log_id).state
     log.notes = notes_as_json(database(), services().keys(), [log_id])[log_id]
     log.findings, log.cost_usd = log_reader().assessment(log)
-    return Response(log_json(log), mimetype="application/json")
+    return JsonReply(log_json(log))
 
 
 @blueprint.get("/logs/<int:log_id>/explain")
-@operation(Explanation)
-def explain_log(log_id: int) -> Response:
+def explain_log(log_id: int) -> JsonReply[Explanation]:
     """Trace each sentence of a log's answer to its sources, earlier turns included."""
     report = log_reader().report(find_log(log_id))
     analysis, findings, history = report.analysis, report.findings, report.analysis.history
@@ -118,17 +116,15 @@ def explain_log(log_id: int) -> Response:
 
 
 @blueprint.get("/actions")
-@operation(Page[ActionItem], query=filter_parameters(ActionFilters, paged=True))
-def list_actions() -> Response:
+def list_actions(filters: ActionFilters) -> JsonReply[Page[ActionItem]]:
     """List the actions that meet the filters, newest first."""
-    return json_reply(log_reader().actions(ActionFilters.from_query(request.args)))
+    return json_reply(log_reader().actions(filters))
 
 
 @blueprint.get("/actions.csv")
-@operation({"text/csv": None}, query=filter_parameters(ActionFilters, paged=False))
-def export_actions() -> Response:
+@operation({"text/csv": None})
+def export_actions(filters: ActionFilters) -> Response:
     """Download every action that meets the filters, newest first."""
-    filters = ActionFilters.from_query(request.args)
     refuse_unknown_names(database(), filters)  # before the download begins
     return export_reply(
         "actions", "csv", lambda reader: actions_csv(reader.stream_actions(filters), filters.zone)
@@ -157,10 +153,8 @@ def _finding_reply(finding: Finding) -> FindingReply:
 
 
 @blueprint.get("/stats")
-@operation(StatsReply, query={"group_by": _GROUP_BY} | _FILTERS)
-def stats() -> Response:
+def stats(filters: Filters, group_by: Annotated[str, _GROUP_BY] = "") -> JsonReply[StatsReply]:
     """Total the logs that meet the filters, as a whole and in groups."""
-    filters, group_by = Filters.from_query(request.args), request.args.get("group_by", "")
     if group_by and not can_group_by(group_by):
         raise FilterError("group_by", f"should be {', '.join(GROUP_BY)} or meta.KEY")
     with log_reader().totals(filters) as totals:
@@ -168,13 +162,12 @@ def stats() -> Response:
 
 
 @blueprint.get("/export")
-@operation({one.media_type: None for one in FORMATS.values()}, query={"format": _FORMAT} | _FILTERS)
-def export() -> Response:
+@operation({one.media_type: None for one in FORMATS.values()})
+def export(filters: Filters, format: Annotated[str, _FORMAT] = "jsonl") -> Response:
     """Download every log that meets the filters, oldest first."""
-    name, filters = request.args.get("format") or "jsonl", Filters.from_query(request.args)
-    if name not in FORMATS:
+    if format not in FORMATS:
         raise FilterError("format", f"should be {' or '.join(FORMATS)}")
     refuse_unknown_names(database(), filters)  # before the download begins
     return export_reply(
-        "logs", name, lambda reader: FORMATS[name].write(reader.stream(filters), filters.zone)
+        "logs", format, lambda reader: FORMATS[format].write(reader.stream(filters), filters.zone)
     )

@@ -1,22 +1,20 @@
 """Notes over HTTP. They are enqueued like events, and the worker stores them."""
 
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from flask import Blueprint, Response
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
+from flask import Blueprint
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from agentaudit.api.access.permissions import reviews, writes
-from agentaudit.api.bodies import read_json
 from agentaudit.api.context import caller, database, services
 from agentaudit.api.lookup import find_log
-from agentaudit.api.openapi import operation
-from agentaudit.api.replies import json_reply
-from agentaudit.shared.errors import InvalidEventError
+from agentaudit.api.replies import JsonReply, json_reply
 from agentaudit.shared.intake.notes import NOTE_ID, Note, NoteKind, make_note, read_account
 from agentaudit.shared.queue.payloads import NotePayload, job_for
 from agentaudit.shared.store.records import notes_as_json
 from agentaudit.shared.store.tables import AgentAuditLog
+from agentaudit.shared.values import jsontext
 
 blueprint = Blueprint("notes", __name__, url_prefix="/api/v1")
 
@@ -90,28 +88,21 @@ class Notes(BaseModel):
     items: list[NoteItem]
 
 
-_Body = TypeVar("_Body", Feedback, Review, Score)
-
-
 @blueprint.post("/feedback")
-@operation(NoteAccepted, 202, body=Feedback)
 @writes
-def send_feedback() -> Response:
+def send_feedback(body: Feedback) -> JsonReply[NoteAccepted]:
     """Take an end user's feedback on a run."""
-    body = _read_body(Feedback)
-    return _take(body, "feedback", body.rating)
+    return _accepted(_take(body, "feedback", body.rating))
 
 
 @blueprint.post("/scores")
-@operation(NoteAccepted, 202, body=Score)
 @writes
-def send_score() -> Response:
+def send_score(body: Score) -> JsonReply[NoteAccepted]:
     """Take a program's score of a run."""
-    body = _read_body(Score)
-    return _take(body, "score", body.value, body.name)
+    return _accepted(_take(body, "score", body.value, body.name))
 
 
-def _take(body: _OfAnyRun, kind: NoteKind, value: object, name: str | None = None) -> Response:
+def _take(body: _OfAnyRun, kind: NoteKind, value: object, name: str | None = None) -> Note:
     app, by = services(), caller().name
     note = make_note(app.redactor, kind, body.event_id, value, body.comment, by, body.user_id, name)
     if body.note_id:
@@ -119,26 +110,22 @@ def _take(body: _OfAnyRun, kind: NoteKind, value: object, name: str | None = Non
     if body.at:
         note["at"] = body.at.isoformat()
     _enqueue(note, app.vouching_key.read(KEY_SECONDS) if by else None)
-    return _accepted(note)
+    return note
 
 
 @blueprint.post("/logs/<int:log_id>/reviews")
-@operation(NoteAccepted, 202, body=Review)
 @reviews
-def send_review(log_id: int) -> Response:
+def send_review(log_id: int, body: Review) -> JsonReply[NoteAccepted]:
     """Take a review of a log."""
-    log = find_log(log_id)
-    body = _read_body(Review)
-    return _accepted(enqueue_review(log, body.verdict, body.note))
+    return _accepted(enqueue_review(find_log(log_id), body.verdict, body.note))
 
 
 @blueprint.get("/logs/<int:log_id>/notes")
-@operation(Notes)
-def list_notes(log_id: int) -> Response:
+def list_notes(log_id: int) -> JsonReply[Notes]:
     """List a log's feedback, reviews and scores, oldest first."""
     find_log(log_id)
     items = notes_as_json(database(), services().keys(), [log_id])[log_id]
-    return json_reply({"items": items})
+    return JsonReply(jsontext.dump_bytes({"items": items}))
 
 
 def enqueue_review(log: AgentAuditLog, verdict: object, text: object) -> Note:
@@ -154,17 +141,5 @@ def _enqueue(note: Note, key: bytes | None) -> None:
     services().outbox.send([job_for(NotePayload.within(caller().scope, note), key)])
 
 
-def _read_body(model: type[_Body]) -> _Body:
-    try:
-        return model.model_validate(read_json())
-    except ValidationError as error:
-        first = error.errors()[0]
-    if first["type"] == "extra_forbidden":  # its name is the sender's text, and may be a secret
-        raise InvalidEventError(f"the only fields are {', '.join(model.model_fields)}")
-    if not first["loc"]:
-        raise InvalidEventError("the body must be a JSON object")
-    raise InvalidEventError(first["msg"], str(first["loc"][0]))
-
-
-def _accepted(note: Note) -> Response:
+def _accepted(note: Note) -> JsonReply[NoteAccepted]:
     return json_reply(NoteAccepted(note_id=note["note_id"]), 202)

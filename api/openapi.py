@@ -1,22 +1,30 @@
-"""What each route for programs takes and gives: as OpenAPI, and as a check of its parameters."""
+"""What each route for programs takes and gives, read from its signature.
+
+    def stats(filters: Filters, group_by: Annotated[str, SCHEMA] = "") -> JsonReply[StatsReply]:
+
+From that follow its arguments, the check of its parameters, and its part of the OpenAPI document.
+A parameter named `body` takes the JSON body, as its model.
+"""
 
 import difflib
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
-from flask import Blueprint, Flask, Response, current_app, request
+from flask import Blueprint, Flask, current_app, request
 from pydantic import TypeAdapter
 from pydantic.json_schema import JsonSchemaMode
 from werkzeug.routing import Rule
 
 from agentaudit.api.access.permissions import permission_for, public
+from agentaudit.api.bodies import read_model
 from agentaudit.api.context import services
 from agentaudit.api.problems import MEDIA_TYPE, Problem, ProblemDetails
-from agentaudit.shared.store.queries import Filters
+from agentaudit.api.replies import JsonReply
+from agentaudit.shared.store.queries import Filters, Page
 from agentaudit.shared.store.queries.filters import ActionFilters
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
@@ -28,7 +36,7 @@ Content = dict[str, Any]
 
 _JSON = "application/json"
 _PATH_PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")
-
+_FOR_PEOPLE = ("pages.", "access.")
 _PLAIN_NAME = re.compile(r"[\w.\[\] ;-]{1,40}")
 
 _View = TypeVar("_View", bound=Callable[..., object])
@@ -38,8 +46,7 @@ def text_parameter(description: str) -> Json:
     return {"type": "string", "description": description}
 
 
-def filter_parameters(kind: type[Filters] = Filters, *, paged: bool) -> dict[str, Json]:
-    """Return the list's filters as a route's `query`."""
+def _filter_parameters(kind: type[Filters], paged: bool) -> dict[str, Json]:
     parameters = {}
     for name, schema in kind.model_json_schema()["properties"].items():
         if name in ("since", "until"):  # a bare date will do, which `date-time` would forbid
@@ -69,20 +76,46 @@ def operation(
     body: object = None,
     error: object = None,
 ) -> Callable[[_View], _View]:
-    """Describe a route. `reply`, `body` and `error` are each a `Content`, or a model of JSON."""
+    """State what a signature cannot, such as a file's media type or a body that is read raw.
+
+    `reply`, `body` and `error` are each a `Content`, or a model of JSON.
+    """
 
     def describe(view: _View) -> _View:
-        problem = _as_content(error) or {MEDIA_TYPE: ProblemDetails}
-        described = Operation(_as_content(reply), status, query or {}, _as_content(body), problem)
-        vars(view)["operation"] = described
+        stated = Operation(
+            _as_content(reply), status, query or {}, _as_content(body), _as_content(error)
+        )
+        vars(view)["operation"] = stated
         return view
 
     return describe
 
 
 def operations_of(app: Flask) -> dict[str, Operation]:
-    views = {endpoint: vars(view) for endpoint, view in app.view_functions.items()}
-    return {endpoint: view["operation"] for endpoint, view in views.items() if "operation" in view}
+    views = app.view_functions.items()
+    return {name: _operation_of(view) for name, view in views if not name.startswith(_FOR_PEOPLE)}
+
+
+@cache
+def _operation_of(view: Callable[..., object]) -> Operation:
+    types = view.__annotations__
+    reply = next(iter(get_args(types.get("return"))), None)
+    query = _texts_of(view)
+    if "filters" in types:
+        query |= _filter_parameters(types["filters"], paged=get_origin(reply) is Page)
+    status = 202 if "body" in types else 200  # what is sent is only enqueued
+    read = Operation(_as_content(reply), status, {}, _as_content(types.get("body")), {})
+    found: Operation = getattr(view, "operation", read)
+    error = found.error or {MEDIA_TYPE: ProblemDetails}
+    return replace(found, query={**found.query, **query}, error=error)
+
+
+def _texts_of(view: Callable[..., object]) -> dict[str, Json]:
+    """Return the schema of each query parameter that a view takes as text."""
+    annotated = {
+        name: getattr(one, "__metadata__", ()) for name, one in view.__annotations__.items()
+    }
+    return {name: schemas[0] for name, schemas in annotated.items() if schemas}
 
 
 def _as_content(given: object) -> Content:
@@ -92,9 +125,8 @@ def _as_content(given: object) -> Content:
 
 
 @blueprint.get("/api/v1/openapi.json")
-@operation(dict)
 @public
-def document() -> Response:
+def document() -> JsonReply[dict[str, Json]]:
     """Describe the routes for programs, in OpenAPI 3.1."""
     whole = {
         "openapi": "3.1.0",
@@ -106,7 +138,7 @@ def document() -> Response:
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
-    return Response(jsontext.dump(whole, indent=2), mimetype=_JSON)
+    return JsonReply(jsontext.dump(whole, indent=2))
 
 
 def _paths(app: Flask) -> dict[str, Json]:
@@ -171,17 +203,22 @@ def _schemas(app: Flask) -> tuple[dict[Any, Json], dict[str, Json]]:
     return {model: by_model[model, mode] for model in models}, named
 
 
-def refuse_unknown_parameters() -> None:
-    """Check a request to `/api/` against its route's description.
-
-    A mistyped filter would otherwise select every log. A name that begins with `_` is let
-    through, since clients add one to get past a cache.
-    """
+def read_arguments() -> None:
+    """Give a route under `/api/` the filters, texts and body that its signature names."""
     view = current_app.view_functions.get(request.endpoint or "")
-    operation = getattr(view, "operation", None)
-    if operation is None or not request.path.startswith("/api/"):
+    if view is None or request.view_args is None or not request.path.startswith("/api/"):
         return
-    known = set(operation.query)
+    _refuse_unknown_parameters(_operation_of(view).query)
+    arguments, types = request.view_args, view.__annotations__
+    arguments |= {name: text for name in _texts_of(view) if (text := request.args.get(name))}
+    if "filters" in types:
+        arguments["filters"] = types["filters"].from_query(request.args)
+    if "body" in types:
+        arguments["body"] = read_model(types["body"])
+
+
+def _refuse_unknown_parameters(known: Collection[str]) -> None:
+    """A mistyped filter would select every log. Clients add a name with `_` to get past a cache."""
     takes_filters = "scenario_id" in known
     for name in request.args:
         if name in known or name.startswith("_") or (takes_filters and Filters.accepts(name)):

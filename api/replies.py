@@ -1,10 +1,13 @@
 """Replies that several routes give, and the headers that every reply carries."""
 
 from collections.abc import Iterator
+from typing import Generic, TypeVar
 
 from flask import Response, request
 
 from agentaudit.shared.values import jsontext
+
+_Model = TypeVar("_Model")
 
 CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:;"
@@ -23,8 +26,14 @@ _HEADERS = {
 }
 
 
-def json_reply(value: object, status: int = 200) -> Response:
-    return Response(jsontext.dump_bytes(value), status, mimetype="application/json")
+class JsonReply(Response, Generic[_Model]):
+    """A reply whose model is in its type, where the type checker and OpenAPI both read it."""
+
+    default_mimetype = "application/json"
+
+
+def json_reply(value: _Model, status: int = 200) -> JsonReply[_Model]:
+    return JsonReply(jsontext.dump_bytes(value), status)
 
 
 def file_reply(content: str | bytes | Iterator[bytes], name: str, content_type: str) -> Response:

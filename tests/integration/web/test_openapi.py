@@ -1,8 +1,11 @@
 import re
+from typing import Annotated
 
 from pydantic import TypeAdapter
 
+from agentaudit.api.notes import Notes
 from agentaudit.api.openapi import operations_of
+from agentaudit.api.replies import JsonReply, json_reply
 from agentaudit.shared.store.queries import Filters
 from tests.events import event
 
@@ -16,7 +19,22 @@ def test_every_route_for_programs_is_described(web):
         for rule in rules
         if rule.rule.startswith("/api/") or not rule.endpoint.startswith(FOR_PEOPLE)
     }
-    assert endpoints == operations_of(web.application).keys()
+    assert endpoints == {name for name, one in operations_of(web.application).items() if one.reply}
+
+
+def test_a_new_route_is_described_and_checked_by_its_signature_alone(open_app):
+    def count(filters: Filters, unit: Annotated[str, {"type": "string"}] = "") -> JsonReply[Notes]:
+        """Count."""
+        return json_reply([filters.user_id, unit])
+
+    web = open_app()
+    web.application.get("/api/v1/count")(count)
+    assert web.get("/api/v1/count?user_id=li&unit=runs").json == [["li"], "runs"]
+    assert web.get("/api/v1/count?user=li").json["place"] == "user"
+    described = web.get("/api/v1/openapi.json").json["paths"]["/api/v1/count"]["get"]
+    assert {"unit", "user_id"} < {one["name"] for one in described["parameters"]}
+    schema = described["responses"]["200"]["content"]["application/json"]["schema"]
+    assert schema == {"$ref": "#/components/schemas/Notes"}
 
 
 def test_the_document_is_whole(web, make_token):
