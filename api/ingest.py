@@ -14,7 +14,13 @@ from agentaudit.api.openapi import operation, text_parameter
 from agentaudit.api.problems import Problem
 from agentaudit.api.replies import json_reply
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.queue.payloads import EventPayload, LivePayload, UnreadPayload, job_for
+from agentaudit.shared.queue.payloads import (
+    EventPayload,
+    LivePayload,
+    UnreadPayload,
+    is_span,
+    job_for,
+)
 from agentaudit.shared.queue.status import FIRST_CURSOR
 from agentaudit.shared.runs.event import Event, is_unread, unread_warning
 from agentaudit.shared.runs.outcomes import EventStatus, State
@@ -104,7 +110,7 @@ def send_pieces() -> Response:
     given = {"scenarios": caller().scope.scenarios, "relayed": "IS_LISTENING" in current_app.config}
     payload = LivePayload.read(UnreadPayload(content | given, "", app.intake, app.redactor, False))
     for piece in payload.pieces:  # the worker checks a trace, whose scenario may follow from a name
-        if "span_id" not in piece:
+        if not is_span(piece):
             _check_scope(piece, "pieces")
     app.outbox.send([job_for(payload)])
     return json_reply({}, 202)

@@ -12,6 +12,7 @@ from agentaudit.shared.formats.otlp import conventions
 from agentaudit.shared.formats.otlp.decoding import (
     KNOWS_IF_REMOTE,
     REMOTE,
+    STATUS_ERROR,
     Emitter,
     Export,
     SpanFields,
@@ -24,7 +25,6 @@ from agentaudit.shared.values.serializer import clean
 _CALL = ("tool_name", "tool_arguments")
 _SETTERS = ("set_attribute", "set_attributes")
 _MAX_LEVELS = 32
-_ERROR = 2  # a span's status
 _LANGCHAIN = "openinference.instrumentation.langchain"
 
 
@@ -67,7 +67,7 @@ class _OpenSpan:
             return fields._replace(end_ns=0)
         if fields.status_code or isinstance(error, GeneratorExit | SystemExit):
             return fields
-        return fields._replace(status_code=_ERROR, status_message=type(error).__name__)
+        return fields._replace(status_code=STATUS_ERROR, status_message=type(error).__name__)
 
 
 class AuditSpanProcessor:
@@ -143,7 +143,6 @@ def _fields(span: Any, unended: dict[str, Any]) -> SpanFields:
         span_id=f"{span.context.span_id:016x}",
         parent_span_id=f"{parent.span_id:016x}" if parent else "",
         name=clean(str(span.name)),
-        kind=0,
         flags=KNOWS_IF_REMOTE | (REMOTE if parent and parent.is_remote else 0),
         start_ns=int(span.start_time or 0),
         end_ns=0 if unended else int(span.end_time or 0),

@@ -9,7 +9,6 @@ from redis import Redis
 from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import Script
 from agentaudit.shared.queue.jobs import SENDER_FIELDS, Sender, rq_now
-from agentaudit.shared.runs.ids import id_key
 
 
 @dataclass(frozen=True)
@@ -61,12 +60,8 @@ def content(redis: Redis, letter: DeadLetter) -> bytes:
 
 
 def replay(redis: Redis, letter: DeadLetter) -> bool:
-    return bool(_REPLAY(redis, letter.id, _event_key(letter), rq_now()))
+    return bool(_REPLAY(redis, letter.id, letter.sender.status_key, rq_now()))
 
 
 def discard(redis: Redis, letter: DeadLetter) -> bool:
-    return bool(_DISCARD(redis, letter.id, _event_key(letter)))
-
-
-def _event_key(letter: DeadLetter) -> str:
-    return letter.sender.event_id and id_key(letter.sender.event_id)
+    return bool(_DISCARD(redis, letter.id, letter.sender.status_key))

@@ -11,7 +11,6 @@ from typing import NamedTuple, Self, TypeVar
 from redis import Redis, RedisError
 
 from agentaudit.shared.errors import InvalidEventError
-from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import EVEN_WHEN_FULL, Script
 from agentaudit.shared.runs.event import Event
 from agentaudit.shared.runs.ids import id_key
@@ -45,6 +44,10 @@ class Sender(NamedTuple):
     def read(cls, fields: Iterable[bytes | None]) -> Self:
         """From a job's `SENDER_FIELDS`, which a stranger's job lacks."""
         return cls(*((part or b"").decode(errors="replace") for part in fields))
+
+    @property
+    def status_key(self) -> str:
+        return self.event_id and id_key(self.event_id)
 
 
 SENDER_FIELDS = ("audit_event", "audit_scenario", "audit_conversation")
@@ -139,7 +142,7 @@ for i = 1, #ARGV, 7 do
       'result_ttl', 0, 'failure_ttl', -1,
       'audit_event', event, 'audit_scenario', scenario, 'audit_conversation', conversation)
     redis.call('RPUSH', QUEUE, id)
-    if event ~= '' then
+    if event_key ~= '' then
       local status = cjson.encode({state='queued', scenario_id=scenario, job=id})
       redis.call('SET', STATUS .. event_key, status)
     elseif scenario == 'bookkeeping' then
@@ -152,15 +155,14 @@ redis.call('SADD', QUEUES, QUEUE)
 _ENQUEUE = Script(_ENQUEUE_LUA)
 _ENQUEUE_WHEN_FULL = Script(EVEN_WHEN_FULL + _ENQUEUE_LUA)
 
-# It writes, so that a former primary, which has dropped the jobs, refuses to answer.
-_STATUSES_ON_PRIMARY = Script("""
-redis.call('SET', PROBE, 1)
+_STATUSES_LUA = """
 local statuses = {}
-for _, id in ipairs(ARGV) do
-  statuses[#statuses + 1] = redis.call('HGET', JOB .. id, 'status') or nil
-end
+for place, id in ipairs(ARGV) do statuses[place] = redis.call('HGET', JOB .. id, 'status') or '' end
 return statuses
-""")
+"""
+_STATUSES = Script(_STATUSES_LUA)
+# It writes, so that a former primary, which has dropped the jobs, refuses to answer.
+_STATUSES_ON_PRIMARY = Script(f"redis.call('SET', PROBE, 1){_STATUSES_LUA}")
 
 
 class UnreplicatedError(RedisError):
@@ -190,6 +192,7 @@ def enqueue(redis: Redis, jobs: Sequence[Job], replicas: int = 0) -> None:
             if left <= 0:
                 raise error
             statuses = set(_STATUSES_ON_PRIMARY(same_connection, *(job.id for job in jobs)))
+            statuses.discard(b"")
             if not statuses:
                 return
             if statuses == {b"failed"}:
@@ -205,15 +208,11 @@ def enqueue_from_worker(redis: Redis, jobs: Iterable[Job]) -> None:
 def _arguments(jobs: Iterable[Job]) -> list[str | bytes]:
     arguments: list[str | bytes] = []
     for job in jobs:
-        event_key = id_key(job.sender.event_id)
-        arguments += (job.id, pack(job.call), job.created_at, *job.sender, event_key)
+        arguments += (job.id, pack(job.call), job.created_at, *job.sender, job.sender.status_key)
     return arguments
 
 
 def job_statuses(redis: Redis, job_ids: Sequence[str]) -> dict[str, str]:
     """Return RQ's status of each job, such as `queued` or `failed`, or "" if it is gone."""
-    with redis.pipeline(transaction=False) as pipeline:
-        for job_id in job_ids:
-            pipeline.hget(keys.JOB + job_id, "status")
-        statuses = [(status or b"").decode() for status in pipeline.execute()]
-    return dict(zip(job_ids, statuses, strict=True))
+    statuses = _STATUSES(redis, *job_ids) if job_ids else []
+    return dict(zip(job_ids, map(bytes.decode, statuses), strict=True))

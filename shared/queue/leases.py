@@ -13,7 +13,6 @@ from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import EVEN_WHEN_FULL, Script
 from agentaudit.shared.queue.jobs import BATCH_BYTES, BATCH_JOBS, Sender, rq_now
 from agentaudit.shared.queue.status import ERASED, FAILURES_KEPT
-from agentaudit.shared.runs.ids import id_key
 from agentaudit.shared.runs.outcomes import Outcome
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.values import jsontext
@@ -224,15 +223,15 @@ class Leases:
         """Delete jobs whose transaction has committed, and note what became of their events."""
         arguments: list[str | bytes] = []
         for job_id, sender, outcome in done:
-            status = (
-                {"state": "failed", "error": ERASED}
-                if outcome.kind == "erased"
-                else {"state": "stored", "log_id": outcome.log_id}
-            )
-            note = jsontext.dump_bytes({**status, "scenario_id": sender.scenario_id})
+            status: dict[str, object] = {"scenario_id": sender.scenario_id}
             if outcome.kind == "settled":
-                note = jsontext.dump_bytes(dict(outcome.counts))
-            arguments += (job_id, outcome.kind, sender.event_id and id_key(sender.event_id), note)
+                status = dict(outcome.counts)
+            elif outcome.kind == "erased":
+                status |= {"state": "failed", "error": ERASED}
+            else:
+                status |= {"state": "stored", "log_id": outcome.log_id}
+            note = jsontext.dump_bytes(status)
+            arguments += (job_id, outcome.kind, sender.status_key, note)
         if done:
             _ACKNOWLEDGE(self._redis, self._notice_seconds, *arguments)
 
@@ -244,7 +243,7 @@ class Leases:
         `log_id` is that of an earlier run with the same event id.
         """
         letter = (job_id, data, error, rq_now(), self._notice_seconds, *sender)
-        _DEAD_LETTER(self._redis, *letter, id_key(sender.event_id), log_id or "")
+        _DEAD_LETTER(self._redis, *letter, sender.status_key, log_id or "")
 
     def notify_delay(self, error: str) -> None:
         """Notify the conversation of each waiting event, once. The new ones are at the tail."""

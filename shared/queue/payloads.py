@@ -299,11 +299,7 @@ def _voucher(content: dict[str, Json], key: bytes) -> str:
 
 def parse_call(call: bytes) -> tuple[str, dict[str, Json]]:
     """Return the kind and the JSON of a job's payload, unchecked. Raises InvalidEventError."""
-    try:
-        parsed = parse_json(call)
-    except InvalidEventError as error:
-        raise InvalidEventError(f"The job is not JSON ({error}).") from None
-    match parsed:
+    match _parse(call):
         case [str(function), *_] if function != FUNCTION:
             raise InvalidEventError(f"The job names another function than {FUNCTION}.")
         case [_, _, [{"format": int(version)}], _] if version > FORMAT:
@@ -316,6 +312,15 @@ def parse_call(call: bytes) -> tuple[str, dict[str, Json]]:
                 if kind in content:
                     return kind, content
     raise _unknown_kind()
+
+
+def _parse(call: bytes) -> Json:
+    with suppress(ValueError):  # what we write is strict JSON, which is far quicker to read
+        return jsontext.load(call)
+    try:
+        return parse_json(call)
+    except InvalidEventError as error:
+        raise InvalidEventError(f"The job is not JSON ({error}).") from None
 
 
 def _unknown_kind() -> InvalidEventError:

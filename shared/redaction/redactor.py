@@ -65,8 +65,9 @@ class Redactor:
 
     def identifiers(self, texts: list[str]) -> list[str]:
         """Apply `identifier` to each id. One scan is enough when all are clean."""
-        plain = set(filterfalse(is_pseudonym, texts))
-        short = max(map(len, texts)) <= MAX_ID_LENGTH
+        if not (plain := set(filterfalse(is_pseudonym, filter(None, texts)))):
+            return texts
+        short = max(map(len, plain)) <= MAX_ID_LENGTH
         if short and not _translate_errors(lambda: self._engine.scanner().suspects(plain)):
             return texts
         return [self.identifier(text) for text in texts]

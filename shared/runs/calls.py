@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from datetime import datetime
 from functools import cached_property, partial
 from itertools import groupby
@@ -20,6 +20,7 @@ from agentaudit.shared.values.aliases import (
     other_texts,
     without_empty,
 )
+from agentaudit.shared.values.frozen import frozen
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.times import read_time
 
@@ -68,7 +69,7 @@ _UNDERSTOOD = frozenset(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class ToolCall:
     """One call. If its shape is not `known`, `result` is the whole item.
 

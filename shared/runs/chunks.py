@@ -1,10 +1,11 @@
 """Reads retrieved chunks: their text, title, source and score."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from hashlib import sha256
 
 from agentaudit.shared.values.aliases import Aliases, as_list, as_number, as_text, decoded, display
+from agentaudit.shared.values.frozen import frozen
 from agentaudit.shared.values.jsontext import Json
 
 _OPENING_LENGTH = 80  # characters
@@ -40,7 +41,7 @@ _LINK_KEYS = _INNER.keys.union(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Chunk:
     """One retrieved item. If its shape is not `known`, `text` is its JSON."""
 

@@ -1,12 +1,13 @@
 """Reads a run's steps."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TypeVar
 
 from agentaudit.shared.runs.calls import ToolCall
 from agentaudit.shared.runs.usage import Usage, read_usage
 from agentaudit.shared.values.aliases import as_list, as_number, display
+from agentaudit.shared.values.frozen import frozen
 from agentaudit.shared.values.jsontext import Json
 
 STEP_KINDS = ("model", "tool", "retrieval", "agent", "guardrail", "approval", "other")
@@ -14,7 +15,7 @@ STEP_KINDS = ("model", "tool", "retrieval", "agent", "guardrail", "approval", "o
 _AnyStep = TypeVar("_AnyStep")
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     """One step of a run. It holds only what is new in it.
 

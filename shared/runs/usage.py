@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import lru_cache
 from operator import add, sub
 
 from agentaudit.shared.values.aliases import Aliases, as_list
+from agentaudit.shared.values.frozen import frozen
 from agentaudit.shared.values.jsontext import Json
 
 COUNTS = (
@@ -70,7 +71,7 @@ STANDARD = ("standard", "default", "auto", "on_demand", "global", "not_available
 """Tiers and regions at the usual price, and the provider that any host's client may name."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Usage:
     """Token counts. `input` includes the cached tokens, and `output` the reasoning."""
 

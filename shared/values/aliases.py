@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Set
-from functools import cache
+from functools import cache, lru_cache
 
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
@@ -31,12 +31,15 @@ class Aliases:
         self._paths = [(name, head, rest) for name, (head, *rest) in paths.items()]
         self._best = self._paths[0][0]  # tried first, since every event is read through these
         self.keys = frozenset(paths).union(path[0] for path in paths.values())
+        self._paths_among = lru_cache(maxsize=64)(
+            lambda keys: [path for path in self._paths if path[0] in keys or path[1] in keys]
+        )
 
     def values(self, item: dict[str, Json]) -> list[Json]:
         found: list[Json] = []
-        if self.keys.isdisjoint(item):
+        if not (keys := self.keys.intersection(item)):
             return found
-        for name, head, rest in self._paths:
+        for name, head, rest in self._paths_among(keys):
             if name in item:  # OpenInference keeps the dots in its keys
                 value = item[name]
             elif rest and head in item:

@@ -344,7 +344,7 @@ def test_a_trace_that_kills_workers_is_a_dead_letter_and_can_be_replayed(
 
 
 def test_a_large_trace_is_staged_in_small_jobs(post, redis_server, monkeypatch):
-    monkeypatch.setattr("agentaudit.api.otlp.routes.BATCH_BYTES", 5000)
+    monkeypatch.setattr("agentaudit.api.otlp.BATCH_BYTES", 5000)
     post(*(span(n, 0, {"text": "word " * 600}) for n in range(1, 4)))
     assert read_health(redis_server.client).depth == 3
 

@@ -22,7 +22,7 @@ from agentaudit.worker.traces.staging import (
     within_bounds,
 )
 
-MAX_TRACES = 3 * BATCH_JOBS  # in one round, so that a batch is prepared while another is written
+MAX_TRACES = BATCH_JOBS  # in one round, so that a backlog does not pile up ahead of new runs
 CONTENT_WAITS = 4  # quiet periods; exporters send every 5 seconds, unless told otherwise
 MAX_GRACE_SECONDS = 30  # after an outage, for senders to be heard again
 REMEMBERED_FOR = timedelta(days=7)
@@ -34,6 +34,15 @@ _IN_PHASE = (
     .limit(sa.bindparam("limit", type_=sa.Integer))
 )
 _DUE = _IN_PHASE.where(traces.c.touched_at <= sa.bindparam("before"))
+# One look into the index for each phase, where GROUP BY would read a week of finished traces.
+_OLDEST = sa.select(
+    *(
+        sa.select(sa.func.min(traces.c.touched_at))
+        .where(traces.c.phase == sa.literal_column(f"'{phase}'"))
+        .scalar_subquery()
+        for phase in Phase
+    )
+)
 
 
 class TraceScheduler:
@@ -56,11 +65,15 @@ class TraceScheduler:
         """Return whether a trace waits only to be quiet, so that a burst should not end yet."""
         now = datetime.now(UTC)
         soon = now + max(self._waits[Phase.READY], self._waits[Phase.CONTENT])
-        with_heartbeat = [Phase.ALIVE, Phase.RELAYED]
-        return self._is_due(soon, with_heartbeat) or self._is_due(now, [Phase.RELAYED])
+        oldest = self._oldest()
+        due_soon = self._due_phases(oldest, soon, but=[Phase.ALIVE, Phase.RELAYED])
+        return bool(due_soon or self._due_phases(oldest, now, but=[Phase.RELAYED]))
 
     def schedule_traces(self) -> bool:
         """Queue the traces that are due. Return whether there is more to do at once."""
+        oldest = self._oldest()
+        if Phase.QUEUED not in oldest and not self._due_phases(oldest, datetime.now(UTC)):
+            return False
         # A trace is quiet only up to the oldest spans that are not staged, which may be its own.
         lag = timedelta(seconds=span_lag_seconds(self._redis))
         # And one with a heartbeat is silent only if we could have heard it.
@@ -71,34 +84,36 @@ class TraceScheduler:
 
     def schedule_at(self, now: datetime, unheard: Sequence[Phase] = ()) -> bool:
         """Do as `schedule_traces` does, for spans that are all staged up to this time."""
-        with self._engine.connect() as connection:
-            rows = connection.execute(_IN_PHASE, {"phase": Phase.QUEUED.value, "limit": BATCH_JOBS})
-            earlier = [StagedTrace.of(row) for row in rows]
-        repaired = self._check_jobs(earlier)
-        if not self._is_due(now, unheard):
+        oldest = self._oldest()
+        repaired = Phase.QUEUED in oldest and self._check_jobs()
+        if not (phases := self._due_phases(oldest, now, but=unheard)):
             return repaired
-        limit = MAX_TRACES
-        if len(earlier) == BATCH_JOBS:  # a backlog of traces must not pile up ahead of new runs
-            limit = BATCH_JOBS
         with write_transaction(self._engine) as connection:
-            due = within_bounds(self._due(connection, now, unheard, limit))
+            due = within_bounds(self._due(connection, now, phases))
             queued = self._advance(connection, due, now)
         self._enqueue(queued)
         return True
 
-    def _is_due(self, now: datetime, unheard: Sequence[Phase]) -> bool:
+    def _oldest(self) -> dict[Phase, datetime]:
+        """Return the phases that have a trace, and since when the first one has waited."""
         with self._engine.connect() as connection:
-            return bool(self._due(connection, now, unheard, limit=1))
+            times = connection.execute(_OLDEST).one()
+        return {phase: time for phase, time in zip(Phase, times, strict=True) if time}
+
+    def _due_phases(
+        self, oldest: dict[Phase, datetime], now: datetime, but: Sequence[Phase] = ()
+    ) -> list[Phase]:
+        waiting = (phase for phase in self._waits if phase in oldest and phase not in but)
+        return [phase for phase in waiting if oldest[phase] + self._waits[phase] <= now]
 
     def _due(
-        self, connection: sa.Connection, now: datetime, unheard: Sequence[Phase], limit: int
+        self, connection: sa.Connection, now: datetime, phases: list[Phase]
     ) -> list[StagedTrace]:
         due: list[StagedTrace] = []
-        for phase, wait in self._waits.items():
-            room = limit - len(due)
-            if room and phase not in unheard:
-                values = {"phase": phase.value, "before": now - wait, "limit": room}
-                due += map(StagedTrace.of, connection.execute(_DUE, values))
+        for phase in phases:
+            before, room = now - self._waits[phase], MAX_TRACES - len(due)
+            values = {"phase": phase.value, "before": before, "limit": room}
+            due += map(StagedTrace.of, connection.execute(_DUE, values))
         return due
 
     def _advance(
@@ -126,8 +141,11 @@ class TraceScheduler:
         if queued:
             enqueue_from_worker(self._redis, map(_job, queued))
 
-    def _check_jobs(self, queued: list[StagedTrace]) -> bool:
+    def _check_jobs(self) -> bool:
         """Enqueue again the jobs that a crash or Redis lost, and note those that have failed."""
+        with self._engine.connect() as connection:
+            rows = connection.execute(_IN_PHASE, {"phase": Phase.QUEUED.value, "limit": BATCH_JOBS})
+            queued = list(map(StagedTrace.of, rows))
         statuses = job_statuses(self._redis, [trace.job_id for trace in queued])
         missing = [trace for trace in queued if not statuses[trace.job_id]]
         failed = [trace for trace in queued if statuses[trace.job_id] == "failed"]

@@ -42,6 +42,8 @@ from agentaudit.worker.traces.staging import (
 )
 from agentaudit.worker.writer import Draft, write_logs
 
+_BY_LOG_RECORDS = {capture_setting(""), capture_setting("claude_code")}
+
 
 @dataclass
 class Settlement:
@@ -205,7 +207,7 @@ def _next_phase(trace: StagedTrace, spans: list[Span], assembled: AssembledTrace
         return Phase.OPEN
     # Content that is sent as log records comes from another exporter, on its own schedule.
     settings = (event["metadata"]["otel"].get("content_missing") for event in assembled.events)
-    may_come = not {capture_setting(""), capture_setting("claude_code")}.isdisjoint(settings)
+    may_come = not _BY_LOG_RECORDS.isdisjoint(settings)
     if "model" in assembled.kinds and not trace.awaited_content and may_come:
         return Phase.CONTENT
     return Phase.DONE

@@ -32,7 +32,7 @@ from agentaudit.shared.formats.otlp.tree import Node, instant, milliseconds, rea
 from agentaudit.shared.formats.otlp.turns import TracedTurn, find_turns
 from agentaudit.shared.runs.event import INTERRUPTED
 from agentaudit.shared.runs.scores import is_score
-from agentaudit.shared.values.aliases import decoded, without_empty
+from agentaudit.shared.values.aliases import without_empty
 from agentaudit.shared.values.jsontext import Json
 
 log = logging.getLogger("agentaudit")
@@ -193,26 +193,24 @@ class _TurnReader:
         speakers = [node for node in (*author, *outermost) if node.kind in ("model", "agent")]
         model = next((node for node in speakers if node.model), None)
         otel = self._otel(model)
-        start_ns = min((node.start_ns for node in self._nodes if node.start_ns), default=0)
+        instructions = _first(node.instructions for node in author or speakers)
+        timeline = SpanTimeline(self._nodes, end, self._chunks, self._question, instructions)
         summary = RunSummary(
             answer=end.answer,
-            instructions=_first(node.instructions for node in author or speakers),
+            instructions=instructions,
             model_name=model.model if model else "",
             structured_output=end.structured,
             raw_output=None if end.raw == end.answer else end.raw,
-            latency_ms=milliseconds(start_ns, max(node.end_ns for node in self._nodes)),
+            latency_ms=milliseconds(timeline.start_ns, max(node.end_ns for node in self._nodes)),
         )
         if end.author and otel.get("unread"):
             summary.raw_output = {"spans": [end.author.span]}
-        timeline = SpanTimeline(
-            self._nodes, end, self._chunks, self._question, summary.instructions
-        )
         items = timeline.items(self._uses, around, otel.get("attributes", {}))
         return self._ids() | {
             "user_input": self._question,
             "agent_result": build([summary, *items, *self._ending()]).result,
             "metadata": {"otel": otel},
-            "created_at": instant(start_ns),
+            "created_at": instant(timeline.start_ns),
         }
 
     def _ids(self) -> dict[str, str]:
@@ -266,7 +264,7 @@ class _TurnReader:
             return False  # they were understood, and the sender left their text out
         texts = (value for value in author.unknown_attributes.values() if isinstance(value, str))
         has_prose = any(" " in text or not text.isascii() for text in texts)
-        return has_prose or bool(decoded(author.first("output")))
+        return has_prose or bool(author.data("output"))
 
     def _lacks_content(self) -> bool:
         models = [node for node in self._work if node.kind in ("model", "agent")]

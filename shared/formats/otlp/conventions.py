@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from importlib.resources import files
 
@@ -35,6 +35,7 @@ _NAMES = frozenset(name for paths in _PATHS.values() for name, _ in paths)
 _PATTERN_TEXTS = {name: re.sub(r" \*|\* ", "", f" {name} ") for name in _NAMES if "*" in name}
 _NESTED: dict[str, str] = _TABLES["nested"]
 _MAX_LEVELS = 12
+_MAX_REMEMBERED_LENGTH = 4096  # of all the names of a span's attributes
 
 
 def kind_of(attributes: dict[str, Json]) -> str:
@@ -49,9 +50,18 @@ def kind_of(attributes: dict[str, Json]) -> str:
 
 def paths_in(attributes: dict[str, Json]) -> dict[str, list[AttributePath]]:
     """Return, for each field, the few of its paths that may lead to a value here, best first."""
-    all_names = f" {' '.join(attributes)} "
+    names = tuple(attributes)
+    is_small = len("".join(names)) <= _MAX_REMEMBERED_LENGTH
+    return _remembered_paths(names) if is_small else _find_paths(names)
+
+
+def _find_paths(names: tuple[str, ...]) -> dict[str, list[AttributePath]]:
+    all_names = f" {' '.join(names)} "
     patterns = [pattern for pattern, text in _PATTERN_TEXTS.items() if text in all_names]
-    return _paths_among(_NAMES.intersection(attributes).union(patterns))
+    return _paths_among(_NAMES.intersection(names).union(patterns))
+
+
+_remembered_paths = lru_cache(maxsize=256)(_find_paths)
 
 
 @lru_cache(maxsize=512)  # an instrumentation has few shapes of span
@@ -65,7 +75,11 @@ def is_read(name: str) -> bool:
     return name in _NAMES or any(text in f" {name} " for text in _PATTERN_TEXTS.values())
 
 
-def values(attributes: dict[str, Json], paths: Iterable[AttributePath]) -> Iterator[Json]:
+def values(
+    attributes: dict[str, Json],
+    paths: Iterable[AttributePath],
+    decode: Callable[[Json], Json] = decoded,
+) -> Iterator[Json]:
     """Yield what the attributes hold at each of the paths."""
     for name, members in paths:
         if name[-1] == "*":
@@ -77,7 +91,9 @@ def values(attributes: dict[str, Json], paths: Iterable[AttributePath]) -> Itera
         if value is None:
             continue
         for member in members:
-            value = _member_of(value, member)
+            is_absent = isinstance(value, str) and member not in value  # known without decoding
+            holder = None if is_absent else decode(value)
+            value = holder.get(member) if isinstance(holder, dict) else None
         if value is not None and value not in WORDS["withheld"]:
             yield value
 
@@ -94,13 +110,6 @@ def capture_setting(library: str) -> str:
     settings: dict[str, str] = _TABLES["capture"]
     known = (name for name in settings if f"{library}.".startswith(f"{name}."))
     return settings[next(known, "default")]
-
-
-def _member_of(value: Json, name: str) -> Json:
-    if isinstance(value, str) and name not in value:
-        return None  # without the cost of decoding it
-    holder = decoded(value)
-    return holder.get(name) if isinstance(holder, dict) else None
 
 
 def _ending_in(attributes: dict[str, Json], suffix: str) -> Json:

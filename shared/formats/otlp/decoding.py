@@ -33,14 +33,14 @@ class SpanFields(NamedTuple):
     span_id: str
     parent_span_id: str
     name: str
-    kind: int
-    flags: int
     start_ns: int
     end_ns: int
-    status_code: int
-    status_message: str
     attributes: dict[str, Json]
     events: list[dict[str, Json]]
+    kind: int = 0
+    flags: int = 0
+    status_code: int = 0
+    status_message: str = ""
 
 
 class RecordFields(NamedTuple):
@@ -115,12 +115,8 @@ class Export:
             span_id=own_id,
             parent_span_id=record.span_id,
             name=name,
-            kind=0,
-            flags=0,
             start_ns=record.time_ns,
             end_ns=record.time_ns,
-            status_code=0,
-            status_message="",
             attributes={LOG_RECORD: len(self.spans)},
             events=[{"name": name, "attributes": content}],
         )

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from agentaudit.shared.formats.builder import ANSWER_TOOLS
 from agentaudit.shared.formats.messages import read_messages, split_reasoning
-from agentaudit.shared.formats.otlp.conventions import MEMBERS, PATTERNS, WORDS, member
+from agentaudit.shared.formats.otlp.conventions import MEMBERS, PATTERNS, WORDS
 from agentaudit.shared.formats.otlp.side_calls import quotes
 from agentaudit.shared.formats.otlp.tree import CONTAINERS, WORK, Node
 from agentaudit.shared.values import jsontext
-from agentaudit.shared.values.aliases import decoded, display
+from agentaudit.shared.values.aliases import display
 from agentaudit.shared.values.jsontext import Json
 
 _PROMPTS = [re.compile(pattern) for pattern in WORDS["prompts"]]
@@ -59,19 +59,19 @@ def stated_question(node: Node) -> str:
     if node.inputs and node.inputs[-1].question:
         return node.question
     # Messages that end otherwise may be only the history, with the question beside them.
-    beside = (plain_text(value, "question") for value in node.values("input"))
+    beside = (plain_text(node.decode(value), "question") for value in node.values("input"))
     return next(filter(None, beside), "") or node.question
 
 
 def resumed_with(node: Node) -> Json:
     """Return the reply with which a person resumed a paused run, if this node was given one."""
-    return _member_of(node, "input", "resume")
+    return node.member("input", "resume")
 
 
 def awaited_by(node: Node) -> Json:
     """Return what a node's output says that the run waits for."""
     requests = [request for message in node.outputs[-1:] for request in message.approvals]
-    return requests or _member_of(node, "output", "awaited") or None
+    return requests or node.member("output", "awaited") or None
 
 
 def read_conclusion(nodes: list[Node], work: list[Node], side_calls: set[Node]) -> Conclusion:
@@ -116,7 +116,7 @@ def _runs_without_model(node: Node) -> bool:
         return False
     if node.outcome in ("paused", "blocked") or resumed_with(node) is not None:
         return True
-    has_answer = node.reply or (node.kind == "agent" and plain_text(node.first("output"), "answer"))
+    has_answer = node.reply or (node.kind == "agent" and plain_text(node.data("output"), "answer"))
     return bool(has_answer and stated_question(node))
 
 
@@ -129,7 +129,7 @@ def _first_question(work: list[Node], chunks: list[dict[str, Json]]) -> str:
             if question:
                 return question
     prompt = _asked_of_models([node for node in work if node.kind == "model" and node.question])
-    query = plain_text(work[0].first("query"), "question") if work[0].kind == "retriever" else ""
+    query = plain_text(work[0].data("query"), "question") if work[0].kind == "retriever" else ""
     if query and (not prompt or (query in prompt and _quotes_any(prompt, chunks))):
         return query
     return prompt or _input_as_sent(work[0])
@@ -161,10 +161,10 @@ def _read_lineage(last: Node, side_replies: set[str]) -> Conclusion:
             end.status, end.cause = "failed", node
         if node.kind not in (*CONTAINERS, "model"):
             continue
-        output = node.first("output")
+        output = node.data("output")
         if end.raw is None:
-            end.raw = decoded(output)
-        structured = decoded(node.first("structured"))
+            end.raw = output
+        structured = node.data("structured")
         if isinstance(structured, dict | list):
             end.structured = end.structured or structured
         if node.kind == "model":
@@ -220,7 +220,7 @@ def _stop_at(node: Node, drafted: str) -> str:
 
 def _awaits_approval(last: Node) -> bool:
     """Some agents report a call that needs approval as a tool span that has no result."""
-    if last.kind != "tool" or not any(above.kind == "agent" for above in last.ancestors()):
+    if last.kind != "tool" or not last.within("agent"):
         return False
     if last.label("tool_name") in ANSWER_TOOLS:
         return False
@@ -229,20 +229,11 @@ def _awaits_approval(last: Node) -> bool:
 
 
 def _says(node: Node, text: str) -> bool:
-    return text in (node.reply, plain_text(node.first("output"), "answer"))
+    return text in (node.reply, plain_text(node.data("output"), "answer"))
 
 
-def _member_of(node: Node, field: str, name: str) -> Json:
-    value = node.first(field)
-    if isinstance(value, str) and not any(key in value for key in MEMBERS[name]):
-        return None  # without the cost of decoding it
-    content = decoded(value)
-    return member(content, name) if isinstance(content, dict) else None
-
-
-def plain_text(value: Json, field: str) -> str:
+def plain_text(content: Json, field: str) -> str:
     """Return the text itself, or that of the member which the field is known to go by."""
-    content = decoded(value)
     while isinstance(content, dict | list):
         if isinstance(content, list):
             content = content[0] if len(content) == 1 else None
@@ -267,7 +258,7 @@ def _unwrapped(prompt: str) -> str:
 def _input_as_sent(first: Node) -> str:
     """Return the input as it was sent, which is better than nothing."""
     for node in first.lineage():
-        content = decoded(node.first("input"))
+        content = node.data("input")
         if content and node.kind != "tool" and not node.inputs:
             if isinstance(content, str):
                 return content

@@ -4,6 +4,7 @@ import base64
 import re
 from collections.abc import Iterator
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
@@ -50,7 +51,7 @@ class _Message:
 
     def raw(self, name: str) -> Json:
         value = self.fields.get(name)
-        return self.fields.get(_SNAKE_CASE[name]) if value is None else value
+        return self.fields.get(_snake_case(name)) if value is None else value
 
     def typed(self, name: str, kind: type) -> Any:
         value = self.raw(name)
@@ -99,12 +100,9 @@ class _Message:
         return f"{self.place}.{name}" if self.place else name
 
 
-class _SnakeCase(dict[str, str]):
-    def __missing__(self, name: str) -> str:
-        return self.setdefault(name, _CAPITAL.sub(r"_\g<0>", name).lower())
-
-
-_SNAKE_CASE = _SnakeCase()
+@cache
+def _snake_case(name: str) -> str:
+    return _CAPITAL.sub(r"_\g<0>", name).lower()
 
 
 def decode(body: bytes, signal: Signal = "traces") -> Export:
@@ -143,7 +141,7 @@ def signal_of(document: Json) -> Signal | None:
     if not isinstance(document, dict):
         return None
     for signal, (names, _) in _LISTS.items():
-        if any(name in document or _SNAKE_CASE[name] in document for name in names):
+        if any(name in document or _snake_case(name) in document for name in names):
             return signal
     return None
 

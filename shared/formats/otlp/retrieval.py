@@ -30,7 +30,7 @@ def read_retrieval(nodes: list[Node]) -> dict[Node, list[Json]]:
 def _documents(node: Node) -> list[Json]:
     if node.kind == "model":
         return [chunk for message in node.outputs for chunk in message.chunks]
-    for value in map(decoded, node.values("documents")):
+    for value in map(node.decode, node.values("documents")):
         if isinstance(value, list) and not any(map(_is_printed_object, value[:1])):
             return value
     return node.search_results or _ranked(node)

@@ -39,7 +39,7 @@ class SpanTimeline:
         self._seen = {question, end.answer, instructions}
         self._prompts: dict[Node, list[Message]] = {}
         self._latest_model: Node | None = None
-        self._start_ns = min((node.start_ns for node in nodes if node.start_ns), default=0)
+        self.start_ns = min((node.start_ns for node in nodes if node.start_ns), default=0)
         self._children: defaultdict[Node | None, list[Node]] = defaultdict(list)
         for node in nodes:
             self._children[node.parent].append(node)
@@ -96,17 +96,17 @@ class SpanTimeline:
             case "model" if not self._is_repeat(node):
                 return self._model_step(node)
             case "retriever" if not self._is_repeat(node):
-                query = plain_text(node.first("query"), "question") or decoded(node.first("query"))
+                query = plain_text(node.data("query"), "question") or node.data("query")
                 return self._step("retrieval", node, input=query)
-            case "agent" if node.agent_name or not _within(node, "agent"):
+            case "agent" if node.agent_name or not node.within("agent"):
                 content = {} if has_children else self._content(node)
                 return self._step("agent", node, node.agent_name, **content)
             case "guardrail":
                 content = self._content(node)
                 if node.outcome == "blocked":
-                    content["output"] = decoded(node.first("output")) or node.error
+                    content["output"] = node.data("output") or node.error
                 return self._step("guardrail", node, **content)
-            case "embedding" if not node.aside and not _within(node, "embedding"):
+            case "embedding" if not node.aside and not node.within("embedding"):
                 return self._step("other", node, model=node.model)
             case "agent" | "chain" if not has_children:
                 return self._step("other", node, output=self._framework_output(node))
@@ -123,7 +123,7 @@ class SpanTimeline:
             _agent(node),
             error=(node.error or "error") if self._is_first(node, "failed") else "",
             usage=node.usage if kind in ("model", "agent") and node in self._counted else None,
-            offset_ms=milliseconds(self._start_ns, node.start_ns),
+            offset_ms=milliseconds(self.start_ns, node.start_ns),
             duration_ms=milliseconds(node.start_ns, node.end_ns),
             **content,
         )
@@ -135,7 +135,7 @@ class SpanTimeline:
         if any(child.kind == node.kind for child in self._children[node]):
             return True
         if node.kind == "retriever":
-            return _within(node, "retriever")
+            return bool(node.within("retriever"))
         twin = self._latest_model
         if twin is None or not twin.overlaps(node):
             return False
@@ -157,21 +157,21 @@ class SpanTimeline:
         is_answer = node is self._end.author and said == [self._end.answer]
         output: Json = "" if is_answer else "\n\n".join(said)
         if not node.outputs:
-            output = decoded(node.first("output")) or node.unknown_attributes
+            output = node.data("output") or node.unknown_attributes
             self._seen.update(map(_key, node.unknown_attributes.values()))
         reasoning = "\n\n".join(m.reasoning for m in node.outputs if m.reasoning)
         content = {"input": prompt, "output": output, "reasoning": reasoning}
         return self._step("model", node, model=node.model, **content)
 
     def _content(self, node: Node) -> dict[str, Json]:
-        content = {name: self._new(decoded(node.first(name))) for name in ("input", "output")}
+        content = {name: self._new(node.data(name)) for name in ("input", "output")}
         if node.first("input") is None and node.first("output") is None:
             content["input"] = self._new(node.unknown_attributes)
         return content
 
     def _framework_output(self, node: Node) -> Json:
         """Return what a framework's own span made. A long output only restates the run so far."""
-        output = self._new(decoded(node.first("output")))
+        output = self._new(node.data("output"))
         if output == "null" or len(jsontext.dump(output)) > _MAX_FRAMEWORK_OUTPUT:
             return None
         return output
@@ -183,7 +183,7 @@ class SpanTimeline:
             return {"messages": list(filter(self._is_new, texts))}
         if node.kind not in (*CONTAINERS, "evaluator"):
             return {}
-        asked, said = node.first("input"), node.first("output")
+        asked, said = node.data("input"), node.data("output")
         words = {"input": plain_text(asked, "question"), "output": plain_text(said, "answer")}
         return {name: text for name, text in words.items() if not _PRINTED_FIELDS.match(text)}
 
@@ -269,10 +269,6 @@ def _name(node: Node) -> str:
 def _agent(node: Node) -> str:
     names = (above.agent_name for above in (node, *node.ancestors()))
     return next(filter(None, names), "")
-
-
-def _within(node: Node, kind: str) -> bool:
-    return any(above.kind == kind for above in node.ancestors())
 
 
 def _counted_nodes(nodes: list[Node]) -> set[Node]:

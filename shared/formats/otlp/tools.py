@@ -203,8 +203,8 @@ def _name(node: Node) -> str:
 
 
 def _read_span(node: Node) -> ToolCall:
-    name, arguments = _name(node), _arguments(node.first("tool_arguments"))
-    result = decoded(node.first("tool_result"))
+    name, arguments = _name(node), _arguments(node.data("tool_arguments"))
+    result = node.data("tool_result")
     call = _read_result(result, name)
     if result is None:  # some report a call as a message in and a message out
         given = [part for message in node.inputs for part in (*message.calls, *message.results)]
@@ -221,9 +221,8 @@ def _read_span(node: Node) -> ToolCall:
     )
 
 
-def _arguments(value: Json) -> Json:
+def _arguments(arguments: Json) -> Json:
     """Return arguments without the envelope that a tracing decorator puts around them."""
-    arguments = decoded(value)
     if not isinstance(arguments, dict):
         return arguments
     if "input_str" in arguments and "kwargs" in arguments:

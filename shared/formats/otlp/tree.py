@@ -37,15 +37,16 @@ class Node:
     """A span, with its place in the trace and its content as messages."""
 
     def __init__(self, span: Span, memo: Memo) -> None:
-        self.span = span
+        self.span, self.name = span, span["name"]
         self._memo = memo
         self.start_ns = span["start_ns"] if 0 < span["start_ns"] < _LATEST_NS else 0
         self.end_ns = span["end_ns"] if self.start_ns <= span["end_ns"] < _LATEST_NS else 0
         # Some senders put in an event what others put in the span's attributes.
         self.attributes: dict[str, Json] = span["attributes"]
         self._firsts: dict[str, Json] = {}
+        self._decoded: dict[str, Json] = {}
         self._message_events: list[dict[str, Json]] = []
-        self._exception: dict[str, Json] = {}
+        self.exception = ""
         self.search_results: list[dict[str, Json]] = []
         self.approvals: list[dict[str, Json]] = []
         self.other_events: list[Json] = []  # those that nothing else reads, and exceptions
@@ -57,6 +58,14 @@ class Node:
             self.kind = "retriever"
         elif self.kind == "unknown" and self._message_events:
             self.kind = "model"
+        self.model = self.label("request_model") or self.label("response_model")
+        self.agent_name = self.label("agent_name")  # as this span gives it
+        if not self.agent_name and self.kind == "agent":
+            self.agent_name = self.label("name_of_agent_span")
+        known = WORDS["convention_prefixes"]
+        self.unknown_attributes = {
+            name: value for name, value in self.attributes.items() if not name.startswith(known)
+        }
         self.parent: Node | None = None
         self.depth = 0
         self.aside = False
@@ -67,7 +76,8 @@ class Node:
         if name in EVENT_ROLES:
             self._message_events.append(fields | {"event.name": name})
         elif name in WORDS["exception_events"]:
-            self._exception = attributes
+            parts = (attributes.get(f"exception.{part}") for part in ("type", "message"))
+            self.exception = ": ".join(str(part) for part in parts if part)
             self.other_events.append(self.exception)
         elif name in WORDS["result_events"]:
             prefix = f"{name}."
@@ -80,7 +90,7 @@ class Node:
             self.other_events.append({"name": name, "attributes": attributes})
 
     def values(self, field: str) -> Iterator[Json]:
-        return conventions.values(self.attributes, self._paths[field])
+        return conventions.values(self.attributes, self._paths[field], self.decode)
 
     def first(self, field: str) -> Json:
         if not self._paths[field]:
@@ -88,6 +98,22 @@ class Node:
         if field not in self._firsts:
             self._firsts[field] = next(self.values(field), None)
         return self._firsts[field]
+
+    def data(self, field: str) -> Json:
+        """Return the field's first value or, if that is JSON in a text, what it holds."""
+        return self.decode(self.first(field))
+
+    def member(self, field: str, name: str) -> Json:
+        content = self.data(field)
+        return conventions.member(content, name) if isinstance(content, dict) else None
+
+    def decode(self, value: Json) -> Json:
+        """Do as `decoded` does, once for each text. Several fields are read from one attribute."""
+        if not isinstance(value, str):
+            return value
+        if value not in self._decoded:
+            self._decoded[value] = decoded(value)
+        return self._decoded[value]
 
     def label(self, field: str) -> str:
         """Return the field's first value that is a text or a whole number, as text."""
@@ -98,35 +124,13 @@ class Node:
                 return str(value)
         return ""
 
-    @property
-    def name(self) -> str:
-        return self.span["name"]
-
-    @cached_property
-    def model(self) -> str:
-        return self.label("request_model") or self.label("response_model")
-
-    @cached_property
-    def agent_name(self) -> str:
-        """The name that this span gives to its agent."""
-        name = self.label("agent_name")
-        if not name and self.kind == "agent":
-            return self.label("name_of_agent_span")
-        return name
-
-    @cached_property
-    def unknown_attributes(self) -> dict[str, Json]:
-        """Those that belong to no convention that we read."""
-        known = WORDS["convention_prefixes"]
-        return {k: value for k, value in self.attributes.items() if not k.startswith(known)}
-
     def other_attributes(self) -> dict[str, Json]:
         """Return the application's own attributes that hold text, with those in its `metadata`."""
         own = self.unknown_attributes
         if not own:
             return {}
         found = {name: value for name, value in own.items() if not conventions.is_read(name)}
-        metadata = decoded(own.get("metadata"))
+        metadata = self.decode(own.get("metadata"))
         return other_texts(found | metadata if isinstance(metadata, dict) else found)
 
     @cached_property
@@ -140,7 +144,7 @@ class Node:
         if usage is None:
             return None
         answered = self.label("response_model")
-        facts = {name: decoded(self.first(name)) for name in _BILLING}
+        facts = {name: self.data(name) for name in _BILLING}
         return usage.noting(model=answered != self.model and answered, **facts)
 
     def ancestors(self) -> Iterator["Node"]:
@@ -148,6 +152,10 @@ class Node:
         while node:
             yield node
             node = node.parent
+
+    def within(self, kind: str) -> "Node | None":
+        """Return the nearest node of this kind above it."""
+        return next((above for above in self.ancestors() if above.kind == kind), None)
 
     def lineage(self) -> list["Node"]:
         """Return the nodes from the outermost down to this one."""
@@ -162,7 +170,7 @@ class Node:
         is_model = self.kind == "model"
         best: list[Message] = []
         for value in chain(self.values("prompt") if is_model else (), self.values("input")):
-            messages = _read_content(value, "user" if is_model else "", self._memo)
+            messages = self._messages(value, "user" if is_model else "")
             best = max(best, messages, key=_fullness)
             if is_model and len(self.attributes) < _ATTRIBUTE_LIMIT and _fullness(best)[0]:
                 break
@@ -172,11 +180,18 @@ class Node:
     def outputs(self) -> list[Message]:
         """From the best source, unless only another has the results of the provider's own tools."""
         role = "assistant" if self.kind == "model" else ""
-        found = (_read_content(value, role, self._memo) for value in self.values("output"))
+        found = (self._messages(value, role) for value in self.values("output"))
         messages = max(filter(_say_something, found), key=_has_sources, default=None)
         messages = messages or self._transcript[1]
-        requested = _typed_calls(self.first("requested_calls"))
-        return messages + read_messages(requested, "assistant") if requested else messages
+        if not isinstance(calls := self.data("requested_calls"), list):
+            return messages
+        # Older releases of Vercel's SDK leave the type off a requested call.
+        typed = [call | {"type": "tool-call"} for call in calls if isinstance(call, dict)]
+        return messages + read_messages(typed, "assistant")
+
+    def _messages(self, value: Json, role: str) -> list[Message]:
+        """Read messages. A model may also be given, or return, bare text or bare JSON."""
+        return read_messages(self.decode(value), role, self._memo)
 
     @cached_property
     def _transcript(self) -> tuple[list[Message], list[Message]]:
@@ -188,7 +203,7 @@ class Node:
             return _read_events(given), _read_events(chosen)
         if not self._paths["transcript"]:
             return [], []
-        messages = _read_events(as_list(decoded(self.first("transcript"))))
+        messages = _read_events(as_list(self.data("transcript")))
         end = len(messages)
         while end and messages[end - 1].role == "assistant":
             end -= 1
@@ -275,23 +290,15 @@ class Node:
     def _has_tripped(self, has_error: bool) -> bool:
         if has_error:
             return not self.error or bool(PATTERNS["rejected"].search(self.error))
-        verdict = decoded(self.first("output"))
-        if not isinstance(verdict, dict):
-            verdict = {}
         return (
             self.first("tripped") is True
-            or conventions.member(verdict, "tripped") is True
-            or conventions.member(verdict, "passed") is False
+            or self.member("output", "tripped") is True
+            or self.member("output", "passed") is False
         )
 
     @property
     def failed(self) -> bool:
         return self.outcome == "failed"
-
-    @property
-    def exception(self) -> str:
-        parts = (self._exception.get(f"exception.{name}") for name in ("type", "message"))
-        return ": ".join(str(part) for part in parts if part)
 
     @cached_property
     def error(self) -> str:
@@ -364,12 +371,6 @@ def _with_log_records(spans: Iterable[Span]) -> list[Span]:
     return list(by_id.values())
 
 
-def _read_content(value: Json, role: str, memo: Memo) -> list[Message]:
-    """Read messages. A model may also be given, or return, bare text or bare JSON."""
-    content = decoded(value)
-    return read_messages(content if isinstance(content, str) else value, role, memo)
-
-
 def _read_events(events: list[Json]) -> list[Message]:
     """Read messages whose role may be given only by the name of their event."""
     messages = []
@@ -399,11 +400,3 @@ def _has_sources(messages: list[Message]) -> bool:
         message.chunks or message.results or any(call.result for call in message.calls)
         for message in messages
     )
-
-
-def _typed_calls(value: Json) -> Json:
-    """Older releases of Vercel's SDK leave the type off a requested call."""
-    calls = decoded(value)
-    if not isinstance(calls, list):
-        return None
-    return [call | {"type": "tool-call"} for call in calls if isinstance(call, dict)]

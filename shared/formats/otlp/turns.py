@@ -154,8 +154,8 @@ def _starts_turn(exchange: _Exchange, previous: _Exchange, recent: list[_Exchang
         return not same_request
     if _are_related(previous, exchange):
         return False
-    agent = _agent_of(call)
-    if same_request or (agent and agent is _agent_of(last_call)):
+    agent = call.within("agent")
+    if same_request or (agent and agent is last_call.within("agent")):
         # Calls that are set up differently are stages of one run.
         return (call.model, call.instructions) == (last_call.model, last_call.instructions)
     return True
@@ -182,7 +182,3 @@ def _are_related(one: _Exchange, other: _Exchange) -> bool:
 
 def _history(call: Node) -> list[str]:
     return [message.text.strip() for message in call.inputs if message.role == "assistant"]
-
-
-def _agent_of(node: Node) -> Node | None:
-    return next((above for above in node.ancestors() if above.kind == "agent"), None)

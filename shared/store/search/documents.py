@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 
 from agentaudit.shared.runs.run import Run
 from agentaudit.shared.store.search.words import terms_of, words_of
-from agentaudit.shared.values.aliases import decoded
+from agentaudit.shared.values.aliases import as_list, decoded
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.shared.values.text import clean_text
 
@@ -64,7 +64,8 @@ def texts_of(run: Run, comments: Iterable[str], deep: bool) -> Iterator[tuple[Se
         yield "retrieved_chunks", f"{chunk.title} {chunk.source}"
         if deep:
             yield "retrieved_chunks", _whole(chunk.text if chunk.known else chunk.raw)
-    for step in run.timeline:
+    has_extra = any(isinstance(step, dict) and "extra" in step for step in as_list(run.steps))
+    for step in run.timeline if deep or has_extra else ():  # which is slow to read
         for key, text in _leaves([step.input, step.output, step.extra] if deep else step.extra):
             if key is not None and (deep or key.endswith("command")):
                 yield "steps", text

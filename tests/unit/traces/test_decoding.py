@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceResponse,
 )
 
-from agentaudit.api.otlp import replies
+from agentaudit.api import otlp as routes
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.formats.otlp import decoding, json_encoding, protobuf_encoding
 from agentaudit.shared.formats.otlp.documents import read_otlp
@@ -158,13 +158,13 @@ def test_redaction_keeps_ids_apart_and_counts_whole():
 
 
 def test_a_partial_success_reads_back_with_the_real_message_class():
-    body = replies.export_response(replies.PROTOBUF, "traces", 300, "错" * 100)
+    body = routes.export_response(routes.PROTOBUF, "traces", 300, "错" * 100)
     partial = ExportTraceServiceResponse.FromString(body).partial_success
     assert (partial.rejected_spans, partial.error_message) == (300, "错" * 100)
 
 
 def field(number, content):
-    return replies._bytes(number, content)
+    return routes._bytes(number, content)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from agentaudit.shared.formats.otlp import assembly, json_encoding
 from agentaudit.shared.queue import dead_letters
 from agentaudit.shared.queue.health import read_health
-from agentaudit.shared.queue.jobs import enqueue
+from agentaudit.shared.queue.jobs import BATCH_JOBS, enqueue
 from agentaudit.shared.queue.payloads import SpansPayload, TracePayload, job_for
 from agentaudit.shared.runs.ids import id_key
 from agentaudit.shared.store import open_runs as tables
@@ -366,13 +366,19 @@ def test_settling_takes_a_bounded_number(stage, monkeypatch):
     assert (len(first.events), len(second.events)) == (2, 1)
 
 
-def test_fewer_traces_are_queued_while_a_batch_of_them_waits(stage, monkeypatch):
-    monkeypatch.setattr(scheduling, "MAX_TRACES", 3)
-    monkeypatch.setattr(scheduling, "BATCH_JOBS", 1)
-    stage.send(*(one for n in range(1, 7) for one in agent_run(f"{n:032x}")))
+def test_a_backlog_of_traces_is_queued_a_batch_at_a_time(stage):
+    stage.send(*(span(1, traceId=f"{n:032x}") for n in range(1, 3 * BATCH_JOBS)))
     stage.queue(QUIET)
-    stage.queue(0)
-    assert read_health(stage.redis).depth == 4
+    assert read_health(stage.redis).depth == BATCH_JOBS
+
+
+def test_an_idle_look_is_one_statement_and_asks_redis_nothing(both_databases, stage):
+    stage.send(*agent_run())
+    stage.wait(QUIET)
+    statements = []
+    sa.event.listen(stage.context.engine, "before_execute", lambda *call: statements.append(call))
+    assert not scheduling.TraceScheduler(stage.context, redis=None).schedule_traces()
+    assert len(statements) == 1
 
 
 def test_forgetting_a_person_drops_the_rest_of_their_trace_too(both_databases, stage):

@@ -10,7 +10,6 @@ from agentaudit.api.access.permissions import writes
 from agentaudit.api.bodies import read_body
 from agentaudit.api.context import caller, services
 from agentaudit.api.openapi import operation
-from agentaudit.api.otlp import replies
 from agentaudit.api.problems import Problem, problem_of
 from agentaudit.shared.formats.otlp import json_encoding
 from agentaudit.shared.formats.otlp.decoding import Export, Signal
@@ -23,8 +22,14 @@ log = logging.getLogger("agentaudit.api")
 
 blueprint = Blueprint("otlp", __name__)
 
+PROTOBUF = "application/x-protobuf"
+JSON = "application/json"
 SPANS_IN_A_JOB = 500
-_CONTENT = {replies.PROTOBUF: None, replies.JSON: dict}
+
+_REJECTED = {"traces": "rejectedSpans", "logs": "rejectedLogRecords"}
+# google.rpc.Code by HTTP status; the rest are INVALID_ARGUMENT.
+_RPC_CODES = {401: 16, 403: 7, 404: 5, 405: 12, 413: 8, 429: 8, 500: 13, 503: 14}
+_CONTENT = {PROTOBUF: None, JSON: dict}
 _NOTHING_FOUND = {
     "traces": "No span was found in the request.",
     "logs": "No log record was found in the request.",
@@ -79,7 +84,7 @@ def _export(signal: Signal) -> Response:
     if export.rejected and signal == "traces":  # ordinary log records are left out all the time
         refusal_counts()["spans"] += export.rejected
         log.warning("%d spans were refused: %s", export.rejected, ascii(export.cause))
-    reply = replies.export_response(request.mimetype, signal, export.rejected, export.cause)
+    reply = export_response(request.mimetype, signal, export.rejected, export.cause)
     return Response(reply, content_type=request.mimetype)
 
 
@@ -92,17 +97,17 @@ def _answer_as_status(error: Exception) -> Response:
     # An exporter drops such a batch, and often tells nobody.
     refusal_counts()["requests"] += 1
     log.warning("An OTLP request was refused with %d: %s", status, ascii(message))
-    media_type = replies.PROTOBUF if request.mimetype == replies.PROTOBUF else replies.JSON
+    media_type = PROTOBUF if request.mimetype == PROTOBUF else JSON
     headers = [pair for pair in problem.get_headers() if pair[0] != "Content-Type"]
-    body = replies.status(media_type, status, message)
+    body = status_reply(media_type, status, message)
     return Response(body, status, headers, content_type=media_type)
 
 
 def _decode(signal: Signal) -> Export:
-    if request.mimetype == replies.JSON:
+    if request.mimetype == JSON:
         return json_encoding.decode(read_body(), signal)
-    if request.mimetype != replies.PROTOBUF:
-        detail = f"Send Content-Type: {replies.PROTOBUF} or {replies.JSON}. gRPC is not served."
+    if request.mimetype != PROTOBUF:
+        detail = f"Send Content-Type: {PROTOBUF} or {JSON}. gRPC is not served."
         raise Problem(415, "unsupported_type", detail)
     try:
         from agentaudit.shared.formats.otlp import protobuf_encoding
@@ -126,3 +131,38 @@ def _in_jobs(spans: Iterable[Span]) -> Iterator[list[Span]]:
         job.append(span)
         job_bytes += span_bytes
     yield job
+
+
+def export_response(media_type: str, signal: Signal, rejected: int, message: str) -> bytes:
+    """Return the response to an export, which is empty unless there is something to tell."""
+    if media_type == PROTOBUF:
+        if not message:
+            return b""
+        return _bytes(1, _number(1, rejected) + _bytes(2, message.encode()))
+    if not message:
+        return b"{}"
+    partial = {_REJECTED[signal]: str(rejected), "errorMessage": message}
+    return jsontext.dump_bytes({"partialSuccess": partial})
+
+
+def status_reply(media_type: str, http_status: int, message: str) -> bytes:
+    """Return a google.rpc.Status."""
+    code = _RPC_CODES.get(http_status, 3)
+    if media_type == PROTOBUF:
+        return _number(1, code) + _bytes(2, message.encode())
+    return jsontext.dump_bytes({"code": code, "message": message})
+
+
+# Written by hand, so that a server without the `otlp` extra can tell a protobuf sender so.
+def _number(field: int, value: int) -> bytes:
+    return bytes([field << 3]) + _varint(value)
+
+
+def _bytes(field: int, value: bytes) -> bytes:
+    return bytes([field << 3 | 2]) + _varint(len(value)) + value
+
+
+def _varint(value: int) -> bytes:
+    if value < 0x80:
+        return bytes([value])
+    return bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
