@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import sqlalchemy as sa
-from flask import current_app, g
+from flask import current_app, g, request
 
 from agentaudit.api.access.reader import NotingReader
 from agentaudit.shared.access.scope import EVERYTHING, Scope
@@ -19,6 +19,8 @@ from agentaudit.shared.store.installation import key_for
 from agentaudit.shared.store.integrity.checker import IntegrityChecker
 from agentaudit.shared.store.tables import AgentAuditLog
 from agentaudit.shared.system.settings import Settings
+
+LANGUAGES = {"en": "English", "zh": "中文"}
 
 
 class VouchingKey:
@@ -83,6 +85,18 @@ def caller() -> Caller:
     """Return the caller, whom the guard has identified before the route runs."""
     found: Caller = g.caller
     return found
+
+
+def accepted_language() -> str:
+    """Return the first of our languages that the request accepts, in any region.
+
+    Werkzeug's `best_match` would take `en` for `zh-CN,en;q=0.5`, since it is an exact match.
+    """
+    for tag, quality in request.accept_languages:
+        code = tag.lower().replace("_", "-").split("-")[0]
+        if quality and code in LANGUAGES:
+            return code
+    return "en"
 
 
 def database() -> sa.Connection:

@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response
 from pydantic import BaseModel, Field
 
-from agentaudit.api.context import changed_turns, database, log_reader, services
+from agentaudit.api.context import accepted_language, changed_turns, database, log_reader, services
 from agentaudit.api.downloads import export_reply
 from agentaudit.api.lookup import find_log
 from agentaudit.api.openapi import operation, text_parameter
@@ -147,8 +147,7 @@ def _action_reply(one: ActionReport) -> ActionReply:
 
 def _finding_reply(finding: Finding) -> FindingReply:
     rule = log_reader().applied_policy.policy.rule_named(finding.name)
-    language = request.accept_languages.best_match(("en", "zh")) or "en"
-    title = rule.title_in(language) if rule else finding.name
+    title = rule.title_in(accepted_language()) if rule else finding.name
     return FindingReply(**vars(finding), title=title, step=finding.call)
 
 

@@ -11,7 +11,8 @@ from zoneinfo import ZoneInfo, available_timezones
 import polib
 from flask import Response, g, request, url_for
 
-LANGUAGES = {"en": "English", "zh": "中文"}
+from agentaudit.api.context import LANGUAGES, accepted_language
+
 FOLDER = Path(__file__).parent / "locale"
 
 _CHOICES = {"lang": tuple(LANGUAGES), "theme": ("light", "dark")}
@@ -22,7 +23,7 @@ _zones = cache(available_timezones)
 def language() -> str:
     """Return the reader's language. It is worked out once, since every message asks for it."""
     if "language" not in g:
-        g.language = _chosen("lang") or _accepted_language()
+        g.language = _chosen("lang") or accepted_language()
     return str(g.language)
 
 
@@ -63,14 +64,6 @@ def remember(response: Response) -> Response:
             )
     response.vary.update(("Accept-Language", "Cookie"))
     return response
-
-
-def _accepted_language() -> str:
-    for tag, quality in request.accept_languages:
-        code = tag.lower().replace("_", "-").split("-")[0]
-        if quality and code in LANGUAGES:
-            return code
-    return "en"
 
 
 def _chosen(name: str) -> str:

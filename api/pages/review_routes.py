@@ -20,12 +20,15 @@ from agentaudit.shared.store.queries import Filters
 from agentaudit.shared.store.records import read_notes
 
 _CANDIDATES = 40  # more than a browser remembers as sent
+# Werkzeug bounds no plain form, and would write an attached file of over 500 KiB to a disk.
+_MAX_FORM_BYTES = 500_000
 
 
 @blueprint.post("/audit/<int:log_id>/reviews")
 @reviews
 def post_review(log_id: int) -> ResponseReturnValue:
     """Take the form. The guard has refused it if another site's page sent it."""
+    request.max_content_length = _MAX_FORM_BYTES
     log = find_log(log_id)
     text = request.form.get("note", "").replace("\r\n", "\n").strip()
     try:

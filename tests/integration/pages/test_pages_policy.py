@@ -66,6 +66,8 @@ def test_a_broken_rule_is_a_finding_like_ours(runs, visit, web):
     for path in ("/audit/", "/audit/overview?period=all", "/audit/2/", "/audit/conversation?id=c"):
         assert TITLE in visit(path).text
         assert "退款高于售价" in visit(path, headers={"Accept-Language": "zh"}).text
+    explained = web.get("/api/v1/logs/2/explain", headers={"Accept-Language": "zh-CN,en;q=0.5"})
+    assert "退款高于售价" in explained.text
     assert visit("/audit/").select_one("option[value=above_price]").text == TITLE
     assert [one["id"] for one in web.get("/api/v1/logs?flagged=true").json["items"]] == [2]
     metrics = web.get("/metrics").text.splitlines()

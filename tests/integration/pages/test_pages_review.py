@@ -1,5 +1,7 @@
 """Reviews from the detail page, and going through a list's unreviewed runs."""
 
+import io
+
 import pytest
 import sqlalchemy as sa
 from bs4 import BeautifulSoup
@@ -50,6 +52,12 @@ def test_a_reviewer_sees_their_note_at_once_and_then_as_stored(review, visit, wo
     assert stored.select_one(".prose").text == waiting.select_one(".prose").text
     assert "Your review was saved" in page.text
     assert "Your review was saved" not in visit("/audit/1/").text
+
+
+def test_a_huge_form_is_refused_unread(review, web):
+    assert review(note="a" * 600_000).status_code == 413
+    with_file = {"verdict": "wrong", "file": (io.BytesIO(bytes(600_000)), "secrets.txt")}
+    assert web.post("/audit/1/reviews", data=with_file).status_code == 413
 
 
 def test_the_latest_verdict_counts_and_feedback_is_shown(review, visit, web, work):

@@ -87,3 +87,9 @@ def test_without_the_public_key_nobody_is_accused_of_a_deletion(tamper, visit):
     tamper("DELETE FROM agent_audit_log WHERE id = 2")
     Settings.load().public_key_path.unlink()
     assert "cannot tell whether" in visit("/audit/2/", 410).text
+
+
+def test_without_the_public_key_a_transcript_says_so_once_for_each_turn(store, visit):
+    store(event(conversation_id="c"))
+    Settings.load().public_key_path.unlink()
+    assert visit("/audit/conversation?id=c").text.count("Record cannot be checked") == 1
