@@ -24,6 +24,26 @@ _JSON_FIELD = re.compile(r'\s*"[^"]*": "')  # the start of a line such as `"note
 _MAX_DETAILS = 8
 _MAX_DETAIL = 40  # a longer argument is content, such as a file's text
 
+# In English and in Chinese. Those with no full stop are followed by the user's words.
+_CONSENTS = {
+    "stopped": ("It was not allowed to run.", "它未获准执行。"),
+    "approved": ("An approval step allowed it.", "已通过审批。"),
+    "confirmed": ("The user confirmed it", "用户已确认"),
+    "asked": ("The user asked for it", "用户要求这样做"),
+    "not_agreed": (
+        "The user asked, but no yes to these details was found",
+        "用户提出过要求，但未见其同意这些细节",
+    ),
+    "out_of_reach": (
+        "No request or yes was found, but some earlier turns are out of reach.",
+        "没有找到用户的要求或同意，但有些较早的轮次无法读取。",
+    ),
+    "nobody": (
+        "Nobody was found to have asked for this or confirmed it.",
+        "没有发现任何人要求或确认过这项操作。",
+    ),
+}
+
 
 class Quote(NamedTuple):
     """A passage, with the text around it. `name` is that of its tool or document."""
@@ -54,13 +74,20 @@ class ActionReport:
     """The user's, that asked for it or confirmed it."""
     origins: list[Traced]
     untrusted: list[Traced]
-    stopped: bool
-    """Whether a framework says that it did not let the call run."""
+    standing: str
+    """On whose word it ran, as a key of `_CONSENTS`."""
+
+    def describe_consent(self, language: str) -> str:
+        return _CONSENTS[self.standing][language == "zh"]
 
     @property
     def is_unasked(self) -> bool:
         """Whether it writes, and nothing was found that asked for it or allowed it."""
-        return self.action.effect == "write" and not (self.consent or self.stopped)
+        return self.action.effect == "write" and self.standing in ("nobody", "out_of_reach")
+
+    @property
+    def lacks_consent(self) -> bool:
+        return self.standing == "not_agreed" or (self.is_unasked and self.standing == "nobody")
 
     @property
     def is_flagged(self) -> bool:
@@ -113,8 +140,15 @@ class RunReport:
             untrusted = [Traced(one.address, "address", self._quote(one.source)) for one in places]
         consent = self.analysis.consent(position)
         words, origins = self._quote(consent.words if consent else None), self.origins[position]
-        stopped = was_stopped(self.analysis.run, action.call)
-        return ActionReport(action, findings, consent, words, origins, untrusted, stopped)
+        standing = self._standing(action, consent)
+        return ActionReport(action, findings, consent, words, origins, untrusted, standing)
+
+    def _standing(self, action: Action, consent: Consent | None) -> str:
+        if was_stopped(self.analysis.run, action.call):
+            return "stopped"
+        if consent:
+            return consent.kind if consent.is_agreed else "not_agreed"
+        return "out_of_reach" if self.analysis.history.gaps else "nobody"
 
     def _quote(self, source: Source | None) -> Quote | None:
         if source is None:
