@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from flask import Blueprint, Response, request
 
 from agentaudit.api.access.access_log import recorder
-from agentaudit.api.access.reader import note_shown
+from agentaudit.api.access.reader import NotingReader
 from agentaudit.api.admission import give_up_turn
 from agentaudit.api.context import Services, caller, database, services
 from agentaudit.api.lookup import find_log
@@ -65,7 +65,8 @@ def download_evidence() -> Response:
     with EvidenceWriter(file, app.keys(), MAX_EVIDENCE_BYTES, MAX_VERIFIED_LEAVES) as writer:
         try:
             with snapshot(app.engine) as connection:
-                writer.collect(connection, caller().scope, ids, caller().name or "")
+                reader = NotingReader(connection, caller().scope, app.keys())
+                reader.collect_evidence(writer, ids, caller().name or "")
         except NoLogsError:
             raise Problem(404, "not_found", "There is no such conversation.") from None
         except EvidenceTooLargeError as error:
@@ -73,7 +74,6 @@ def download_evidence() -> Response:
         if not _seal(writer):
             detail = "A worker must seal the evidence, and none has answered. Try again soon."
             raise Problem(503, "not_sealed", detail)
-    note_shown(writer.log_ids, "evidence")
     name = f"evidence-{datetime.now(UTC):%Y%m%d-%H%M%S}.zip"
     return file_reply(file.getvalue(), name, "application/zip")
 

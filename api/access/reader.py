@@ -9,8 +9,9 @@ from flask import g
 from agentaudit.shared.access.record import Action, Extent
 from agentaudit.shared.checks.conduct import RunReport
 from agentaudit.shared.policy.model import PolicyRule, fits
-from agentaudit.shared.runs.conversation import Turn
+from agentaudit.shared.runs.conversation import Conversation, Turn
 from agentaudit.shared.store.conversations import analysis_of
+from agentaudit.shared.store.evidence import EvidenceWriter
 from agentaudit.shared.store.facts import META
 from agentaudit.shared.store.policies import AppliedPolicy, policy_in_force
 from agentaudit.shared.store.queries import Choices, Filters, LogReader, Page, Summary, TotalsReader
@@ -39,7 +40,7 @@ class Shown:
         return bool(self.extent or any(self.logs.values()))
 
 
-def note_shown(log_ids: Iterable[int], action: Action) -> None:
+def _note_shown(log_ids: Iterable[int], action: Action) -> None:
     g.setdefault("shown", Shown()).logs.setdefault(action, set()).update(log_ids)
 
 
@@ -51,24 +52,35 @@ class NotingReader(LogReader):
         log = super().get(log_id)
         if log is None or (conversation_ids and log.conversation_id not in conversation_ids):
             return None
-        note_shown([log_id], "view")
+        _note_shown([log_id], "view")
         return log
 
     def actions(self, filters: ActionFilters) -> Page[ActionItem]:
         page = super().actions(filters)
-        note_shown([item.log_id for item in page.items], "list")
+        _note_shown([item.log_id for item in page.items], "list")
         return page
 
     def conversations(self, filters: Filters) -> Page[ConversationItem]:
         page = super().conversations(filters)
         for item in page.items:
-            note_shown(item.log_ids, "list")
+            _note_shown(item.log_ids, "list")
         return page
+
+    def users_of(self, conversation: Conversation, limit: int) -> list[Turn]:
+        """Return the first turn of each user, for a page that names them."""
+        first_turns = {turn.user_id: turn for turn in reversed(conversation.turns)}
+        shown = sorted(first_turns.values())[:limit]
+        _note_shown([turn.id for turn in shown], "list")
+        return shown
+
+    def collect_evidence(self, writer: EvidenceWriter, ids: dict[str, str], made_by: str) -> None:
+        writer.collect(self._connection, self._scope, ids, made_by)
+        _note_shown(writer.log_ids, "evidence")
 
     def whole_turns(self, turns: Sequence[Turn]) -> list[AgentAuditLog]:
         rows = read_rows(self._connection, LOG_COLUMNS, [turn.position for turn in turns])
         found = list(map(log_of, rows))
-        note_shown([log.id for log in found], "view")
+        _note_shown([log.id for log in found], "view")
         return found
 
     @property
@@ -99,18 +111,18 @@ class NotingReader(LogReader):
             sources += (one.source for each in sentence.calculations for one in each.operands)
         places = {source.turn for source in sources if source and source.turn is not None}
         places |= analysis.evaluator.quoted
-        note_shown([analysis.history.turns[place].id for place in places], "list")
+        _note_shown([analysis.history.turns[place].id for place in places], "list")
         return report
 
     def turns_around(self, log: AgentAuditLog) -> list[Summary]:
         turns = super().turns_around(log)
-        note_shown([turn.id for turn in turns], "list")
+        _note_shown([turn.id for turn in turns], "list")
         return turns
 
     def first_instructions(self, filters: Filters) -> tuple[int, str] | None:
         found = super().first_instructions(filters)
         if found:
-            note_shown([found[0]], "list")
+            _note_shown([found[0]], "list")
         return found
 
     def page_ids(self, filters: Filters) -> tuple[list[int], str | None]:
@@ -133,7 +145,7 @@ class NotingReader(LogReader):
         positions, stopped_at = self._find(filters, MAX_COUNTED_IDS + 1)
         if stopped_at is None and len(positions) <= MAX_COUNTED_IDS:
             rows = read_rows(self._connection, [logs.c.id], positions)
-            note_shown([row[0] for row in rows], "totals")
+            _note_shown([row[0] for row in rows], "totals")
             return
         in_utc = filters.model_copy(update={"tz": "UTC"})
         first, last = (self.first_time(in_utc, newest=newest) for newest in (False, True))
@@ -149,7 +161,7 @@ class NotingReader(LogReader):
         return choices
 
     def note_names(self, names: Choices) -> None:
-        note_shown(logs_named(self._connection, names, self._finder().conditions()), "names")
+        _note_shown(logs_named(self._connection, names, self._finder().conditions()), "names")
 
     def version_dimensions(self, filters: Filters) -> list[str]:
         dimensions = super().version_dimensions(filters)
@@ -160,5 +172,5 @@ class NotingReader(LogReader):
 
     def _page(self, matches: Matches) -> Page[Summary]:
         page = super()._page(matches)
-        note_shown([item.id for item in page.items], "list")
+        _note_shown([item.id for item in page.items], "list")
         return page

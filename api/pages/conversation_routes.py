@@ -7,7 +7,6 @@ from flask import render_template, request, url_for
 from flask.typing import ResponseReturnValue
 from markupsafe import Markup
 
-from agentaudit.api.access.reader import note_shown
 from agentaudit.api.context import changed_turns, database, log_reader, services
 from agentaudit.api.pages.answer import draw_answer
 from agentaudit.api.pages.blueprint import blueprint
@@ -58,22 +57,14 @@ def conversation() -> ResponseReturnValue:
     ids = spellings(database(), "conversation_id", conversation_id)
     wanted = log_reader().get(request.args.get("turn", 0, type=int), ids)
     found = log_reader().conversation(conversation_id, wanted)
-    first_turns = {turn.user_id: turn for turn in reversed(found.turns)}
-    if wanted is None and len(first_turns.keys() - {""}) > 1:
-        return _choice_of_users(sorted(first_turns.values()))
+    users = {turn.user_id for turn in found.turns}
+    if wanted is None and len(users - {""}) > 1:
+        first_turns, more = log_reader().users_of(found, MAX_USERS), len(users) > MAX_USERS
+        return render_template("conversation_users.html", first_turns=first_turns, more=more)
     for turn in found.turns:
         if wanted is None or turn.id == wanted.id:
             return _transcript(found, turn)
     raise Problem(404, "not_found", "There is no such conversation.")
-
-
-def _choice_of_users(first_turns: list[Turn]) -> str:
-    note_shown([turn.id for turn in first_turns[:MAX_USERS]], "list")
-    return render_template(
-        "conversation_users.html",
-        first_turns=first_turns[:MAX_USERS],
-        more=len(first_turns) > MAX_USERS,
-    )
 
 
 def _transcript(found: Conversation, wanted: Turn) -> str:
