@@ -8,16 +8,17 @@ from agentaudit.shared.store.integrity.checker import erasure_of, is_missing
 from agentaudit.shared.store.tables import AgentAuditLog
 
 
-class ErasedError(Problem):
-    def __init__(self, erased_at: datetime) -> None:
-        super().__init__(404, "erased", f"This log was erased at {erased_at:%Y-%m-%dT%H:%M:%SZ}.")
+class GoneError(Problem):
+    """The log was erased or, with no `erased_at`, deleted."""
+
+    def __init__(self, erased_at: datetime | None) -> None:
         self.erased_at = erased_at
-
-
-class DeletedError(Problem):
-    def __init__(self) -> None:
-        detail = "This log was stored and is gone, with no erasure that can be verified."
-        super().__init__(404, "deleted", f"{detail} Run `agentaudit verify`.")
+        if erased_at:
+            detail = f"This log was erased at {erased_at:%Y-%m-%dT%H:%M:%SZ}."
+            super().__init__(404, "erased", detail)
+        else:
+            detail = "This log was stored and is gone, with no erasure that can be verified."
+            super().__init__(404, "deleted", f"{detail} Run `agentaudit verify`.")
 
 
 def find_log(log_id: int) -> AgentAuditLog:
@@ -28,8 +29,6 @@ def find_log(log_id: int) -> AgentAuditLog:
     # A log that is gone has no scenario left, so a restricted token is told nothing of it.
     if caller().scope.is_everything:
         erased_at = erasure_of(database(), services().settings, log_id)
-        if erased_at:
-            raise ErasedError(erased_at)
-        if is_missing(database(), log_id):
-            raise DeletedError
+        if erased_at or is_missing(database(), log_id):
+            raise GoneError(erased_at)
     raise Problem(404, "not_found", "There is no such log.")

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -13,17 +14,14 @@ from flask import request
 from itsdangerous import BadData, TimestampSigner, base64_decode, base64_encode
 from werkzeug import Response
 
-from agentaudit.api.access.sign_outs import SignOuts
 from agentaudit.api.context import Services
-from agentaudit.shared.store.tokens import SIGN_IN_SECONDS
+from agentaudit.shared.queue.payloads import SignOutPayload, job_for
+from agentaudit.shared.store.tokens import SIGN_IN_SECONDS, has_signed_out
 from agentaudit.shared.system.disk import create_once
 from agentaudit.shared.values import jsontext
 from agentaudit.shared.values.jsontext import Json
 
 log = logging.getLogger("agentaudit.api")
-
-NAME = "agentaudit_sign_in"
-LIFETIME_SECONDS = SIGN_IN_SECONDS
 
 
 class Cookie(NamedTuple):
@@ -31,8 +29,8 @@ class Cookie(NamedTuple):
     seconds: int
 
 
-TOKEN = Cookie(NAME, LIFETIME_SECONDS)  # a token's hash
-PERSON = Cookie("agentaudit_person", LIFETIME_SECONDS)  # whom the identity provider named
+TOKEN = Cookie("agentaudit_sign_in", SIGN_IN_SECONDS)  # a token's hash
+PERSON = Cookie("agentaudit_person", SIGN_IN_SECONDS)  # whom the identity provider named
 ATTEMPT = Cookie("agentaudit_attempt", 600)  # a sign-in that has gone to the provider
 
 
@@ -40,7 +38,7 @@ class Cookies:
     def __init__(self, services: Services) -> None:
         self._key_path = services.settings.key_dir / "cookie.key"
         self._new_key = os.urandom(32)
-        self._sign_outs = SignOuts(services)
+        self._sign_outs = _SignOuts(services)
 
     def get(self, cookie: Cookie) -> str | None:
         for cookie_id, value in self._signed(cookie):
@@ -97,6 +95,46 @@ class Cookies:
             cause = str(error.strerror)
         log.warning("%s cannot be used (%s), so a restart ends sign-ins.", self._key_path, cause)
         return self._new_key
+
+
+class _SignOuts:
+    """The sign-ins that have been ended before their time.
+
+    The web app cannot write to the database, so a sign-out goes through the queue, where every
+    web app sees it at once. A file covers the case that Redis fails before a worker has stored it.
+    """
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._folder = services.settings.data_dir / "signed-out"
+
+    def add(self, sign_in_id: str) -> None:
+        """Raises AuditWriteError if neither Redis nor the spool takes it."""
+        if self._is_noted(sign_in_id):
+            return
+        self._services.outbox.send([job_for(SignOutPayload(sign_in_id))])
+        with suppress(OSError):
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            (self._folder / sign_in_id).touch()
+            for path in self._folder.iterdir():
+                if path.stat().st_mtime < time.time() - SIGN_IN_SECONDS:
+                    path.unlink()
+
+    def __contains__(self, sign_in_id: str) -> bool:
+        """Look in the order in which a sign-out travels, so that none slips past."""
+        if self._is_noted(sign_in_id):
+            return True
+        [status] = self._services.outbox.statuses([SignOutPayload(sign_in_id).sender.event_id])
+        if status.state != "unknown":
+            return True
+        # Not the request's connection, which it would hold while it waits for its turn.
+        with self._services.engine.connect() as connection:
+            return has_signed_out(connection, sign_in_id)
+
+    def _is_noted(self, sign_in_id: str) -> bool:
+        with suppress(OSError):
+            return (self._folder / sign_in_id).exists()
+        return False
 
 
 def _attributes() -> dict[str, Any]:

@@ -13,7 +13,7 @@ from agentaudit.api.pages import (  # noqa: F401 (importing a routes module regi
     preferences,
     review_routes,
 )
-from agentaudit.api.pages.blueprint import blueprint
+from agentaudit.api.pages.addresses import blueprint
 from agentaudit.api.pages.markdown import preview
 from agentaudit.api.pages.marking import plain, split_at, with_matches
 from agentaudit.shared.checks.conduct import gist_of

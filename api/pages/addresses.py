@@ -1,15 +1,22 @@
-"""A page's one state: the filters and the zone in its address."""
+"""The pages' blueprint, and a page's one state: the filters and the zone in its address."""
 
 from contextlib import suppress
 from datetime import datetime, time, timedelta
 from typing import Any, TypeVar
 
-from flask import request
+from flask import Blueprint, request
 
 from agentaudit.api.pages import preferences
-from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.shared.store.queries import Filters
 from agentaudit.shared.store.queries.filters import SINGLE
+
+blueprint = Blueprint(
+    "pages",
+    __name__,
+    template_folder="templates",
+    static_folder="static",
+    static_url_path="/audit/static",
+)
 
 PRESET_DAYS = (1, 7, 14, 30, 90)
 

@@ -8,8 +8,8 @@ from flask.typing import ResponseReturnValue
 from markupsafe import Markup
 
 from agentaudit.api.context import changed_turns, database, log_reader, services
+from agentaudit.api.pages.addresses import blueprint
 from agentaudit.api.pages.answer import draw_answer
-from agentaudit.api.pages.blueprint import blueprint
 from agentaudit.api.pages.reviews import notes_of, take_sent_reviews
 from agentaudit.api.pages.sources import Card, Sources
 from agentaudit.api.problems import Problem

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from agentaudit.api.context import changed_turns, log_reader
+from agentaudit.api.context import changed_turns, database, log_reader
 from agentaudit.api.pages.answer import draw_answer
 from agentaudit.api.pages.sources import Sources
 from agentaudit.api.pages.steps import StepList, Timeline, build_step_list, call_timeline
 from agentaudit.shared.checks.analysis import MAX_ANSWER_LENGTH, Analysis
+from agentaudit.shared.formats.sessions import STOPPED
+from agentaudit.shared.runs.linked import first_event_id
 from agentaudit.shared.runs.run import Run
+from agentaudit.shared.store.lookup import linked_ids
 from agentaudit.shared.store.tables import AgentAuditLog
 from agentaudit.shared.values.aliases import decoded, display
 from agentaudit.shared.values.attachments import without_base64
@@ -19,6 +22,7 @@ from agentaudit.shared.values.jsontext import Json
 
 MAX_STORED_LENGTH = 200_000  # beyond this, a stored part shows only its opening
 OPENING = 20_000
+MAX_LINKS = 10
 
 PARTS = (
     *("user_input", "instructions", "final_answer", "error_message", "structured_output"),
@@ -31,6 +35,18 @@ class StoredText(NamedTuple):
 
     text: str
     left_out: int
+
+
+class TraceNotices(NamedTuple):
+    """What the page says of a run that came in pieces, as a trace's spans or as live calls."""
+
+    incomplete: bool
+    unread: bool
+    was_stopped: bool
+    content_setting: str
+    is_addition: bool
+    earlier_ids: list[int]
+    later_ids: list[int]
 
 
 @dataclass(frozen=True)
@@ -88,6 +104,22 @@ def build_detail_view(log: AgentAuditLog, finding: str = "") -> DetailView:
         stored={name: _stored(value) for name, value in parts.items() if not _is_empty(value)},
         readable_output=None if output is shown.raw_output else _stored(output),
         redactions=_redaction_counts(shown.redactions),
+    )
+
+
+def trace_notices(log: AgentAuditLog) -> TraceNotices:
+    """Read the notices from the log's metadata, which anyone may have sent."""
+    otel = log.metadata.get("otel") if isinstance(log.metadata, dict) else None
+    otel = otel if isinstance(otel, dict) else {}
+    setting, linked = otel.get("content_missing"), linked_ids(database(), log.id)
+    return TraceNotices(
+        incomplete=otel.get("incomplete") is True,
+        unread=otel.get("unread") is True,
+        was_stopped=log.error_message == STOPPED.error,
+        content_setting=setting[:500] if isinstance(setting, str) else "",
+        is_addition=first_event_id(log.event_id) != log.event_id,
+        earlier_ids=[other for other in linked if other < log.id][-MAX_LINKS:],
+        later_ids=[other for other in linked if other > log.id][-MAX_LINKS:],
     )
 
 

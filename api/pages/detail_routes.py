@@ -8,11 +8,10 @@ from flask import Response, abort, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from agentaudit.api.context import caller, database, log_reader, services
-from agentaudit.api.lookup import DeletedError, ErasedError, find_log
-from agentaudit.api.pages.blueprint import blueprint
-from agentaudit.api.pages.detail import PARTS, build_detail_view
+from agentaudit.api.lookup import GoneError, find_log
+from agentaudit.api.pages.addresses import blueprint
+from agentaudit.api.pages.detail import PARTS, build_detail_view, trace_notices
 from agentaudit.api.pages.reviews import notes_of, take_sent_reviews
-from agentaudit.api.pages.traces import trace_notices
 from agentaudit.shared.intake.notes import MAX_NOTE_LENGTH
 from agentaudit.shared.store.holds import holds_on
 from agentaudit.shared.store.integrity.checker import check_log
@@ -33,10 +32,9 @@ class RejectedReview(NamedTuple):
 def detail(log_id: int) -> ResponseReturnValue:
     try:
         log = find_log(log_id)
-    except ErasedError as error:
-        return render_template("erased.html", log_id=log_id, erased_at=error.erased_at), 410
-    except DeletedError:
-        return render_template("deleted.html", log_id=log_id, has_key=bool(services().keys())), 410
+    except GoneError as gone:
+        known = {"log_id": log_id, "erased_at": gone.erased_at, "has_key": bool(services().keys())}
+        return render_template("gone.html", **known), 410
     return render_detail(log)
 
 
@@ -60,7 +58,7 @@ def render_detail(log: AgentAuditLog, rejected: RejectedReview | None = None) ->
         integrity=check_log(database(), services().settings, log.id),
         neighbours=_turns_beside(log.id, turns) if turns[1:] else reader.neighbours(log),
         turns=turns,
-        trace=trace_notices(log, database()),
+        trace=trace_notices(log),
         holds=holds_on(database(), services().keys(), [log.id]),
         log_notes=notes[log.id],
         notes_by_log=notes,

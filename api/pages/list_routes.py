@@ -11,8 +11,7 @@ from flask.typing import ResponseReturnValue
 
 from agentaudit.api.access.permissions import monitors
 from agentaudit.api.context import caller, database, log_reader, services
-from agentaudit.api.pages.addresses import SomeFilters, given_query, read_query
-from agentaudit.api.pages.blueprint import blueprint
+from agentaudit.api.pages.addresses import SomeFilters, blueprint, given_query, read_query
 from agentaudit.shared.runs.outcomes import QueueHealth
 from agentaudit.shared.store.open_runs import count_open_runs
 from agentaudit.shared.store.queries import Choices, FilterError, Filters, LogReader

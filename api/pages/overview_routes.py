@@ -12,8 +12,14 @@ from flask.typing import ResponseReturnValue
 
 from agentaudit.api.context import log_reader
 from agentaudit.api.pages import preferences
-from agentaudit.api.pages.addresses import Query, given_query, last_days, read_query, written
-from agentaudit.api.pages.blueprint import blueprint
+from agentaudit.api.pages.addresses import (
+    Query,
+    blueprint,
+    given_query,
+    last_days,
+    read_query,
+    written,
+)
 from agentaudit.api.pages.list_routes import queue_warnings
 from agentaudit.shared.checks.checks import gravity
 from agentaudit.shared.store.facts import META, YES, label_value

@@ -3,7 +3,7 @@
 from flask import render_template
 
 from agentaudit.api.context import caller, log_reader
-from agentaudit.api.pages.blueprint import blueprint
+from agentaudit.api.pages.addresses import blueprint
 from agentaudit.api.pages.preferences import language
 from agentaudit.shared.checks.checks import finding_names
 

@@ -10,8 +10,7 @@ from agentaudit.api.admission import give_up_turn
 from agentaudit.api.context import database, log_reader
 from agentaudit.api.lookup import find_log
 from agentaudit.api.notes import enqueue_review
-from agentaudit.api.pages.addresses import given_query
-from agentaudit.api.pages.blueprint import blueprint
+from agentaudit.api.pages.addresses import blueprint, given_query
 from agentaudit.api.pages.detail_routes import RejectedReview, next_to_review, render_detail
 from agentaudit.api.pages.reviews import remember_review, sent_reviews, take_sent_reviews
 from agentaudit.api.problems import problem_of

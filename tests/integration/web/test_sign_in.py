@@ -30,7 +30,7 @@ def test_signing_in_leads_back_to_the_page(web, make_token):
     assert (reply.status_code, reply.location) == (303, page)
     assert is_signed_in(web)
 
-    cookie = web.get_cookie(cookies.NAME)
+    cookie = web.get_cookie(cookies.TOKEN.name)
     assert (cookie.http_only, cookie.same_site, cookie.secure) == (True, "Lax", False)
     assert token[-20:] not in cookie.value
     assert web.post("/sign-out").location == "/sign-in"
@@ -53,7 +53,7 @@ def test_a_wrong_or_write_token_gives_no_cookie(web, make_token):
         reply = sign_in(web, given)
         assert reply.status_code == status
         assert 'role="alert"' in reply.text and token[:-1] not in reply.text
-        assert web.get_cookie(cookies.NAME) is None
+        assert web.get_cookie(cookies.TOKEN.name) is None
 
 
 @pytest.mark.parametrize(
@@ -68,13 +68,13 @@ def test_a_sign_in_outlives_a_restart_but_not_its_time_or_an_edit(
     web, open_app, make_token, data_dir, monkeypatch
 ):
     sign_in(web, make_token())
-    value = web.get_cookie(cookies.NAME).value
+    value = web.get_cookie(cookies.TOKEN.name).value
     assert (data_dir / "keys/cookie.key").stat().st_mode & 0o777 == 0o600
     restarted = open_app()
     for cookie, works in [(value.partition(".")[0], False), (value[:-3], False), (value, True)]:
-        restarted.set_cookie(cookies.NAME, cookie)
+        restarted.set_cookie(cookies.TOKEN.name, cookie)
         assert is_signed_in(restarted) == works
-    later = int(time.time()) + cookies.LIFETIME_SECONDS + 5
+    later = int(time.time()) + cookies.TOKEN.seconds + 5
     monkeypatch.setattr("itsdangerous.TimestampSigner.get_timestamp", lambda _: later)
     assert not is_signed_in(restarted)
 
@@ -150,7 +150,7 @@ def copy_works(open_app, data_dir, tmp_path_factory):
                 Settings.load().database_url or f"sqlite:///{data_dir}/audit.db"
             )
         other = open_app(**settings)
-        other.set_cookie(cookies.NAME, value)
+        other.set_cookie(cookies.TOKEN.name, value)
         return {200: True, 401: False}[other.get("/api/v1/export").status_code]
 
     return copy_works
@@ -162,7 +162,7 @@ def test_signing_out_ends_every_copy_and_no_other_sign_in(
     token, second = make_token(), open_app()
     sign_in(web, token)
     sign_in(second, token)
-    copy, kept = (client.get_cookie(cookies.NAME).value for client in (web, second))
+    copy, kept = (client.get_cookie(cookies.TOKEN.name).value for client in (web, second))
     assert copy_works(copy, elsewhere=True)
     web.post("/sign-out")
     assert not copy_works(copy, elsewhere=True)  # with no worker
@@ -177,7 +177,7 @@ def test_signing_out_ends_every_copy_and_no_other_sign_in(
 
 def test_signing_out_works_while_redis_is_down(web, make_token, copy_works, redis_server, data_dir):
     sign_in(web, make_token())
-    copy = web.get_cookie(cookies.NAME).value
+    copy = web.get_cookie(cookies.TOKEN.name).value
     redis_server.kill()
     assert web.post("/sign-out").status_code == 303
     assert not copy_works(copy)
@@ -189,6 +189,6 @@ def test_signing_out_works_while_redis_is_down(web, make_token, copy_works, redi
 def test_signing_in_again_ends_the_earlier_cookie(web, make_token, copy_works):
     token = make_token()
     sign_in(web, token)
-    copy = web.get_cookie(cookies.NAME).value
+    copy = web.get_cookie(cookies.TOKEN.name).value
     sign_in(web, token)
     assert is_signed_in(web) and not copy_works(copy)
