@@ -10,32 +10,20 @@ from typing import TYPE_CHECKING, Any
 import_module("concurrent.futures.thread")
 
 if TYPE_CHECKING:
-    from agentaudit.client.audit import AuditClient
-    from agentaudit.shared.errors import AuditError, AuditWriteError, SetupError
-    from agentaudit.shared.explain import explain
-    from agentaudit.shared.redaction import redact, register_secret
-    from agentaudit.shared.runs.event import AgentResult
-    from agentaudit.shared.runs.outcomes import EventStatus, Failure, Receipt
-    from agentaudit.shared.store.tables import AgentAuditLog
-    from agentaudit.worker.checking import check
-    from agentaudit.worker.direct import create_audit_log
-
-__all__ = [
-    "AgentAuditLog",
-    "AgentResult",
-    "AuditClient",
-    "AuditError",
-    "AuditWriteError",
-    "EventStatus",
-    "Failure",
-    "Receipt",
-    "SetupError",
-    "check",
-    "create_audit_log",
-    "explain",
-    "redact",
-    "register_secret",
-]
+    from agentaudit.client.audit import AuditClient as AuditClient
+    from agentaudit.shared.errors import AuditError as AuditError
+    from agentaudit.shared.errors import AuditWriteError as AuditWriteError
+    from agentaudit.shared.errors import SetupError as SetupError
+    from agentaudit.shared.explain import explain as explain
+    from agentaudit.shared.redaction import redact as redact
+    from agentaudit.shared.redaction import register_secret as register_secret
+    from agentaudit.shared.runs.event import AgentResult as AgentResult
+    from agentaudit.shared.runs.outcomes import EventStatus as EventStatus
+    from agentaudit.shared.runs.outcomes import Failure as Failure
+    from agentaudit.shared.runs.outcomes import Receipt as Receipt
+    from agentaudit.shared.store.tables import AgentAuditLog as AgentAuditLog
+    from agentaudit.worker.checking import check as check
+    from agentaudit.worker.direct import create_audit_log as create_audit_log
 
 _HOMES = {
     "shared.explain": ("explain",),
@@ -50,6 +38,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:  # else a type checker would accept any name
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> Any:
         for home, names in _HOMES.items():
@@ -58,6 +47,5 @@ if not TYPE_CHECKING:  # else a type checker would accept any name
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -3,7 +3,7 @@
 import getpass
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -79,6 +79,14 @@ def operator_name() -> str:
         return os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):  # a container's uid may have none
         return f"uid {os.getuid()}"
+
+
+def subject_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command `user` and `conversation`."""
+    for name in ("conversation", "user"):
+        add = click.option(f"--{name}", metavar="ID", help=f"Every log with this {name}_id.")
+        command = add(command)
+    return command
 
 
 def one_subject(user: str | None, conversation: str | None) -> tuple[Subject, str]:

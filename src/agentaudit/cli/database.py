@@ -12,7 +12,6 @@ from agentaudit.shared.ledger.checkpoint import Checkpoint
 from agentaudit.shared.store.database import (
     check_exists,
     describe,
-    open_database,
     translate_db_errors,
 )
 from agentaudit.shared.store.integrity.stored import last_checkpoint
@@ -34,10 +33,9 @@ _SIZE = sa.select(sa.func.count(), sa.func.max(logs.c.id))
 def migrate() -> None:
     """Set up the database and the signing key, or bring them up to date."""
     settings = Settings.load()
-    engine = open_database(settings, create=True)
+    engine = open_engine(settings, create=True)
     with translate_db_errors(engine):
         migrations.migrate(engine)
-    engine.dispose()
     Signer(settings)
     click.echo(f"The database at {describe(engine)} is up to date.")
 

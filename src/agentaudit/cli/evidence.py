@@ -5,7 +5,13 @@ from pathlib import Path
 import click
 import sqlalchemy as sa
 
-from agentaudit.cli.common import one_subject, open_output, operator_name, read_snapshot
+from agentaudit.cli.common import (
+    one_subject,
+    open_output,
+    operator_name,
+    read_snapshot,
+    subject_options,
+)
 from agentaudit.shared.access.record import Access
 from agentaudit.shared.access.scope import EVERYTHING
 from agentaudit.shared.errors import AuditError
@@ -27,8 +33,7 @@ MAX_IDS_PRINTED = 20
 
 
 @click.command()
-@click.option("--conversation", metavar="ID", help="Every log with this conversation_id.")
-@click.option("--user", metavar="ID", help="Every log with this user_id.")
+@subject_options
 @click.option(
     "--output",
     "-o",
@@ -64,8 +69,7 @@ def evidence(
 
 
 @click.command()
-@click.option("--user", metavar="ID", help="The logs with this user_id.")
-@click.option("--conversation", metavar="ID", help="The logs with this conversation_id.")
+@subject_options
 @click.option("--id", "log_id", type=int, metavar="N", help="One log, even an erased one.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
 def access(user: str | None, conversation: str | None, log_id: int | None, as_json: bool) -> None:

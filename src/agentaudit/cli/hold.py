@@ -2,7 +2,13 @@
 
 import click
 
-from agentaudit.cli.common import one_subject, operator_name, own_settings_option, read_snapshot
+from agentaudit.cli.common import (
+    one_subject,
+    operator_name,
+    own_settings_option,
+    read_snapshot,
+    subject_options,
+)
 from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.store.holds import (
     checked_holds,
@@ -23,8 +29,7 @@ def hold() -> None:
 
 
 @hold.command()
-@click.option("--conversation", metavar="ID", help="Every log with this conversation_id.")
-@click.option("--user", metavar="ID", help="Every log with this user_id.")
+@subject_options
 @click.option("--reason", required=True, metavar="TEXT", help="Why they must be kept.")
 @own_settings_option
 def add(conversation: str | None, user: str | None, reason: str, own_settings: bool) -> None:

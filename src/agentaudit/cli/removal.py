@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import click
 
-from agentaudit.cli.common import one_subject, own_settings_option, progress_bar
+from agentaudit.cli.common import one_subject, own_settings_option, progress_bar, subject_options
 from agentaudit.shared.errors import AuditError
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.holds import require_intact_holds
@@ -25,8 +25,7 @@ _no_rewrite = click.option(
 
 
 @click.command()
-@click.option("--user", metavar="ID", help="Every log with this user_id.")
-@click.option("--conversation", metavar="ID", help="Every log with this conversation_id.")
+@subject_options
 @click.option("--id", "log_id", type=int, metavar="N", help="One log.")
 @_yes
 @_no_rewrite
@@ -88,6 +87,15 @@ def _remove(
         click.echo("No log has this id. Runs with it that are still on their way will be dropped.")
     if not yes and (count or selection.owner):
         click.confirm("Go on?", abort=True)
+    met_hold = _purge(context, selection, count, no_rewrite, own_settings)
+    with context.engine.connect() as connection:  # one may have been placed meanwhile
+        return met_hold or bool(selection.holds(connection))
+
+
+def _purge(
+    context: WorkerContext, selection: Selection, count: int, no_rewrite: bool, own_settings: bool
+) -> bool:
+    """Remove and report. Returns whether a hold was met on the way."""
     with Purge(context, selection) as purge:
         if not own_settings:
             purge.require_workers_settings()
@@ -108,5 +116,4 @@ def _remove(
         problems += [*purge.left, "Then run this command again, to finish."]
     if problems:
         raise AuditError("\n".join(problems))
-    with context.engine.connect() as connection:  # one may have been placed meanwhile
-        return purge.met_hold or bool(selection.holds(connection))
+    return purge.met_hold
