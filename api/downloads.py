@@ -4,8 +4,9 @@ import io
 import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from typing import Annotated
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response
 
 from agentaudit.api.access.access_log import recorder
 from agentaudit.api.access.reader import NotingReader
@@ -36,10 +37,6 @@ SEAL_SECONDS = 15
 Lines = Callable[[LogReader], Iterator[bytes]]
 
 _PIECE_BYTES = 64 * 1024
-_SUBJECT = {
-    "conversation_id": text_parameter("The conversation's id."),
-    "user_id": text_parameter("Only this user's turns of it."),
-}
 
 
 @integrity.get("/logs/<int:log_id>/proof")
@@ -55,12 +52,15 @@ def proof(log_id: int) -> Response:
 
 
 @evidence.get("/evidence")
-@operation({"application/zip": None}, query=_SUBJECT)
-def download_evidence() -> Response:
+@operation({"application/zip": None})
+def download_evidence(
+    conversation_id: Annotated[str, text_parameter("The conversation's id.")] = "",
+    user_id: Annotated[str, text_parameter("Only this user's turns of it.")] = "",
+) -> Response:
     """Download a conversation's logs, notes, proofs and transcript, as one zip file."""
-    ids = {name: text for name in _SUBJECT if (text := request.args.get(name))}
-    if "conversation_id" not in ids:
+    if not conversation_id:
         raise FilterError("conversation_id", "is missing")
+    ids = {"conversation_id": conversation_id} | ({"user_id": user_id} if user_id else {})
     app, file = services(), io.BytesIO()
     with EvidenceWriter(file, app.keys(), MAX_EVIDENCE_BYTES, MAX_VERIFIED_LEAVES) as writer:
         try:

@@ -1,8 +1,9 @@
 """Events over HTTP, and what became of them. These routes only enqueue and ask."""
 
 import re
+from typing import Annotated
 
-from flask import Blueprint, Response, current_app, request
+from flask import Blueprint, Response, current_app
 from flask.blueprints import BlueprintSetupState
 from pydantic import BaseModel, Field
 from werkzeug.routing import PathConverter
@@ -12,7 +13,7 @@ from agentaudit.api.bodies import read_json
 from agentaudit.api.context import caller, database, log_reader, services
 from agentaudit.api.openapi import operation, text_parameter
 from agentaudit.api.problems import Problem
-from agentaudit.api.replies import json_reply
+from agentaudit.api.replies import JsonReply, json_reply
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.queue.payloads import (
     EventPayload,
@@ -33,10 +34,6 @@ blueprint = Blueprint("ingest", __name__, url_prefix="/api/v1")
 MAX_EVENTS = 10_000  # an event takes far more memory than its shortest spelling, `{}`
 
 _CURSOR = re.compile(r"[0-9]{1,19}-[0-9]{1,19}")
-_FAILURES_QUERY = {
-    "conversation_id": text_parameter("Absent: events sent without one."),
-    "cursor": text_parameter("The next_cursor of an earlier answer."),
-}
 
 
 class Accepted(BaseModel):
@@ -117,9 +114,8 @@ def send_pieces() -> Response:
 
 
 @blueprint.get("/events/<text:event_id>", merge_slashes=False)
-@operation(StatusReply)
 @any_role
-def event_status(event_id: str) -> Response:
+def event_status(event_id: str) -> JsonReply[StatusReply]:
     """Tell where an event is."""
     status = _find(event_id)
     shown = services().redactor.identifier(event_id)
@@ -129,15 +125,15 @@ def event_status(event_id: str) -> Response:
 
 
 @blueprint.get("/failures")
-@operation(FailuresReply, query=_FAILURES_QUERY)
 @any_role
-def failures() -> Response:
+def failures(
+    conversation_id: Annotated[str, text_parameter("Absent: events sent without one.")] = "",
+    cursor: Annotated[str, text_parameter("The next_cursor of an earlier answer.")] = FIRST_CURSOR,
+) -> JsonReply[FailuresReply]:
     """List a conversation's events that are not stored."""
-    cursor = request.args.get("cursor") or FIRST_CURSOR
     if not _CURSOR.fullmatch(cursor):
         detail = "cursor: send the `next_cursor` of an earlier answer, or none."
         raise Problem(400, "bad_request", detail, place="cursor")
-    conversation_id = request.args.get("conversation_id", "")
     found, end = services().outbox.failures(conversation_id, cursor)
     _require_redis()
     scope = caller().scope

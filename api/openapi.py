@@ -9,7 +9,7 @@ A parameter named `body` takes the JSON body, as its model.
 import difflib
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.metadata import version
 from typing import Any, TypeVar, get_args, get_origin
@@ -69,12 +69,7 @@ class Operation:
 
 
 def operation(
-    reply: object,
-    status: int = 200,
-    *,
-    query: Mapping[str, Json] | None = None,
-    body: object = None,
-    error: object = None,
+    reply: object, status: int = 200, *, body: object = None, error: object = None
 ) -> Callable[[_View], _View]:
     """State what a signature cannot, such as a file's media type or a body that is read raw.
 
@@ -82,10 +77,7 @@ def operation(
     """
 
     def describe(view: _View) -> _View:
-        stated = Operation(
-            _as_content(reply), status, query or {}, _as_content(body), _as_content(error)
-        )
-        vars(view)["operation"] = stated
+        vars(view)["stated"] = reply, status, body, error
         return view
 
     return describe
@@ -104,10 +96,9 @@ def _operation_of(view: Callable[..., object]) -> Operation:
     if "filters" in types:
         query |= _filter_parameters(types["filters"], paged=get_origin(reply) is Page)
     status = 202 if "body" in types else 200  # what is sent is only enqueued
-    read = Operation(_as_content(reply), status, {}, _as_content(types.get("body")), {})
-    found: Operation = getattr(view, "operation", read)
-    error = found.error or {MEDIA_TYPE: ProblemDetails}
-    return replace(found, query={**found.query, **query}, error=error)
+    reply, status, body, error = getattr(view, "stated", (reply, status, types.get("body"), None))
+    problem = _as_content(error) or {MEDIA_TYPE: ProblemDetails}
+    return Operation(_as_content(reply), status, query, _as_content(body), problem)
 
 
 def _texts_of(view: Callable[..., object]) -> dict[str, Json]:
