@@ -72,15 +72,12 @@ def healthz() -> JsonReply[dict[str, str]]:
 def readyz() -> Response:
     """Answer 200 if logs can be read, and 503 if not."""
     database, redis = _database_is_up(), services().outbox.health() is not None
-    state = Readiness(status="ready", database=database, redis=redis)
-    if not database:
-        state.status = "unready"
-        reply = json_reply(state, 503)
-        reply.headers["Retry-After"] = str(RETRY_SECONDS)
-        return reply
-    if not redis:
-        state.status = "degraded"
-    return json_reply(state)
+    if database:
+        state = Readiness(status="ready" if redis else "degraded", database=True, redis=redis)
+        return json_reply(state)
+    reply = json_reply(Readiness(status="unready", database=False, redis=redis), 503)
+    reply.headers["Retry-After"] = str(RETRY_SECONDS)
+    return reply
 
 
 @blueprint.get("/metrics")

@@ -19,29 +19,19 @@ class Permission(NamedTuple):
 READS = Permission(READING_ROLES, shows_logs=True)
 
 
-def public(view: _View) -> _View:
-    """Let anyone call the route. It must show nothing of the logs."""
-    return _requiring(view, None)
+def _requiring(permission: Permission | None) -> Callable[[_View], _View]:
+    def mark(view: _View) -> _View:
+        vars(view)["permission"] = permission
+        return view
+
+    return mark
 
 
-def writes(view: _View) -> _View:
-    """Require the `write` role."""
-    return _requiring(view, Permission(("write",)))
-
-
-def reviews(view: _View) -> _View:
-    """Require the `review` role."""
-    return _requiring(view, Permission(("review",), shows_logs=True))
-
-
-def any_role(view: _View) -> _View:
-    """Accept every role, for a route that tells what became of an event."""
-    return _requiring(view, Permission((*READING_ROLES, "write")))
-
-
-def monitors(view: _View) -> _View:
-    """Require a role that reads, for a route that shows only figures."""
-    return _requiring(view, Permission(READING_ROLES))
+public = _requiring(None)  # the route must show nothing of the logs
+writes = _requiring(Permission(("write",)))
+reviews = _requiring(Permission(("review",), shows_logs=True))
+any_role = _requiring(Permission((*READING_ROLES, "write")))  # to tell what became of an event
+monitors = _requiring(Permission(READING_ROLES))  # for a route that shows only figures
 
 
 def permission_for(app: Flask, endpoint: str) -> Permission | None:
@@ -49,8 +39,3 @@ def permission_for(app: Flask, endpoint: str) -> Permission | None:
     if endpoint.endswith(".static"):
         return None
     return getattr(app.view_functions[endpoint], "permission", READS)
-
-
-def _requiring(view: _View, permission: Permission | None) -> _View:
-    vars(view)["permission"] = permission
-    return view

@@ -3,6 +3,7 @@
 from flask import Flask
 from jinja2 import StrictUndefined
 
+from agentaudit.api.context import LANGUAGES
 from agentaudit.api.pages import (  # noqa: F401 (importing a routes module registers it)
     conversation_routes,
     detail_routes,
@@ -11,7 +12,6 @@ from agentaudit.api.pages import (  # noqa: F401 (importing a routes module regi
     overview_routes,
     policy_routes,
     preferences,
-    review_routes,
 )
 from agentaudit.api.pages.addresses import blueprint
 from agentaudit.api.pages.markdown import preview
@@ -33,7 +33,7 @@ def init_app(app: Flask) -> None:
     jinja.filters.update(humanize.FILTERS, plain=plain, with_matches=with_matches, unmarked=preview)
     jinja.filters.update(error_causes=error_causes, label_value=label_value)
     jinja.filters.update(gist=gist_of, split_at=split_at, display=display)
-    jinja.globals.update(preferences.GLOBALS, **policy_routes.GLOBALS)
+    jinja.globals.update(preferences.GLOBALS, **policy_routes.GLOBALS, LANGUAGES=LANGUAGES)
     jinja.globals["N_"] = str  # marks a message that is translated later, as in gettext
     app.extensions["agentaudit.queue_monitor"] = list_routes.QueueMonitor()
     app.after_request(preferences.remember)

@@ -52,13 +52,9 @@ class Marks(Generic[_Mark]):
 def with_matches(text: str, search: str) -> Markup:
     """Return the text as HTML, with the words of a search marked."""
     ranges = match_spans(text, search) if search else []
-    if not ranges:
-        return plain(text)
     pieces = Marks((start, end, True) for start, end in ranges).pieces(0, len(text))
     return Markup().join(
-        Markup("<mark>{}</mark>").format(plain(text[start:end]))
-        if marks
-        else plain(text[start:end])
+        Markup("<mark>{}</mark>" if marks else "{}").format(plain(text[start:end]))
         for start, end, marks in pieces
     )
 

@@ -71,16 +71,6 @@ def _chosen(name: str) -> str:
     return next((value for value in values if value in _CHOICES[name]), "")
 
 
-GLOBALS = {
-    "LANGUAGES": LANGUAGES,
-    "cookie_path": cookie_path,
-    "here": here,
-    "language": language,
-    "theme": theme,
-    "zone": zone,
-}
-
-
 def translate(text: str) -> str:
     return _catalog(language()).get(text, text)
 
@@ -99,3 +89,6 @@ def entries_of(language: str) -> list[polib.POEntry]:
 @cache
 def _catalog(language: str) -> dict[str, str]:
     return {entry.msgid: entry.msgstr or entry.msgstr_plural[0] for entry in entries_of(language)}
+
+
+GLOBALS = {f.__name__: f for f in (cookie_path, here, language, theme, zone)}
