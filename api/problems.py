@@ -22,18 +22,12 @@ MEDIA_TYPE = "application/problem+json"
 RETRY_SECONDS = 5
 
 _FOR_PROGRAMS = ("/api/", "/v1/", "/healthz/", "/readyz/", "/metrics/")
-_REASONS = {
+_REASONS = {  # of the errors that Flask and Werkzeug raise
     400: "bad_request",
-    401: "unauthorized",
-    403: "forbidden",
     404: "not_found",
     405: "method_not_allowed",
-    410: "erased",
     413: "too_large",
-    415: "unsupported_type",
-    429: "rate_limited",
     500: "server_error",
-    503: "unavailable",
 }
 
 
