@@ -5,9 +5,10 @@ was evidently about something else. So is the user's own instruction, if it leav
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from functools import cache
+from itertools import chain, islice, takewhile
 from typing import Literal
 
 from agentaudit.shared.actions.actions import Action
@@ -15,8 +16,9 @@ from agentaudit.shared.actions.approvals import Approvals
 from agentaudit.shared.actions.names import guess_effect
 from agentaudit.shared.actions.proposal import Proposal, mentioned
 from agentaudit.shared.actions.reply import Exchange, Reply
-from agentaudit.shared.actions.wording import clauses_of, joined, leaves, plain_id, says
+from agentaudit.shared.actions.wording import clauses_of, joined, leaves, plain_id, plainly, says
 from agentaudit.shared.explain import Source
+from agentaudit.shared.runs.calls import ToolCall
 from agentaudit.shared.runs.run import Run
 
 TURNS_READ = 20  # before a run, to learn what is being spoken of
@@ -42,18 +44,15 @@ class Consents:
     def __init__(self, run: Run, earlier: Mapping[int, Run], paused: Run | None) -> None:
         self._approvals = Approvals(run, paused)
         self._exchanges: list[Exchange] = []  # the latest first
-        self._known: defaultdict[str, set[str]] = defaultdict(set)
+        values: defaultdict[str, set[str]] = defaultdict(set)  # by their field
         answer = ""
         for turn, one in [*sorted(earlier.items()), (None, run)]:
-            records = []
-            for call in one.calls[0 if turn is None else -_MAX_CALLS :]:
-                given = islice(leaves([call.arguments, call.result]), _MAX_VALUES)
-                fields = [(field, plain_id(value[:_MAX_VALUE_LENGTH])) for field, value in given]
-                for field, value in fields:
-                    self._known[field].add(value)
-                records.append((call, {value for _, value in fields}))
-            self._exchanges.insert(0, Exchange(answer, one.user_input, records, turn))
+            calls = one.calls[0 if turn is None else -_MAX_CALLS :]
+            for field, value in chain.from_iterable(map(_fields, calls)):
+                values[field].add(value)
+            self._exchanges.insert(0, Exchange(answer, one.user_input, calls, turn))
             answer = one.final_answer
+        self._known = cache(lambda field: set(map(_as_id, values[field])))
 
     def of(self, action: Action) -> Consent | None:
         proposal = Proposal(action, self._known)
@@ -71,7 +70,7 @@ class Consents:
         for age, exchange in enumerate(exchanges[:_TURNS_VALID]):
             reply = Reply(proposal, exchange, _topic(exchanges[age + 1 :])) if age else latest
             if age and _has_acted(exchange):  # a yes that does not name the call was for that one
-                said = [reply.context[0], reply.text]
+                said = [reply.question, reply.text]
                 if not proposal.names_action(" ".join(said), in_passing=True):
                     break
             agreement = reply.agreement()
@@ -81,9 +80,11 @@ class Consents:
             if clauses:
                 span = clauses[0].sentence[0], clauses[-1].sentence[1]
                 words = Source("user_input", 0, *span, turn=exchange.turn)
-                said = [joined(clauses), reply.text, *later, *reply.context]
-                if agreement or _leaves_no_choice(proposal, said, exchanges):
-                    return Consent("confirmed" if agreement else "asked", True, words)
+                if agreement:
+                    return Consent("confirmed", True, words)
+                said = [joined(clauses), reply.text, *later, reply.question, reply.answer]
+                if _leaves_no_choice(proposal, [*said, *map(plainly, reply.older)], exchanges):
+                    return Consent("asked", True, words)
                 wish = wish or Consent("asked", False, words)
             if reply.had_to_agree():  # and did not agree, which ends any older consent
                 break
@@ -91,22 +92,30 @@ class Consents:
         return wish
 
 
+def _fields(call: ToolCall) -> Iterator[tuple[str, str]]:
+    return islice(leaves([call.arguments, call.result]), _MAX_VALUES)
+
+
+def _as_id(value: str) -> str:
+    return plain_id(value[:_MAX_VALUE_LENGTH])
+
+
 def _has_acted(exchange: Exchange) -> bool:
-    done = (call.name for call, _ in exchange.calls if call.outcome == "done")
+    done = (call.name for call in exchange.calls if call.outcome == "done")
     return "write" in map(guess_effect, done)
 
 
 def _topic(earlier: list[Exchange]) -> list[str]:
     """Return what was said since the last action, the latest first."""
     recent = takewhile(lambda one: not _has_acted(one), earlier)
-    return [joined(clauses_of(text)) for one in recent for text in (one.reply, one.answer)]
+    return [text for one in recent for text in (one.reply, one.answer)]
 
 
 def _is_used_up(proposal: Proposal, since: list[Exchange]) -> bool:
     """Return whether an earlier call has already done what the oldest exchange allowed."""
     said = joined(clauses_of(since[-1].answer) + clauses_of(since[-1].reply))
     for age, exchange in enumerate(since):
-        for call, _ in exchange.calls:
+        for call in exchange.calls:
             if call.name == proposal.call.name and call.outcome != "failed":
                 new = proposal.values - {plain_id(value) for _, value in leaves(call.arguments)}
                 is_one_of_many = new & proposal.ids and says("many", said) and not age
@@ -118,7 +127,7 @@ def _is_used_up(proposal: Proposal, since: list[Exchange]) -> bool:
 def _leaves_no_choice(proposal: Proposal, said: list[str], exchanges: list[Exchange]) -> bool:
     """Return whether the instruction in `said[0]` settles the call's object and amount."""
     calls = (one for exchange in exchanges for one in exchange.calls)
-    records = [values for call, values in calls if call.outcome == "done"]
+    records = [{_as_id(v) for _, v in _fields(call)} for call in calls if call.outcome == "done"]
     facts = set[str]().union(*(one for one in records if one & proposal.objects))
     amounts = {f"{proposal.amount or 0:.2f}".removesuffix(end) for end in ("", "0", ".00")}
     if proposal.amount and not (amounts & facts or any(map(proposal.names_amount, said))):

@@ -2,13 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from decimal import Decimal
-from functools import partial
-from itertools import islice
+from functools import lru_cache, partial
+from itertools import chain, islice
 
 from agentaudit.shared.actions.actions import Action
-from agentaudit.shared.actions.wording import is_field, leaves, named, plain_id, says, spelled_out
+from agentaudit.shared.actions.wording import (
+    is_field,
+    leaves,
+    named,
+    names_any,
+    plain_id,
+    plainly,
+    says,
+    spelled_out,
+)
 from agentaudit.shared.explain.addresses import NUMBER, find_address
 from agentaudit.shared.explain.terms import read_keys
 from agentaudit.shared.values.aliases import as_list, as_number
@@ -19,10 +28,13 @@ _NUMERIC_ID = re.compile(r"(?:#|\b(?:order|number|ticket|pr)|[单号])[ :：#]*(
 _ID_PREFIX = re.compile(r"^.*/|^[a-z]+[-_]?(?=\d{4,}$)|^\d+(?=\d{4}$)")
 _MAX_VALUES = 500
 _DISTINCT = {"end", "refund", "book", "change", "send", "pay", "stop", "start", "restart"}
-_INCIDENTAL = {"look", "refund", "pay", "send"}  # as in "The difference will be refunded"
+_INCIDENTAL = {"refund", "pay", "send"}  # as in "The difference will be refunded"
 
 
-def _first(test: Callable[[str], bool | None], texts: Iterable[str]) -> bool | None:
+_Test = Callable[[str], bool | None]
+
+
+def _first(test: _Test, texts: Iterable[str]) -> bool | None:
     """Return the verdict of the first text that gives one."""
     return next((verdict for verdict in map(test, texts) if verdict is not None), None)
 
@@ -35,6 +47,10 @@ def _tokens(text: str) -> set[str]:
     return whole.union(filter(None, parts))
 
 
+_numeric_ids = TextCache(lambda text: set(_NUMERIC_ID.findall(text)))
+
+
+@lru_cache(maxsize=1024)
 def _shape(value: str) -> str:
     """Return what ids of one kind share: "a1001" and "b22002", or "jg7fmm" and "4nqlhd"."""
     if "@" in value or not re.search(r"\d", value):
@@ -44,13 +60,18 @@ def _shape(value: str) -> str:
     return re.sub(r"[a-z\d]", "9" if value.isdigit() else "x", value)
 
 
-def mentioned(ids: Iterable[str], text: str) -> set[str]:
+def mentioned(ids: Set[str], text: str) -> set[str]:
     """Return the ids that a text has. "1001" stands for "ORD-1001", and a name for a path."""
-    tokens = _tokens(text)
-    whole = {one for one in ids if one in tokens or _ID_PREFIX.sub("", one) in tokens}
-    phrases = {one for one in ids if one and not _TOKEN.fullmatch(one) and one in text}
-    numbers = (one for one in ids if NUMBER.fullmatch(one.upper()))
-    return whole.union(phrases, (one for one in numbers if find_address(one.upper(), text)))
+    tokens = _tokens(text) if ids else set()
+    return {one for one in ids if one in tokens or _is_spelled_in(one, text, tokens)}
+
+
+def _is_spelled_in(value: str, text: str, tokens: Set[str]) -> bool:
+    if _ID_PREFIX.sub("", value) in tokens:
+        return True
+    if value and value in text and not _TOKEN.fullmatch(value):
+        return True
+    return bool(NUMBER.fullmatch(value.upper()) and find_address(value.upper(), text))
 
 
 def _own_amount(action: Action) -> Decimal | None:
@@ -68,10 +89,10 @@ def _own_amount(action: Action) -> Decimal | None:
 class Proposal:
     """Says whether a text names this call (True), evidently another (False), or neither (None).
 
-    `known` holds the values that the conversation's tools gave or took, by their field.
+    `known` gives the values that the conversation's tools gave or took, by their field.
     """
 
-    def __init__(self, action: Action, known: Mapping[str, Set[str]]) -> None:
+    def __init__(self, action: Action, known: Callable[[str], set[str]]) -> None:
         self.call, self.amount, self._known = action.call, _own_amount(action), known
         fields = list(islice(leaves(self.call.arguments), _MAX_VALUES))
         name = spelled_out(self.call.name.rpartition("__")[2]) or "unnamed"
@@ -86,10 +107,10 @@ class Proposal:
         self.ids = set[str]().union(*ids.values())
         self._kinds = [*ids.items(), ("", set[str]()), ("", set[str]())]
         field, self.objects = self._kinds[0]  # its first id, such as the order
-        self.others = known.get(field, set()) - self.values if self.objects else set[str]()
+        self.others = known(field) - self.values if self.objects else set[str]()
 
-        self._nouns = named("verbs", name).keys() & {"look"}  # as in `set_status`
-        verbs = {verb: at for verb, at in named("verbs", name).items() if verb != "look"}
+        verbs = named("verbs", name)
+        self._may_look = verbs.pop("look", None) is not None  # as the noun in `set_status`
         self._verbs = {verb for verb in verbs if verbs[verb] == min(verbs.values())}
         # A later word may be a noun, as in `amend_loan_schedule`.
         self.is_known = self._verbs <= _DISTINCT and (0 in verbs.values() or "end" in self._verbs)
@@ -103,24 +124,34 @@ class Proposal:
             self._verbs |= named("verbs", " ".join([name, *settings])).keys()
         self._verbs -= {"look"}
 
-    def fits(self, texts: list[str]) -> bool:
-        """Return whether the first texts to name an object, a second id and an amount name its."""
-        tests = (self.names_object, partial(self.names_object, place=1), self.names_amount)
-        said = " ".join(texts)
-        is_thing = self.things & named("things", said).keys() or mentioned(self.details, said)
-        is_other = self.things and not is_thing - self.objects
-        return not is_other and all(_first(test, texts) is not False for test in tests)
+    def fits(self, texts: list[str], older: Sequence[str] = ()) -> bool:
+        """Return whether the first texts to name an object, a second id and an amount name its.
+
+        The `older` messages come last, and are read only if the texts leave something open.
+        """
+        tests: list[_Test] = [
+            partial(self.names_object, place=place) for place in (0, 1) if self._kinds[place][1]
+        ]
+        if self.amount is not None:
+            tests.append(self.names_amount)
+        if any(_first(test, chain(texts, map(plainly, older))) is False for test in tests):
+            return False
+        if not self.things or any(names_any("things", self.things, text) for text in texts):
+            return True
+        said = " ".join(chain(texts, map(plainly, older)))
+        is_thing = names_any("things", self.things, said)
+        return is_thing or bool(mentioned(self.details - self.objects, said))
 
     def names_action(self, text: str, *, in_passing: bool = False) -> bool | None:
         """A verb that we do not know, in the text or in the tool's name, tells nothing."""
-        verbs = named("verbs", text).keys() - self._nouns
-        is_own = verbs & self._verbs or (not self._verbs and self._words[0][:5] in text)
-        others = verbs - (_INCIDENTAL if in_passing else set())
-        if is_own or "look" in others:
-            return "look" not in others
+        if not (in_passing or self._may_look) and names_any("verbs", ["look"], text):
+            return False
+        if names_any("verbs", self._verbs, text) if self._verbs else self._words[0][:5] in text:
+            return True
+        others = _DISTINCT - _INCIDENTAL if in_passing else _DISTINCT
         if "change" in self._verbs:  # an update may switch something on or off
-            others -= {"start", "stop"}
-        return False if self.is_known and others & _DISTINCT else None
+            others = others - {"start", "stop"}
+        return False if self.is_known and names_any("verbs", others, text) else None
 
     def is_unspoken(self, text: str) -> bool:
         """Return whether it ends something of which a text in its own language says nothing."""
@@ -137,13 +168,14 @@ class Proposal:
     def rivals(self, text: str, place: int = 0) -> set[str]:
         """Return the other ids in a text that are of the kind of its first id, or its second."""
         field, own = self._kinds[place]
-        shapes, labelled = set(map(_shape, own)), set(_NUMERIC_ID.findall(text))
-        known = self._known.get(field, set()) if own else set()
+        if not own:
+            return set()
+        shapes, known = set(map(_shape, own)), self._known(field)
         return {
             token
             for token in _tokens(text) - self.values
             if (token in known or (not token.isalpha() and _shape(token) in shapes))
-            and (not token.isdigit() or token in labelled or (token[5:] and not place))
+            and (not token.isdigit() or (token[5:] and not place) or token in _numeric_ids(text))
         }
 
     def names_amount(self, text: str) -> bool | None:

@@ -12,8 +12,10 @@ from agentaudit.shared.actions.wording import (
     clauses_of,
     joined,
     named,
+    names_any,
     pattern,
     picked,
+    plainly,
     says,
 )
 from agentaudit.shared.runs.calls import ToolCall
@@ -25,19 +27,19 @@ _WORD = re.compile(r"[a-z\d']+|[^\W\d_]")
 
 
 class Exchange(NamedTuple):
-    """The agent's last answer, the user's reply, and the calls that followed, with their values."""
+    """The agent's last answer, the user's reply, and the calls that followed."""
 
     answer: str
     reply: str
-    calls: list[tuple[ToolCall, set[str]]]
+    calls: list[ToolCall]
     turn: int | None
 
 
 class Reply:
-    """`before` is what had been said of the same matter before the answer, the latest first."""
+    """`older` are the messages about the same matter before the answer, the latest first."""
 
-    def __init__(self, proposal: Proposal, exchange: Exchange, before: list[str]) -> None:
-        self._proposal = proposal
+    def __init__(self, proposal: Proposal, exchange: Exchange, older: list[str]) -> None:
+        self._proposal, self.older = proposal, older
         self._clauses = [
             Clause(picked(text, exchange.answer), at) for text, at in clauses_of(exchange.reply)
         ]
@@ -51,38 +53,37 @@ class Reply:
         # A yes to "Is this your card?" is no yes to an offer beside it.
         asked = [one for one in sentences if says("asks", one)] or offers
         asked = [one for one in asked if self._asks_leave(one)]
-        self._question = ", ".join(asked + offers) if asked else ""
-        self.context = [self._question, joined(answer), *before]
-        """What it replies to, the most telling first."""
-        self._heard = set(_WORD.findall(self.context[1]))
+        self.question = ", ".join(asked + offers) if asked else ""
+        self.answer = joined(answer)
 
     @cached_property
     def _was_asked(self) -> bool:
         """Whether the agent put something to the user that was not evidently another action."""
-        question, answer, *before = self.context
+        question, answer = self.question, self.answer
         names_action = self._proposal.names_action
         in_passing = partial(names_action, in_passing=True)
         is_named = any(map(names_action, question.split(", "))) or names_action(question)
         if not is_named and says("goes_on", question) and in_passing(answer):
             return True  # "A1 is then cancelled. I will refund $9. Shall I proceed?"
         if is_named is None and not in_passing(answer):
-            is_unspoken = self._proposal.is_unspoken(" ".join(self.context[:3]))
+            before = list(map(plainly, self.older[:1]))
+            is_unspoken = self._proposal.is_unspoken(" ".join([question, answer, *before]))
             if self._was_ruled_out or (is_unspoken and says("goes_on", question)):
                 return False
-            is_named = any(map(in_passing, before[:1])) or in_passing(answer)
+            is_named = any(map(in_passing, before)) or in_passing(answer)
         return bool(question) and is_named is not False
 
     def had_to_agree(self) -> bool:
         """Return whether the agent plainly asked for leave to make the call."""
-        is_plain = says("goes_on", self._question) or self._proposal.names_action(self._question)
-        return self._was_asked and bool(is_plain) and not says("choice", self._question)
+        is_plain = says("goes_on", self.question) or self._proposal.names_action(self.question)
+        return self._was_asked and bool(is_plain) and not says("choice", self.question)
 
     def agreement(self) -> list[Clause]:
         """Return the sentences that say yes, echo the agent, or choose what it offered."""
         texts = [clause.text for clause in self._clauses]
         if not self._was_asked or any(map(self._changes, texts)):
             return []
-        if says("objections", self._question) and says("none", self.text):
+        if says("objections", self.question) and says("none", self.text):
             agreeing = self._clauses  # "Any objections?" "None."
         elif self.is_no and not says("goes_on", self.text):  # but "No, that is all. Go ahead."
             return []
@@ -125,30 +126,34 @@ class Reply:
 
     def _means_this(self, words: str) -> bool:
         """Return False if a yes chooses another offer, or goes beyond what was offered."""
-        proposal, said = self._proposal, [words, *self.context]
+        proposal, said = self._proposal, [words, self.question, self.answer]
         is_named = proposal.names_action(words, in_passing=True)
-        if is_named is False and (self.is_no or says("choice", self._question)):
+        if is_named is False and (self.is_no or says("choice", self.question)):
             return False
         # "Yes, cancel them all", to a question that named one thing or none.
-        is_wider = is_named and says("many", words) and not says("many", self.context[1])
-        is_unnamed = proposal.objects and not any(map(proposal.names_object, said))
-        return proposal.fits(said) and not (is_wider and is_unnamed)
+        is_wider = is_named and says("many", words) and not says("many", self.answer)
+        if is_wider and proposal.objects:
+            texts = [*said, *map(plainly, self.older)]
+            if not any(map(proposal.names_object, texts)):
+                return False
+        return proposal.fits(said, self.older)
 
     def _nods(self, text: str) -> bool:
         """Return whether a clause is a mild yes, a choice, or the agent's own words said back."""
-        proposal, answer = self._proposal, self.context[1]
+        proposal, answer = self._proposal, self.answer
         words = set(_WORD.findall(pattern("signals", "filler").sub(" ", text)))
         is_short = len(words) <= _ECHO_LENGTH and not says("statement", text)
-        is_echo = is_short and words & self._heard and not says("denial", text)
+        is_echo = is_short and not words.isdisjoint(_WORD.findall(answer))
+        is_echo = is_echo and not says("denial", text)
         is_choice = mentioned(mentioned(proposal.values, answer), text)
         is_nod = _affirms("nod", text) or is_echo or is_choice
         return bool(is_nod) and proposal.names_action(text) is not False
 
     def _doubts(self, text: str) -> bool:
         """Return whether a clause undoes a mild yes: "OK, what would it cost?", "OK, Friday"."""
-        said = " ".join([self.context[1], *self._proposal.details])
+        said = " ".join([self.answer, *self._proposal.details])
         is_new = any(one not in said for one in pattern("signals", "terms").findall(text))
-        return is_new or "look" in named("verbs", text) or says("doubt", text)
+        return is_new or names_any("verbs", ["look"], text) or says("doubt", text)
 
     def _asks_leave(self, sentence: str) -> bool:
         """Return False for a sentence of the agent's that asks for a detail or a fact."""

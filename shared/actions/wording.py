@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.resources import files
+from itertools import repeat
 from typing import NamedTuple
 
 from agentaudit.shared.actions.names import words_of
@@ -17,9 +18,10 @@ from agentaudit.shared.values.jsontext import Json
 
 _MAX_LENGTH = 4_000  # characters that are read at each end of a message
 _MAX_REPR_LENGTH = 100_000
+_MAY_HOLD_JSON = {"", "text", "args", "arguments", "result", "output", "value"}
 
 _DATA = tomllib.loads(files(__package__).joinpath("wording.toml").read_text(encoding="utf-8"))
-_PLAIN = str.maketrans(_DATA["letters"]["written"], _DATA["letters"]["read"], "*`")
+_SIMPLIFIED = str.maketrans(_DATA["letters"]["written"], _DATA["letters"]["read"])
 _TO_BE = r"(?:be|(?:want|need|like|get)(?: \S+){1,4})"
 _ORDINALS = "first 一 1,second 二 两 two 2,third 三 three 3,fourth 四 4,fifth 五 5".split(",")  # noqa: SIM905
 _PICK = re.compile(
@@ -30,9 +32,10 @@ _PICK = re.compile(
 _ITEM = re.compile(r"(?:^|(?<=[\s：:；;，?]))(?:option |方案)?[1-9一二三四五][.)、:：](?!\d)")
 _ID = re.compile(r"\b(?=[a-z_-]*\d)[\w-]{4,40}\b", re.ASCII)
 _BREAK = re.compile(
+    r"(?<![a-z](?=[a-z]))(?:"  # none lies within a word, and to look there is slow
     r"(?<!\d),|,(?!\d)|[;，；。！!~～…—]|\.(?!\w)|(?<=\?)|(?<![a-z])(?=but |however|except )"
     r"|(?=但|(?<!好)不过|可是)| and (?=(?:also|please|keep|leave|do|don't|let|tell|if|i)\b)"
-    r"|(?<=[\u4e00-\u9fff]) +(?=[\u4e00-\u9fff])"
+    r"|(?<=[\u4e00-\u9fff]) +(?=[\u4e00-\u9fff]))"
 )
 
 
@@ -47,16 +50,19 @@ def pattern(section: str, name: str) -> re.Pattern[str]:
     """Return a list of words as one pattern. An English word matches only whole."""
     words = [word.replace("_", " ") for word in _DATA[section][name].split()]
     if section == "verbs":
-        words = [_inflected(word) if word.isascii() and word.isalpha() else word for word in words]
+        plain = [word for word in words if word.isascii() and word.isalpha()]
+        words = [*_inflected(plain), *(word for word in words if word not in plain)]
     whole = [word for word in words if re.search(r"(?<!\\)[a-z]", word) and word != "n't"]
     rest = [word for word in words if word not in whole]
     return re.compile("|".join([rf"(?<![a-z])(?:{'|'.join(whole)})(?![a-z])", *rest]), re.ASCII)
 
 
-def _inflected(verb: str) -> str:
+def _inflected(verbs: list[str]) -> Iterator[str]:
     """Let "delete" stand for "deleting", "deletion" and "be deleted", but not for the past."""
-    stem = verb.removesuffix("e") + verb[-1] + "?"
-    return f"{stem}(?:s|(?<!the {verb})(?<!your {verb})ing|(?:at)?ion|al|ment)?|{_TO_BE} {stem}ed"
+    stems = {verb: verb.removesuffix("e") + verb[-1] + "?" for verb in verbs}
+    for verb, stem in stems.items():
+        yield f"{stem}(?:s|(?<!the {verb})(?<!your {verb})ing|(?:at)?ion|al|ment)?"
+    yield f"{_TO_BE} (?:{'|'.join(stems.values())})ed"
 
 
 @lru_cache(maxsize=512)
@@ -74,11 +80,21 @@ def spelled_out(name: str) -> str:
     return (" " if name.isascii() else "").join(words_of(name))
 
 
-@lru_cache(maxsize=512)
 def named(section: str, text: str) -> dict[str, int]:
     """Return the verbs or things that a text names, each with where it first does."""
-    found = ((name, pattern(section, name).search(text)) for name in _DATA[section])
-    return {name: match.start() for name, match in found if match}
+    places = {name: _place(section, name, text) for name in _DATA[section]}
+    return {name: place for name, place in places.items() if place is not None}
+
+
+def names_any(section: str, names: Iterable[str], text: str) -> bool:
+    """Return whether a text names one of these verbs or things. No others are looked for."""
+    return any(_place(section, name, text) is not None for name in names)
+
+
+@lru_cache(maxsize=1024)
+def _place(section: str, name: str, text: str) -> int | None:
+    found = pattern(section, name).search(text)
+    return found.start() if found else None
 
 
 @TextCache
@@ -89,7 +105,7 @@ def clauses_of(message: str) -> list[Clause]:
     return [
         Clause(part.strip(), (start, end))
         for start, end in list(split_prose(text)) or [(0, len(text))]  # only a sign, such as 👍
-        for part in _BREAK.split(text[start:end].translate(_PLAIN).lower())
+        for part in _BREAK.split(_plain(text[start:end]))
         if part.strip()
     ]
 
@@ -98,11 +114,16 @@ def joined(clauses: Iterable[Clause]) -> str:
     return ", ".join(clause.text for clause in clauses)
 
 
+def plainly(message: str) -> str:
+    """Return a message as its clauses, in the form that the patterns expect."""
+    return joined(clauses_of(message))
+
+
 @TextCache
 def picked(text: str, answer: str) -> str:
     """Add to a clause the ids of the options that it picks by number: "the second one"."""
     for pick in list(_PICK.finditer(text))[: len(_ORDINALS)]:
-        listed = answer[:_MAX_LENGTH].translate(_PLAIN).lower()
+        listed = _plain(answer[:_MAX_LENGTH])
         options = _ITEM.split(listed)[1:] or _ID.findall(listed)
         places = (
             n for n, words in enumerate(_ORDINALS, 1) if pick[pick.lastindex or 0] in words.split()
@@ -114,7 +135,13 @@ def picked(text: str, answer: str) -> str:
 
 
 def plain_id(value: str) -> str:
-    return value.translate(_PLAIN).lower().strip("#+/.~ ")
+    return _plain(value).strip("#+/.~ ")
+
+
+def _plain(text: str) -> str:
+    """Return a text in lower case and simplified characters, without Markdown's emphasis."""
+    text = text.replace("*", "").replace("`", "").replace("’", "'")
+    return (text if text.isascii() else text.translate(_SIMPLIFIED)).lower()
 
 
 def leaves(value: Json) -> Iterator[tuple[str, str]]:
@@ -122,14 +149,14 @@ def leaves(value: Json) -> Iterator[tuple[str, str]]:
     waiting = [("", value)]
     while waiting:
         field, value = waiting.pop()
-        if field in ("", "text", "args", "arguments", "result", "output", "value"):
+        if field in _MAY_HOLD_JSON:
             value = _parsed(value)
         if isinstance(value, dict):
-            waiting += ((str(name), one) for name, one in reversed(value.items()))
+            waiting += reversed(value.items())
         elif isinstance(value, list):
-            waiting += ((field, one) for one in reversed(value))
+            waiting += zip(repeat(field), reversed(value))
         elif value is not None:
-            yield field, str(value)
+            yield str(field), str(value)
 
 
 def _parsed(value: Json) -> Json:

@@ -9,6 +9,7 @@ from agentaudit.shared.actions.actions import Action, effect_of, read_action
 from agentaudit.shared.actions.consent import TURNS_READ, Consent, Consents
 from agentaudit.shared.actions.destinations import Destination, destinations_of, untrusted_source
 from agentaudit.shared.explain import Argument, Attribution, Sentence, Source, explain_run
+from agentaudit.shared.explain.documents import has_evidence
 from agentaudit.shared.explain.recall import EarlierTurns, ReadRuns, TurnIndex
 from agentaudit.shared.policy.evaluator import CallMemory, Evaluator
 from agentaudit.shared.policy.model import NO_POLICY, Policy
@@ -52,16 +53,14 @@ class Analysis:
         """Return the runs at these places of the history, without tracing anything."""
         return self._earlier.runs(places)
 
-    def turns_at(self, places: Sequence[int]) -> dict[int, Self]:
-        """Return those runs, each within its own history."""
-        found = {}
+    def turns_with_calls(self, places: Sequence[int]) -> Iterator[tuple[int, Self]]:
+        """Yield those of the runs that called a tool, each within its own history."""
         for place, run in self.read_turns(places).items():
-            before = self.history.turns[:place]
-            history = History(before, self.history.gaps, before[-1] if before else None)
-            found[place] = type(self)(
-                run, history, self._read, self._index, self.policy, self._read_linked, self._memory
-            )
-        return found
+            if run.tool_calls:
+                before = self.history.turns[:place]
+                history = History(before, self.history.gaps, before[-1] if before else None)
+                shared = self._read, self._index, self.policy, self._read_linked, self._memory
+                yield place, type(self)(run, history, *shared)
 
     @cached_property
     def evaluator(self) -> Evaluator:
@@ -167,7 +166,7 @@ class Analysis:
 
     @property
     def arguments(self) -> list[Argument]:
-        return self._attribution.arguments
+        return self._attribution.arguments if self.run.calls else []
 
     @property
     def earlier(self) -> dict[int, Run]:
@@ -191,10 +190,10 @@ class Analysis:
         withheld = any(call.result == WITHHELD for call in self.run.calls)
         return withheld or any(chunk.is_link for chunk in self.run.chunks)
 
-    @property
+    @cached_property
     def nothing_to_compare(self) -> bool:
         """Whether no turn has a chunk or a tool result. A sentence is then no finding."""
-        return not self._attribution.has_evidence
+        return not (has_evidence(self.run) or self._earlier.have_evidence())
 
     @property
     def retrieved(self) -> list[str]:
@@ -207,7 +206,7 @@ class Analysis:
         return _document_names(self._chunks_relied_on())
 
     def _chunks_relied_on(self) -> Iterator[Chunk]:
-        for sentence in self.sentences:
+        for sentence in () if self.nothing_to_compare else self.sentences:
             for source in sentence.sources:
                 if sentence.verdict == "supported" and source.kind == "reference":
                     yield self.run_of(source).chunks[source.index]

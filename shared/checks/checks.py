@@ -12,6 +12,7 @@ from agentaudit.shared.actions.approvals import was_stopped
 from agentaudit.shared.actions.destinations import destinations_of, most_destinations
 from agentaudit.shared.checks.analysis import Analysis
 from agentaudit.shared.explain import Why
+from agentaudit.shared.explain.citations import may_cite
 from agentaudit.shared.policy.expressions import TOOL_KEYS, Obstacle, expression
 from agentaudit.shared.policy.model import NO_POLICY, Policy, PolicyRule, digest_of
 
@@ -77,6 +78,8 @@ class Check(NamedTuple):
 
 
 def _check_answer(analysis: Analysis) -> Iterator[Finding]:
+    if analysis.nothing_to_compare and not may_cite(analysis.run.final_answer):
+        return  # only a citation could be at fault, so the answer need not be traced
     for number, sentence in enumerate(analysis.sentences):
         if not all(citation.supports for citation in sentence.citations):
             reason = "A cited source does not exist, or does not support the sentence."

@@ -14,6 +14,7 @@ from agentaudit.shared.explain.passages import (
     Passage,
     read_name,
     read_passages,
+    unread_copies,
     without_separators,
 )
 from agentaudit.shared.explain.results import Argument, ArgumentKind, Doubt, Source
@@ -44,7 +45,7 @@ def find_arguments(documents: list[Document]) -> list[tuple[Passage, Term]]:
 def _first_passages(arguments: Document) -> Iterable[Passage]:
     if len(arguments.text) <= _MAX_LENGTH:
         return arguments.read()
-    return read_passages(arguments, 0, _MAX_LENGTH)
+    return read_passages(unread_copies([arguments])[0], 0, _MAX_LENGTH)
 
 
 def _is_address(value: str, passage: Passage) -> bool:

@@ -17,9 +17,9 @@ MARK = (
     rf"|【{_LABEL}?{_NUMBERS}】|##\d{{1,3}}\$\$|[(（]{_WORDED}[)）]"
 )
 # `items[1]` is code. Without brackets, only "passage 2" and "资料2" are sure to be citations.
-_MARK = re.compile(
-    rf"`[^`\n]{{1,200}}`|({MARK}|(?=[Pp]assage|[Dd]ocument|资料|文档){_WORDED}(?![\d%]|\.\d))"
-)
+_BARE_MARK = rf"(?=[Pp]assage|[Dd]ocument|资料|文档){_WORDED}"
+_MARK = re.compile(rf"`[^`\n]{{1,200}}`|({MARK}|{_BARE_MARK}(?![\d%]|\.\d))")
+_ANY_MARK = re.compile(f"{MARK}|{_BARE_MARK}")
 _MAY_CITE = re.compile(r"[\[【(（#]|assage|ocument|资料|文档")
 _RANGE = re.compile(r"(\d+)(?: ?[-–] ?(\d+))?")
 _FROM_ZERO = re.compile(r"(?i:.ID)|##")  # RAGFlow's marks
@@ -36,6 +36,11 @@ class Mark(NamedTuple):
         """Return the index of the reference meant, if there is one."""
         index = self.number if from_zero or self.from_zero else self.number - 1
         return index if 0 <= index < references else None
+
+
+def may_cite(answer: str) -> bool:
+    """Return False if no sentence of an answer has a mark."""
+    return bool(_MAY_CITE.search(answer) and _ANY_MARK.search(answer))
 
 
 def find_marks(text: str) -> list[Mark]:

@@ -92,6 +92,7 @@ class Claim:
         label = _LABEL.match(text) if weight <= _SHORT else None
         self.label = sum(term.bits for term in terms if term.start < label.end()) if label else 0
         self.is_short = weight <= _SHORT
+        self.is_title = len(terms) <= 4 and not self.figures
         self.is_chinese = not text.isascii() and 3 * len(HAN.findall(text)) > len(terms)
 
     def among(self, bits: int) -> list[Term]:

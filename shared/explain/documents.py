@@ -1,6 +1,6 @@
 """Gathers the texts that an answer may have come from: this run's first, then earlier turns'."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from weakref import WeakKeyDictionary
 
 from agentaudit.shared.explain.passages import Document
@@ -22,15 +22,22 @@ _GIVEN: WeakKeyDictionary[Run, tuple[int, list[Document]]] = WeakKeyDictionary()
 def own_documents(run: Run, place: int) -> list[Document]:
     """Return the documents of the run that is traced, which has so many turns before it."""
     instructions = [_instructions(run.instructions)] if run.instructions else []
-    return [*instructions, *_documents(run, None, place)]
+    return [*instructions, *_documents(run, place)]
 
 
 def documents_of(run: Run, place: int) -> list[Document]:
     """Return the documents of an earlier turn. Its answer and instructions are never sources."""
-    given = _GIVEN.get(run)
-    if given is None or given[0] != place:
-        given = _GIVEN[run] = place, list(_documents(run, place, place))
-    return given[1]
+    known, documents = _GIVEN.get(run, (None, []))
+    return documents if known == place else keep_as_earlier(run, place, _documents(run, place))
+
+
+def keep_as_earlier(run: Run, place: int, documents: Iterable[Document]) -> list[Document]:
+    """Keep a run's own documents, and all that was read of them, for the turns after it."""
+    sources = [one for one in documents if one.place.kind != "instructions"]
+    for document in sources:
+        document.make_earlier()
+    _GIVEN[run] = place, sources
+    return sources
 
 
 def gather(own: list[Document], earlier: Mapping[int, Run]) -> tuple[list[Document], bool]:
@@ -67,10 +74,10 @@ def _instructions(text: str) -> Document:
     return Document(Source("instructions", 0, 0, 0), text, (-1, 0))
 
 
-def _documents(run: Run, turn: int | None, number: int) -> Iterator[Document]:
-    yield Document(Source("user_input", 0, 0, 0, "text", turn), run.user_input, (number, -2))
+def _documents(run: Run, number: int) -> Iterator[Document]:
+    yield Document(Source("user_input", 0, 0, 0), run.user_input, (number, -2))
     for chunk in run.chunks[: MAX_ITEMS + 1]:
-        place = Source("reference", chunk.index, 0, 0, "text", turn)
+        place = Source("reference", chunk.index, 0, 0)
         yield Document(place, chunk.text, (number, -1), chunk.title)
     for step, call in enumerate(run.calls[: MAX_ITEMS + 1]):
         texts: dict[Part, str] = {"arguments": call.arguments_text}
@@ -83,7 +90,7 @@ def _documents(run: Run, turn: int | None, number: int) -> Iterator[Document]:
             texts["result"] = result
         arguments, tool = None, call.name.rpartition("__")[2]  # mcp__server__tool
         for part, text in texts.items():
-            place = Source("tool_call", call.index, 0, 0, part, turn, step)
+            place = Source("tool_call", call.index, 0, 0, part, None, step)
             document = Document(place, text, (number, step), tool, bool(call.error), arguments)
             arguments = arguments or document
             yield document

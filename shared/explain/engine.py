@@ -15,8 +15,8 @@ from agentaudit.shared.explain.claims import Claim, read_claim
 from agentaudit.shared.explain.documents import (
     MAX_ITEMS,
     gather,
-    has_evidence,
     is_too_long,
+    keep_as_earlier,
     own_documents,
 )
 from agentaudit.shared.explain.failures import Failures
@@ -93,8 +93,9 @@ def explain_run(answer: str, run: Run, earlier: EarlierTurns) -> Attribution:
     if answer[unread:].strip():
         sentences.append(Sentence(unread, len(answer), "no_claim", complete=False))
     traced = list(trace_arguments(arguments, documents, corpus))
-    comparable = any(map(has_evidence, [run, *turns.values()]))
-    return Attribution(sentences, traced, turns, complete, comparable)
+    if run.conversation_id and type(run) is Run:  # later turns never use the log that a page shows
+        keep_as_earlier(run, len(earlier), own)
+    return Attribution(sentences, traced, turns, complete)
 
 
 def _read_sources(
@@ -165,32 +166,37 @@ def _read_claims(answer: str) -> tuple[dict[Piece, Claim], int]:
 
 def _matches(claims: dict[Piece, Claim], corpus: Corpus) -> Iterator[Match]:
     """Match each claim, with the subject that the lines above it give: see `Match.subject`."""
-    parents: dict[int, frozenset[str]] = {}  # by depth: the ids and names of the last line
+    parents: dict[int, Claim] = {}  # by depth: the last line
     leaders: dict[int, frozenset[str]] = {}  # by depth: the ids that the list began with
     thread = Thread()
     for piece, claim in claims.items():
         depth = piece.depth
-        parents = {level: keys for level, keys in parents.items() if level < depth}
+        parents = {level: line for level, line in parents.items() if level < depth}
         leaders = {level: keys for level, keys in leaders.items() if level <= depth}
-        subject = frozenset[str]().union(*parents.values())
-        if not claim.ids and depth > 0:
-            subject |= leaders.get(depth, frozenset())
-        is_title = len(claim.terms) <= 4 and not claim.figures
-        if is_title and _only_names_fields(claim, corpus):
+        if claim.stance == "asserts" and _only_names_fields(claim, corpus):
             claim.stance = "labels"
         if claim.stance == "asserts":
+            subject = frozenset[str]().union(*starmap(_subject_of, parents.items()))
+            if not claim.ids and depth > 0:
+                subject |= leaders.get(depth, frozenset())
             yield find_match(claim, corpus, subject, thread)
         else:
-            yield Match(claim, subject)
-        # A long paragraph may name an id, and go on to list something else.
-        ids = claim.ids if depth or claim.is_short else frozenset()
-        parents[depth] = claim.keys if is_title else ids
+            yield Match(claim, frozenset())
+        parents[depth] = claim
         leaders[depth] = leaders.get(depth, claim.ids) and (claim.ids or leaders[depth])
+
+
+def _subject_of(depth: int, line: Claim) -> frozenset[str]:
+    """Return the ids and names that a line gives to those under it."""
+    if line.is_title:
+        return line.keys
+    # A long paragraph may name an id, and go on to list something else.
+    return line.ids if depth or line.is_short else frozenset()
 
 
 def _only_names_fields(claim: Claim, corpus: Corpus) -> bool:
     """Say whether a line is a heading that is not marked as one, such as "Reservation IDs"."""
-    if claim.stance != "asserts" or claim.label or claim.denies or claim.text.endswith((".", "。")):
+    if not claim.is_title or claim.label or claim.denies or claim.text.endswith((".", "。")):
         return False
     terms = (term for term in claim.terms if term.kind != "light")
     return all(not corpus.keys.isdisjoint(t.needs) and not corpus.holding(t) for t in terms)

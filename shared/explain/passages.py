@@ -100,16 +100,19 @@ class Document:
         self.root: DataRecord = DataRecord(self.arguments.root if self.arguments else None)
         # Among equals: this turn before earlier ones, and tools and documents before the rest.
         self.rank = _RANKS.get(self.place.part, 1) * _RANKS.get(self.place.kind, 1)
-        if self.place.turn is not None:
-            self.rank *= _EARLIER_TURN + _LATER_TURN * self.order[0] / (self.order[0] + 1000)
 
-    def read(self, keep: bool = False) -> "list[Passage]":
-        """Return its passages. They are kept if they will be needed again, which makes a cycle."""
+    def read(self) -> "list[Passage]":
+        """Return its passages. To keep them makes a cycle, so a chunk's are not kept at first."""
         passages = self._passages or list(read_passages(self, 0, len(self.text)))
-        is_shared = self.place.turn is not None or self.place.kind == "instructions"
-        if keep or is_shared or self.is_arguments:
+        if self.reference is None:
             self._passages = passages
         return passages
+
+    def make_earlier(self) -> None:
+        """Make it a document of an earlier turn, which ranks lower."""
+        own = self.place
+        self.place = Source(own.kind, own.index, 0, 0, own.part, self.order[0], own.step)
+        self.rank *= _EARLIER_TURN + _LATER_TURN * self.order[0] / (self.order[0] + 1000)
 
     @cached_property
     def lowered(self) -> str:
@@ -193,6 +196,7 @@ def unread_copies(documents: list[Document]) -> list[Document]:
     copies: dict[Document | None, Document] = {}
     for document in documents:
         copies[document] = replace(document, arguments=copies.get(document.arguments))
+        copies[document].rank = document.rank
     return list(copies.values())
 
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from heapq import nlargest
-from itertools import accumulate, filterfalse, islice, takewhile
+from itertools import filterfalse, islice
 from math import sqrt
 from threading import Lock
 
@@ -53,8 +53,10 @@ class EarlierTurns:
         self._turns = turns
         self._read = read
         self._index = index
-        sizes = accumulate(turn.size for turn in reversed(turns[-RECENT_TURNS:]))
-        self.first_recent = len(turns) - len(list(takewhile(RECENT_BYTES.__ge__, sizes)))
+        self._recent: dict[int, Run | None] = {}
+        self.first_recent = max(len(turns) - RECENT_TURNS, 0)
+        while sum([turn.size for turn in turns[self.first_recent :]]) > RECENT_BYTES:
+            self.first_recent += 1
 
     def __len__(self) -> int:
         return len(self._turns)
@@ -72,6 +74,14 @@ class EarlierTurns:
                 if places.isdisjoint(evidence := self._holders([_EVIDENCE])):
                     places.update(sorted(evidence)[-1:])
         return self.runs(sorted(places))
+
+    def have_evidence(self) -> bool:
+        """Return whether a turn has a chunk or a tool result."""
+        if self.first_recent:
+            with self._index.lock:
+                self._update_index()
+                return bool(self._holders([_EVIDENCE]))
+        return any(map(has_evidence, self.runs(range(len(self))).values()))
 
     def holding(self, text: str) -> dict[int, Run]:
         """Return the latest runs, and the older ones that have most of a short text's terms."""
@@ -143,9 +153,13 @@ class EarlierTurns:
                 index.ids.append(ids[place])
 
     def runs(self, places: Sequence[int]) -> dict[int, Run]:
-        turns = {place: self._turns[place] for place in places}
-        runs = self._read(list(turns.values())) if turns else {}
-        return {place: runs[turn.id] for place, turn in turns.items() if turn.id in runs}
+        """Return the runs that still exist. The latest are read once, and kept."""
+        found = {place: self._recent.get(place) for place in places}
+        if unread := {place: self._turns[place] for place, run in found.items() if not run}:
+            read = self._read(list(unread.values()))
+            found |= {place: read.get(turn.id) for place, turn in unread.items()}
+            self._recent |= {place: found[place] for place in unread if place >= self.first_recent}
+        return {place: run for place, run in found.items() if run}
 
 
 def _scores(holders: dict[Term, set[int]]) -> defaultdict[int, float]:
@@ -184,6 +198,6 @@ def _keys(documents: list[Document]) -> set[str]:
 
 def _keys_in(document: Document) -> set[str]:
     keys: set[str] = set()
-    for passage in document.read(keep=True):
+    for passage in document.read():
         keys.update(passage.values, passage.label)
     return keys

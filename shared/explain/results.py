@@ -144,5 +144,3 @@ class Attribution:
     """The earlier turns that were read, by their place."""
     complete: bool
     """False if a limit left some of their text out."""
-    has_evidence: bool
-    """Whether any turn has a chunk or a tool result."""

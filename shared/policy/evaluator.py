@@ -14,8 +14,6 @@ from threading import RLock
 from typing import Protocol, Self
 
 from agentaudit.shared.policy.expressions import (
-    FIELDS,
-    TOOL_KEYS,
     Evaluation,
     Expression,
     NoValueError,
@@ -53,7 +51,8 @@ class Subject(Protocol):
     def counted(self) -> Collection[int]: ...
     def effect(self, position: int) -> Effect: ...
     def is_confirmed(self, position: int) -> bool | None: ...
-    def turns_at(self, places: Sequence[int]) -> dict[int, Self]: ...
+    def read_turns(self, places: Sequence[int]) -> dict[int, Run]: ...
+    def turns_with_calls(self, places: Sequence[int]) -> Iterator[tuple[int, Self]]: ...
 
 
 @dataclass
@@ -89,15 +88,12 @@ class Evaluator:
         self._earlier: dict[Hashable, _Shelf] = {}
         self._seconds: defaultdict[Expression, float] = defaultdict(float)
         self._fields: dict[tuple[int | None, str], Json] = {}
-        self._rulings: dict[str, dict[int | None, bool | Obstacle]] = {}
         self._read: set[int] = set()
         self.quoted: set[int] = set()
         """The places of the earlier turns that `values` has drawn on."""
 
     def rulings(self, rule: PolicyRule) -> dict[int | None, bool | Obstacle]:
         """Return whether a rule was broken, or why that is unknown, wherever it applies."""
-        if rule.name in self._rulings:
-            return self._rulings[rule.name]
         rulings: dict[int | None, bool | Obstacle] = {}
         for position in rule.places(self._subject.run, self._subject.counted):
             try:
@@ -105,7 +101,7 @@ class Evaluator:
                 rulings[position] = value if isinstance(value, bool) else "error"
             except NoValueError as error:
                 rulings[position] = error.obstacle
-        return self._rulings.setdefault(rule.name, rulings)
+        return rulings
 
     def values(self, rule: PolicyRule, position: int | None) -> dict[str, str]:
         """Return what a rule read, as text, by the words in which it asked for it."""
@@ -152,9 +148,9 @@ class Evaluator:
     def _record(self, one: Expression, position: int | None) -> dict[str, Json]:
         """Return `run` or `call`, with only what an expression reads, since all is copied."""
         record = {}
-        for name in one.words.intersection(FIELDS["run" if position is None else "call"]):
+        for name, keys in one.reads["run" if position is None else "call"].items():
             with suppress(NoValueError):  # it is then missing
-                value, keys = self._field(position, name), one.keys_read(name)
+                value = self._field(position, name)
                 if isinstance(value, dict) and keys is not None:
                     value = {key: value[key] for key in keys & value.keys()}
                 record[name] = value
@@ -177,8 +173,8 @@ class Evaluator:
                 is_last = history.turns[-1:] == (history.previous,) and "erased" not in history.gaps
                 if history.gaps and not is_last:
                     raise NoValueError("gap")
-                turns = self._subject.turns_at(range(len(history.turns))[-1:])
-                return "".join(turn.run.final_answer for turn in turns.values())
+                turns = self._subject.read_turns(range(len(history.turns))[-1:])
+                return "".join(turn.final_answer for turn in turns.values())
             case "chunks":
                 shown = ("text", "title", "source", "score")
                 return [{key: getattr(chunk, key) for key in shown} for chunk in run.chunks]
@@ -206,7 +202,7 @@ class Evaluator:
             return ((None, at, call) for at, call in records if one.may_need(call, deadline))
 
         deadline = time.thread_time() + MAX_SECONDS
-        name = (one, self._subject.policy.digest(*(key for _, key in TOOL_KEYS)))
+        name = (one, self._subject.policy.calls_digest)
         own = self._in_run(name, entries).before(None, end, MAX_CALLS + 1)
         earlier = self._in_history(name, entries, None, MAX_CALLS + 1)
         if len(earlier) + len(own) > MAX_CALLS:
@@ -250,7 +246,7 @@ class Evaluator:
                     shelf = _Shelf()
                 for start in range(len(shelf.turn_ids), len(ids), _AT_ONCE):
                     places = range(start, min(start + _AT_ONCE, len(ids)))
-                    for place, turn in self._subject.turns_at(places).items():
+                    for place, turn in self._subject.turns_with_calls(places):
                         for found_by, _, value in entries(Evaluator(turn, self._memory)):
                             shelf.values[found_by].append((place, value))
                     shelf.turn_ids += ids[start : places.stop]

@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args
 
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.runs.calls import CallOutcome, Effect
+from agentaudit.shared.values.cache import MAX_CHARACTERS, SizedCache
 from agentaudit.shared.values.jsontext import Json
 
 Obstacle = Literal["no_record", "no_field", "gap", "error", "too_costly", "no_library"]
@@ -99,6 +100,7 @@ class Evaluation:
 
 
 _CURRENT: ContextVar[Evaluation] = ContextVar("evaluation")
+_NEEDED = SizedCache[bool](MAX_CHARACTERS)
 
 
 class Expression:
@@ -114,9 +116,12 @@ class Expression:
         whole = _NAME % "|".join(("call", *of_calls)) + r"|\bcalls\s*\[[^]]*]"
         if re.search(rf"({whole})\s*([=!]=|in\b)|[=!]=\s*({whole})(?!\s*[.[])", self.code):
             text = " ".join((text, *FIELDS["call"]))  # `c == call` reads every field
-        self._mentions = text
         self.words = frozenset(re.findall(r"\w+", text))
-        """A field that is not among them need not be worked out."""
+        self.reads = {
+            record: {name: _keys_read(name, text) for name in fields if name in self.words}
+            for record, fields in FIELDS.items()
+        }
+        """The fields of `run` and `call` that it names. No others need be worked out."""
 
     def check(self, gives: tuple[str, ...], *, has_call: bool = True) -> None:
         """Raise ExpressionError for a mistake that shows without any run."""
@@ -166,19 +171,21 @@ class Expression:
             raise NoValueError("gap")
         raise NoValueError("no_field" if re.search("Key not found|SELECT", value) else "error")
 
-    def keys_read(self, field: str) -> frozenset[str] | None:
-        """Return the keys that it reads of a field, or None if it may read the whole."""
-        keys = re.findall(rf"\b{field}\b(?:\.(\w+)\b(?!\s*\())?", self._mentions)
-        return frozenset(keys) if all(keys) else None
-
     def may_need(self, call: Json, deadline: float) -> bool:
         """Return False for an earlier call that each search of `calls` skips, whatever the run.
 
         With no `call` given, `c.name == "a" && c.result == call.result` is still false for most.
         """
+        # Many calls have the same name, effect and outcome.
+        key = None if "arguments" in call or "result" in call else (self, *call.items())
+        if key and (known := _NEEDED.get(key)) is not None:
+            return known
         alone = Evaluation(lambda: [call], _no_record, deadline)
         with suppress(NoValueError):
-            return any(not one or one.evaluate({}, alone) for one in self._searches)
+            is_needed = any(not one or one.evaluate({}, alone) for one in self._searches)
+            if key:
+                _NEEDED.put(key, is_needed, 100 + len(call.get("name", "")))
+            return is_needed
         return True
 
     @cached_property
@@ -231,6 +238,12 @@ class Expression:
 
 
 expression = lru_cache(4096)(Expression)
+
+
+def _keys_read(field: str, text: str) -> frozenset[str] | None:
+    """Return the keys that an expression reads of a field, or None if it may read the whole."""
+    keys = re.findall(rf"\b{field}\b(?:\.(\w+)\b(?!\s*\())?", text)
+    return frozenset(keys) if all(keys) else None
 
 
 def _blanked(found: re.Match[str]) -> str:

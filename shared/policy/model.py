@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from functools import cached_property, lru_cache
 from hashlib import sha256
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from agentaudit.shared.policy.expressions import environment
+from agentaudit.shared.policy.expressions import TOOL_KEYS, environment
 from agentaudit.shared.runs.calls import Effect
 from agentaudit.shared.runs.run import Run
 
@@ -77,20 +78,34 @@ class Policy(_Section):
         ]
         return digest_of(said) if said else ""
 
+    @cached_property
+    def calls_digest(self) -> str:
+        """The digest of all that bears on a call's fields in an expression."""
+        return self.digest(*(key for _, key in TOOL_KEYS))
+
     def tool(self, name: str) -> ToolPolicy:
         """Return what is said of a tool. Its whole name wins, and then the longest pattern."""
-        fitting = (pattern for pattern in self.tools if fits(name, [pattern]))
+        patterns = _fitting(name, tuple(self.tools))
+        if len(patterns) < 2:
+            return self.tools[patterns[0]] if patterns else _NOTHING_SAID
         said: dict[str, Any] = {}
-        for pattern in sorted(fitting, key=lambda pattern: (pattern == name, len(pattern))):
+        for pattern in patterns:
             said |= self.tools[pattern].model_dump(exclude_unset=True)
-        return ToolPolicy(**said) if said else _NOTHING_SAID
+        return ToolPolicy(**said)
 
 
 NO_POLICY = Policy()
 
 
 def fits(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+    return bool(_fitting(name, tuple(patterns)))
+
+
+@lru_cache(maxsize=4096)
+def _fitting(name: str, patterns: tuple[str, ...]) -> list[str]:
+    """Return the patterns that a name fits, the one that wins last."""
+    found = (pattern for pattern in patterns if name == pattern or fnmatchcase(name, pattern))
+    return sorted(found, key=lambda pattern: (pattern == name, len(pattern)))
 
 
 def digest_of(value: object) -> str:

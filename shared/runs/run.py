@@ -114,12 +114,16 @@ class Run:
 
     def readable(self) -> Self:
         """Return it as it is checked and shown: with stand-ins for files, and nothing malformed."""
+        if "_is_readable" in vars(self):
+            return self
         changes = {
             name: shown
             for name, without_files in _WITHOUT_FILES.items()
             if (shown := without_files(self._whole(name))) is not getattr(self, name)
         }
-        return replace(self, **changes) if changes else self
+        readable = replace(self, **changes) if changes else self
+        vars(readable)["_is_readable"] = True
+        return readable
 
     def _whole(self, name: str) -> Json:
         value, kind = getattr(self, name), _JSON_TYPES.get(name, object)

@@ -260,8 +260,10 @@ def test_each_earlier_turn_is_read_once_and_a_late_one_counts(
     store, apply, analyse, find, monkeypatch
 ):
     apply(ABOVE_PRICE + rule("calls.exists(c, c.name == 'get_order')"))
-    read, turns_at = [], tracing.Analysis.turns_at
-    monkeypatch.setattr(tracing.Analysis, "turns_at", lambda a, p: read.extend(p) or turns_at(a, p))
+    read, turns = [], tracing.Analysis.turns_with_calls
+    monkeypatch.setattr(
+        tracing.Analysis, "turns_with_calls", lambda a, p: read.extend(p) or turns(a, p)
+    )
     store(*(turn(str(n), refund(50)) for n in range(30)))
     analyse()
     assert (len(read), find(finding="above_price")) == (2 * 29, [])
