@@ -1,5 +1,6 @@
 """Reads files and folders into events. It needs no server."""
 
+import glob
 import os
 import sys
 from collections import defaultdict
@@ -26,6 +27,7 @@ Results = Iterable[EventAtLine | Refusal]
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _NO_RUNS_IN = {".git", "node_modules", "tool-results"}  # the last holds Claude Code's long outputs
 _MAX_NAMED = 10
+_STILL_WRITTEN = "its last line is unfinished. If it is still being written, send it again later."
 
 
 class PathReader:
@@ -41,7 +43,7 @@ class PathReader:
         self._intake = Intake(settings, options.redactor)
         self._notes: list[str] = []
         self._skipped: list[str] = []
-        self._transcripts: list[Path] = []
+        self._transcripts: dict[Path, str] = {}  # with a sub-agent's pattern for its parent's file
         self._kin: dict[Path | str, Path | str] = {}
         self._has_several = False
 
@@ -59,17 +61,11 @@ class PathReader:
         for file in sorted(self._transcripts, key=os.path.getmtime):  # a fork follows its original
             families[self._eldest(file)].append(file)
         for family in families.values():
-            session = _session_file(family[0])
-            if all(_session_file(file) != file for file in family) and session.is_file():
-                cause = f"a sub-agent's work is part of a turn; send {clean(str(session))}"
+            if parent := self._parent_left_out(family):
+                cause = f"a sub-agent's work is part of a turn; send it with {clean(parent)}"
                 yield clean(str(family[0])), cause
-                continue
-            threads: list[AgentThread] = []
-            for file in family:
-                with file.open("rb") as stream:
-                    reader = FileReader(stream, self._settings, self._options)
-                    yield from self._placed(file, reader.read_transcript(threads))
-            yield from self._turns(family[-1], threads)
+            else:
+                yield from self._read_family(self._opened(family))
 
     def notes(self) -> list[str]:
         """Say what the files proved to be, and which of a folder's were left out."""
@@ -111,13 +107,10 @@ class PathReader:
         assert reader.program
         self._notes.append(f"Read as {reader.program.NAME}'s transcripts.")
         if not file.is_file():
-            threads: list[AgentThread] = []
-            yield from self._placed(file, reader.read_transcript(threads))
-            yield from self._turns(file, threads)
+            yield from self._read_family([(file, reader)])
             return
-        self._transcripts.append(file)
-        session = str(_session_file(file).resolve())
-        for one in filter(None, [session, *reader.program.relatives(reader.head)]):
+        self._transcripts[file] = reader.program.parent_pattern(file.resolve(), reader.head)
+        for one in filter(None, reader.program.relatives(file.resolve(), reader.head)):
             self._kin[self._eldest(file)] = self._eldest(one)
 
     def _eldest(self, member: Path | str) -> Path | str:
@@ -126,7 +119,26 @@ class PathReader:
             self._kin[member], member = self._kin[above], above
         return member
 
-    def _turns(self, file: Path, threads: list[AgentThread]) -> Iterator[Found]:
+    def _parent_left_out(self, family: list[Path]) -> str:
+        """Return the file with which these sub-agents' work would count again, if there is one."""
+        patterns = [self._transcripts[file] for file in family]
+        found = (name for pattern in patterns for name in glob.iglob(pattern))  # noqa: PTH207
+        own = {str(file.resolve()) for file in family}
+        return next((name for name in found if name not in own), "") if all(patterns) else ""
+
+    def _opened(self, files: list[Path]) -> Iterator[tuple[Path, FileReader]]:
+        for file in files:
+            with file.open("rb") as stream:
+                yield file, FileReader(stream, self._settings, self._options)
+
+    def _read_family(self, readers: Iterable[tuple[Path, FileReader]]) -> Iterator[Found]:
+        threads: list[AgentThread] = []
+        for file, reader in readers:
+            own, refusals, is_unfinished = reader.read_transcript()
+            threads += own
+            yield from self._placed(file, refusals)
+            if is_unfinished:
+                self._notes.append(f"{clean(str(file))}: {_STILL_WRITTEN}")
         for turn in join_threads(threads):
             fields = turn.fields()
             fields["scenario_id"] = self._options.scenario or fields["scenario_id"]
@@ -142,17 +154,12 @@ class PathReader:
 def _files_at(path: Path) -> list[Path]:
     """Return a folder's files of data. A transcript has its sub-agents' in a folder of its name."""
     if path.is_dir():
-        files = (file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES)
         return sorted(
             file
-            for file in files
-            if file.is_file() and _NO_RUNS_IN.isdisjoint(file.relative_to(path).parts)
+            for file in path.rglob("*")
+            if file.name.lower().removesuffix(".zst").endswith(_SUFFIXES)
+            and file.is_file()
+            and _NO_RUNS_IN.isdisjoint(file.relative_to(path).parts)
         )
     helpers = path.parent / path.stem / "subagents"
     return [path, *_files_at(helpers)] if helpers.is_dir() else [path]
-
-
-def _session_file(file: Path) -> Path:
-    """Return the file itself or, for a sub-agent of Claude Code, where its parent's would be."""
-    folders = (folder for folder in file.parents if folder.name == "subagents")
-    return next((Path(f"{folder.parent}.jsonl") for folder in folders), file)

@@ -60,16 +60,18 @@ class FileReader:
         if not self._options.fields:
             self.program = reader_of(self.head)
 
-    def read_transcript(self, threads: list[AgentThread]) -> Iterator[Refusal]:
-        """Add the file's threads to these, and yield each line that is not JSON."""
-        lines = []
-        for line, value, _ in self._values:
-            if isinstance(value, dict):
-                lines.append(value)
-            elif isinstance(value, InvalidEventError):
-                yield Refusal(line, str(value))
-        if self.program:
-            threads += self.program.threads(lines)
+    def read_transcript(self) -> tuple[list[AgentThread], list[Refusal], bool]:
+        """Return its threads, its lines that are not JSON, and whether its last is unfinished."""
+        assert self.program
+        values = list(self._values)
+        is_unfinished = self._text.ends_within_line and not isinstance(values[-1].value, dict)
+        refusals = [
+            Refusal(line, str(value))
+            for line, value, _ in (values[:-1] if is_unfinished else values)
+            if isinstance(value, InvalidEventError)
+        ]
+        lines = [one.value for one in values if isinstance(one.value, dict)]
+        return self.program.threads(lines), refusals, is_unfinished
 
     def read(self) -> Iterator[EventAtLine | Refusal]:
         """Yield each event, and each bad record. A file with no run is refused just once."""

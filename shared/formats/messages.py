@@ -95,7 +95,9 @@ _STOPS = by_word(
     " prohibited_content blocklist recitation spii sensitive refusal model_armor image_safety"
     " image_prohibited_content image_recitation",
     failed="length max_tokens max_output_tokens model_length model_context_window_exceeded error"
-    " malformed_function_call unexpected_tool_call malformed_response no_image language",
+    " malformed_function_call unexpected_tool_call malformed_response no_image language"
+    " malformed_model_output malformed_tool_use server_timeout timeout max_messages"
+    " reasoning_deadline_exceeded",
     paused="pause_turn",
 )
 _AGENT = Aliases("agent name")

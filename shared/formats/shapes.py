@@ -31,7 +31,7 @@ def _fits(result: Any, shape: Shape) -> bool:
                 break
         else:
             return False
-    return not all_values(result, shape.get("lacks", ""))
+    return not ("lacks" in shape and all_values(result, shape["lacks"]))
 
 
 @cache
@@ -58,7 +58,7 @@ def _follow(value: Any, path: str) -> Any:
         if key == "*":
             rest = ".".join(keys[position + 1 :])
             return [found for item in as_list(value) for found in as_list(_follow(item, rest))]
-        value = get_member(value, key)
+        value = value.get(key.removesuffix("()")) if type(value) is dict else get_member(value, key)
         if value is None:
             return None
     if expected and not (isinstance(value, str | int) and str(value) == expected):
@@ -91,7 +91,7 @@ def public_members(result: Any) -> dict[str, Any]:
 def get_member(value: Any, key: str) -> Any:
     """Return a key, an item or an attribute. An object's own code runs only for `name()`."""
     name = key.removesuffix("()")
-    if type(value) is dict or isinstance(value, Mapping):
+    if isinstance(value, Mapping):
         return value.get(name)
     if isinstance(value, list | tuple) and key.lstrip("-").isdigit():
         return value[int(key)] if -len(value) <= int(key) < len(value) else None

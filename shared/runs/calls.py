@@ -49,8 +49,9 @@ _OFFSET_MS = Aliases("offset_ms start_ms")
 _MILLISECONDS = Aliases("duration_ms latency_ms elapsed_ms durationMs")
 _SECONDS = Aliases("elapsed_time elapsed duration_s duration_seconds time_cost")
 _SUB_AGENT = Aliases("sub_agent")
-_READ_ONLY = Aliases("annotations.readOnlyHint")  # as MCP declares it
-_DESTRUCTIVE = Aliases("annotations.destructiveHint")
+# As MCP declares them, and as its Python SDK's objects name them.
+_READ_ONLY = Aliases("annotations.readOnlyHint annotations.read_only_hint")
+_DESTRUCTIVE = Aliases("annotations.destructiveHint annotations.destructive_hint")
 _FAILED_KINDS = ("tool-error", "error-text", "error-json")
 # Where the providers' built-in tools, such as `file_search_call`, keep theirs.
 _BUILT_IN_ARGUMENTS = Aliases("queries action code")

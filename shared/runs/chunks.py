@@ -38,6 +38,7 @@ _SCORE = Aliases(
 _LINK_KEYS = _INNER.keys.union(
     ("url", "uri", "title", "domain", "filename", "file_id", "page_age", "encrypted_content"),
     ("type", "index", "start_index", "end_index", "id", "sourceId", "sourceType"),
+    ("date", "last_updated"),
 )
 
 

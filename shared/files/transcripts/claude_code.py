@@ -1,8 +1,10 @@
 """Claude Code's session files: a line for each prompt, block of a reply, result and notice."""
 
+import glob
 import re
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 from agentaudit.shared.files.names import Fields
 from agentaudit.shared.formats.items import Ending
@@ -23,10 +25,17 @@ _COMMAND = re.compile(r"<command-(?:name|args)>(.*?)(?:</command-|\Z)", re.DOTAL
 _DELEGATING = ("Task", "Agent")
 
 
-def relatives(head: list[Fields]) -> list[str]:
+def relatives(file: Path, head: list[Fields]) -> list[str]:
     """Return what a file shares with its sub-agents' files, and with copies of its session."""
     prompts = [line for line in head if line.get("type") == "user"]
-    return [label(line, "sessionId") for line in head] + [label(p, "uuid") for p in prompts[:1]]
+    ids = [label(line, "sessionId") for line in head] + [label(p, "uuid") for p in prompts[:1]]
+    return [parent_pattern(file, head) or glob.escape(str(file)), *ids]
+
+
+def parent_pattern(file: Path, head: list[Fields]) -> str:
+    """Return a glob pattern for the file of a sub-agent's parent. Empty for any other file."""
+    folders = (folder for folder in file.parents if folder.name == "subagents")
+    return next((glob.escape(f"{folder.parent}.jsonl") for folder in folders), "")
 
 
 def threads(lines: list[Fields]) -> list[AgentThread]:

@@ -1,7 +1,9 @@
 """Codex's rollout files: the items of OpenAI's Responses, among the program's own events."""
 
+import glob
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from agentaudit.shared.files.names import Fields
 from agentaudit.shared.formats.items import Ending
@@ -25,16 +27,26 @@ _NOT_RUN = re.compile(r"[\w/ ]{0,40}\b(?:failed|aborted|rejected)(?::| by | in |
 _WORK = {
     **dict.fromkeys(("exec_command_end", "CommandExecution"), ("exec_command", "command cwd")),
     **dict.fromkeys(("patch_apply_end", "FileChange"), ("apply_patch", "changes")),
-    **dict.fromkeys(("mcp_tool_call_end", "McpToolCall"), ("", "invocation arguments")),
+    **dict.fromkeys(("mcp_tool_call_end", "McpToolCall"), ("", "")),
 }
+_MCP_ARGUMENTS = Aliases("invocation.arguments arguments")
+_MCP_RESULT = Aliases("result.Ok result")
 _COUNTS = Aliases("info.total_token_usage"), Aliases("info.last_token_usage")
 _TIMED_ID = re.compile(r"\w{8}-\w{4}-7")  # a UUID that sorts by time. Older versions only count
+_DAY = re.compile(r"/\d{4}/\d\d/\d\d$")  # a session's folder
 _PARENT = "parent_thread_id source.subagent.thread_spawn.parent_thread_id"
 
 
-def relatives(head: list[Fields]) -> list[str]:
+def relatives(file: Path, head: list[Fields]) -> list[str]:
     """Return what a file shares with its sub-agents' files, and with forks of its session."""
     return [label(head[0].get("payload"), names) for names in ("id", "forked_from_id", _PARENT)]
+
+
+def parent_pattern(file: Path, head: list[Fields]) -> str:
+    """Return a glob pattern for the file of a sub-agent's parent. Empty for any other file."""
+    parent = label(head[0].get("payload"), _PARENT)
+    folders = _DAY.sub("/*/*/*", glob.escape(file.parent.as_posix()))
+    return parent and f"{folders}/rollout-*-{glob.escape(parent)}.jsonl*"
 
 
 def threads(lines: list[Fields]) -> list[AgentThread]:
@@ -69,7 +81,7 @@ class _RolloutReader:
             task = self._task = label(payload, "turn_id")
             self._reply, self._asked_in, self._is_running = "", "", False
             self._is_copy = bool(thread.agent and _TIMED_ID.match(task)) and task < thread.id
-        elif kind in ("task_complete", "turn_aborted"):
+        elif kind in ("task_complete", "turn_complete", "turn_aborted"):
             self._task, self._is_running = "", False
         if kind == "token_count":
             self._count(payload)
@@ -80,8 +92,8 @@ class _RolloutReader:
             self._model = label(payload, "model") or self._model
         elif line.get("type") == "event_msg":
             self._read_event(kind, payload)
-        elif kind == "compacted":
-            thread.note(self._key(), label(payload, "message"))
+        elif kind in ("compacted", "inter_agent_communication"):
+            thread.note(self._key(), label(payload, "message content"))
         elif line.get("type") == "response_item" or payload is line:
             self._read_item(kind, payload)
 
@@ -95,8 +107,8 @@ class _RolloutReader:
         error = label(event, "error.message message" if kind == "error" else "error.message")
         if kind == "user_message":
             self._ask(label(event, "message"), kind)
-        elif kind == "entered_review_mode":
-            self._ask(f"/review {label(event, 'user_facing_hint')}", kind)
+        elif label(event, "item.type type") in ("entered_review_mode", "EnteredReviewMode"):
+            self._ask(f"/review {label(event, 'user_facing_hint item.user_facing_hint')}", kind)
         elif kind == "turn_aborted":
             thread.stop(self._key(), STOPPED)
         elif kind in ("error", "task_complete", "turn_complete") and error:
@@ -104,7 +116,9 @@ class _RolloutReader:
         elif kind in ("task_complete", "turn_complete"):
             thread.finish()
         elif label(event, "item.type type") in _WORK:
-            self._add_work(event["item"] if label(event, "item.type") else event)
+            work = event["item"] if label(event, "item.type") else event
+            if not thread.has_call(label(work, "call_id id")):
+                thread.call(_work(work))
 
     def _read_item(self, kind: str, item: Fields) -> None:
         thread, role = self.thread, label(item, "role")
@@ -164,14 +178,22 @@ class _RolloutReader:
             self.thread.reply(self._reply or self._key(), part, None)
         self._total, self._reply = total or self._total + usage, ""
 
-    def _add_work(self, event: Fields) -> None:
-        tool, names = _WORK[event["type"]]
-        call_id = label(event, "call_id id")
-        if not self.thread.has_call(call_id):
-            arguments = {name: event[name] for name in names.split() if name in event}
-            done = read_tool_call(event | {"output": label(event, "aggregated_output stdout")})
-            name = tool or label(event, "invocation.tool tool")
-            self.thread.call(replace(done, name=name, arguments=arguments, call_id=call_id))
+
+def _work(event: Fields) -> ToolCall:
+    """Read the event that ends a command, an edit or a call to an MCP server."""
+    tool, names = _WORK[event["type"]]
+    arguments = {name: event[name] for name in names.split() if name in event}
+    fields = event | {"output": label(event, "aggregated_output stdout")}
+    if not tool:
+        server = label(event, "invocation.server server")
+        tool = f"mcp__{server}__{label(event, 'invocation.tool tool')}"
+        arguments = _MCP_ARGUMENTS.first(event)
+        fields |= {"result": if_text(_MCP_RESULT.first(event)), "annotations": event}
+    done = read_tool_call(fields)
+    declined = "declined" if event.get("status") == "declined" else ""
+    error = label(event, "result.Err") or done.error or declined
+    call_id = label(event, "call_id id")
+    return replace(done, name=tool, arguments=arguments, error=error, call_id=call_id)
 
 
 def _result(item: Fields) -> ToolCall:

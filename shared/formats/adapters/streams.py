@@ -222,7 +222,8 @@ class _StreamedReply:
             "reasoning": "".join(lists["reasoning"]),
             "tool_calls": _join_calls(lists["calls"]) + lists["tool_calls"] + answered,
             "usage": self._usage if read_usage(self._usage) else {},
-            **{name: lists[name] for name in ("citations", "executed_tools", "extra")},
+            **{name: lists[name] for name in ("citations", "executed_tools")},
+            "extra": list({display(one): one for one in lists["extra"]}.values()),  # some repeat it
         }
         model, finish = (next(reversed(lists[name]), "") for name in ("model", "finish"))
         if not any(fields.values()) and not stop_status(finish):

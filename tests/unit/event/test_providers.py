@@ -45,6 +45,10 @@ def response(*output):
     return {"object": "response", "id": "r", "output": list(output)}
 
 
+def cohere(kind, **message):
+    return {"type": kind, "index": 0, "delta": {"message": message}}
+
+
 def calls(run):
     return [(call.name, call.arguments, call.outcome) for call in run.calls]
 
@@ -58,6 +62,7 @@ GROQ_DONE = GROQ_CALL | {"output": "1", "search_results": {"results": [PAGE | {"
 ROUTER_CITATION = {"type": "url_citation", "url_citation": PAGE | {"content": POLICY}}
 COHERE_CITATION = {"start": 0, "text": WRONG, "sources": [{"document": {"snippet": POLICY}}]}
 BEDROCK_CITED = {"content": [{"text": WRONG}], "citations": [{"sourceContent": [{"text": POLICY}]}]}
+PERPLEXITY = {"citations": [PAGE["url"]], "search_results": [PAGE | {"snippet": POLICY}]}
 SEARCH = {"type": "web_search_call", "id": "w", "status": "completed", "action": {"query": "r"}}
 CITED_FILE = {"type": "file_citation", "file_id": "f", "filename": "a.txt", "index": 3}
 
@@ -69,6 +74,12 @@ CITED_FILE = {"type": "file_citation", "file_id": "f", "filename": "a.txt", "ind
         [grounded({"retrievedContext": {"text": POLICY}}), gemini(finishReason="STOP")],
         completion(annotations=[ROUTER_CITATION]),
         [chunk(content=WRONG), chunk(annotations=[ROUTER_CITATION])],
+        completion() | PERPLEXITY,
+        [chunk(content=text) | PERPLEXITY for text in (WRONG[:9], WRONG[9:])],
+        [
+            cohere("content-delta", content={"text": WRONG}),
+            cohere("citation-start", citations=COHERE_CITATION),
+        ],
         completion(executed_tools=[GROQ_DONE]),
         {"message": {"role": "assistant", "content": WRONG, "citations": [COHERE_CITATION]}},
         {
@@ -96,6 +107,7 @@ def test_an_answer_is_checked_against_the_text_that_its_provider_found(read, rep
     "reply",
     [
         grounded({"web": {"uri": PAGE["url"], "title": "Returns"}}),
+        completion() | {"search_results": [PAGE | {"date": "2026-01-05"}]},
         response(SEARCH, said(WRONG, *({"start_index": n} | PAGE for n in range(2)))),
         [
             {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}},
@@ -251,6 +263,10 @@ def test_other_folded_text_is_the_answer(read):
         (gemini({"functionCall": {"name": "f"}}, finishReason="UNEXPECTED_TOOL_CALL"), "failed"),
         ({"role": "assistant", "content": [], "stop_reason": "refusal"}, "blocked"),
         ([{"type": "message_delta", "delta": {"stop_reason": "refusal"}}], "blocked"),
+        ({"role": "assistant", "content": [], "stop_reason": "server_timeout"}, "failed"),
+        (response() | {"incomplete_details": {"reason": "reasoning_deadline_exceeded"}}, "failed"),
+        ([{"messageStop": {"stopReason": "malformed_tool_use"}}], "failed"),
+        ([{"type": "message-end", "delta": {"finish_reason": "ERROR", "error": "down"}}], "failed"),
         ({"role": "assistant", "content": "Searching.", "stop_reason": "pause_turn"}, "paused"),
         ([chunk(content="Ye"), chunk() | {"error": {"message": "down"}}], "failed"),
     ],
@@ -277,3 +293,45 @@ def test_messages_that_end_with_the_question_are_a_turn_with_no_answer(read, res
 def test_a_state_that_may_hold_the_answer_is_still_unread(read):
     assert read({"messages": CHAT, "words": "Done."}, "Cancel it.").status == "unread"
     assert read({"messages": CHAT, "response": "Done."}, "Cancel it.").final_answer == "Done."
+
+
+def test_coheres_stream(read):
+    def call(call_id, *texts):
+        start = {"id": call_id, "type": "function", "function": {"name": "add", "arguments": ""}}
+        more = (cohere("tool-call-delta", tool_calls={"function": {"arguments": t}}) for t in texts)
+        return [cohere("tool-call-start", tool_calls=start), *more, {"type": "tool-call-end"}]
+
+    usage = {"tokens": {"input_tokens": 7, "output_tokens": 2}}
+    run = read(
+        [
+            cohere("message-start", role="assistant", content=[], tool_plan="") | {"id": "m"},
+            *(cohere("tool-plan-delta", tool_plan=text) for text in "Hm"),
+            *call("a", '{"n"', ": 1}"),
+            *call("b", '{"n": 2}'),
+            cohere("content-start", content={"type": "text", "text": ""}),
+            *(cohere("content-delta", content={"text": text}) for text in ("On", "e.")),
+            {"type": "content-end", "index": 0},
+            {"type": "message-end", "delta": {"finish_reason": "COMPLETE", "usage": usage}},
+        ]
+    )
+    assert (run.final_answer, reasoning(run), run.tokens.total) == ("One.", "Hm", 9)
+    assert calls(run) == [("add", {"n": 1}, "unknown"), ("add", {"n": 2}, "unknown")]
+
+
+def test_the_links_on_each_piece_of_perplexitys_stream_are_kept_once(read):
+    run = read([chunk(content=text) | {"citations": [PAGE["url"]]} for text in ("Ye", "s.")])
+    assert json.dumps(run.steps).count(PAGE["url"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("hints", "effect"),
+    [
+        ({"readOnlyHint": True, "destructiveHint": True}, "read"),
+        ({"read_only_hint": True, "destructive_hint": None}, "read"),
+        ({"read_only_hint": None, "destructive_hint": False}, "write"),
+        ({"title": "Look up"}, None),
+    ],
+)
+def test_mcp_declares_an_effect_in_either_spelling(read, hints, effect):
+    run = read({"tool_calls": [{"name": "get", "arguments": {}, "annotations": hints}]})
+    assert run.calls[0].effect == effect

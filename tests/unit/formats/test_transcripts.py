@@ -1,6 +1,7 @@
 """What `send --dry-run` makes of Claude Code's and Codex's files, and of folders."""
 
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,11 @@ from tests.transcripts import (
     uses,
     write,
 )
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 CODEX = [codex_header(), *codex_turn(1, "0101", "List the files.")]
 
@@ -193,7 +199,80 @@ def test_other_files_do_not_spoil_a_folder(tmp_path):
 def test_a_broken_line_is_reported_and_secrets_are_removed(tmp_path):
     key = fake_key()
     path = write(tmp_path / "s1.jsonl", [user(1, f"Use {key}"), reply(2, "m1", uses("t1", c=key))])
-    path.write_text(path.read_text() + '{"type": "us')
+    path.write_text(path.read_text() + '{"type": "us\n')
     sent = send(path)
     assert (sent.code, len(sent.runs)) == (1, 1) and "line 3" in sent.said
     assert key not in str(sent)
+
+
+@pytest.mark.parametrize("missing", [1, 2, 40, 200])
+def test_a_line_that_is_still_being_written_is_no_fault(tmp_path, missing):
+    path = write(tmp_path / "s1.jsonl", CLAUDE_TURN)
+    [whole] = send(path).runs
+    path.write_bytes(path.read_bytes()[:-missing])
+    for sent in (send(path), send("-", text=path.read_text())):
+        [run] = sent.runs
+        assert (sent.code, run.event_id) == (0, whole.event_id)  # so the rest can join it
+        assert run.status == ("interrupted" if missing > 1 else "success")
+        assert ("still being written" in sent.said) == (missing > 1)
+
+
+def test_a_sub_agent_of_codex_is_refused_while_its_parent_is_left_out(tmp_path):
+    parent = write(tmp_path / "2026/02/28/rollout-2026-02-28T23-00-00-0100.jsonl", CODEX)
+    lines = [codex_header("0150", parent_thread_id="0100"), *codex_turn(3, "0151", "Help.")]
+    helper = write(tmp_path / "2026/03/01/rollout-2026-03-01T09-00-03-0150.jsonl", lines)
+    alone = send(helper)
+    assert (alone.code, alone.runs) == (1, []) and parent.name in alone.said
+    assert totals(send(helper, parent).runs) == [("List the files.", 440, 2)]
+
+
+def test_a_session_that_codex_has_compressed_is_read(tmp_path):
+    plain = write(tmp_path / "a/rollout.jsonl", CODEX)
+    expected, packed = send(plain).runs, plain.with_suffix(".jsonl.zst")
+    packed.write_bytes(zstd.compress(plain.read_bytes()))
+    assert send(tmp_path).runs == expected  # both stand there while it is resumed
+    plain.unlink()
+    assert send(tmp_path).runs == expected
+    packed.write_bytes(packed.read_bytes()[:-9])
+    cut = send(packed)
+    assert cut.code == 1 and "damaged or cut short" in cut.said
+
+
+MCP_CALL = {"server": "shop", "tool": "refund", "arguments": {"order": "A1"}}
+MCP_TEXT = {"content": [{"type": "text", "text": "No such order."}]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "fails"),
+    [
+        ("mcp_tool_call_end", {"invocation": MCP_CALL, "result": {"Ok": MCP_TEXT}}, False),
+        ("mcp_tool_call_end", {"invocation": MCP_CALL, "result": {"Err": "No such order."}}, True),
+        (
+            "mcp_tool_call_end",
+            {"invocation": MCP_CALL, "result": {"Ok": MCP_TEXT | {"isError": True}}},
+            True,
+        ),
+        ("item_completed", {"item": MCP_CALL | {"type": "McpToolCall", "result": MCP_TEXT}}, False),
+    ],
+)
+def test_a_scripts_call_to_mcp_has_its_server_arguments_and_outcome(kind, fields, fails):
+    [run] = read([*CODEX[:10], codex(3, "event_msg", kind, **fields), *CODEX[10:]])
+    call = run.tool_calls[1]
+    assert (call["name"], call["arguments"]) == ("mcp__shop__refund", {"order": "A1"})
+    assert ("error" in call) == fails and "No such order." in str(call)
+
+
+def test_a_scripts_call_to_mcp_has_the_effect_that_its_server_declared():
+    item = MCP_CALL | {"type": "McpToolCall", "readOnlyHint": False}
+    [run] = read([*CODEX[:10], codex(3, "event_msg", "item_completed", item=item), *CODEX[10:]])
+    assert run.tool_calls[1]["effect"] == "write"
+
+
+def test_an_edit_that_the_person_declined_has_failed_and_agents_messages_are_kept():
+    edit = {"type": "FileChange", "id": "e", "changes": {"a.py": {}}, "status": "declined"}
+    more = [
+        codex(3, "event_msg", "item_completed", item=edit),
+        codex(3, "inter_agent_communication", content="Leave a.py alone."),
+    ]
+    [run] = read([*CODEX[:10], *more, *CODEX[10:]])
+    assert run.tool_calls[1]["error"] == "declined" and "Leave a.py alone." in str(run.steps)
