@@ -32,7 +32,7 @@ from agentaudit.shared.store.backlog import backlog, progress
 from agentaudit.shared.store.database import write_transaction
 from agentaudit.shared.store.queries.filters import cursor_at
 from agentaudit.shared.store.tables import position_of
-from agentaudit.worker.derived.analysis import digest_of
+from agentaudit.worker.derived.labels import digest_of
 from benchmarks.scale_data import (
     CHINESE,
     DAY,

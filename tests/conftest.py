@@ -199,12 +199,13 @@ def explained(engine):
 
 
 @pytest.fixture
-def work(engine, redis_server):
+def work(engine, redis_server, analyse):
     """Run a burst of the real worker, in this process."""
 
     def work():
         settings = Settings.load()
         BatchWorker(WorkerContext(settings, engine), open_redis(settings)).work(burst=True)
+        analyse()
 
     return work
 

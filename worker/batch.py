@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -32,7 +31,6 @@ from agentaudit.shared.queue.payloads import (
 from agentaudit.shared.runs.outcomes import Outcome
 from agentaudit.shared.store.database import cause_of, write_transaction
 from agentaudit.worker.context import WorkerContext
-from agentaudit.worker.parallel import Parallel
 from agentaudit.worker.records import write_accesses, write_evidence, write_notes
 from agentaudit.worker.tokens import write_sign_outs
 from agentaudit.worker.traces import live, settling, staging
@@ -86,8 +84,6 @@ HANDLERS: dict[type[Payload], Handler] = {
 
 
 class Prepared(NamedTuple):
-    """Only what writing needs of a job, since it may have to pass between processes."""
-
     kind: type[Payload]
     sender: Sender
     result: Any
@@ -137,29 +133,22 @@ def _describe_failure(context: WorkerContext, error: Exception) -> str:
 
 
 class BatchHandler:
-    def __init__(
-        self, context: WorkerContext, leases: Leases, parallel: Parallel | None = None
-    ) -> None:
+    def __init__(self, context: WorkerContext, leases: Leases) -> None:
         self._context = context
         self._leases = leases
-        self._parallel = parallel or Parallel(context, enabled=False)
 
     def handle(self, jobs: Sequence[ClaimedJob]) -> None:
         """Store each job or make it a dead letter. An outage raises, and leaves it leased."""
         self.store(self.prepare(jobs))
 
-    def prepare(
-        self, jobs: Sequence[ClaimedJob], earlier: Sequence[ReadyJob] = ()
-    ) -> list[ReadyJob]:
-        """Return the jobs that can be stored, and meanwhile store an earlier batch."""
+    def prepare(self, jobs: Sequence[ClaimedJob]) -> list[ReadyJob]:
+        """Return the jobs that can be stored."""
         for job in jobs:
             if job.crashes >= MAX_CRASHES:
                 self.dead_letter(job, f"A worker died {job.crashes} times while it held this job.")
         jobs = [job for job in jobs if job.crashes < MAX_CRASHES]
-        meanwhile = partial(self.store, earlier) if earlier else None
-        results = self._parallel.map(prepare_jobs, jobs, meanwhile)
         batch = []
-        for job, result in zip(jobs, results, strict=True):
+        for job, result in zip(jobs, prepare_jobs(self._context, jobs), strict=True):
             if isinstance(result, str):
                 self.dead_letter(job, result)
             else:

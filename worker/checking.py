@@ -10,8 +10,6 @@ from contextlib import closing
 from os import PathLike, fspath
 from typing import Any, get_args
 
-import sqlalchemy as sa
-
 from agentaudit.shared.checks.analysis import Analysis
 from agentaudit.shared.checks.checks import run_checks
 from agentaudit.shared.checks.policy_file import check_policy, read_policy
@@ -22,7 +20,8 @@ from agentaudit.shared.queue.jobs import BATCH_BYTES, BATCH_JOBS
 from agentaudit.shared.redaction.markers import is_pseudonym
 from agentaudit.shared.runs.conversation import GAP_KEY, Side
 from agentaudit.shared.runs.event import Event
-from agentaudit.shared.store.conversations import analysis_of
+from agentaudit.shared.runs.run import Run
+from agentaudit.shared.store.conversations import AnalysisReader
 from agentaudit.shared.store.database import open_in_memory
 from agentaudit.shared.store.tables import history_gaps
 from agentaudit.shared.system.settings import MIB, Settings
@@ -112,16 +111,17 @@ class Checker:
             for log_id, side in self._gaps.items():
                 connection.execute(history_gaps.insert().values(log_id=log_id, side=side))
             connection.commit()
+            reader = AnalysisReader(connection, self._policy)
             for log_id in self.sources:
-                self.report.append(self._check(connection, log_id))
+                self.report.append(self._check(reader, read_checked(connection, log_id)[1]))
                 count(1)
 
-    def _check(self, connection: sa.Connection, log_id: int) -> ReportedRun:
-        (place, given_id), (_, run) = self.sources[log_id], read_checked(connection, log_id)
+    def _check(self, reader: AnalysisReader, run: Run) -> ReportedRun:
+        place, given_id = self.sources[run.id]
         # A stored pseudonym depends on this database's key, and would match no receipt.
         event_id = given_id if is_pseudonym(run.event_id) else run.event_id
         try:
-            analysis = analysis_of(connection, run, self._policy)
+            analysis = reader.analysis_of(run)
             return report_run(analysis, run_checks(analysis), event_id, place)
         except Exception as error:  # its text may quote the run
             log.error("The checks of a run failed: %s", type(error).__name__)

@@ -32,7 +32,6 @@ from agentaudit.worker.batch import BatchHandler, raise_outage
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.migrations import migrate
-from agentaudit.worker.parallel import Parallel
 from agentaudit.worker.policies import require_library
 from agentaudit.worker.removal.retention import Retention
 from agentaudit.worker.restores import check_for_restore
@@ -42,37 +41,36 @@ log = logging.getLogger("agentaudit.worker")
 
 HEARTBEAT_SECONDS = 1
 IDLE_SECONDS = 0.5
-BUSY_SECONDS = 1  # how long full batches may keep the periodic tasks waiting
+GATHER_SECONDS = 0.05  # from one batch to the next, so that a trickle of runs shares its commits
 FIRST_PAUSE_SECONDS = 0.1
 MAX_PAUSE_SECONDS = 2
 
 
 class BatchWorker(SimpleWorker):
-    def __init__(self, context: WorkerContext, redis: Redis, *, parallel: bool = False) -> None:
+    def __init__(self, context: WorkerContext, redis: Redis, *chores: Callable[[], bool]) -> None:
+        """`chores` are done every few seconds, once the database is ready."""
         super().__init__(
             [QUEUE_NAME], connection=redis, serializer=JSONSerializer, prepare_for_work=False
         )
         self._heartbeat = Heartbeat(redis, self.name)
         self._context = context
         self._leases = Leases(context.settings, redis)
-        self._parallel = Parallel(context, enabled=parallel)
-        self._handler = BatchHandler(context, self._leases, self._parallel)
+        self._handler = BatchHandler(context, self._leases)
         self._traces = TraceScheduler(context, redis)
-        self._builder = Builder(
-            context.settings, context.engine, self._leases.any_waiting, self._parallel.map
-        )
+        self._builder = Builder(context.settings, context.engine)
         self._periodic = PeriodicTasks(
             {
                 self._traces.schedule_traces: 0.4,
                 Announcer(context, redis).announce: 5,
                 Retention(context, redis).apply: 5,
-                self._builder.build_some: 0,
-                self._parallel.stop_if_idle: 1,
+                **dict.fromkeys(chores, 2),
             }
         )
         self._held: Sequence[ClaimedJob] = ()
+        self._claim_at = 0.0
         self._migrated = False
         self._stopping = False
+        self._is_finished = False
         self._outage = ""
         self._pause = FIRST_PAUSE_SECONDS
 
@@ -80,6 +78,7 @@ class BatchWorker(SimpleWorker):
         """Work until `request_stop`, which lets the batch finish.
 
         A burst ends once no job waits or is leased, and raises SetupError at an outage.
+        Returns whether it ended by itself.
         """
         with suppress(sa.exc.SQLAlchemyError):  # before the first heartbeat says that it runs
             require_library(self._context)
@@ -87,16 +86,15 @@ class BatchWorker(SimpleWorker):
         heart = threading.Thread(target=self._keep_beating, args=(ended,), daemon=True)
         heart.start()
         try:
-            while not self._stopping:
+            while not (self._stopping or self._is_finished):
                 self._turn(burst)
         finally:
             ended.set()
-            self._parallel.stop()
             heart.join(HEARTBEAT_SECONDS)
             with suppress(RedisError, sa.exc.SQLAlchemyError):
                 self._heartbeat.unregister()
                 check_for_restore(self._context.engine, self.connection)  # bookmarks the last batch
-        return True
+        return not self._stopping
 
     def request_stop(self, signum: object = None, frame: object = None) -> None:
         self._stopping = True
@@ -120,10 +118,15 @@ class BatchWorker(SimpleWorker):
         if not self._migrated:
             migrate(self._context.engine)
             require_library(self._context)
+            self._builder.start_rebuilds()  # before the first log, which then waits as a new one
             self._migrated = True
         check_for_restore(self._context.engine, self.connection)
+        time.sleep(max(0, self._claim_at - time.monotonic()))
         self._held = jobs = self._leases.claim()
-        self._store(jobs)
+        is_trickle = 0 < len(jobs) < BATCH_JOBS and not (burst or jobs[0].crashes)
+        self._claim_at = time.monotonic() + GATHER_SECONDS if is_trickle else 0
+        self._handler.handle(jobs)
+        self.successful_job_count += len(jobs)
         self._held = ()
         more_tasks = self._periodic.run_due()
         if self._outage:
@@ -131,30 +134,10 @@ class BatchWorker(SimpleWorker):
             self._outage, self._pause = "", FIRST_PAUSE_SECONDS
         if jobs or more_tasks:
             return
-        if burst and self._is_finished():
-            self._stopping = True
+        if burst and not (self._leases.any_held() or self._traces.is_expecting()):
+            self._is_finished = True
         else:
             self._leases.wait_for_job(IDLE_SECONDS)
-
-    def _store(self, jobs: list[ClaimedJob]) -> None:
-        """Store a batch. While batches are full, write each as the next is being prepared."""
-        until = time.monotonic() + BUSY_SECONDS
-        batch = self._handler.prepare(jobs)
-        while len(jobs) == BATCH_JOBS and self._parallel.is_running and time.monotonic() < until:
-            following = self._leases.claim(holds_others=True)
-            self._held = jobs + following
-            batch = self._handler.prepare(following, earlier=batch)
-            self.successful_job_count += len(jobs)
-            self._held = jobs = following
-        self._handler.store(batch)
-        self.successful_job_count += len(jobs)
-
-    def _is_finished(self) -> bool:
-        if self._leases.any_held() or self._traces.is_expecting():
-            return False
-        if self._builder.obstacle:
-            raise SetupError(self._builder.obstacle)
-        return not self._builder.is_pending()
 
     def _back_off(self, outage: str, burst: bool) -> None:
         self._held = ()

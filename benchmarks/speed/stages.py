@@ -11,13 +11,13 @@ from agentaudit.shared.queue.connection import open_redis
 from agentaudit.shared.queue.leases import Leases
 from agentaudit.shared.store.database import open_database
 from agentaudit.worker import batch
+from agentaudit.worker.analyser import tune_garbage_collector
 from agentaudit.worker.batch import BatchHandler
 from agentaudit.worker.context import WorkerContext
-from agentaudit.worker.parallel import tune_garbage_collector
 from agentaudit.worker.worker import BatchWorker
 from agentaudit.worker.writer import Draft
 from benchmarks.speed.runs import Source
-from benchmarks.speed.throughput import queued, without_analysis
+from benchmarks.speed.throughput import queued
 
 STAGES = {
     "claim and acknowledge": [(Leases, "claim"), (Leases, "acknowledge")],
@@ -39,7 +39,7 @@ def stages(count: int, source: Source) -> dict[str, int]:
 
         return wrapper
 
-    with queued(count, source=source) as settings, without_analysis(), ExitStack() as patches:
+    with queued(count, source=source) as settings, ExitStack() as patches:
         for stage, places in STAGES.items():
             for owner, name in places:
                 patches.enter_context(patch.object(owner, name, timed(stage, getattr(owner, name))))

@@ -7,12 +7,11 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -28,7 +27,6 @@ from agentaudit.shared.store.facts import log_facts
 from agentaudit.shared.store.tables import logs
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker.context import WorkerContext
-from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.worker import BatchWorker
 from benchmarks.speed.runs import Source, otlp_bodies, run, runs
 from benchmarks.speed.subjects import Subject, own_folder
@@ -170,14 +168,9 @@ def _stored(engine: sa.Engine) -> int:
         return connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
 
 
-def without_analysis() -> AbstractContextManager[object]:
-    """Ends a burst with its last row. The analysis would follow, since it waits for the queue."""
-    return patch.multiple(Builder, build_some=lambda _: False, is_pending=lambda _: False)
-
-
 def drain(count: int, stock: bool) -> float:
     """One worker empties a full queue into SQLite: ours, or RQ's `SimpleWorker`."""
-    with queued(count) as settings, without_analysis():
+    with queued(count) as settings:
         redis, engine = open_redis(settings), open_database(settings)
         if stock:
             worker = SimpleWorker([keys.QUEUE_NAME], connection=redis, serializer=JSONSerializer)

@@ -96,7 +96,7 @@ for _, id in ipairs(redis.call('LRANGE', QUEUE, 0, {BATCH_JOBS - 1})) do
   local job = redis.pcall('HMGET', JOB .. id,
     'data', 'audit_crashes', 'audit_event', 'audit_scenario', 'audit_conversation')
   local crashes = tonumber(job[2]) or 0
-  if crashes > 0 and (#claims > 0 or ARGV[1] == '1') then break end
+  if crashes > 0 and #claims > 0 then break end
   taken = taken + 1
   if job[1] or redis.call('TYPE', JOB .. id).ok == 'hash' then
     redis.call('HSET', JOB .. id, 'status', 'started')
@@ -191,15 +191,12 @@ class Leases:
         self._redis = redis
         self._notice_seconds = settings.notice_seconds
 
-    def claim(self, holds_others: bool = False) -> list[ClaimedJob]:
+    def claim(self) -> list[ClaimedJob]:
         """Put expired leases back, then take what is there. It never waits to fill a batch."""
         return [
             ClaimedJob(job_id, data, Sender.read(sender), crashes)
-            for job_id, data, crashes, *sender in _CLAIM(self._redis, int(holds_others))
+            for job_id, data, crashes, *sender in _CLAIM(self._redis)
         ]
-
-    def any_waiting(self) -> bool:
-        return bool(self._redis.llen(keys.QUEUE))
 
     def any_held(self) -> bool:
         """Return whether any worker holds a lease."""

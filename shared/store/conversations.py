@@ -45,6 +45,7 @@ TURNS_AROUND = 250  # on each side of a turn, of a conversation that is too long
 MAX_OWN_TURNS = 500  # that are listed of one user in a crowd
 
 _TURN_BYTES = 500  # the memory that a listed turn takes
+_BATCH_BYTES = 2 * 1024 * 1024  # of earlier turns that a reader keeps
 _SOURCES = columns_named(("user_input", "retrieved_chunks", "tool_calls"))
 _RECALLED = (
     *(column.name for column in _SOURCES),
@@ -99,6 +100,7 @@ class _Known(NamedTuple):
     extent: _Extent
     indexes: defaultdict[int, tuple[TurnIndex, CallMemory]]
     """By the first turn of a history."""
+    is_crowded: bool = False
 
 
 _KNOWN: WeakKeyDictionary[sa.Engine, SizedCache[_Known]] = WeakKeyDictionary()
@@ -108,8 +110,7 @@ def read_conversation(
     connection: sa.Connection, conversation_id: str, near: Run | None = None
 ) -> Conversation:
     """Return the conversation with an id. Of one that is too long, the turns `near` a run."""
-    ids = spellings_in_use(connection, "conversation_id", conversation_id)
-    return _read(connection, ids, near).conversation
+    return _read(connection, conversation_id, near).conversation
 
 
 def mark_gaps(
@@ -130,23 +131,59 @@ def mark_gaps(
 
 
 def analysis_of(connection: sa.Connection, run: Run, policy: Policy | None = None) -> Analysis:
-    """Return a stored run within its conversation. Earlier turns are read as they are needed."""
-    policy = policy or policy_in_force(connection).policy
-    analysis = partial(Analysis, run, policy=policy, read_linked=partial(_read_linked, connection))
-    analysis = partial(analysis, read_scores=partial(read_scores, connection))
-    if not run.conversation_id:
-        return analysis()
-    ids = spellings_in_use(connection, "conversation_id", run.conversation_id)
-    is_crowded = _is_crowded(connection, ids, run)
-    conversation, _, indexes = _read(connection, ids, run, is_crowded)
-    turn = next((turn for turn in reversed(conversation.turns) if turn.id == run.id), None)
-    if turn is None:  # it has just been erased
-        return analysis()
-    history = conversation.history(turn)
-    if is_crowded:
-        history = replace(history, gaps=history.gaps | {"hidden"})
-    index, memory = indexes[history.turns[0].id] if history.turns else (None, None)
-    return analysis(history, partial(_read_runs, connection), index, memory=memory)
+    return AnalysisReader(connection, policy or policy_in_force(connection).policy).analysis_of(run)
+
+
+class AnalysisReader:
+    """Reads each short conversation, and each earlier turn, once. So keep it only for one batch."""
+
+    def __init__(self, connection: sa.Connection, policy: Policy) -> None:
+        self._connection = connection
+        self._policy = policy
+        self._short: dict[str, _Known] = {}
+        self._runs = SizedCache[Run](_BATCH_BYTES)
+
+    def analysis_of(self, run: Run) -> Analysis:
+        """Return a stored run within its conversation. Earlier turns are read as needed."""
+        analysis = partial(
+            Analysis,
+            run,
+            policy=self._policy,
+            read_linked=self._read_linked,
+            read_scores=partial(read_scores, self._connection),
+        )
+        if not run.conversation_id:
+            return analysis()
+        known = self._short.get(run.conversation_id)
+        known = known or _read(self._connection, run.conversation_id, run, may_be_crowded=True)
+        if known.extent.turns < TURNS_AROUND and not known.is_crowded:
+            self._short[run.conversation_id] = known
+        turn = next((one for one in reversed(known.conversation.turns) if one.id == run.id), None)
+        if turn is None:  # it has just been erased
+            return analysis()
+        history = known.conversation.history(turn)
+        if known.is_crowded:
+            history = replace(history, gaps=history.gaps | {"hidden"})
+        index, memory = known.indexes[history.turns[0].id] if history.turns else (None, None)
+        return analysis(history, self._read_runs, index, memory=memory)
+
+    def _read_linked(self, run: Run) -> list[Run]:
+        is_whole = first_event_id(run.event_id) == run.event_id and run.status != INTERRUPTED
+        if is_whole and all(call.outcome != "unknown" for call in run.calls):
+            return []  # no later log takes anything from it
+        turns = [Turn(run.created_at, one) for one in linked_ids(self._connection, run.id)]
+        return sorted(self._read_runs(turns).values(), key=lambda log: log.id)
+
+    def _read_runs(self, turns: Sequence[Turn]) -> dict[int, Run]:
+        runs = {turn.id: run for turn in turns if (run := self._runs.get(turn.id))}
+        if missing := [turn.id for turn in turns if turn.id not in runs]:
+            with any_text(self._connection):
+                rows = self._connection.execute(_RUNS, {"ids": missing}).all()
+            for log_id, time, *columns in rows:
+                texts = [text or "" for text in columns]
+                runs[log_id] = _earlier_run(str(log_id), time.isoformat(), *texts)
+                self._runs.put(log_id, runs[log_id], _TURN_BYTES + sum(map(len, texts)))
+        return runs
 
 
 def conversations_of(
@@ -166,10 +203,10 @@ def conversations_of(
         # Only an edit leaves half a surrogate pair, and no query can name it.
         is_named = run.conversation_id and not has_surrogate(run.conversation_id + run.user_id)
         if is_named and run.id not in seen:
-            ids = spellings_in_use(connection, "conversation_id", run.conversation_id)
-            known = _read(connection, ids, run, _is_crowded(connection, ids, run))
+            known = _read(connection, run.conversation_id, run, may_be_crowded=True)
             conversation = known.conversation
             if conversation.is_part and far:
+                ids = spellings_in_use(connection, "conversation_id", run.conversation_id)
                 conversation = _read_part(connection, ids, run, MAX_TURNS)
             covered = conversation.turns
             if conversation.is_part:  # its last turns affect some that are not listed
@@ -239,14 +276,6 @@ def logs_of(connection: sa.Connection, field: str, given: str) -> sa.ColumnEleme
     return named | anonymous_turns(connection, unshared)
 
 
-def _read_linked(connection: sa.Connection, run: Run) -> list[Run]:
-    is_whole = first_event_id(run.event_id) == run.event_id and run.status != INTERRUPTED
-    if is_whole and all(call.outcome != "unknown" for call in run.calls):
-        return []  # no later log takes anything from it
-    turns = [Turn(run.created_at, log_id) for log_id in linked_ids(connection, run.id)]
-    return sorted(_read_runs(connection, turns).values(), key=lambda log: log.id) if turns else []
-
-
 def _is_crowded(connection: sa.Connection, ids: Sequence[str], run: Run) -> bool:
     """Return whether a run comes after many turns of several users.
 
@@ -263,17 +292,38 @@ def _is_crowded(connection: sa.Connection, ids: Sequence[str], run: Run) -> bool
 
 
 def _read(
-    connection: sa.Connection, ids: Sequence[str], near: Run | None, own: bool = False
+    connection: sa.Connection, conversation_id: str, near: Run | None, may_be_crowded: bool = False
 ) -> _Known:
-    """Read a conversation or, with `own`, only the turns of that run's user."""
-    whose, given = _choice(connection, ids, near if own else None)
-    limit = MAX_OWN_TURNS if own else MAX_TURNS
-    extent = _Extent._make(connection.execute(_extent(whose, limit + 1), given).one())
+    """Read a conversation. Of a crowded one, read only the turns of that run's user."""
+    ids = spellings(connection, "conversation_id", conversation_id)
+    whose, given = _choice(connection, ids, None)
+    extent = _read_extent(connection, whose, given, TURNS_AROUND)
+    if extent.turns < TURNS_AROUND:  # as nearly all are
+        return _read_listed(connection, whose, given, extent)
+
+    ids = spellings_in_use(connection, "conversation_id", conversation_id)
+    is_crowded = bool(may_be_crowded and near and _is_crowded(connection, ids, near))
+    whose, given = _choice(connection, ids, near if is_crowded else None)
+    limit = MAX_OWN_TURNS if is_crowded else MAX_TURNS
+    extent = _read_extent(connection, whose, given, limit + 1)
     if extent.turns > limit:
         part = _read_part(connection, ids, near, TURNS_AROUND)
-        return _Known(part, extent, defaultdict(_new_indexes))
+        return _Known(part, extent, defaultdict(_new_indexes), is_crowded)
+    return _read_listed(connection, whose, given, extent)._replace(is_crowded=is_crowded)
+
+
+def _read_extent(
+    connection: sa.Connection, whose: str, given: dict[str, Any], limit: int
+) -> _Extent:
+    return _Extent._make(connection.execute(_extent(whose, limit), given).one())
+
+
+def _read_listed(
+    connection: sa.Connection, whose: str, given: dict[str, Any], extent: _Extent
+) -> _Known:
+    """Return the chosen turns, of which only those that this process has not seen are read."""
     remembered = _KNOWN.setdefault(connection.engine, SizedCache(MAX_BYTES))
-    key = (frozenset(ids), given.get("user"))
+    key = (frozenset(given["spellings"]), given.get("user"))
     known = remembered.get(key)
     if known and known.extent == extent:
         return known
@@ -361,15 +411,6 @@ def _read_turns(
 ) -> list[Turn]:
     with any_text(connection):
         return list(map(Turn._make, connection.execute(query, given)))
-
-
-def _read_runs(connection: sa.Connection, turns: Sequence[Turn]) -> dict[int, Run]:
-    with any_text(connection):
-        rows = connection.execute(_RUNS, {"ids": [turn.id for turn in turns]}).all()
-    return {
-        log_id: _earlier_run(str(log_id), time.isoformat(), *(text or "" for text in texts))
-        for log_id, time, *texts in rows
-    }
 
 
 @TextCache  # each later turn of its conversation needs it again

@@ -4,17 +4,14 @@ import os
 import signal
 import sys
 
-import psutil
 import pytest
 import sqlalchemy as sa
 
-from agentaudit import AuditClient, redact
+from agentaudit import AuditClient
 from agentaudit.shared.queue.health import read_health
-from agentaudit.shared.queue.jobs import NOBODY, Job, enqueue
-from agentaudit.shared.store.facts import log_facts
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker.policies import apply_policy
-from tests.events import event, fake_key
+from tests.events import event
 from tests.policies import ABOVE_PRICE
 from tests.servers import PostgresServer, agentaudit, eventually
 
@@ -106,42 +103,6 @@ def test_an_event_that_kills_workers_becomes_a_dead_letter(redis_server, engine,
     assert agentaudit("failures", "replay", "deadly").returncode == 0
     assert agentaudit("worker", "--burst").returncode == 0
     assert stored(engine) == ["a", "b", "deadly"]
-
-
-@pytest.mark.skipif(os.cpu_count() == 1 or sys.platform != "linux", reason="needs Linux on 2 cores")
-def test_a_long_queue_is_shared_with_a_child_that_ends_with_the_worker(redis_server, engine, spawn):
-    def count(table):
-        with engine.connect() as connection:
-            return connection.scalar(sa.select(sa.func.count()).select_from(table))
-
-    def has_shared():
-        events = [event(f"e-{len(sent) + n}", answer=fake_key()) for n in range(600)]
-        enqueue(redis_server.client, [Job.carrying({"event": each}, NOBODY) for each in events])
-        sent.extend(each["event_id"] for each in events)
-        eventually(lambda: count(logs) == len(sent), seconds=120)
-        return any(child.io_counters().write_chars > 300_000 for child in family.children())
-
-    sent = []
-    worker = spawn("worker")
-    family = psutil.Process(worker.pid)
-    eventually(has_shared, seconds=240)
-    eventually(lambda: count(log_facts) == len(sent), seconds=240)
-    with engine.connect() as connection:
-        rows = connection.execute(sa.select(logs).order_by(logs.c.id)).all()
-    assert [row.event_id for row in rows] == sent
-    assert {row.final_answer for row in rows} == {redact(fake_key())} != {fake_key()}
-
-    children = family.children()
-    worker.kill()
-    for child in children:
-        eventually(lambda child=child: has_ended(child))
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_worker_rides_out_restarts_of_both_servers(

@@ -124,7 +124,7 @@ def test_the_web_app_builds_no_query():
 
 def test_routes_read_logs_only_through_the_reader_that_notes_the_access():
     reads = re.compile(
-        r"\b(LogReader|EvidenceWriter|analysis_of|read_(rows|batches|summaries)|Session)\("
+        r"\b(LogReader|EvidenceWriter|AnalysisReader|analysis_of|read_(rows|batches|summaries)|Session)\("
     )
     reading = {path.name for path in files_in("api") if reads.search(path.read_text("utf-8"))}
     assert reading == {"reader.py", "downloads.py"}  # a download outlives its request's reader

@@ -1,10 +1,9 @@
 """The analysis of each log, as derived data: its findings, labels, tokens and cost."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
-from hashlib import sha256
-from itertools import chain, islice, starmap
 
 import sqlalchemy as sa
 
@@ -18,28 +17,21 @@ from agentaudit.shared.checks.checks import (
     is_flagged,
     names_of,
 )
-from agentaudit.shared.errors import SetupError
-from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.runs.event import INTERRUPTED, is_failure
-from agentaudit.shared.runs.run import COLUMNS, INSTRUCTIONS_KEYS, Run
+from agentaudit.shared.runs.run import COLUMNS, Run
 from agentaudit.shared.store.actions import CURRENCY, ActionRow
-from agentaudit.shared.store.conversations import analysis_of, conversations_of
+from agentaudit.shared.store.conversations import AnalysisReader, conversations_of
 from agentaudit.shared.store.facts import (
     KIND,
-    MAX_META_KEY_LENGTH,
-    META,
     YES,
     Calls,
     Facts,
     Label,
-    label_value,
     read_plain_facts,
     read_whole_facts,
-    rule_label,
 )
 from agentaudit.shared.store.lookup import linked_to_any
-from agentaudit.shared.store.policies import policy_in_force
 from agentaudit.shared.store.rows import columns_named
 from agentaudit.shared.store.search.documents import MAX_TOOL_NAME_LENGTH
 from agentaudit.shared.store.tables import logs
@@ -47,21 +39,15 @@ from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.totals.prices import Prices
 from agentaudit.shared.totals.spending import spending
 from agentaudit.shared.totals.sums import Totals
-from agentaudit.shared.values import jsontext
-from agentaudit.shared.values.jsontext import Json
-from agentaudit.worker.derived import totals
-from agentaudit.worker.derived.kind import DerivedKind, LogKey
+from agentaudit.worker.derived import labels, totals
+from agentaudit.worker.derived.kind import DerivedKind, LogKey, Task
 
 VERSION = 7  # raise it when labels or totals would change
-
-MAX_LABELS = 1000  # of documents, and of tools, in one log
-MAX_META_LABELS = 200
-MAX_LISTED_NUMBERS = 50  # a longer list is a vector, such as an embedding, and gets no labels
-DIGEST_LENGTH = 12
 
 CHECKS_FAILED = Finding("unread", "The run could not be checked.")
 
 _NO_CHECK = ""  # what a finding is stored under when the checks could not be run
+_VERDICTS = ("finding", "flagged", "rule")  # the dimensions that follow from findings
 _UNUSED = ("raw_output", "structured_output")
 # Built once, since building a statement takes longer than running it.
 _LOG = sa.select(
@@ -75,40 +61,15 @@ load_prices = cache(Prices)
 class LogAnalysis(DerivedKind[Facts]):
     name = KIND
     in_transaction = False
+    reads_policy = True
 
     def version(self, settings: Settings, policy: Policy = NO_POLICY) -> str:
-        prices = load_prices(settings.prices).version
-        return " ".join([f"facts={VERSION}", f"prices={prices}", *policy_words(policy)])
+        return " ".join([*_own_words(settings), *policy_words(policy)])
 
-    def obstacle(self, connection: sa.Connection, settings: Settings) -> str:
-        """Logs wait while the policy cannot be used, so that none passes for checked."""
-        applied = policy_in_force(connection, TrustedKeys.read_or_empty(settings.public_key_path))
-        try:
-            applied.policy.require_library()
-        except SetupError as error:
-            return str(error)
-        return applied.fault
-
-    def compute(
-        self, connection: sa.Connection, settings: Settings, log_id: int, unchanged: list[str]
-    ) -> Facts:
-        position, run = read_checked(connection, log_id)
-        analysis = analysis_of(connection, run)
-        # Of an interrupted run that has gone on, the later log tells how it ended.
-        has_gone_on = run.status == INTERRUPTED and any(log.id > run.id for log in analysis.linked)
-        failed = is_failure(run.status, run.error_message) and not has_gone_on
-        sums = Totals.of_run(failed=failed, latency_ms=run.latency_ms)
-        sums = sums.plus(spending(run, load_prices(settings.prices), analysis.repeated))
-        facts = Facts(position, run.scenario_id, run.model_name, run.status, sums)
-        facts.labels = dict.fromkeys(_plain_labels(run, analysis, sums), Calls())
-        facts.labels |= _tool_labels(analysis)
-        facts.actions = list(_action_rows(analysis, facts))
-        summed = (row for row in facts.actions if row.currency and row.totals().amounts)
-        for value, calls in Counter(f"{row.currency} {row.tool}" for row in summed).items():
-            facts.labels[Label(CURRENCY, value)] = Calls(calls)
-        stored = read_whole_facts(connection, [log_id]).get(log_id) if unchanged else None
-        _add_checks(facts, analysis, stored, unchanged)
-        return facts
+    def for_batch(
+        self, connection: sa.Connection, settings: Settings, policy: Policy, tasks: Sequence[Task]
+    ) -> Callable[[Task], Facts]:
+        return _Batch(connection, settings, policy, tasks).facts_of
 
     def fallback(self, connection: sa.Connection, log_id: int) -> Facts:
         """Count the run, and mark it as unread, so that it does not look clean."""
@@ -117,7 +78,7 @@ class LogAnalysis(DerivedKind[Facts]):
         _set_findings(facts, {_NO_CHECK: [CHECKS_FAILED]})
         return facts
 
-    def store(self, connection: sa.Connection, results: Mapping[LogKey, Facts]) -> None:
+    def replace(self, connection: sa.Connection, results: Mapping[LogKey, Facts]) -> None:
         totals.replace_facts(connection, {key.id: facts for key, facts in results.items()})
 
     def rows(self, result: Facts) -> int:
@@ -141,59 +102,98 @@ class LogAnalysis(DerivedKind[Facts]):
         return sorted(turns | linked_to_any(connection, log_ids) - changing)
 
 
+class _Batch:
+    """Works out the facts of some logs, and keeps what is stored for an unchanged word."""
+
+    def __init__(
+        self, connection: sa.Connection, settings: Settings, policy: Policy, tasks: Sequence[Task]
+    ) -> None:
+        self._connection = connection
+        self._reader = AnalysisReader(connection, policy)
+        self._prices = load_prices(settings.prices)
+        self._checks = {_word(check): check for check in checks_under(policy)}
+        # All but the findings rests on these. `relied_on` comes from tracing the answer.
+        self._basis = {*_own_words(settings), _tools_word(policy), _word(ANSWER)}
+        stored = read_whole_facts(connection, [task.log_id for task in tasks if task.unchanged])
+        self._stored = {log_id: facts for log_id, facts in stored.items() if _is_checked(facts)}
+
+    def facts_of(self, task: Task) -> Facts:
+        position, run = read_checked(self._connection, task.log_id)
+        analysis, stored = self._reader.analysis_of(run), self._stored.get(task.log_id)
+        unchanged = set(task.unchanged.split() if stored else ())
+        if stored and self._basis <= unchanged:
+            facts = _without_findings(stored)
+        else:
+            facts = _count(position, run, analysis, self._prices)
+            _add_relied_on(facts, analysis, stored if _word(ANSWER) in unchanged else None)
+        found, before = {}, (stored and stored.findings) or {}
+        for word, check in self._checks.items():
+            if word in unchanged:
+                found[check.name] = before.get(check.name, [])
+            else:
+                found[check.name] = list(_first_of_each_name(check.find(analysis)))
+        _set_findings(facts, found)
+        facts.labels |= dict.fromkeys(labels.of_rules(analysis, found), Calls())
+        return facts
+
+
 def read_checked(connection: sa.Connection, log_id: int) -> tuple[int, Run]:
     """Return a log's position, and the part of it that the checks read."""
     row = connection.execute(_LOG, {"log_id": log_id}).mappings().one()
     return row["position"], Run.from_row(row)
 
 
-def digest_of(instructions: str) -> str:
-    return sha256(instructions.encode()).hexdigest()[:DIGEST_LENGTH]
-
-
 def policy_words(policy: Policy) -> list[str]:
     """Return the words of the version that a policy may change."""
-    return [f"tools={policy.digest('effect', 'amount')}", *map(_part, checks_under(policy))]
+    return [_tools_word(policy), *map(_word, checks_under(policy))]
 
 
-def _part(check: Check) -> str:
+def _own_words(settings: Settings) -> list[str]:
+    return [f"facts={VERSION}", f"prices={load_prices(settings.prices).version}"]
+
+
+def _tools_word(policy: Policy) -> str:
+    return f"tools={policy.digest('effect', 'amount')}"
+
+
+def _word(check: Check) -> str:
     return f"{check.name}={check.version}"
 
 
-def _add_checks(
-    facts: Facts, analysis: Analysis, stored: Facts | None, unchanged: list[str]
-) -> None:
-    """Run the checks, except those whose stored results are of an unchanged version."""
-    if stored is None or stored.findings is None or _NO_CHECK in stored.findings:
-        before, labels, unchanged = {}, {}, []
-    else:
-        before, labels = stored.findings, stored.labels
-    found = {}
-    for check in checks_under(analysis.policy):
-        if _part(check) in unchanged:
-            found[check.name] = before.get(check.name, [])
-        else:
-            found[check.name] = list(_first_of_each_name(check.find(analysis)))
-    _set_findings(facts, found)
-    facts.labels |= dict.fromkeys(_rule_labels(analysis, found), Calls())
+def _is_checked(facts: Facts) -> bool:
+    return facts.findings is not None and _NO_CHECK not in facts.findings
 
-    # They come from tracing the answer, as that check's findings do.
-    if _part(ANSWER) in unchanged:
-        relied_on = [label for label in labels if label.dimension == "relied_on"]
+
+def _count(position: int, run: Run, analysis: Analysis, prices: Prices) -> Facts:
+    """Return the facts that need no check."""
+    # Of an interrupted run that has gone on, the later log tells how it ended.
+    has_gone_on = run.status == INTERRUPTED and any(log.id > run.id for log in analysis.linked)
+    failed = is_failure(run.status, run.error_message) and not has_gone_on
+    sums = Totals.of_run(failed=failed, latency_ms=run.latency_ms)
+    sums = sums.plus(spending(run, prices, analysis.repeated))
+    facts = Facts(position, run.scenario_id, run.model_name, run.status, sums)
+    facts.labels = dict.fromkeys(labels.of_run(run, analysis, sums), Calls())
+    facts.labels |= labels.of_tools(analysis)
+    facts.actions = list(_action_rows(analysis, facts))
+    summed = (row for row in facts.actions if row.currency and row.totals().amounts)
+    for value, calls in Counter(f"{row.currency} {row.tool}" for row in summed).items():
+        facts.labels[Label(CURRENCY, value)] = Calls(calls)
+    return facts
+
+
+def _add_relied_on(facts: Facts, analysis: Analysis, stored: Facts | None) -> None:
+    if stored:
+        relied_on = [label for label in stored.labels if label.dimension == "relied_on"]
     else:
-        relied_on = _document_labels("relied_on", analysis.relied_on)
+        relied_on = labels.of_documents("relied_on", analysis.relied_on)
     # A follow-up turn may rest on a document that only an earlier turn retrieved.
     used = [Label("document", label.value) for label in relied_on]
     facts.labels |= dict.fromkeys(relied_on + used, Calls())
 
 
-def _rule_labels(analysis: Analysis, by_check: dict[str, list[Finding]]) -> Iterator[Label]:
-    for rule in analysis.policy.rules:
-        found = by_check[f"rule:{rule.name}"]
-        if obstacle := next((one.obstacle for one in found if one.obstacle), None):
-            yield rule_label(rule.name, obstacle)
-        elif not found and rule.places(analysis.run, analysis.counted):
-            yield rule_label(rule.name, "kept")
+def _without_findings(facts: Facts) -> Facts:
+    kept = {one: calls for one, calls in facts.labels.items() if one.dimension not in _VERDICTS}
+    return replace(facts, labels=kept, totals=facts.totals._replace(flagged=0))
 
 
 def _first_of_each_name(findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -214,31 +214,6 @@ def _set_findings(facts: Facts, by_check: dict[str, list[Finding]]) -> None:
         facts.labels[Label("flagged", YES)] = Calls()
 
 
-def _plain_labels(run: Run, analysis: Analysis, sums: Totals) -> Iterator[Label]:
-    if sums.unpriced:
-        yield Label("unpriced", YES)
-    if analysis.run.instructions:
-        yield Label("instructions", digest_of(analysis.run.instructions))
-    yield from _document_labels("document", analysis.retrieved)
-    yield from _metadata_labels(run.metadata)
-
-
-def _tool_labels(analysis: Analysis) -> dict[Label, Calls]:
-    tools: dict[str, Calls] = {}
-    failed: dict[str, Calls] = {}
-    for call in (call for call in analysis.run.calls if call.name):
-        name, counts = call.name[:MAX_TOOL_NAME_LENGTH], call.position in analysis.counted
-        before = tools.get(name, Calls())
-        tools[name] = Calls(before.calls + counts, before.errors + (counts and bool(call.error)))
-        if call.error:
-            failed[name] = Calls()
-    return {
-        Label(dimension, name): calls
-        for dimension, by_name in (("tool", tools), ("tool_error", failed))
-        for name, calls in islice(by_name.items(), MAX_LABELS)
-    }
-
-
 def _action_rows(analysis: Analysis, facts: Facts) -> Iterator[ActionRow]:
     for place, action in enumerate(analysis.actions):
         tool = action.call.name[:MAX_TOOL_NAME_LENGTH]
@@ -246,29 +221,3 @@ def _action_rows(analysis: Analysis, facts: Facts) -> Iterator[ActionRow]:
             did = (tool, action.effect, action.call.outcome, action.is_guess)
             amount = None if action.amount is None else f"{action.amount} {action.currency}".strip()
             yield ActionRow(facts.position, place, *did, "\n".join(action.about), amount)
-
-
-def _document_labels(dimension: str, names: list[str]) -> list[Label]:
-    return [Label(dimension, label_value(name)) for name in names[:MAX_LABELS]]
-
-
-def _metadata_labels(value: Json, path: str = "") -> list[Label]:
-    """Return each plain value under its keys, which are joined by dots.
-
-    The smallest members come first, so that a wide one crowds out no ordinary value.
-    """
-    if len(path) > MAX_META_KEY_LENGTH or path in INSTRUCTIONS_KEYS or value in (None, ""):
-        return []
-    if isinstance(value, dict):
-        members = [(one, f"{path}.{key}" if path else key) for key, one in value.items()]
-        max_numbers = MAX_META_LABELS
-    elif isinstance(value, list):
-        members, max_numbers = [(one, path) for one in value], MAX_LISTED_NUMBERS
-    else:
-        text = value if isinstance(value, str) else jsontext.dump(value)
-        return [Label(META + path, label_value(text))] if path else []
-    others = [member for member in members if type(member[0]) not in (int, float)]
-    if len(members) - len(others) > max_numbers:
-        members = others
-    found = sorted(starmap(_metadata_labels, members), key=len)
-    return list(dict.fromkeys(chain.from_iterable(found)))[:MAX_META_LABELS]

@@ -1,7 +1,7 @@
 """What every kind of derived data provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import sqlalchemy as sa
@@ -20,37 +20,44 @@ class LogKey(NamedTuple):
     position: int
 
 
+class Task(NamedTuple):
+    log_id: int
+    ticket: int
+    attempts: int
+    """How often it was claimed before, by a process that died or failed with it."""
+    unchanged: str
+    """The words of the version for which its stored data still holds."""
+
+
 class DerivedKind(ABC, Generic[Result]):
     """Data that is worked out from a log, and can be worked out again."""
 
     name: str
     in_transaction: bool
     """Whether it is stored with its log. If not, it follows the commit."""
+    reads_policy = False
 
     @abstractmethod
     def version(self, settings: Settings, policy: Policy = NO_POLICY) -> str:
         """Return a word for each part of the work, which changes when its results would."""
 
     @abstractmethod
-    def compute(
-        self, connection: sa.Connection, settings: Settings, log_id: int, unchanged: list[str]
-    ) -> Result:
-        """Work out a stored log's data, with no lock. Raises NoResultFound if it is gone.
-
-        What is stored for the `unchanged` words of the version may be used again.
-        """
-
-    def obstacle(self, connection: sa.Connection, settings: Settings) -> str:
-        """Return why this process must leave the logs waiting, or else ""."""
-        return ""
+    def for_batch(
+        self, connection: sa.Connection, settings: Settings, policy: Policy, tasks: Sequence[Task]
+    ) -> Callable[[Task], Result]:
+        """Return what works out each task's data, with no lock, or raises NoResultFound."""
 
     def compute_new(self, run: Run) -> Result:
         """Work out the data of a run that is about to be stored, if it is `in_transaction`."""
         raise NotImplementedError
 
-    @abstractmethod
     def store(self, connection: sa.Connection, results: Mapping[LogKey, Result]) -> None:
-        """Store the data of logs that have none."""
+        """Store what `compute_new` gave."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def replace(self, connection: sa.Connection, results: Mapping[LogKey, Result]) -> None:
+        """Store the data of logs that may have some."""
 
     @abstractmethod
     def remove(self, connection: sa.Connection, keys: Sequence[LogKey]) -> None:

@@ -14,6 +14,7 @@ COMMANDS = {
     "up": "up",
     "demo": "demo",
     "worker": "worker",
+    "analyse": "worker",
     "serve": "serve",
     "migrate": "database",
     "send": "send",
@@ -66,6 +67,10 @@ class _Commands(click.Group):
 @click.version_option(package_name="agentaudit")
 def main() -> None:
     """An audit trail for AI agents. Settings are AUDIT_* environment variables."""
+    log_to_stderr()
+
+
+def log_to_stderr() -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(
         logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%dT%H:%M:%S%z")

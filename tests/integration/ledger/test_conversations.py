@@ -81,9 +81,11 @@ def test_a_call_that_repeats_an_id_does_not_hide_its_older_source(store, explain
 
 
 def test_each_turn_reads_a_bounded_number_of_earlier_ones(store, analyse, monkeypatch):
-    read, read_runs = [], conversations._read_runs
+    read, read_runs = [], conversations.AnalysisReader._read_runs
     monkeypatch.setattr(
-        conversations, "_read_runs", lambda at, turns: read.extend(turns) or read_runs(at, turns)
+        conversations.AnalysisReader,
+        "_read_runs",
+        lambda at, turns: read.extend(turns) or read_runs(at, turns),
     )
     store(*small_talk(range(250)))
     builder = analyse()
@@ -107,6 +109,7 @@ def test_a_conversation_sent_backwards_is_checked_at_most_twice(store, analyse):
 )
 def test_past_a_limit_nothing_is_accused(store, explained, web, monkeypatch, module, limit, value):
     monkeypatch.setattr(module, limit, value)
+    monkeypatch.setattr(conversations, "TURNS_AROUND", 15)
     store(turn(0, **GIVES_FEE), *small_talk(range(1, 30)))
     (last,) = store(turn(30, **USES_FEE))
     found = explained(last)

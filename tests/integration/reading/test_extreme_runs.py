@@ -89,7 +89,7 @@ def test_wide_metadata_takes_few_rows_and_hides_no_ordinary_value(store, analyse
 
 
 def test_runs_with_very_many_tools_are_stored_a_few_at_a_time(store, context, engine, monkeypatch):
-    monkeypatch.setattr("agentaudit.worker.derived.builder.SLICE_SECONDS", 60)
+    monkeypatch.setattr("agentaudit.worker.derived.builder.MAX_BATCH_SECONDS", 60)
     calls = [{"name": f"tool_{n}", "result": "ok"} for n in range(1200)]
     store(*(event(str(n), answer="", tool_calls=calls) for n in range(5)))
     Builder(context.settings, engine).build_some()

@@ -9,12 +9,11 @@ from click.testing import CliRunner
 
 from agentaudit.cli import main
 from agentaudit.shared.checks.checks import CHECKS, Check
+from agentaudit.shared.store.conversations import AnalysisReader
 from agentaudit.shared.store.facts import log_facts, log_labels
 from agentaudit.shared.store.queries import Filters
 from agentaudit.shared.store.rollups import rollups
-from agentaudit.shared.system.settings import Settings
-from agentaudit.worker.derived import analysis, backlog
-from agentaudit.worker.derived.builder import Builder
+from agentaudit.worker.derived import backlog, labels
 from tests.events import event
 
 POLICY = {"source": "policy.pdf", "content": "Refunds are allowed within 30 days."}
@@ -66,7 +65,7 @@ def test_the_filters_that_need_analysis(store, analyse, find):
         ({"tool_error": "pay"}, "c"),
         ({"flagged": "false"}, "dca"),
         ({"unpriced": "true"}, "d"),
-        ({"instructions": analysis.digest_of("Be brief.")}, "d"),
+        ({"instructions": labels.digest_of("Be brief.")}, "d"),
         ({"meta.v": "2"}, "db"),
         ({"meta.v": ["1", "2"], "meta.app.env": "生产"}, "a"),
         ({"meta.tags": "y", "meta.beta": "true"}, "b"),
@@ -125,17 +124,17 @@ def test_a_turn_is_redone_when_an_earlier_one_comes_late_or_goes(
 
 
 def test_a_result_is_void_if_an_earlier_turn_comes_meanwhile(store, analyse, findings, monkeypatch):
-    analysis_of = analysis.analysis_of
+    analysis_of = AnalysisReader.analysis_of
 
-    def overtaken(connection, run):
-        monkeypatch.setattr(analysis, "analysis_of", analysis_of)
-        found = analysis_of(connection, run)
+    def overtaken(reader, run):
+        monkeypatch.setattr(AnalysisReader, "analysis_of", analysis_of)
+        found = analysis_of(reader, run)
         store(turn("earlier", 0, references=[POLICY]))
         analyse()  # by a second worker
         return found
 
     store(turn("later", 5, references=[OTHER]))
-    monkeypatch.setattr(analysis, "analysis_of", overtaken)
+    monkeypatch.setattr(AnalysisReader, "analysis_of", overtaken)
     analyse()
     assert findings() == {"later": [], "earlier": []}
 
@@ -187,13 +186,6 @@ def test_totals_say_when_too_many_wait_to_be_counted(store, analyse, reader, mon
     assert figures() == (0, False, 5)
     analyse().start_rebuilds(everything=True)
     assert figures() == (5, True, 5)
-
-
-def test_analysis_gives_way_while_events_wait(store, engine):
-    store(event())
-    builder = Builder(Settings.load(), engine, events_wait=lambda: True)
-    assert builder.build_some()
-    assert builder.built == 0
 
 
 def test_each_model_call_has_its_own_price(store, analyse, reader, monkeypatch, tmp_path):
