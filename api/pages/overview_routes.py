@@ -66,6 +66,8 @@ class Options:
     """The table that shows all its rows."""
     document_name: str = ""
     """Text that the names in the table of documents must contain."""
+    waits: bool = False
+    """Whether the page waits for slow tables. If not, they arrive after it."""
 
     @classmethod
     def from_query(cls, query: Mapping[str, str]) -> Self:
@@ -74,7 +76,9 @@ class Options:
         if version not in ("", "instructions") and not is_meta:
             raise FilterError("version", "should be instructions or meta.KEY")
         name = clean_text(query.get("document_name", "")).strip()
-        return cls(query.get("period") == "all", version, query.get("expand", ""), name)
+        return cls(
+            query.get("period") == "all", version, query.get("expand", ""), name, "wait" in query
+        )
 
     def rows(self, table: str) -> int:
         return ALL_ROWS if table == self.expanded else ROWS
@@ -146,9 +150,9 @@ class Chart(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Overview:
-    series: TimeSeries
-    charts: dict[str, Chart]
+class Panels:
+    """What the page shows below its charts."""
+
     findings: list[Group]
     """The gravest first."""
     unreviewed_flagged: int
@@ -166,19 +170,21 @@ class Overview:
 
     @property
     def complete(self) -> bool:
-        return self.series.complete and all(table.complete for table in self.tables.values())
+        return all(table.complete for table in self.tables.values())
 
 
-def build_overview(reader: LogReader, filters: Filters, options: Options) -> Overview:
+def _panels(reader: LogReader, totals: TotalsReader, filters: Filters, options: Options) -> Panels:
+    """A table whose dimension is filtered shows only the filter's own values."""
     on_offer, rows = reader.version_dimensions(filters), options.rows
     version = options.version or _usual_version(on_offer)
-    with reader.totals(filters) as totals:
-        series = _series(totals, filters)
-        findings = totals.groups("finding", keys=filters.finding).items
-        unreviewed_flagged = _unreviewed(totals, "flagged", YES)
-        unreviewed_down = _unreviewed(totals, "feedback", "down")
-        tables = _tables(totals, filters, options, version)
-        tools, failing = totals.groups("tool"), totals.groups("tool_error").items
+    versions = _labels(filters.meta.get(version.removeprefix(META), ())) if META in version else []
+    documents, tools = _labels(filters.document + filters.relied_on), totals.groups("tool")
+    tables = {
+        "scenario": totals.groups("scenario", rows("scenario")),
+        "model": totals.groups("model", rows("model")),
+        "version": totals.groups(version, ALL_ROWS, versions),
+        "document": totals.groups("document", rows("document"), documents, options.document_name),
+    }
     tables["tool"] = _top(
         _only(tools, filters.tool + filters.tool_error), rows("tool"), lambda g: g.totals.errors
     )
@@ -197,14 +203,13 @@ def build_overview(reader: LogReader, filters: Filters, options: Options) -> Ove
         first_seen[key] = datetime.fromtimestamp(firsts[key] >> ID_BITS, UTC)
         if version == "instructions" and (found := reader.first_instructions(having[key])):
             instructions[key] = found[1]
-    return Overview(
-        series=series,
-        charts={name: _chart(series.buckets, value) for name, value in _CHARTS.items()},
+    findings = totals.groups("finding", keys=filters.finding).items
+    return Panels(
         findings=sorted(findings, key=lambda group: gravity(group.key)),
-        unreviewed_flagged=unreviewed_flagged,
-        unreviewed_down=unreviewed_down,
+        unreviewed_flagged=_unreviewed(totals, "flagged", YES),
+        unreviewed_down=_unreviewed(totals, "feedback", "down"),
         actions=sum(group.totals.actions for group in acting),
-        runs_with_errors={group.key: group.totals.runs for group in failing},
+        runs_with_errors={one.key: one.totals.runs for one in totals.groups("tool_error").items},
         tables=tables,
         version=version,
         versions_on_offer=list(dict.fromkeys(["instructions", *on_offer, version])),
@@ -244,24 +249,7 @@ def _series(totals: TotalsReader, filters: Filters) -> TimeSeries:
     start, end = int(filters.since.timestamp()), int(filters.until.timestamp()) + 1
     if start < 0 or end > _LATEST_DRAWN or end - start > _LONGEST_DRAWN:
         return totals.series()
-    min_width = 1
-    if end - start > _DAILY_FROM:
-        min_width = DAY
-    return totals.series((start, end), min_width)
-
-
-def _tables(
-    totals: TotalsReader, filters: Filters, options: Options, version: str
-) -> dict[str, Groups]:
-    """Return the tables. One whose dimension is filtered shows only the filter's own values."""
-    rows, documents = options.rows, _labels(filters.document + filters.relied_on)
-    versions = _labels(filters.meta.get(version.removeprefix(META), ())) if META in version else []
-    return {
-        "scenario": totals.groups("scenario", rows("scenario")),
-        "model": totals.groups("model", rows("model")),
-        "version": totals.groups(version, ALL_ROWS, versions),
-        "document": totals.groups("document", rows("document"), documents, options.document_name),
-    }
+    return totals.series((start, end), DAY if end - start > _DAILY_FROM else 1)
 
 
 def _labels(values: tuple[str, ...]) -> list[str]:
@@ -308,10 +296,16 @@ def overview() -> ResponseReturnValue:
     others = {name: given for name, given in request.args.lists() if name not in options.to_query()}
     Filters.refuse_mistakes(others, is_form=True)
     filters, query = read_query(Filters, _query(reader, options))
+    with reader.totals(filters) as totals:
+        series, panels = _series(totals, filters), None
+        if series.complete and (options.waits or not totals.has_slow_groups):
+            panels = _panels(reader, totals, filters, options)
     return render_template(
         "overview.html",
         choices=reader.choices(),
-        view=build_overview(reader, filters, options),
+        series=series,
+        charts={name: _chart(series.buckets, value) for name, value in _CHARTS.items()},
+        view=panels,
         filters=filters,
         links=Links(query, filters, options),
         options=options,

@@ -15,7 +15,7 @@ from agentaudit.shared.system.disk import make_private_folder
 from agentaudit.shared.system.settings import Settings
 
 LOCK_WAIT_SECONDS = 2  # short, so that chat hears of a locked database within seconds
-REVISION = "0016"  # the newest migration
+REVISION = "0017"  # the newest migration
 WRITE_LOCK = 0x61756469  # the key of PostgreSQL's advisory lock
 
 

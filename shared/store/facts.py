@@ -1,10 +1,12 @@
 """What the analysis keeps of each log: its findings, its labels and what it adds to totals.
 
 A label is a dimension and a value, such as `document` and `policy.pdf`. Filters find logs by
-their labels, and totals are kept for each label.
+their labels, and rollups keep the totals of each label, unless it is rare. A rare label, such as
+a request's id, is counted from its few logs.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -18,7 +20,7 @@ from agentaudit.shared.checks.checks import Finding
 from agentaudit.shared.intake.notes import NoteKind
 from agentaudit.shared.runs.event import ALWAYS_FAILED, INTERRUPTED, NEVER_FAILED
 from agentaudit.shared.store.actions import ActionRow, read_action_rows
-from agentaudit.shared.store.rows import among, among_listed, listed
+from agentaudit.shared.store.rows import among, among_listed, listed, listed_rows
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import COUNTS, BigId, logs, records, schema
 from agentaudit.shared.totals.sums import SUMS, Totals
@@ -30,6 +32,7 @@ MAX_VALUE_LENGTH = 256  # PostgreSQL refuses long index keys
 MAX_META_KEY_LENGTH = 100
 META = "meta."
 YES = "true"
+COMMON = 16  # logs, with which a label stops being rare for as long as any log has it
 
 log_facts = sa.Table(
     "log_facts",
@@ -51,7 +54,17 @@ log_labels = sa.Table(
     sa.Column("value", sa.Text, primary_key=True),
     sa.Column("calls", sa.Integer, nullable=False),
     sa.Column("errors", sa.Integer, nullable=False),
+    sa.Column("is_rare", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("ix_log_label_dimension", "dimension", "value", "position"),
+    sqlite_with_rowid=False,
+)
+
+# The logs that have a rare label. An index of `log_labels` would hold each value once more.
+rare_dimensions = sa.Table(
+    "log_rare_dimension",
+    schema,
+    sa.Column("dimension", sa.Text, primary_key=True),
+    sa.Column("position", sa.BigInteger, primary_key=True),
     sqlite_with_rowid=False,
 )
 
@@ -97,15 +110,18 @@ class Facts:
     findings: FindingsByCheck | None = None
     """None if they were not read, or were stored without their places."""
     actions: list[ActionRow] = field(default_factory=list)
+    rare: frozenset[Label] = frozenset()
+    """Those of the labels that are rare. Storing the facts decides it."""
 
-    def all_labels(self) -> dict[Label, Calls]:
-        """Return the stored labels, and those that follow from the other fields."""
+    def rolled_up(self) -> dict[Label, Calls]:
+        """Return the labels that have rollups, with those that follow from the other fields."""
         implied = [ANY_RUN, Label("model_name", self.model_name), Label("status", self.status)]
         if self.totals.failed:
             implied.append(Label("failed", YES))
         if not self.totals.reviewed:
             implied.append(UNREVIEWED)
-        return self.labels | dict.fromkeys(implied, Calls())
+        common = {label: calls for label, calls in self.labels.items() if label not in self.rare}
+        return common | dict.fromkeys(implied, Calls())
 
 
 def label_value(text: str) -> str:
@@ -115,6 +131,35 @@ def label_value(text: str) -> str:
         return text
     digest = sha256(text.encode()).hexdigest()[:12]
     return f"{text[: MAX_VALUE_LENGTH - 13]}…{digest}"
+
+
+def may_be_rare(dimension: str) -> bool:
+    """Say whether each run may bring a value of its own. An agent has only so many tools."""
+    return dimension in ("document", "relied_on", "instructions") or dimension.startswith(META)
+
+
+def count_rare(connection: sa.Connection, labels: Iterable[Label]) -> dict[Label, int]:
+    """Return how many logs have each of these labels, leaving out the common ones."""
+    if not (asked := [label for label in labels if may_be_rare(label.dimension)]):
+        return {}
+    rows = connection.execute(_rare_counts(connection.dialect.name), listed(asked)).all()
+    return {Label(dimension, value): count for dimension, value, count in rows if count is not None}
+
+
+@cache
+def _rare_counts(database: str) -> sa.Executable:
+    dimension, value = (given := listed_rows(database, *log_labels.c["dimension", "value"])).c
+    # As a range, or PostgreSQL may scan the table for a first row.
+    same = (log_labels.c.dimension == dimension) & log_labels.c.value.between(value, value)
+    first = sa.select(log_labels.c.is_rare).where(same).order_by(log_labels.c.value).limit(1)
+    count = sa.select(sa.func.count()).where(same).scalar_subquery()
+    return sa.select(given, sa.case((first.scalar_subquery().is_not(False), count)))
+
+
+def has_label(dimension: str) -> sa.ColumnElement[bool]:
+    """Join facts to labels. `concat` hides the dimension's index, so that position's is used."""
+    is_own = log_labels.c.position == log_facts.c.position
+    return is_own & (log_labels.c.dimension.concat("") == dimension)
 
 
 def rule_label(name: str, state: str) -> Label:
@@ -127,16 +172,6 @@ def latest_note(kind: NoteKind) -> sa.ScalarSelect[Any]:
     query = sa.select(records.c.value).where(records.c.log_id == logs.c.id, records.c.kind == kind)
     query = query.where(COUNTS).order_by(records.c.created_at.desc(), records.c.id.desc())
     return query.limit(1).correlate(logs).scalar_subquery()
-
-
-def read_facts(connection: sa.Connection, chosen: sa.ColumnElement[bool]) -> dict[int, Facts]:
-    """Return the facts of the chosen rows of `log_facts`, by position and without labels."""
-    columns = [log_facts.c[name] for name in ("position", "scenario_id", "model_name", "status")]
-    query = sa.select(*columns, *(log_facts.c[name] for name in SUMS)).where(chosen)
-    facts = {}
-    for position, scenario_id, model_name, status, *sums in connection.execute(query).all():
-        facts[position] = Facts(position, scenario_id, model_name, status, Totals(*sums))
-    return facts
 
 
 def read_whole_facts(connection: sa.Connection, log_ids: Sequence[int]) -> dict[int, Facts]:
@@ -153,9 +188,13 @@ def read_whole_facts(connection: sa.Connection, log_ids: Sequence[int]) -> dict[
     if by_position:
         for action in read_action_rows(connection, by_position):
             by_position[action.position].actions.append(action)
-        labels = connection.execute(of_labels, listed(by_position)).all()
-        for position, dimension, value, calls, errors in labels:
-            by_position[position].labels[Label(dimension, value)] = Calls(calls, errors)
+        labels, rare = connection.execute(of_labels, listed(by_position)).all(), defaultdict(set)
+        for position, dimension, value, calls, errors, is_rare in labels:
+            by_position[position].labels[label := Label(dimension, value)] = Calls(calls, errors)
+            if is_rare:
+                rare[position].add(label)
+        for position, found in rare.items():
+            by_position[position].rare = frozenset(found)
     return by_log_id
 
 

@@ -54,11 +54,26 @@ def among(
 
 def among_listed(database: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
     """Return `among` for a statement that is built once. Run it with the parameters of `listed`."""
+    values = sa.select(each_listed(database).c.value.cast(column.type))
+    if database == "sqlite":
+        return column.in_(values)
+    return column == sa.func.any(sa.func.array(values.scalar_subquery()))
+
+
+def each_listed(database: str) -> sa.TableValuedAlias:
+    """Return a table whose column `value` has the text of each of the values of `listed`."""
     given = sa.bindparam("listed", type_=sa.Text)
     if database == "sqlite":
-        return column.in_(sa.select(sa.func.json_each(given).table_valued("value").c.value))
-    values = sa.select(sa.func.json_array_elements_text(given.cast(sa.JSON)).cast(column.type))
-    return column == sa.func.any(sa.func.array(values.scalar_subquery()))
+        return sa.func.json_each(given).table_valued("value")
+    return sa.func.json_array_elements_text(given.cast(sa.JSON)).table_valued("value")
+
+
+def listed_rows(database: str, *like: sa.ColumnElement[Any]) -> sa.Subquery:
+    """Return a table of the tuples of `listed`, whose columns are like these."""
+    value = each_listed(database).c.value
+    row = sa.type_coerce(value, sa.JSON) if database == "sqlite" else value.cast(sa.JSON)
+    fields = (row[n].as_string().cast(one.type).label(one.name) for n, one in enumerate(like))
+    return sa.select(*fields).subquery()
 
 
 def listed(values: Iterable[Any]) -> dict[str, str]:

@@ -3,8 +3,9 @@
 A batch changes thousands of rows, so they are plain tuples, and are written by plain SQL.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from operator import add, attrgetter, neg
@@ -22,14 +23,17 @@ from agentaudit.shared.store.actions import (
 )
 from agentaudit.shared.store.facts import (
     ANY_RUN,
+    COMMON,
     UNREVIEWED,
     Calls,
     Facts,
     Label,
+    count_rare,
     findings_text,
     latest_note,
     log_facts,
     log_labels,
+    rare_dimensions,
     read_whole_facts,
 )
 from agentaudit.shared.store.rollups import (
@@ -43,7 +47,7 @@ from agentaudit.shared.store.rollups import (
     round_down,
     summands,
 )
-from agentaudit.shared.store.rows import among_listed, listed
+from agentaudit.shared.store.rows import among_listed, listed, listed_rows
 from agentaudit.shared.store.tables import ID_BITS, logs
 from agentaudit.shared.totals.sums import (
     ACTION_SUMS,
@@ -61,8 +65,12 @@ _WIDE_PLACES = [Totals._fields.index(name) for name in WIDE]
 _IS_IMPLIED = rollups.c.dimension.in_([ANY_RUN.dimension, "model_name", "status", "failed"]) | (
     (rollups.c.dimension == UNREVIEWED.dimension) & (rollups.c.value == UNREVIEWED.value)
 )
-"""The rollups of the labels that `Facts.all_labels` adds, which have no row of their own."""
-_OF_FACTS = (log_labels, log_actions, action_keys)
+"""The rollups of the labels that `Facts.rolled_up` adds, which have no row of their own."""
+_OF_FACTS = (log_labels, rare_dimensions, log_actions, action_keys)
+_WITH_LABEL = sa.select(log_facts.c.log_id).where(
+    log_facts.c.position == log_labels.c.position,
+    *(log_labels.c[name] == sa.bindparam(name) for name in Label._fields),
+)
 _NO_ACTIONS = tuple(Totals())[ACTION_SUMS]
 
 
@@ -78,8 +86,14 @@ def replace_facts(connection: sa.Connection, by_log_id: Mapping[int, Facts]) -> 
         if position is not None:
             stored.append(log_id)
     before = read_whole_facts(connection, stored)
-    after = {log_id: facts for log_id, facts in by_log_id.items() if facts != before.get(log_id)}
-    _change(connection, {log_id: before[log_id] for log_id in after if log_id in before}, after)
+    promoted = _mark_rare(connection, by_log_id, before)
+    # The other logs of a label that stops being rare enter its rollups too.
+    others = read_whole_facts(connection, list(_logs_with(connection, promoted) - by_log_id.keys()))
+    after = {log_id: replace(one, rare=one.rare - promoted) for log_id, one in others.items()}
+    after |= {log_id: one for log_id, one in by_log_id.items() if one != before.get(log_id)}
+    _change(
+        connection, {log_id: before[log_id] for log_id in after if log_id in before} | others, after
+    )
 
 
 def remove_facts(connection: sa.Connection, log_ids: Sequence[int]) -> None:
@@ -88,18 +102,19 @@ def remove_facts(connection: sa.Connection, log_ids: Sequence[int]) -> None:
 
 
 def is_damaged(connection: sa.Connection) -> bool:
-    """Return whether facts have outlived their log, or keys or rollups do not follow from them."""
-    has_log = sa.exists().where(logs.c.id == log_facts.c.log_id)
-    has_facts = {
-        one: sa.exists().where(log_facts.c.position == one.c.position) for one in _OF_FACTS
-    }
-    for table, is_owned in ((log_facts, has_log), *has_facts.items()):
-        if connection.scalar(sa.select(table.c.position).where(~is_owned).limit(1)) is not None:
-            return True
+    """Return whether facts have outlived their log, or the other tables do not follow from them."""
+    strays = [sa.select(log_facts).where(~sa.exists().where(logs.c.id == log_facts.c.log_id))]
+    for table in _OF_FACTS:
+        has_facts = sa.exists().where(log_facts.c.position == table.c.position)
+        strays.append(sa.select(table).where(~has_facts))
+    same = [column == log_labels.c[column.name] for column in rare_dimensions.c]
+    is_rare = log_labels.c.is_rare
+    strays.append(sa.select(log_labels).where(is_rare, ~sa.exists().where(*same)))
+    strays.append(sa.select(rare_dimensions).where(~sa.exists().where(is_rare, *same)))
+    if any(connection.scalar(sa.select(query.exists())) for query in strays):
+        return True
     of_runs = sa.select(*map(sa.func.sum, summands(log_facts.c, SUMS)))
-    of_labels = of_runs.join_from(
-        log_facts, log_labels, log_facts.c.position == log_labels.c.position
-    )
+    of_labels = of_runs.where(log_facts.c.position == log_labels.c.position, ~is_rare)
     for dimensions, expected in (
         (rollups.c.dimension == ANY_RUN.dimension, connection.execute(of_runs).one()),
         (~_IS_IMPLIED, connection.execute(of_labels).one()),
@@ -145,6 +160,25 @@ def _set_note(facts: Facts, kind: str, latest: str | None) -> None:
             facts.labels.pop(Label(kind, value), None)
 
 
+def _mark_rare(
+    connection: sa.Connection, after: Mapping[int, Facts], before: Mapping[int, Facts]
+) -> set[Label]:
+    """Set each log's rare labels. Return those that stored logs have as rare, and are no longer."""
+    added = Counter[Label]()
+    for log_id, facts in after.items():
+        added.update(facts.labels.keys() - (before[log_id].labels if log_id in before else ()))
+    stored = count_rare(connection, added)
+    common = {label for label, count in stored.items() if count + added[label] >= COMMON}
+    rare = set(stored).union(*(facts.rare for facts in before.values())) - common
+    for facts in after.values():
+        facts.rare = frozenset(rare.intersection(facts.labels))
+    return {label for label in common if stored[label]}
+
+
+def _logs_with(connection: sa.Connection, labels: Iterable[Label]) -> set[int]:
+    return {one for label in labels for one in connection.scalars(_WITH_LABEL, label._asdict())}
+
+
 def _change(
     connection: sa.Connection, before: Mapping[int, Facts], after: Mapping[int, Facts]
 ) -> None:
@@ -157,13 +191,15 @@ def _change(
 
 def _rows(by_log_id: Mapping[int, Facts]) -> list[set[_Row]]:
     """Return the rows of `log_facts`, and of each of `_OF_FACTS`."""
-    rows, labels, actions = set[_Row](), set[_Row](), set[ActionRow]()
+    rows, labels, rare, actions = (set[Any]() for _ in range(4))
     for log_id, facts in by_log_id.items():
-        names = (facts.scenario_id, facts.model_name, facts.status)
-        rows.add((facts.position, log_id, *facts.totals[: len(SUMS)], *names, findings_text(facts)))
-        labels.update((facts.position, *label, *calls) for label, calls in facts.labels.items())
+        position, names = facts.position, (facts.scenario_id, facts.model_name, facts.status)
+        rows.add((position, log_id, *facts.totals[: len(SUMS)], *names, findings_text(facts)))
+        for label, calls in facts.labels.items():
+            labels.add((position, *label, *calls, label in facts.rare))
+        rare.update((label.dimension, position) for label in facts.rare)
         actions.update(facts.actions)
-    return [rows, labels, set(actions), set(key_rows(actions))]
+    return [rows, labels, rare, actions, set(key_rows(actions))]
 
 
 def _write(connection: sa.Connection, table: sa.Table, gone: list[_Row], rows: list[_Row]) -> None:
@@ -215,7 +251,7 @@ def _shares(facts: Facts) -> Iterator[tuple[_Row, _Rollup]]:
     sums, histogram = facts.totals[: len(SUMS)], histogram_of(facts.totals)
     by_tool = totals_by_tool(facts.actions).items()
     acted = {Label("tool", tool): tuple(one)[ACTION_SUMS] for tool, one in by_tool}
-    for label, calls in facts.all_labels().items():
+    for label, calls in facts.rolled_up().items():
         rollup = (*sums, *calls, *acted.get(label, _NO_ACTIONS), histogram)
         yield (start, label, facts.scenario_id), rollup
 
@@ -256,14 +292,5 @@ def _unpacked(values: Sequence[Any]) -> list[int]:
 @cache
 def _rollups_query(database: str) -> sa.Select[Any]:
     """Select the rollups whose keys are listed."""
-    keys = sa.bindparam("listed", type_=sa.Text)
-    if database == "sqlite":
-        each = sa.func.json_each(keys)
-    else:
-        each = sa.func.json_array_elements(keys.cast(sa.JSON))
-    given = each.table_valued(sa.column("value", sa.JSON))
-    same = (
-        column == given.c.value[index].as_string().cast(column.type)
-        for index, column in enumerate(rollups.primary_key)
-    )
-    return sa.select(rollups).join_from(given, rollups, sa.and_(*same))
+    given = listed_rows(database, *rollups.primary_key)
+    return sa.select(rollups).where(*(rollups.c[one.name] == one for one in given.c))

@@ -55,7 +55,9 @@ async function showFigures(waiting) {
   const reply = await fetch(waiting.dataset.count, { redirect: "manual" }).catch(() => null);
   if (!reply?.ok) return;
   const figures = new DOMParser().parseFromString(await reply.text(), "text/html");
-  waiting.closest(".heading").replaceChildren(...figures.body.children);
+  const counted = figures.getElementById("counted") ?? figures.body;
+  waiting.closest(".heading, #counted").replaceChildren(...counted.children);
+  document.getElementById(location.hash.slice(1))?.scrollIntoView();
 }
 
 document.querySelectorAll("[data-count]").forEach(showFigures);

@@ -1,6 +1,5 @@
 """The values that the list's controls offer."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +10,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.access.scope import Scope
 from agentaudit.shared.store.facts import META, log_labels
-from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.rows import among, each_listed, listed
 from agentaudit.shared.store.search.index import log_tools
 from agentaudit.shared.store.tables import logs
 
@@ -85,18 +84,14 @@ def _first_and_last(
     connection: sa.Connection, column: sa.ColumnClause[Any], values: list[str]
 ) -> list[tuple[int, ...]]:
     """Return the positions of the first and the last log with each value, from its index."""
-    listed = json.dumps([value for value in values if isinstance(value, str)])
-    rows = connection.execute(_ends_of(connection.dialect.name, column), {"listed": listed})
+    texts = listed(value for value in values if isinstance(value, str))
+    rows = connection.execute(_ends_of(connection.dialect.name, column), texts)
     return [tuple(row) for row in rows if row[0] is not None]
 
 
 @cache
 def _ends_of(database: str, column: sa.ColumnClause[Any]) -> sa.Select[Any]:
-    listed = sa.bindparam("listed", type_=sa.Text)
-    if database == "sqlite":
-        values = sa.func.json_each(listed).table_valued("value")
-    else:
-        values = sa.func.json_array_elements_text(listed.cast(sa.JSON)).table_valued("value")
+    values = each_listed(database)
     assert column.table is not None
     position = column.table.c.position
     same = sa.select(position).where(column.between(values.c.value, values.c.value)).limit(1)

@@ -1,8 +1,8 @@
 """Decides which rollups and which single logs add up to the totals of a filter.
 
 Rollups serve a period and scenarios, with at most one other filter. What they lack is counted log
-by log: the ragged ends of the period, and logs that wait for analysis. Other filters are counted
-log by log throughout. There is one budget: how many logs are counted in that way.
+by log: the ragged ends of the period, rare labels, and logs that wait for analysis. Other filters
+are counted log by log throughout. There is one budget: how many matches are counted in that way.
 """
 
 from bisect import bisect_left, bisect_right
@@ -22,8 +22,11 @@ from agentaudit.shared.store.facts import (
     KIND,
     YES,
     Facts,
+    Label,
+    count_rare,
     log_facts,
-    read_facts,
+    log_labels,
+    rare_dimensions,
     read_plain_facts,
 )
 from agentaudit.shared.store.queries.finder import (
@@ -49,12 +52,12 @@ from agentaudit.shared.store.rollups import (
 )
 from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import ID_BITS, logs
-from agentaudit.shared.totals.sums import Totals, unpack_histogram
+from agentaudit.shared.totals.sums import SUMS, Totals, unpack_histogram
 
 EVERY_RUN = (rollups.c.dimension == ANY_RUN.dimension,)
 
 MAX_COUNT = 200_000
-QUICK_COUNT = 1000  # while a list's rows wait
+QUICK_COUNT = 1000  # while the rest of a page waits
 _SCAN_COST = 5  # a log that is read to be searched counts as so many of those
 
 _ONE_PER_RUN = ("status", "model_name", "instructions", "feedback", "review")
@@ -64,45 +67,43 @@ _OLDEST_HAS_FACTS = sa.select(
 )
 
 
+@dataclass(frozen=True)
 class RollupReader:
-    """Reads the rollups of a period and of some scenarios.
+    """Reads the rollups of a period and of some scenarios. Each method's `labels` choose which."""
 
-    `period` starts and ends on a quarter. Each method's `labels` choose which rollups count.
-    """
+    connection: sa.Connection
+    period: Period
+    """It starts and ends on a quarter."""
+    scenario_ids: Sequence[str] | None
 
-    def __init__(
-        self, connection: sa.Connection, period: Period, scenario_ids: Sequence[str] | None
-    ) -> None:
-        self._period = period
-        self._connection = connection
-        self._in_scope = []
-        if scenario_ids is not None:
-            self._in_scope.append(rollups.c.scenario_id.in_(scenario_ids))
+    @property
+    def bounds(self) -> PositionRange:
+        return PositionRange(self.period[0] << ID_BITS, (self.period[1] << ID_BITS) - 1)
 
     @cached_property
     def days(self) -> list[int]:
         """When each UTC day starts that touches the period and has a run, in any scenario."""
-        start, end = self._period
+        start, end = self.period
         query = sa.select(rollups.c.start).distinct().order_by(rollups.c.start)
         query = query.where(*EVERY_RUN, rollups.c.width == DAY)
         query = query.where(rollups.c.start.between(round_down(start, DAY), end))
-        return list(self._connection.scalars(query).all())
+        return list(self.connection.scalars(query).all())
 
     def select(
         self, labels: Sequence[Condition], *columns: Any, cells: list[Condition] | None = None
     ) -> list[sa.Select[Any]]:
         """Select some cells' rollups, by default the period's, in one query for each width."""
-        query = sa.select(*columns).where(*labels, *self._in_scope)
+        query = sa.select(*columns).where(*labels, *self._in_scope(rollups))
         return [query.where(one) for one in (self._whole_period if cells is None else cells)]
 
     def totals(self, labels: Sequence[Condition]) -> Totals:
         queries = self.select(labels, *map(sa.func.sum, TOTALS_COLUMNS))
-        rows = self._connection.execute(sa.union_all(*queries)).all() if queries else []
+        rows = self.connection.execute(sa.union_all(*queries)).all() if queries else []
         return Totals.sum(map(joined, rows))
 
     def parts(self, labels: Sequence[Condition], periods: Sequence[Period]) -> list[Subtotal]:
         """Return one part for each of the periods that has runs. The periods are in order."""
-        low, high = self._period
+        low, high = self.period
         cells = self._cells(
             (round_up(max(start, low), QUARTER), round_up(min(end, high), QUARTER))
             for start, end in periods
@@ -112,7 +113,7 @@ class RollupReader:
         histograms: dict[int, int] = defaultdict(int)
         columns = (rollups.c.start, rollups.c.histogram, *TOTALS_COLUMNS)
         for query in self.select(labels, *columns, cells=cells):
-            rows: Sequence[Sequence[Any]] = self._connection.execute(query).all()
+            rows: Sequence[Sequence[Any]] = self.connection.execute(query).all()
             for row in rows:
                 start = starts[bisect_right(starts, row[0]) - 1]
                 histograms[start] += unpack_histogram(row[1])
@@ -122,9 +123,22 @@ class RollupReader:
             for start, rows in sums.items()
         ]
 
+    def lacking(self, dimension: str, values: Sequence[str]) -> Condition:
+        """Return the test for facts, joined to their labels, that are too rare for rollups."""
+        index: sa.FromClause = log_labels.alias() if values else rare_dimensions
+        found = sa.select(index.c.position).where(index.c.dimension == dimension)
+        if values:
+            rare = _rare_values(self.connection, dimension, values)
+            found = found.where(among(self.connection, index.c.value, rare))
+        is_found = log_facts.c.position.in_(found.where(self.bounds.holds(index.c.position)))
+        return sa.and_(is_found, log_labels.c.is_rare, *self._in_scope(log_facts))
+
+    def _in_scope(self, table: sa.Table) -> list[Condition]:
+        return [] if self.scenario_ids is None else [table.c.scenario_id.in_(self.scenario_ids)]
+
     @cached_property
     def _whole_period(self) -> list[Condition]:
-        return self._cells([self._period])
+        return self._cells([self.period])
 
     def _cells(self, periods: Iterable[Period]) -> list[Condition]:
         """Return the test for each width's cells. They are listed, so that the index can seek."""
@@ -137,7 +151,7 @@ class RollupReader:
                 else:
                     starts[width] += range(start, end, width)
         return [
-            (rollups.c.width == width) & among(self._connection, rollups.c.start, listed)
+            (rollups.c.width == width) & among(self.connection, rollups.c.start, listed)
             for width, listed in starts.items()
             if listed
         ]
@@ -156,8 +170,8 @@ class CountPlan:
     @cached_property
     def parts(self) -> list[Subtotal]:
         """A subtotal for each single log."""
-        facts = self._analysed | self.unanalysed
-        return [Subtotal(position >> ID_BITS, one.totals) for position, one in facts.items()]
+        totals = self._analysed | {at: facts.totals for at, facts in self.unanalysed.items()}
+        return [Subtotal(position >> ID_BITS, one) for position, one in totals.items()]
 
     @cached_property
     def unanalysed(self) -> dict[int, Facts]:
@@ -165,8 +179,10 @@ class CountPlan:
         return read_plain_facts(self.connection, list(set(self.positions) - self._analysed.keys()))
 
     @cached_property
-    def _analysed(self) -> dict[int, Facts]:
-        return read_facts(self.connection, self.in_facts) if self.positions else {}
+    def _analysed(self) -> dict[int, Totals]:
+        query = sa.select(*log_facts.c["position", *SUMS]).where(self.in_facts)
+        rows = self.connection.execute(query).all() if self.positions else []
+        return {row[0]: Totals(*row[1:]) for row in rows}
 
     @cached_property
     def in_facts(self) -> Condition:
@@ -175,14 +191,37 @@ class CountPlan:
 
 
 class CountPlanner:
+    """Decides how the matches are counted. With `quick`, few are counted log by log."""
+
     def __init__(self, matches: Matches, quick: bool) -> None:
         self._finder = finder = matches.finder
         self._connection = finder.connection
         self._matches = matches
-        self._budget = (
-            QUICK_COUNT // (_SCAN_COST if matches.needs_scan else 1) if quick else MAX_COUNT
-        )
+        self._budget = MAX_COUNT
+        if quick:
+            self._budget = QUICK_COUNT // (_SCAN_COST if matches.needs_scan else 1)
         self._narrowing = {k: v for k, v in finder.values.items() if k != "scenario_id"}
+
+    @property
+    def complete(self) -> bool:
+        """Whether the total counts every matching log, and not only the newest."""
+        return self.plan().complete
+
+    @cached_property
+    def total(self) -> Totals:
+        plan = self.plan()
+        total = Totals.sum(part.totals for part in plan.parts)
+        return total.plus(plan.rollups.totals(self.labels)) if plan.rollups else total
+
+    @property
+    def has_slow_groups(self) -> bool:
+        """Whether rollups have the total, while its groups must be counted from many logs."""
+        return bool(self._narrowing and self.plan().rollups) and self.total.runs > QUICK_COUNT
+
+    @property
+    def is_rebuilding(self) -> bool:
+        """Whether some logs' findings are still those of an earlier policy or release."""
+        return any(waiting.is_rebuild for waiting in self.waiting)
 
     @property
     def labels(self) -> list[Condition]:
@@ -194,9 +233,7 @@ class CountPlanner:
     def plan(self, by: str = "scenario") -> CountPlan:
         """Return rollups if they hold the totals by this dimension, and else every matching log."""
         # A rollup has one label, which is either the filter's or the group's.
-        labels = len(self._narrowing) + (by != "scenario")
-        is_served = labels <= 1 and all(starmap(_has_rollups, self._narrowing.items()))
-        if is_served and not self._finder.filters.q.strip() and self._rolled_up:
+        if len(self._narrowing) + (by != "scenario") <= 1 and self._rolled_up:
             return self._rolled_up
         return self.log_by_log
 
@@ -220,18 +257,30 @@ class CountPlanner:
 
     @cached_property
     def _rolled_up(self) -> CountPlan | None:
-        """Return None if the period has no whole quarter, or the rollups lack too many logs."""
-        start, end = period = self._whole_quarters()
-        if start >= end:
+        """Return None if no rollups serve the filters, or they lack too many logs."""
+        finder = self._finder
+        reader = RollupReader(
+            self._connection, self._whole_quarters(), finder.values.get("scenario_id")
+        )
+        bounds, inner = finder.bounds(), reader.bounds
+        has_rollups = starmap(self._has_rollups, self._narrowing.items())
+        if not inner or finder.filters.q.strip() or not all(has_rollups):
             return None
-        bounds, inner = self._finder.bounds(), PositionRange(start << ID_BITS, (end << ID_BITS) - 1)
         positions = self._unanalysed(inner)
         for ragged_end in (PositionRange(inner.high + 1, bounds.high), bounds.beyond(inner.low)):
-            positions += self._finder.positions(ragged_end, self._budget + 1) if ragged_end else []
+            positions += finder.positions(ragged_end, self._budget + 1) if ragged_end else []
         if len(positions) > self._budget:
             return None
-        reader = RollupReader(self._connection, period, self._finder.values.get("scenario_id"))
         return CountPlan(self._connection, positions, reader)
+
+    def _has_rollups(self, name: str, values: tuple[str, ...]) -> bool:
+        """Say whether rollups count each run that meets this filter, and count it once."""
+        if name in FLAGS:
+            return values == (YES,)
+        if name in (*IDS, "about") or (name == "status" and FAILED in values):
+            return False
+        is_counted_once = len(values) < 2 or name in _ONE_PER_RUN
+        return is_counted_once and not _rare_values(self._connection, name, values)
 
     def _unanalysed(self, bounds: PositionRange) -> list[int]:
         """Return the matches that are in no rollup yet, or else more than the budget of them."""
@@ -264,10 +313,6 @@ class CountPlanner:
         return round_up(start, QUARTER), round_down(end, QUARTER)
 
 
-def _has_rollups(name: str, values: tuple[str, ...]) -> bool:
-    """Say whether rollups count each run that meets this filter, and count it once."""
-    if name in FLAGS:
-        return values == (YES,)
-    if name in (*IDS, "about") or (name == "status" and FAILED in values):
-        return False
-    return len(values) < 2 or name in _ONE_PER_RUN
+def _rare_values(connection: sa.Connection, dimension: str, values: Sequence[str]) -> list[str]:
+    counts = count_rare(connection, (Label(dimension, value) for value in values))
+    return [label.value for label, count in counts.items() if count]

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.checks.checks import gravity
 from agentaudit.shared.runs.run import from_column
-from agentaudit.shared.store.facts import latest_note, log_facts, log_labels
+from agentaudit.shared.store.facts import has_label, latest_note, log_facts, log_labels
 from agentaudit.shared.store.queries.search_query import Piece, SearchQuery, first_match
 from agentaudit.shared.store.queries.searching import searched_texts
 from agentaudit.shared.store.records import read_comments
@@ -107,10 +107,7 @@ def read_assessments(
     connection: sa.Connection, positions: Sequence[int]
 ) -> defaultdict[int, Assessment]:
     """Return them by position. A cost that is known only in part is not given."""
-    is_finding = log_labels.c.dimension.concat("") == "finding"  # so the planner goes by position
-    joined = log_facts.outerjoin(
-        log_labels, (log_labels.c.position == log_facts.c.position) & is_finding
-    )
+    joined = log_facts.outerjoin(log_labels, has_label("finding"))
     is_priced = (log_facts.c.priced > 0) & (log_facts.c.unpriced == 0)
     cost = sa.case((is_priced, log_facts.c.cost_nano_usd))
     query = sa.select(log_facts.c.position, cost, log_labels.c.value).select_from(joined)

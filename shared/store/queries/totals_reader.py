@@ -5,18 +5,24 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from agentaudit.shared.store.actions import CURRENCY, totals_by_tool
-from agentaudit.shared.store.facts import MAX_META_KEY_LENGTH, META, Facts, log_facts, log_labels
+from agentaudit.shared.store.facts import (
+    MAX_META_KEY_LENGTH,
+    META,
+    Facts,
+    has_label,
+    log_facts,
+    log_labels,
+    may_be_rare,
+)
 from agentaudit.shared.store.queries.actions import rows_meant
 from agentaudit.shared.store.queries.counting import CountPlan, CountPlanner
 from agentaudit.shared.store.queries.finder import Condition
-from agentaudit.shared.store.queries.searching import Matches
 from agentaudit.shared.store.queries.series import (
     Bucket,
     Period,
@@ -82,38 +88,8 @@ def can_group_by(name: str) -> bool:
     return name in GROUP_BY
 
 
-class TotalsReader:
+class TotalsReader(CountPlanner):
     """Adds up the matches. It is made by `LogReader`, which keeps its reads in one snapshot."""
-
-    def __init__(self, matches: Matches, quick: bool) -> None:
-        finder = matches.finder
-        self._connection = finder.connection
-        self._finder = finder
-        self._zone = finder.filters.zone
-        self._planner = CountPlanner(matches, quick)
-
-    @cached_property
-    def total(self) -> Totals:
-        plan = self._planner.plan()
-        total = Totals.sum(part.totals for part in plan.parts)
-        if plan.rollups:
-            return total.plus(plan.rollups.totals(self._planner.labels))
-        return total
-
-    @property
-    def complete(self) -> bool:
-        """Whether `total` counts every matching log, and not only the newest."""
-        return self._planner.plan().complete
-
-    @property
-    def pending(self) -> int:
-        """How many logs of the period and scope wait for analysis, whether or not they match."""
-        return self._planner.pending
-
-    @property
-    def is_rebuilding(self) -> bool:
-        """Whether some logs' findings are still those of an earlier policy or release."""
-        return any(waiting.is_rebuild for waiting in self._planner.waiting)
 
     def groups(
         self, by: str, limit: int = MAX_GROUPS, keys: Sequence[str] = (), containing: str = ""
@@ -125,7 +101,7 @@ class TotalsReader:
         if by == "day":
             days = self._days()
             return Groups(days[-limit:], len(days) > limit, self.complete)
-        plan, wanted = self._planner.plan(by), _KeyTest(keys, containing)
+        plan, wanted = self.plan(by), _KeyTest(keys, containing)
         is_few_of_many = by not in _KNOWN_BEFORE_ANALYSIS and not keys and limit < MAX_GROUPS
         if plan.rollups and is_few_of_many:
             # Ranking the groups takes only one of the sums.
@@ -152,18 +128,18 @@ class TotalsReader:
 
     def series(self, period: Period | None = None, min_width: int = 1) -> TimeSeries:
         """Return the total and its course over a period, by default from first run to last."""
-        plan = self._planner.plan()
+        plan = self.plan()
         if not plan.complete:
             return TimeSeries(Totals(), False, self.pending, None, None, [], min_width)
-        if self.total.runs <= EXACT_PERCENTILES and self._planner.log_by_log.complete:
-            plan = self._planner.log_by_log
+        if self.total.runs <= EXACT_PERCENTILES and self.log_by_log.complete:
+            plan = self.log_by_log
         if plan.rollups:
             min_width = max(min_width, QUARTER)
         period = period or self._extent(plan)
         width, edges = min_width, []
         if period:
             width = bucket_width(period[1] - 1 - period[0], min_width)
-            edges = bucket_edges(period[0], period[1] - 1, width, self._zone)
+            edges = bucket_edges(period[0], period[1] - 1, width, self._finder.filters.zone)
         buckets, all_parts = [], []
         periods = list(pairwise(edges))
         for (start, end), parts in zip(periods, self._parts(plan, periods), strict=True):
@@ -196,11 +172,14 @@ class TotalsReader:
         """Return the named sums of the largest groups, from rollups and analysed logs."""
         queries, found = [], defaultdict[str, Totals](Totals)
         if plan.positions:
-            queries.append(self._select_single_logs(plan, by, wanted, names))
+            queries.append(self._select_logs(by, wanted, names).where(plan.in_facts))
+        if plan.rollups and may_be_rare(by):
+            is_rare = plan.rollups.lacking(by, wanted.keys)
+            queries.append(self._select_logs(by, wanted, names).where(is_rare))
         if plan.rollups:
             labels, key = [rollups.c.dimension == _COLUMN_OF.get(by, by)], rollups.c.value
             if by == "scenario":
-                labels, key = self._planner.labels, rollups.c.scenario_id
+                labels, key = self.labels, rollups.c.scenario_id
             columns = [key.label("key"), *summands(rollups.c, names)]
             queries += plan.rollups.select(
                 [*labels, *wanted.conditions(self._connection, key)], *columns
@@ -214,33 +193,29 @@ class TotalsReader:
             found[group] = joined(sums, names)
         return found
 
-    def _select_single_logs(
-        self, plan: CountPlan, by: str, wanted: _KeyTest, names: Sequence[str]
-    ) -> sa.Select[Any]:
+    def _select_logs(self, by: str, wanted: _KeyTest, names: Sequence[str]) -> sa.Select[Any]:
+        """Select what each log adds to each of its groups."""
         zero = sa.literal_column("0", sa.Integer)
         columns: dict[str, Any] = {name: log_facts.c.get(name, zero) for name in Totals._fields}
+        source: sa.FromClause = log_facts
         if by in _COLUMN_OF:
             key = log_facts.c[_COLUMN_OF[by]]
-            query = sa.select(key.label("key"))
         else:
-            key = log_labels.c.value
+            key, source = log_labels.c.value, log_facts.join(log_labels, has_label(by))
             columns.update(calls=log_labels.c.calls, errors=log_labels.c.errors)
-            query = sa.select(key.label("key")).join_from(
-                log_facts, log_labels, log_labels.c.position == log_facts.c.position
-            )
-            # `concat` hides the dimension's index, so that the one on position is used.
-            query = query.where(log_labels.c.dimension.concat("") == by)
-        query = query.add_columns(*summands(columns, names))
-        return query.where(plan.in_facts, *wanted.conditions(self._connection, key))
+        query = sa.select(key.label("key"), *summands(columns, names)).select_from(source)
+        return query.where(*wanted.conditions(self._connection, key))
 
     def _days(self) -> list[Group]:
-        plan = self._planner.plan()
+        plan = self.plan()
         utc_days = {round_down(part.second, DAY) for part in plan.parts}
         if plan.rollups:
             utc_days.update(plan.rollups.days)
         days: set[Period] = set()
         for start in utc_days:
-            days.update(pairwise(bucket_edges(start, start + DAY - 1, DAY, self._zone)))
+            days.update(
+                pairwise(bucket_edges(start, start + DAY - 1, DAY, self._finder.filters.zone))
+            )
         periods = sorted(days)
         return [
             Group(self._time(start).date().isoformat(), Totals.sum(part.totals for part in parts))
@@ -263,7 +238,7 @@ class TotalsReader:
         """Return what there is to add up in each period. The periods are in order."""
         parts = list(plan.parts)
         if plan.rollups:
-            parts += plan.rollups.parts(self._planner.labels, periods)
+            parts += plan.rollups.parts(self.labels, periods)
         starts = [start for start, _ in periods]
         by_period: list[list[Subtotal]] = [[] for _ in periods]
         for part in parts:
@@ -273,7 +248,7 @@ class TotalsReader:
         return by_period
 
     def _time(self, second: int) -> datetime:
-        return datetime.fromtimestamp(second, self._zone)
+        return datetime.fromtimestamp(second, self._finder.filters.zone)
 
 
 def _keys_of(facts: Facts, by: str) -> list[str]:

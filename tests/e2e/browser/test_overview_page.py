@@ -9,6 +9,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from agentaudit.shared.store.queries import counting
 from tests.browsers import READERS, axe_violations
 from tests.real_runs import Answers, plain_answers, read_runs
 from tests.shop_runs import shop_runs
@@ -122,3 +123,16 @@ def test_it_is_accessible_and_fits_the_window(shop, site, new_page, reader):
     assert page.locator("#by-tool tbody th").first.bounding_box()["width"] > 100
     assert axe_violations(page) == []
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_slow_tables_arrive_after_the_charts(shop, site, page, monkeypatch):
+    address = f"{site}/audit/overview?model_name=gpt-4o&expand=document"
+    page.goto(address)
+    at_once = page.locator("#counted").inner_text()
+    monkeypatch.setattr(counting, "QUICK_COUNT", 2)
+    first = page.request.get(address).text()
+    assert ('class="tiles"' in first, 'class="panels"' in first) == (True, False)
+    page.goto("about:blank")
+    page.goto(f"{address}#by-document")
+    expect(page.locator("#by-document")).to_be_in_viewport()
+    assert page.locator("#counted").inner_text() == at_once

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from agentaudit.api.app import create_app
 from agentaudit.shared.store.backlog import progress
-from agentaudit.shared.store.facts import log_labels
+from agentaudit.shared.store.facts import COMMON, log_labels
 from agentaudit.shared.store.rollups import rollups
 from agentaudit.worker.derived import totals
 from agentaudit.worker.derived.builder import Builder
@@ -96,3 +96,30 @@ def test_runs_with_very_many_tools_are_stored_a_few_at_a_time(store, context, en
     with engine.connect() as connection:
         tools = sa.select(sa.func.count()).where(log_labels.c.dimension == "tool")
         assert connection.scalar(tools) in (1000, 2000)
+
+
+def test_a_value_has_rollups_only_once_it_repeats(store, analyse, stats, erase, engine):
+    def add(*numbers):
+        store(*(event(str(n), metadata={"request": n, "tags": ["all", n]}) for n in numbers))
+        analyse()
+
+    def runs_by_tag(**query):
+        return {one["key"]: one["runs"] for one in stats(group_by="meta.tags", **query)["groups"]}
+
+    def rolled_up():
+        with engine.connect() as connection:
+            assert not totals.is_damaged(connection)
+            values = sa.select(rollups.c.value).where(rollups.c.dimension.startswith("meta."))
+            return set(connection.scalars(values))
+
+    add(*range(COMMON - 1))
+    assert (rolled_up(), runs_by_tag()["all"]) == (set(), COMMON - 1)
+    add(COMMON - 1)
+    assert rolled_up() == {"all"}
+    assert runs_by_tag() == {"all": COMMON} | {str(n): 1 for n in range(COMMON)}
+    assert runs_by_tag(scenario_id="another") == {}
+    erase(1)
+    erase(2)
+    add(100)
+    totals_of = [stats(**{"meta.tags": tag})["total"]["runs"] for tag in ("all", "0", "100")]
+    assert (rolled_up(), totals_of) == ({"all"}, [COMMON - 1, 0, 1])

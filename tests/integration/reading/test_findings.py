@@ -208,7 +208,7 @@ def test_each_model_call_has_its_own_price(store, analyse, reader, monkeypatch, 
     assert (totals.cost_usd, totals.unpriced) == (0.005, 0)
 
 
-@pytest.mark.parametrize("table", ["rollup", "log_facts", "log_label", None])
+@pytest.mark.parametrize("table", ["rollup", "log_facts", "log_label", "log_rare_dimension", None])
 def test_reindex_fixes_damaged_totals(store, analyse, engine, reader, table, caplog):
     store(event("1", references=[POLICY]), event("2", references=[POLICY], error="Broke."))
     analyse()

@@ -12,11 +12,11 @@ from agentaudit.shared.checks.checks import names_of, run_checks
 from agentaudit.shared.intake.notes import VALUES
 from agentaudit.shared.runs.event import is_failure
 from agentaudit.shared.store.conversations import analysis_of
-from agentaudit.shared.store.facts import log_facts, log_labels
+from agentaudit.shared.store.facts import log_facts, log_labels, rare_dimensions
 from agentaudit.shared.store.queries import Filters, totals_reader
 from agentaudit.shared.store.records import read_notes
 from agentaudit.shared.store.rollups import rollups
-from agentaudit.worker.derived import backlog
+from agentaudit.worker.derived import backlog, totals
 from agentaudit.worker.derived.builder import Builder
 from tests.events import event
 
@@ -32,7 +32,7 @@ FILTERS = {  # each one's values, and the dimension of the plain count that it t
     "document": (["d0.md", "d1.md"], "document"),
     "relied_on": (["d0.md", "d1.md"], "relied_on"),
     "finding": (["tool_error", "unsourced_figure", "contradiction"], "finding"),
-    "meta.v": (["1", "2"], "meta.v"),
+    "meta.v": (["1", "2", "4"], "meta.v"),
     "user_id": (["u"], "user"),
     "feedback": (["up", "down"], "feedback"),
     "review": (["none", "wrong", "correct"], "review"),
@@ -74,7 +74,7 @@ def some_event(chance, number):
         scenario_id="ab"[conversation % 2],
         conversation_id=f"c{conversation}",
         user_id=chance.choice(["", "u", "v"]),
-        metadata=chance.choice([{}, {"v": 1}, {"v": "2"}]),
+        metadata=chance.choice([{}, {"v": 1}, {"v": "2"}, {"v": [1, 3 + number // 4]}]),
         answer=f"Parcel model{about} ships within {about + 31} days.",
         instructions=chance.choice(["", "Be brief.", "Be kind."]),
         model_name=chance.choice(["gpt-4o", "own", ""]),
@@ -128,7 +128,9 @@ def plain_run(connection, log):
         "relied_on": found.relied_on,
         "finding": names,
         "instructions": [digest] if log.instructions else [],
-        "meta.v": [str(value) for value in log.metadata.values()],
+        "meta.v": [
+            str(one) for v in log.metadata.values() for one in (v if type(v) is list else [v])
+        ],
         "feedback": [latest.get("feedback")],
         "review": [latest.get("review", "none")],
         "failed": [str(bool(sums["failed"])).lower()],
@@ -148,8 +150,8 @@ def matching(runs, query, scenarios):
             yield log, sums, keys | {"day": [day]}
 
 
-def figures(totals, names):
-    return +Counter({name: getattr(totals, name) for name in names})
+def figures(sums, names):
+    return +Counter({name: getattr(sums, name) for name in names})
 
 
 def check(reader, runs, query, scenarios, analysed):
@@ -182,9 +184,9 @@ def check(reader, runs, query, scenarios, analysed):
                     key: expected[key] for key in largest
                 }
                 assert first.more == (len(expected) > 1)
-        for tool, totals, *_ in counted.groups("tool").items if analysed else []:
+        for tool, sums, *_ in counted.groups("tool").items if analysed else []:
             calls = [call for log, _, _ in found for call in log.tool_calls if call["name"] == tool]
-            assert (totals.calls, totals.errors) == (
+            assert (sums.calls, sums.errors) == (
                 len(calls),
                 sum(bool(c["error"]) for c in calls),
             )
@@ -197,10 +199,11 @@ def check(reader, runs, query, scenarios, analysed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(("seed", "common"), [(0, 4), (1, 12)])
 def test_totals_equal_a_plain_count(
-    context, store, erase, add_note, analyse, reader_for, monkeypatch, seed
+    context, store, erase, add_note, analyse, reader_for, monkeypatch, seed, common
 ):
+    monkeypatch.setattr(totals, "COMMON", common)
     monkeypatch.setattr(backlog, "BATCH_SIZE", 7)
     monkeypatch.setattr(totals_reader, "EXACT_PERCENTILES", 0)  # so that charts read the rollups
     monkeypatch.setattr("agentaudit.worker.removal.remover.PAUSE_SECONDS", 0)
@@ -226,6 +229,7 @@ def test_totals_equal_a_plain_count(
                 builder.start_rebuilds(everything=True)
         with engine.connect() as connection:
             runs = [plain_run(connection, log) for log in reader_for(None).stream(Filters())]
+            assert not totals.is_damaged(connection)
         for analysed in (False, True):
             if analysed:
                 analyse()
@@ -238,5 +242,5 @@ def test_totals_equal_a_plain_count(
     for log_id in ids:
         erase(log_id)
     with engine.connect() as connection:
-        for table in (log_facts, log_labels, rollups):
+        for table in (log_facts, log_labels, rare_dimensions, rollups):
             assert connection.scalar(sa.select(sa.func.count()).select_from(table)) == 0
