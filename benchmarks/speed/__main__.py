@@ -1,6 +1,6 @@
 """python -m benchmarks.speed [MEASURE ...] [--real FILE] [--phoenix VENV] [--mlflow VENV]
 
-Measures: ingest, drain, latency, memory, workers, size. With none named, all run.
+Measures: ingest, lone, drain, latency, memory, workers, size. With none named, all run.
 """
 
 import argparse
@@ -54,7 +54,8 @@ def ingest(options: argparse.Namespace) -> Figures:
             yield f"plain inserts, {kind}", summary(plain)
             yield f"agentaudit: send, {kind}", summary(stored for stored, _ in sent)
             yield f"agentaudit: send and analysis, {kind}", summary(both for _, both in sent)
-        yield "agentaudit: record()", median(throughput.by_record, us, count // 5, 1)
+            by_record = median(throughput.by_record, us, count // 4, 1, source)
+            yield f"agentaudit: record(), {kind}", by_record
         yield "agentaudit: OTLP, 5 spans", median(throughput.by_otlp, us, count // 3, 5, 2)
 
     peers = {}
@@ -69,9 +70,17 @@ def ingest(options: argparse.Namespace) -> Figures:
             send(40, 5, 2)  # warms it up
             for senders in (1, 2):
                 for kind, source in sources(options).items():
-                    rate = median(send, count // 40, 1, senders, source)
+                    rate = median(send, count // 10, 1, senders, source)
                     yield f"{name}: 1 span, {senders} senders, {kind}", rate
-                yield f"{name}: 5 spans, {senders} senders", median(send, count // 80, 5, senders)
+                yield f"{name}: 5 spans, {senders} senders", median(send, count // 20, 5, senders)
+
+
+def lone(options: argparse.Namespace) -> Figures:
+    *_, (kind, source) = sources(options).items()
+    with subjects.ours() as us:
+        for count, pause in ((150, 0.1), (30, 1)):
+            spent = latency.lone_run_cpu(us, count, pause, source)
+            yield f"CPU ms a {kind} run, {pause} s apart", spent
 
 
 def drain(options: argparse.Namespace) -> Figures:
@@ -131,6 +140,7 @@ def size(options: argparse.Namespace) -> Figures:
 
 MEASURES = {
     "ingest": ingest,
+    "lone": lone,
     "drain": drain,
     "latency": latencies,
     "memory": peaks,

@@ -16,9 +16,9 @@ from agentaudit.shared.queue import keys
 from agentaudit.shared.queue.connection import open_redis
 from agentaudit.shared.queue.jobs import FUNCTION
 from agentaudit.shared.system.settings import Settings
-from benchmarks.speed.runs import run, runs
-from benchmarks.speed.subjects import Subject
-from benchmarks.speed.throughput import fresh, queued
+from benchmarks.speed.runs import Source, run, runs
+from benchmarks.speed.subjects import Subject, cpu_seconds
+from benchmarks.speed.throughput import fresh, queued, wait_for_analysis
 from tests.servers import AGENTAUDIT, eventually, stop
 
 
@@ -57,6 +57,25 @@ def record_to_page(subject: Subject, count: int) -> dict[str, float]:
         time.sleep(0.07)
         times.append(_timed(trip, event))
     return spread(times)
+
+
+def lone_run_cpu(subject: Subject, count: int, pause: float, source: Source) -> float:
+    """The CPU time of the worker and its analyser for one run, less what they use when idle."""
+    [worker] = (one for one in subject.process.children() if one.cmdline()[-1] == "worker")
+    audit, spent = AuditClient(), []
+    for event in runs(100, fresh(100), source):  # warms them up
+        audit.record(**event)
+    for events in ([None] * count, list(runs(count, fresh(count), source))):
+        wait_for_analysis(subject)
+        time.sleep(1)
+        before = cpu_seconds(worker)
+        for event in events:
+            if event:
+                audit.record(**event)
+            time.sleep(pause)
+        wait_for_analysis(subject)
+        spent.append(cpu_seconds(worker) - before)
+    return round((spent[1] - spent[0]) / count * 1000, 1)
 
 
 def record_in_an_outage(count: int) -> dict[str, Any]:

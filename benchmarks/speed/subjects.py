@@ -14,7 +14,9 @@ from urllib.request import urlopen
 
 import psutil
 
-from tests.servers import AGENTAUDIT, eventually, free_port
+from tests.servers import AGENTAUDIT, agentaudit, eventually, free_port
+
+POLICY = Path(__file__).parents[1] / "airline.toml"
 
 
 @dataclass
@@ -57,10 +59,12 @@ def own_folder() -> Iterator[Path]:
 
 @contextmanager
 def ours() -> Iterator[Subject]:
+    """`agentaudit up`, with the airline's rules in force."""
     with own_folder() as folder:
         url = f"http://127.0.0.1:{os.environ['AUDIT_PORT']}"
         with _running([*AGENTAUDIT, "up"], {}, f"{url}/readyz", folder) as started:
             eventually(lambda: "Ready." in (folder / "log").read_text())
+            agentaudit("policy", "apply", POLICY).check_returncode()
             yield Subject(url, folder / "audit.db", "agent_audit_log", *started)
 
 
@@ -103,18 +107,18 @@ def mlflow(venv: Path) -> Iterator[Subject]:
             yield Subject(url, folder / "mlflow.db", "spans", *started, headers)
 
 
+def cpu_seconds(process: psutil.Process) -> float:
+    """Of a process and all that it has started."""
+    return sum(sum(one.cpu_times()[:4]) for one in [process, *process.children(recursive=True)])
+
+
 def wait_until_idle(subject: Subject) -> None:
     """A server may go on starting for long after it answers."""
-
-    def cpu_seconds() -> float:
-        family = [subject.process, *subject.process.children(recursive=True)]
-        return sum(sum(process.cpu_times()[:2]) for process in family)
-
     for _ in range(60):
         with suppress(psutil.NoSuchProcess):
-            before = cpu_seconds()
+            before = cpu_seconds(subject.process)
             time.sleep(2)
-            if cpu_seconds() - before < 0.3:
+            if cpu_seconds(subject.process) - before < 0.3:
                 return
 
 

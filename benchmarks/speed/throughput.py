@@ -51,7 +51,7 @@ def write_runs(path: Path, count: int, source: Source = run) -> Path:
 
 def _rate(subject: Subject, count: int, rows_each: int, send: Callable[[], object]) -> float:
     if subject.table == logs.name:
-        _wait_for_analysis(subject)
+        wait_for_analysis(subject)
     goal = subject.rows() + count * rows_each
     start = time.monotonic()
     send()
@@ -59,7 +59,7 @@ def _rate(subject: Subject, count: int, rows_each: int, send: Callable[[], objec
     return count / (time.monotonic() - start)
 
 
-def _wait_for_analysis(subject: Subject) -> None:
+def wait_for_analysis(subject: Subject) -> None:
     analysed = partial(subject.number, f"SELECT count(*) FROM {log_facts.name}")
     eventually(lambda: analysed() == subject.rows() or time.sleep(0.1), seconds=900)
 
@@ -69,7 +69,7 @@ def by_send(subject: Subject, count: int, source: Source = run) -> tuple[float, 
     file = write_runs(subject.database.with_name("runs.jsonl"), count, source)
     stored = _rate(subject, count, 1, lambda: agentaudit("send", file).check_returncode())
     start = time.monotonic() - count / stored
-    _wait_for_analysis(subject)
+    wait_for_analysis(subject)
     return stored, count / (time.monotonic() - start)
 
 
