@@ -42,6 +42,7 @@ Runs = Collection[Mapping[str, Any]]
 """Events or rows, each with at least its `user_id` and `conversation_id`."""
 
 TURNS_AROUND = 250  # on each side of a turn, of a conversation that is too long to list
+FEW_TURNS = TURNS_AROUND  # with fewer, a conversation is neither crowded nor too long
 MAX_OWN_TURNS = 500  # that are listed of one user in a crowd
 
 _TURN_BYTES = 500  # the memory that a listed turn takes
@@ -156,7 +157,7 @@ class AnalysisReader:
             return analysis()
         known = self._short.get(run.conversation_id)
         known = known or _read(self._connection, run.conversation_id, run, may_be_crowded=True)
-        if known.extent.turns < TURNS_AROUND and not known.is_crowded:
+        if known.extent.turns < FEW_TURNS and not known.is_crowded:
             self._short[run.conversation_id] = known
         turn = next((one for one in reversed(known.conversation.turns) if one.id == run.id), None)
         if turn is None:  # it has just been erased
@@ -297,8 +298,8 @@ def _read(
     """Read a conversation. Of a crowded one, read only the turns of that run's user."""
     ids = spellings(connection, "conversation_id", conversation_id)
     whose, given = _choice(connection, ids, None)
-    extent = _read_extent(connection, whose, given, TURNS_AROUND)
-    if extent.turns < TURNS_AROUND:  # as nearly all are
+    extent = _read_extent(connection, whose, given, FEW_TURNS)
+    if extent.turns < FEW_TURNS:  # as nearly all are
         return _read_listed(connection, whose, given, extent)
 
     ids = spellings_in_use(connection, "conversation_id", conversation_id)

@@ -109,7 +109,7 @@ def test_a_conversation_sent_backwards_is_checked_at_most_twice(store, analyse):
 )
 def test_past_a_limit_nothing_is_accused(store, explained, web, monkeypatch, module, limit, value):
     monkeypatch.setattr(module, limit, value)
-    monkeypatch.setattr(conversations, "TURNS_AROUND", 15)
+    monkeypatch.setattr(conversations, "FEW_TURNS", 15)
     store(turn(0, **GIVES_FEE), *small_talk(range(1, 30)))
     (last,) = store(turn(30, **USES_FEE))
     found = explained(last)
