@@ -32,7 +32,7 @@ from agentaudit.shared.store.integrity.stored import any_text
 from agentaudit.shared.store.lookup import linked_ids
 from agentaudit.shared.store.policies import policy_in_force
 from agentaudit.shared.store.records import read_scores
-from agentaudit.shared.store.rows import among, columns_named, size_of
+from agentaudit.shared.store.rows import among, among_listed, columns_named, listed, size_of
 from agentaudit.shared.store.spellings import aliases, identity, spellings, spellings_in_use
 from agentaudit.shared.store.tables import AgentAuditLog, history_gaps, logs, position_of
 from agentaudit.shared.values.cache import SizedCache, TextCache
@@ -194,10 +194,9 @@ def conversations_of(
 
     With `far`, one that is too long to list still has each turn that may once have quoted them.
     """
-    columns = (logs.c.id, logs.c.conversation_id, logs.c.user_id, logs.c.created_at)
-    query = sa.select(*columns).where(among(connection, logs.c.id, log_ids))
     with any_text(connection):
-        runs = list(map(Run.from_row, connection.execute(query).mappings()))
+        rows = connection.execute(_owners(connection.dialect.name), listed(log_ids))
+        runs = list(map(Run.from_row, rows.mappings()))
     runs.sort(key=lambda run: (run.created_at, run.id))  # an early turn may affect other users'
     seen: set[int] = set()
     for run in runs:
@@ -379,6 +378,12 @@ def _conversation(
     same |= aliases(connection, "user_id", {turn.user_id for turn in turns})
     same |= aliases(connection, "scenario_id", {turn.scenario_id for turn in turns})
     return Conversation(turns, is_part=is_part, aliases=same)
+
+
+@cache
+def _owners(dialect: str) -> sa.Executable:
+    columns = (logs.c.id, logs.c.conversation_id, logs.c.user_id, logs.c.created_at)
+    return sa.select(*columns).where(among_listed(dialect, logs.c.id))
 
 
 @cache

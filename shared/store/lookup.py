@@ -1,6 +1,7 @@
 """Finding logs by their ids."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import sqlalchemy as sa
 
@@ -13,7 +14,7 @@ from agentaudit.shared.runs.linked import addition_id, addition_range, first_eve
 from agentaudit.shared.runs.outcomes import EventStatus
 from agentaudit.shared.store.database import open_database
 from agentaudit.shared.store.integrity.stored import any_text
-from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.rows import among_listed, listed
 from agentaudit.shared.store.spellings import identity, spellings
 from agentaudit.shared.store.tables import logs
 from agentaudit.shared.system.settings import Settings
@@ -50,9 +51,14 @@ def linked_ids(connection: sa.Connection, log_id: int) -> list[int]:
 
 def linked_to_any(connection: sa.Connection, log_ids: Sequence[int]) -> set[int]:
     """Return the logs whose counts may change when these arrive or are removed."""
+    parts = connection.scalars(_parts(connection.dialect.name), listed(log_ids)).all()
+    return {one for part in parts for one in linked_ids(connection, part)}
+
+
+@cache
+def _parts(database: str) -> sa.Executable:
     is_part = logs.c.event_id.like(addition_id("%", "%")) | (logs.c.status == INTERRUPTED)
-    parts = sa.select(logs.c.id).where(among(connection, logs.c.id, log_ids), is_part)
-    return {one for part in connection.scalars(parts).all() for one in linked_ids(connection, part)}
+    return sa.select(logs.c.id).where(among_listed(database, logs.c.id), is_part)
 
 
 def stored_status(settings: Settings, event_id: str) -> EventStatus | None:

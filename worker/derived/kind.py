@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
 from agentaudit.shared.policy.model import NO_POLICY, Policy
 from agentaudit.shared.runs.run import Run
-from agentaudit.shared.store.rows import among
+from agentaudit.shared.store.rows import among_listed, listed
 from agentaudit.shared.store.tables import logs
 from agentaudit.shared.system.settings import Settings
 
@@ -88,5 +89,10 @@ class DerivedKind(ABC, Generic[Result]):
 
 def read_keys(connection: sa.Connection, log_ids: Sequence[int]) -> list[LogKey]:
     """Return the keys of those logs that exist."""
-    query = sa.select(logs.c.id, logs.c.position).where(among(connection, logs.c.id, log_ids))
-    return [LogKey(*row) for row in connection.execute(query)]
+    rows = connection.execute(_keys(connection.dialect.name), listed(log_ids))
+    return list(map(LogKey._make, rows))
+
+
+@cache
+def _keys(database: str) -> sa.Executable:
+    return sa.select(logs.c.id, logs.c.position).where(among_listed(database, logs.c.id))

@@ -44,6 +44,7 @@ from agentaudit.shared.store.tables import IntegrityState, checkpoints, leaves, 
 from agentaudit.shared.system.settings import Settings
 
 _ROWS_AT_ONCE = 16
+_LEAF = LEAVES.where(leaves.c.leaf_index == sa.bindparam("index"))
 
 Reason = Literal[
     "",
@@ -127,7 +128,7 @@ class IntegrityChecker:
 
     def entry_text(self, index: int) -> str:
         """Return a leaf's entry as it is stored, unchecked. It is empty if there is none."""
-        row = self._connection.execute(LEAVES.where(leaves.c.leaf_index == index)).first()
+        row = self._connection.execute(_LEAF, {"index": index}).first()
         return row.entry if row and isinstance(row.entry, str) else ""
 
     def checkpoint_of(self, index: int) -> Checkpoint | None:

@@ -90,9 +90,14 @@ def stored_log(connection: sa.Connection, log_id: int) -> sa.RowMapping | None:
 
 
 def stored_record(connection: sa.Connection, record_id: int) -> sa.RowMapping | None:
-    columns = (_raw(column, connection.dialect.name) for column in records.c)
-    query = sa.select(*columns).where(records.c.id == record_id)
-    return connection.execute(query).mappings().first()
+    rows = connection.execute(_record(connection.dialect.name), {"id": record_id})
+    return rows.mappings().first()
+
+
+@cache
+def _record(database: str) -> sa.Executable:
+    columns = (_raw(column, database) for column in records.c)
+    return sa.select(*columns).where(records.c.id == sa.bindparam("id"))
 
 
 def records_unlike_their_entries(connection: sa.Connection, kind: RecordKind) -> Iterator[int]:
