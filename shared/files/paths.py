@@ -26,6 +26,8 @@ Results = Iterable[EventAtLine | Refusal]
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _NO_RUNS_IN = {".git", "node_modules", "tool-results"}  # the last holds Claude Code's long outputs
+# Claude Code's records of its sub-agents. A workflow's would pass for a run, and count them again.
+_SIDE_FILES = ("workflows/wf_*.json", "workflows/wf_*/journal.jsonl", "agent-*.meta.json")
 _MAX_NAMED = 10
 _STILL_WRITTEN = "its last line is unfinished. If it is still being written, send it again later."
 
@@ -160,6 +162,7 @@ def _files_at(path: Path) -> list[Path]:
             if file.name.lower().removesuffix(".zst").endswith(_SUFFIXES)
             and file.is_file()
             and _NO_RUNS_IN.isdisjoint(file.relative_to(path).parts)
+            and not any(map(file.match, _SIDE_FILES))
         )
     helpers = path.parent / path.stem / "subagents"
     return [path, *_files_at(helpers)] if helpers.is_dir() else [path]

@@ -196,6 +196,15 @@ def test_other_files_do_not_spoil_a_folder(tmp_path):
     assert empty.code == 1 and "no file in this folder holds a run" in empty.said
 
 
+def test_claude_codes_record_of_a_workflow_is_no_run(tmp_path):
+    write(tmp_path / "s1.jsonl", CLAUDE_TURN)
+    write(tmp_path / "s1/subagents/workflows/wf_1/agent-a1.jsonl", SUB_AGENT)
+    write(tmp_path / "s1/subagents/workflows/wf_1/agent-a1.meta.json", [{"agentType": "Explore"}])
+    write(tmp_path / "s1/workflows/wf_1.json", [{"result": "A typo.", "totalTokens": 2060}])
+    sent = send(tmp_path)
+    assert totals(sent.runs) == [("Run the tests.", 5150, 3)] and "left out" not in sent.said
+
+
 def test_a_broken_line_is_reported_and_secrets_are_removed(tmp_path):
     key = fake_key()
     path = write(tmp_path / "s1.jsonl", [user(1, f"Use {key}"), reply(2, "m1", uses("t1", c=key))])
