@@ -14,6 +14,7 @@ from agentaudit.api.app import create_app
 from agentaudit.cli import main
 from agentaudit.shared.checks.policy_file import check_policy
 from agentaudit.shared.system.settings import Settings, variable_name
+from agentaudit.testing import capture
 from tests.policies import rule
 from tests.servers import eventually
 
@@ -62,7 +63,7 @@ def test_every_public_name_is_in_the_docs():
     assert [name for name in agentaudit.__all__ if name not in text_of("docs/client.md")] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -86,6 +87,16 @@ def test_the_python_examples_run(stack, tmp_path):
         program = "\n".join(re.findall(r"```python\n(.*?)```", text_of(name), re.DOTALL))
         printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
         assert printed.strip().rstrip("/").rpartition("/")[2] == str(number), "its log's id"
+
+
+@pytest.mark.parametrize("name", ["README.md", "README.zh-CN.md"])
+def test_the_readmes_run_breaks_its_rule(name):
+    blocks = dict(re.findall(r"```(python|toml)\n(.*?)```", text_of(name), re.DOTALL))
+    with capture() as events:
+        exec(blocks["python"], {})
+
+    [run] = agentaudit.check(events, blocks["toml"])
+    assert {one["name"] for one in run["findings"]} == {"refund_above_price", "unsourced_figure"}
 
 
 @pytest.mark.slow
