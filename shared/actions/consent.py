@@ -15,7 +15,7 @@ from agentaudit.shared.actions.actions import Action
 from agentaudit.shared.actions.approvals import Approvals
 from agentaudit.shared.actions.names import guess_effect
 from agentaudit.shared.actions.proposal import Proposal, mentioned
-from agentaudit.shared.actions.reply import Exchange, Reply
+from agentaudit.shared.actions.reply import Exchange, UserReply
 from agentaudit.shared.actions.wording import clauses_of, joined, leaves, plain_id, plainly, says
 from agentaudit.shared.explain import Source
 from agentaudit.shared.runs.calls import ToolCall
@@ -58,17 +58,19 @@ class Consents:
         proposal = Proposal(action, self._known)
         own, *earlier = self._exchanges
         exchanges = [own._replace(calls=own.calls[: action.call.position][-_MAX_CALLS:]), *earlier]
-        latest = Reply(proposal, exchanges[0], _topic(earlier))
+        latest = UserReply(proposal, exchanges[0], _topic(earlier))
         is_allowed = self._approvals.allow(proposal, latest.is_no)
         if is_allowed is not None:
             return Consent("approved", True) if is_allowed else None
         return self._said(proposal, exchanges, latest)
 
-    def _said(self, proposal: Proposal, exchanges: list[Exchange], latest: Reply) -> Consent | None:
+    def _said(
+        self, proposal: Proposal, exchanges: list[Exchange], latest: UserReply
+    ) -> Consent | None:
         wish = None
         later: list[str] = []  # the replies since
         for age, exchange in enumerate(exchanges[:_TURNS_VALID]):
-            reply = Reply(proposal, exchange, _topic(exchanges[age + 1 :])) if age else latest
+            reply = UserReply(proposal, exchange, _topic(exchanges[age + 1 :])) if age else latest
             if age and _has_acted(exchange):  # a yes that does not name the call was for that one
                 said = [reply.question, reply.text]
                 if not proposal.names_action(" ".join(said), in_passing=True):

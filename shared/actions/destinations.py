@@ -88,7 +88,8 @@ def _mentions(
     address: str, run: Run, turn: int | None, calls: Iterable[ToolCall], policy: Policy
 ) -> Iterator[Source | None]:
     """Yield each free text of a run that has an address, and None for each mention to trust."""
-    given = [run.user_input, run.instructions, *(chunk.source for chunk in run.chunks)]
+    instructions = run.instructions if turn is None else ""  # as for the answer, only its own
+    given = [run.user_input, instructions, *(chunk.source for chunk in run.chunks)]
     if any(find_address(address, text) for text in given):
         yield None
     for chunk in run.chunks:

@@ -35,7 +35,7 @@ class Exchange(NamedTuple):
     turn: int | None
 
 
-class Reply:
+class UserReply:
     """`older` are the messages about the same matter before the answer, the latest first."""
 
     def __init__(self, proposal: Proposal, exchange: Exchange, older: list[str]) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Self
 
 from agentaudit.shared.actions.actions import Action, effect_of, read_action
@@ -18,6 +17,7 @@ from agentaudit.shared.runs.chunks import Chunk
 from agentaudit.shared.runs.conversation import History
 from agentaudit.shared.runs.linked import by_id, pair_calls
 from agentaudit.shared.runs.run import Run
+from agentaudit.shared.values.cache import lazy
 from agentaudit.shared.values.jsontext import Json
 
 MAX_ANSWER_LENGTH = 50_000  # characters
@@ -62,17 +62,17 @@ class Analysis:
                 shared = self._read, self._index, self.policy, self._read_linked, self._memory
                 yield place, type(self)(run, history, *shared)
 
-    @cached_property
+    @lazy
     def evaluator(self) -> Evaluator:
         """Works out the policy's expressions."""
         return Evaluator(self, self._memory)
 
-    @cached_property
+    @lazy
     def linked(self) -> list[Run]:
         """The other logs of the same run, oldest first, if they bear on what it counts."""
         return self._read_linked(self.run)
 
-    @cached_property
+    @lazy
     def counted(self) -> frozenset[int]:
         """The positions of the calls that count in this log.
 
@@ -91,7 +91,7 @@ class Analysis:
                     elsewhere.add(place)
         return frozenset(range(len(calls))) - elsewhere
 
-    @cached_property
+    @lazy
     def paused(self) -> Run | None:
         """The turn just before it, if that was paused. Its own interrupted start is no turn."""
         previous, own = self.history.previous, {log.id for log in self.linked}
@@ -106,7 +106,7 @@ class Analysis:
         """The log whose work it may repeat: its own interrupted start, or else the paused turn."""
         return next((log for log in self.linked[::-1] if log.id < self.run.id), self.paused)
 
-    @cached_property
+    @lazy
     def actions(self) -> list[Action]:
         """What each of its calls did, by the call's position."""
         return [self._with_amount(read_action(call, self.policy)) for call in self.run.calls]
@@ -134,7 +134,7 @@ class Analysis:
         """Return on whose word the call at a position was made, or None if on nobody's."""
         return self._consents.of(self.actions[position])
 
-    @cached_property
+    @lazy
     def _consents(self) -> Consents:
         places = range(len(self.history.turns))[-TURNS_READ:]
         return Consents(self.run, self.read_turns(places), self.paused)
@@ -148,16 +148,11 @@ class Analysis:
                 found.append(Destination(address, source))
         return found
 
-    @cached_property
+    @lazy
     def _attribution(self) -> Attribution:
         return explain_run(self.run.final_answer[:MAX_ANSWER_LENGTH], self.run, self._earlier)
 
-    def traced(self) -> Self:
-        """Trace it now, for a caller that counts the time."""
-        _ = self._attribution
-        return self
-
-    @cached_property
+    @lazy
     def sentences(self) -> list[Sentence]:
         sentences = self._attribution.sentences
         if self.history.gaps or self.has_withheld_source:
@@ -184,13 +179,13 @@ class Analysis:
         """Whether every source was within reach."""
         return self._attribution.complete and not (self.history.gaps or self.has_withheld_source)
 
-    @cached_property
+    @lazy
     def has_withheld_source(self) -> bool:
         """Whether the model read a page or a result that its provider did not send."""
         withheld = any(call.result == WITHHELD for call in self.run.calls)
         return withheld or any(chunk.is_link for chunk in self.run.chunks)
 
-    @cached_property
+    @lazy
     def nothing_to_compare(self) -> bool:
         """Whether no turn has a chunk or a tool result. A sentence is then no finding."""
         return not (has_evidence(self.run) or self._earlier.have_evidence())

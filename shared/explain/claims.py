@@ -1,7 +1,6 @@
 """Tells what a sentence claims from its greetings, offers, questions and talk about the answer."""
 
 import re
-from functools import cached_property
 from operator import attrgetter
 from string import ascii_lowercase, ascii_uppercase
 from typing import Literal
@@ -10,6 +9,7 @@ from agentaudit.shared.explain import lexicon
 from agentaudit.shared.explain.citations import Mark, find_marks
 from agentaudit.shared.explain.sentences import PieceKind
 from agentaudit.shared.explain.terms import HAN, WEIGHTS, WORD, Term, read_terms
+from agentaudit.shared.values.cache import lazy
 
 # What we put in a log ourselves, in the place of a secret, an attachment or what was cut.
 PLACEHOLDER = (
@@ -75,15 +75,19 @@ class Claim:
         self.stance = stance
         bits_of: dict[str, int] = {}  # the terms that need each key
         clauses: dict[int, int] = {}  # the terms of each clause
-        weight = 0
+        weight = names = weak = 0
         for term in terms:
             term.bits = bits = _BITS[term.kind] << weight
             weight = bits.bit_length()
             clauses[term.clause] = clauses.get(term.clause, 0) | bits
             for key in term.needs:
                 bits_of[key] = bits_of[key] | bits if key in bits_of else bits
-        self.bits_of, self.clauses = bits_of, clauses
-        self.names = sum([term.bits for term in terms if term.kind == "name"])
+            if term.kind == "name":
+                names |= bits
+            elif term.kind == "light" or term.figure:
+                weak |= bits
+        self.bits_of, self.clauses, self.names = bits_of, clauses, names
+        self.weak = weak  # the terms that cannot by themselves say which field is meant
         self.bits = (1 << weight) - 1
         self.keys = frozenset(self.bits_of)
         self.figures = [term for term in terms if term.sort]
@@ -106,15 +110,15 @@ class Claim:
     def asks_for_list(self) -> bool:
         return self.stance == "chats" and bool(_LIST_WANTED.search(self.text))
 
-    @cached_property
+    @lazy
     def reports_failure(self) -> bool:
         return bool(_FAILING.search(self.text.lower()))
 
-    @cached_property
+    @lazy
     def reports_outcome(self) -> bool:
         return self.is_short and not self.is_tentative and bool(_OUTCOME.search(self.text.lower()))
 
-    @cached_property
+    @lazy
     def is_tentative(self) -> bool:
         return bool(_TENTATIVE.search(f" {self.text.lower()}"))
 

@@ -26,7 +26,7 @@ from agentaudit.shared.explain.passages import Document, Passage, read_passages,
 from agentaudit.shared.explain.recall import EarlierTurns, TurnIndex
 from agentaudit.shared.explain.remarks import Remarks
 from agentaudit.shared.explain.results import Attribution, Citation, Sentence
-from agentaudit.shared.explain.sentences import Piece, shortened, split_answer
+from agentaudit.shared.explain.sentences import AnswerPiece, shortened, split_answer
 from agentaudit.shared.explain.terms import WORD
 from agentaudit.shared.explain.verdicts import Assessment, assess, decide
 from agentaudit.shared.runs.conversation import Turn
@@ -146,9 +146,9 @@ def _sentences(assessments: list[Assessment], references: int) -> Iterator[Sente
         yield sentence
 
 
-def _read_claims(answer: str) -> tuple[dict[Piece, Claim], int]:
+def _read_claims(answer: str) -> tuple[dict[AnswerPiece, Claim], int]:
     """Return as many claims as the limits allow, and where the text left unread begins."""
-    claims: dict[Piece, Claim] = {}
+    claims: dict[AnswerPiece, Claim] = {}
     head, room = answer[:_MAX_CHARACTERS], _MAX_TERMS
     asking: int | None = None  # the depth of a request whose list may follow
     for piece in split_answer(head):
@@ -159,12 +159,12 @@ def _read_claims(answer: str) -> tuple[dict[Piece, Claim], int]:
             claim = read_claim(start, head[start:end], piece.kind, requested)
             if not requested:
                 asking = piece.depth if claim.asks_for_list else None
-            claims[Piece(start, end, piece.kind, piece.depth)] = claim
+            claims[AnswerPiece(start, end, piece.kind, piece.depth)] = claim
             room -= len(claim.terms) + _FIGURE_COST * len(claim.figures) + _SENTENCE_COST
     return claims, len(head)
 
 
-def _matches(claims: dict[Piece, Claim], corpus: Corpus) -> Iterator[Match]:
+def _matches(claims: dict[AnswerPiece, Claim], corpus: Corpus) -> Iterator[Match]:
     """Match each claim, with the subject that the lines above it give: see `Match.subject`."""
     parents: dict[int, Claim] = {}  # by depth: the last line
     leaders: dict[int, frozenset[str]] = {}  # by depth: the ids that the list began with

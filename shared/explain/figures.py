@@ -277,6 +277,7 @@ _FIGURE = re.compile("|".join(f"(?P<{name}>{pattern})" for name, (pattern, _) in
 _SIGN = re.compile(
     r"[\d@]+|\*\*\*|[一二两三四五六七八九十](?![般些样起定直切致旦方])|百分之|[上中下]午|[早晚]上|凌晨|傍晚"
 )
+_ASCII_SIGN = re.compile(r"[0-9@*](?:(?<!\*)[0-9@]*|\*\*)")  # the same, and quicker
 _OPENING = re.compile(rf"{_SIGN.pattern}|{_START}[A-Za-z]")
 
 
@@ -284,7 +285,7 @@ def find_figures(text: str, words: Iterable[str]) -> list[Figure]:
     """Return the figures of a text. `words` are those of `WORDS` that it holds."""
     if not text.isascii() and _HAS_FULL_WIDTH.search(text):
         text = text.translate(_FULL_WIDTH)
-    signs = [sign.start() for sign in _SIGN.finditer(text)]
+    signs = [sign.start() for sign in (_ASCII_SIGN if text.isascii() else _SIGN).finditer(text)]
     for word in words:
         signs += [found.start() for found in re.finditer(word, text.lower())]
     figures: list[Figure] = []

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from heapq import nlargest
 from math import sqrt
 
@@ -13,6 +12,7 @@ from agentaudit.shared.explain.claims import Claim
 from agentaudit.shared.explain.figures import Figure
 from agentaudit.shared.explain.passages import Document, Name, Passage, read_name
 from agentaudit.shared.explain.terms import WORD, Term
+from agentaudit.shared.values.cache import lazy
 
 MAX_HOLDERS = 200  # the passages that are looked at for one key
 IDENTIFYING = lexicon.keys("identifying")
@@ -43,8 +43,8 @@ class Corpus:
                 near = self._rounding_to(term.figure)
                 term.needs += near
                 self.rounded.update(near)
-        if self.rounded:
-            self._index(self.rounded - wanted, hints=set())
+        if gained := self.rounded - wanted:
+            self._index(gained, hints=set())
         self.keys.update(*{passage.label for passage in self.passages})
         topics = {one.topic for one in {p.document for p in self.passages} if not one.failed}
         self.keys.update(*(read_name(topic).keys for topic in topics))
@@ -63,7 +63,7 @@ class Corpus:
         for holders in postings.values():
             del holders[MAX_HOLDERS:]
 
-    @cached_property
+    @lazy
     def is_mostly_prose(self) -> bool:
         """Whether the text within fields, such as reviews, is a fair part of what they hold."""
         fields = [passage for passage in self.passages if passage.label]
@@ -71,11 +71,11 @@ class Corpus:
             p.end - p.start for p in fields
         )
 
-    @cached_property
+    @lazy
     def figures(self) -> list[Figure]:
         return [figure for passage in self.passages for figure in passage.figures]
 
-    @cached_property
+    @lazy
     def _numbers(self) -> list[tuple[float, str]]:
         return sorted({(abs(f.value), f.needs[0]) for f in self.figures if f.sort == "number"})
 
@@ -254,7 +254,9 @@ def _cover(match: Match, ranks: dict[Passage, float]) -> None:
     """Choose passages in turn, each for the most terms that are not covered yet."""
     candidates = sorted(ranks, key=ranks.__getitem__, reverse=True)[:_MAX_CANDIDATES]
     while len(match.chosen) < _MAX_SOURCES:
-        best, most, left = None, 0.0, ~match.covered
+        best, most, left = None, 0.0, match.claim.bits & ~match.covered
+        if match.chosen and left.bit_count() < WORD:
+            return
         records = [passage.record for passage in match.chosen if passage.record]
         for passage in candidates:
             gain = (match.hits[passage] & left).bit_count()
@@ -286,7 +288,7 @@ def _is_relevant(claim: Claim, passage: Passage, bits: int) -> bool:
     if claim.label and not bits & ~claim.label and not passage.flag:
         return claim.bits == claim.label and claim.denies == passage.denies
     if passage.record and bits.bit_count() <= WORD:  # "one" must count what the field counts
-        return all(term.kind != "light" and not term.figure for term in claim.among(bits))
+        return not bits & claim.weak
     return True
 
 
@@ -306,17 +308,18 @@ def _counts(match: Match, passage: Passage, term: Term) -> bool:
 
 def _leaning(match: Match, passage: Passage, ids: frozenset[str]) -> float:
     """Prefer the record that the claim is about, and what it cites."""
-    leaning = passage.document.rank * (0.6 if passage.is_question else 1)
-    if match.claim.label and passage.document.place.kind == "instructions":
+    claim, document = match.claim, passage.document
+    leaning = document.rank * 0.6 if passage.is_question else document.rank
+    if claim.label and document.place.kind == "instructions":
         leaning *= 0.4  # "Baggage: 0" reports a record, and not the rule on baggage
-    for mark in match.claim.marks:
-        if mark.number - 1 == passage.document.reference:
+    for mark in claim.marks:
+        if mark.number - 1 == document.reference:
             return leaning * 1.2
     if passage.record:
         identity = passage.record.identity
         named = len((match.anchors & identity) - passage.values)
-        if passage.flag and passage.denies != match.claim.denies:
+        if passage.flag and passage.denies != claim.denies:
             leaning *= 0.5
-        leaning *= 1.5 if match.claim.label else 1
+        leaning *= 1.5 if claim.label else 1
         leaning *= 1 + 0.15 * min(named, 6) + (not ids.isdisjoint(identity))
     return leaning

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from agentaudit.shared.explain import lexicon
@@ -12,7 +12,7 @@ from agentaudit.shared.explain.figures import Figure
 from agentaudit.shared.explain.results import Source
 from agentaudit.shared.explain.sentences import shortened, split_prose
 from agentaudit.shared.explain.terms import NEGATION, read_keys, read_terms
-from agentaudit.shared.values.cache import TextCache
+from agentaudit.shared.values.cache import TextCache, lazy
 
 _MAX_DEPTH = 8  # of the records around a field that say what it is about
 _MAX_LENGTH = 400
@@ -114,11 +114,11 @@ class Document:
         self.place = Source(own.kind, own.index, 0, 0, own.part, self.order[0], own.step)
         self.rank *= _EARLIER_TURN + _LATER_TURN * self.order[0] / (self.order[0] + 1000)
 
-    @cached_property
+    @lazy
     def lowered(self) -> str:
         return self.text.replace("İ", "i").lower()  # no other letter changes its length
 
-    @cached_property
+    @lazy
     def unseparated(self) -> str:
         return without_separators(self.lowered)
 

@@ -1,12 +1,12 @@
 """Tells an agent's own thoughts, plans and code from what it reports. They need no source."""
 
 import re
-from functools import cached_property
 
 from agentaudit.shared.explain import lexicon
 from agentaudit.shared.explain.claims import Claim
 from agentaudit.shared.explain.passages import Document
 from agentaudit.shared.explain.terms import Term
+from agentaudit.shared.values.cache import lazy
 
 _MAX_SEARCHED = 2_000_000  # characters
 _CODING_TOOL = lexicon.pattern("coding_tools")
@@ -41,6 +41,6 @@ class Remarks:
         whole = rf"{re.escape(text)}(?<!\w.{{{len(text)}}})" + r"(?!\d)" * (len(text) <= 6)
         return is_long and bool(re.search(whole, self._text))
 
-    @cached_property
+    @lazy
     def _text(self) -> str:
         return "\n".join(one.text for one in self._documents)[:_MAX_SEARCHED]

@@ -39,14 +39,14 @@ _END = re.compile(
 _WORD = re.compile(r"[^\W_]")
 
 
-class Piece(NamedTuple):
+class AnswerPiece(NamedTuple):
     start: int
     end: int
     kind: PieceKind = "text"
     depth: int = 0  # greater for a list item than for the line that it stands under
 
 
-def split_answer(text: str) -> Iterator[Piece]:
+def split_answer(text: str) -> Iterator[AnswerPiece]:
     """Markers of lists and headings are left out. A table row or a code block is one piece."""
     done = 0
     for line in _LINE.finditer(text):
@@ -68,7 +68,7 @@ def split_answer(text: str) -> Iterator[Piece]:
                 depth = -1 if marker["heading"] or not depth else depth
             else:
                 spans = _split_line(text, marker.end(), end)
-        yield from (Piece(*span, kind, depth) for span in spans)
+        yield from (AnswerPiece(*span, kind, depth) for span in spans)
 
 
 def split_prose(text: str) -> Iterator[tuple[int, int]]:

@@ -38,10 +38,12 @@ _SPACES = bytes.maketrans(b"-.,;:!?()*\"'/", b" " * 13)
 _SERIAL = re.compile(r"\d{8,}")  # a quantity this large would be written in groups
 _PREFIX = 5
 _LIGHT = "~"
+_TEMPERATURE = (lexicon.key_of("temperature"),)
 
 WORD = 3
 WEIGHTS = {"light": 1, "character": 2, "word": WORD, "name": 5, "figure": 6}
 TermKind = Literal["light", "word", "character", "name", "figure"]
+_WordPart = tuple[int, int, TermKind, tuple[str, ...], str]  # its span, kind, needs and hint
 
 
 @dataclass(slots=True, eq=False)
@@ -100,7 +102,7 @@ def _offers(word: str) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=50_000)
-def _read_word(word: str) -> tuple[bool, list[tuple[int, int, TermKind, tuple[str, ...], str]]]:
+def _read_word(word: str, is_opening: bool = False) -> tuple[bool, list[_WordPart]]:
     """Say whether a word negates, and give its terms. "Wi-Fi" has two, and both match "wifi"."""
     negates, parts, start = word.endswith(("n't", "n’t")), [], 0
     joined = (lexicon.key_of(word.lower().replace("-", "")),) if "-" in word else ()
@@ -112,7 +114,7 @@ def _read_word(word: str) -> tuple[bool, list[tuple[int, int, TermKind, tuple[st
         if part not in lexicon.IGNORED and part not in lexicon.NEGATORS:
             key = lexicon.key_of(part)
             kind: TermKind = "light" if key in lexicon.LIGHT and not joined else "word"
-            if is_name and kind == "word":
+            if is_name and kind == "word" and (word.isupper() or not is_opening):
                 kind = "name"
             parts.append((start, end, kind, (key, *joined), part[:_PREFIX] + "…"))
         start = end + 1
@@ -121,14 +123,7 @@ def _read_word(word: str) -> tuple[bool, list[tuple[int, int, TermKind, tuple[st
 
 def read_terms(text: str) -> list[Term]:
     """Return the terms of a sentence, in order."""
-    spelled = figures.WORDS.intersection(
-        text.lower().encode(errors="replace").translate(_SPACES).decode().split()
-    )
-    # 一 and 十 are also parts of words, so their characters stay.
-    found = {f.start: f for f in find_figures(text, spelled) if f.strict or text[f.start].isascii()}
-    rest = text
-    for start, figure in found.items():
-        rest = rest[:start] + "\0".ljust(figure.end - start, "\1") + rest[figure.end :]
+    found, rest = _take_figures(text)
     # A capital says nothing at the start of a sentence, or in a label such as "**Cabin:**".
     opening = _OPENING.match(text)
     names_from = opening.end() if opening else 0
@@ -149,28 +144,39 @@ def read_terms(text: str) -> list[Term]:
                 _negate(terms, first_in_reach, negations)
                 first_in_reach, negations = len(terms), []
         elif group == "word":
-            negates, parts = _read_word(word)
+            negates, parts = _read_word(word, start < names_from)
             if negates and not _NOT_ONLY.match(text, token.end()):
                 negations.append(len(terms))
             for first, last, kind, needs, hint in parts:
-                if kind == "name" and start < names_from and not word.isupper():
-                    kind = "word"
                 terms.append(Term(start + first, start + last, kind, needs, clause, hint))
         elif group == "figure" and start in found:
-            figure = found[start]
-            kind = "figure" if figure.strict else "word"
-            sort = figure.sort if figure.strict else ""
-            if sort == "number" and not figure.unit and _SERIAL.fullmatch(text, start, figure.end):
-                sort = "id"
-            terms.append(Term(start, figure.end, kind, figure.needs, clause, "", figure, sort))
+            terms.append(_figure_term(text, found[start], clause))
         elif group == "han":
             _add_characters(terms, negations, word, start, clause, listed)
         elif group == "degrees":
-            terms.append(
-                Term(start, token.end(), "light", (lexicon.key_of("temperature"),), clause)
-            )
+            terms.append(Term(start, token.end(), "light", _TEMPERATURE, clause))
     _negate(terms, first_in_reach, negations)
     return _with_days_between(text, terms) if "day" in text else terms
+
+
+def _take_figures(text: str) -> tuple[dict[int, Figure], str]:
+    """Return a sentence's figures by their offsets, and its text with stand-ins for them."""
+    words = text.lower().encode(errors="replace").translate(_SPACES).decode().split()
+    found, rest = {}, text
+    for figure in find_figures(text, figures.WORDS.intersection(words)):
+        start, end = figure.start, figure.end
+        # 一 and 十 are also parts of words, so their characters stay.
+        if figure.strict or text[start].isascii():
+            found[start] = figure
+            rest = rest[:start] + "\0".ljust(end - start, "\1") + rest[end:]
+    return found, rest
+
+
+def _figure_term(text: str, figure: Figure, clause: int) -> Term:
+    start, end, sort = figure.start, figure.end, figure.sort if figure.strict else ""
+    if sort == "number" and not figure.unit and _SERIAL.fullmatch(text, start, end):
+        sort = "id"
+    return Term(start, end, "figure" if sort else "word", figure.needs, clause, "", figure, sort)
 
 
 def _add_characters(

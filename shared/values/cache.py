@@ -3,11 +3,30 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from threading import Lock
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 MAX_CHARACTERS = 100_000  # Chinese takes the most memory when read: about 15 MB for this
 
 Value = TypeVar("Value")
+
+
+if TYPE_CHECKING:
+    from functools import cached_property
+
+    lazy = cached_property
+else:
+
+    class lazy:
+        """A `cached_property` with no lock. In Python 3.11, all instances wait for the same one."""
+
+        def __init__(self, function):
+            self._function = function
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            value = vars(instance)[self._function.__name__] = self._function(instance)
+            return value
 
 
 class SizedCache(Generic[Value]):
