@@ -166,7 +166,11 @@ class AnalysisReader:
         if known.is_crowded:
             history = replace(history, gaps=history.gaps | {"hidden"})
         index, memory = known.indexes[history.turns[0].id] if history.turns else (None, None)
-        return analysis(history, self._read_runs, index, memory=memory)
+        found = analysis(history, self._read_runs, index, memory=memory)
+        # The next turn then needs neither its row, nor to cut its sources up again.
+        rest = len(f"{run.final_answer}{run.instructions}{run.steps}{run.metadata}")
+        self._runs.put(run.id, found.run, _TURN_BYTES + turn.size + rest)
+        return found
 
     def _read_linked(self, run: Run) -> list[Run]:
         is_whole = first_event_id(run.event_id) == run.event_id and run.status != INTERRUPTED
