@@ -7,12 +7,14 @@
 
 import argparse
 import json
+import os
+from contextlib import ExitStack
 from pathlib import Path
 
 from agentaudit.worker.context import open_context
 from agentaudit.worker.writer import Draft, store_logs
 from benchmarks.speed.subjects import own_folder
-from tests.servers import agentaudit
+from tests.servers import RedisServer, agentaudit
 
 BY_TABLE = """
 SELECT tbl_name, sum(pgsize) FROM dbstat JOIN sqlite_master USING (name) GROUP BY 1 ORDER BY 2 DESC
@@ -24,11 +26,15 @@ def measure(path: Path, unique: bool) -> None:
     for number, event in enumerate(events if unique else []):
         result = event["agent_result"]
         result["instructions"] = f"This is run {number}. {result.get('instructions', '')}"
-    with own_folder(), open_context(create=True) as context:
+    with own_folder() as folder, ExitStack() as cleanup:
+        redis = RedisServer(folder / "redis").start()
+        cleanup.callback(redis.kill)
+        os.environ["AUDIT_REDIS_URL"] = redis.url
+        context = cleanup.enter_context(open_context(create=True))
         for start in range(0, len(events), 100):
             batch = map(context.intake.from_outside, events[start : start + 100])
             store_logs(context, list(map(Draft.of, batch)))
-        agentaudit("reindex").check_returncode()
+        agentaudit("worker", "--burst").check_returncode()
         with context.engine.connect() as connection:
             connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
             tables = connection.exec_driver_sql(BY_TABLE).all()

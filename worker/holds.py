@@ -9,8 +9,7 @@ from agentaudit.shared.store.lookup import stored_spelling
 from agentaudit.shared.store.spellings import keyed
 from agentaudit.shared.values.text import clean_text
 from agentaudit.worker.context import WorkerContext
-from agentaudit.worker.ledger import Ledger
-from agentaudit.worker.records import NewRecord, add_record
+from agentaudit.worker.records import NewRecord, seal_record
 from agentaudit.worker.removal.rows import remove_records
 
 
@@ -29,18 +28,14 @@ def place_hold(context: WorkerContext, subject: Subject, given: str, reason: str
             "reason": reason,
             "by": keyed(connection, context.redactor.identifier(by)),
         }
-        ledger = Ledger(connection, context.signer)
         record = NewRecord("hold", content, datetime.now(UTC), value=subject)
-        number = add_record(connection, ledger, record)
-        ledger.seal()
-    return number
+        return seal_record(connection, context.signer, record)
 
 
 def release_hold(context: WorkerContext, number: int) -> None:
     """Remove a hold's row, and with it the id and the reason. A signed entry says so."""
     with write_transaction(context.engine) as connection:
-        if number not in [
-            hold.number for hold in checked_holds(connection, context.signer.trusted_keys())
-        ]:
+        holds = checked_holds(connection, context.signer.trusted_keys())
+        if number not in [hold.number for hold in holds]:
             raise AuditError(f"No hold {number} is in force. See `agentaudit hold list`.")
         remove_records(connection, context, "release", [number])

@@ -7,8 +7,7 @@ from agentaudit.shared.store.policies import policy_in_force
 from agentaudit.shared.store.spellings import keyed
 from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.derived.builder import follow_policy
-from agentaudit.worker.ledger import Ledger
-from agentaudit.worker.records import NewRecord, add_record
+from agentaudit.worker.records import NewRecord, seal_record
 
 
 def apply_policy(context: WorkerContext, text: str, by: str) -> int | None:
@@ -18,9 +17,7 @@ def apply_policy(context: WorkerContext, text: str, by: str) -> int | None:
         if before.text == text and not before.changed:
             return None
         content = {"text": text, "by": keyed(connection, context.redactor.identifier(by))}
-        ledger = Ledger(connection, context.signer)
-        add_record(connection, ledger, NewRecord("policy", content, datetime.now(UTC)))
-        ledger.seal()
+        seal_record(connection, context.signer, NewRecord("policy", content, datetime.now(UTC)))
         follow_policy(connection)
     return before.number + 1
 

@@ -31,7 +31,7 @@ from agentaudit.shared.values.aliases import without_empty
 from agentaudit.shared.values.jsontext import Json
 from agentaudit.worker import derived, tombstones
 from agentaudit.worker.context import WorkerContext
-from agentaudit.worker.ledger import Ledger
+from agentaudit.worker.ledger import Ledger, Signer
 
 OUT_OF_SCOPE = "The note is for a run outside its sender's scope."
 
@@ -49,7 +49,15 @@ class NewRecord:
     log_id: int | None = None
 
 
-def add_record(connection: sa.Connection, ledger: Ledger, record: NewRecord) -> int:
+def seal_record(connection: sa.Connection, signer: Signer, record: NewRecord) -> int:
+    """Store one record under a checkpoint of its own, and return its id."""
+    ledger = Ledger(connection, signer)
+    record_id = _add_record(connection, ledger, record)
+    ledger.seal()
+    return record_id
+
+
+def _add_record(connection: sa.Connection, ledger: Ledger, record: NewRecord) -> int:
     """Insert the row and add its entry, which the caller then seals. Returns the record's id."""
     row = vars(record) | {
         "id": ledger.size,
@@ -67,9 +75,8 @@ def write_accesses(
 ) -> list[Outcome]:
     """Seal a batch's accesses as one record."""
     newest = min(max(payload.access.at for payload in payloads), datetime.now(UTC))
-    ledger = Ledger(connection, context.signer)
-    add_record(connection, ledger, NewRecord("access", [p.access for p in payloads], newest))
-    ledger.seal()
+    record = NewRecord("access", [payload.access for payload in payloads], newest)
+    seal_record(connection, context.signer, record)
     return [Outcome("recorded")] * len(payloads)
 
 
@@ -177,7 +184,7 @@ def _write_note(
         log_id=log_id,
     )
     if not _is_repeat(connection, record):
-        add_record(connection, ledger, record)
+        _add_record(connection, ledger, record)
     return Outcome("recorded", log_id)
 
 

@@ -1,7 +1,7 @@
 """A checkpoint, in which the worker signs what it added to the tree, and the keys that check it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from agentaudit.shared.errors import SetupError
+from agentaudit.shared.ledger.merkle import root_from_path
 
 _PEM = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]+-----END PUBLIC KEY-----")
 _SIGNATURE = re.compile("[0-9a-f]{128}")
@@ -38,6 +39,11 @@ class Checkpoint:
         fields = (self.start, self.size, self.root, self.batch, self.signed_at)
         lines = ("agentaudit checkpoint 1", *fields)
         return "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
+
+    def includes(self, index: int, leaf_hash: bytes, path: Sequence[bytes]) -> bool:
+        """Say whether an inclusion proof leads from this leaf to the root."""
+        root = root_from_path(leaf_hash, index, self.size, path)
+        return root is not None and root.hex() == self.root
 
 
 def batch_hash(leaf_hashes: Iterable[bytes]) -> str:

@@ -16,7 +16,6 @@ from agentaudit.shared.ledger.leaf import (
     parse_entry,
     record_digest,
 )
-from agentaudit.shared.ledger.merkle import root_from_path
 
 Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
@@ -79,9 +78,7 @@ def _inclusion_flaw(
         return "its signature is wrong"
     if not checkpoint.start <= proof.leaf_index < checkpoint.size:
         return "its checkpoint did not add this leaf"
-    path = [bytes.fromhex(sibling) for sibling in proof.path]
-    root = root_from_path(leaf, proof.leaf_index, checkpoint.size, path)
-    if root is None or root.hex() != checkpoint.root:
+    if not checkpoint.includes(proof.leaf_index, leaf, list(map(bytes.fromhex, proof.path))):
         return f"the {what} or its path is not what was signed"
     return None
 

@@ -21,8 +21,6 @@ from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import logs, records
 from agentaudit.shared.values.jsontext import Json
 
-_LOGS_AT_ONCE = 500
-
 
 @dataclass(frozen=True)
 class StoredNote:
@@ -69,12 +67,10 @@ class StoredNote:
 def read_notes(connection: sa.Connection, log_ids: Iterable[int]) -> dict[int, list[StoredNote]]:
     """Return each log's notes, oldest first."""
     found: dict[int, list[StoredNote]] = {log_id: [] for log_id in log_ids}
-    ids = list(found)
-    for start in range(0, len(ids), _LOGS_AT_ONCE):
-        query = sa.select(records).where(records.c.log_id.in_(ids[start : start + _LOGS_AT_ONCE]))
-        for row in connection.execute(query.order_by(records.c.created_at, records.c.id)):
-            if row.kind in FIELD_NAMES:
-                found[row.log_id].append(_note_of(row))
+    query = sa.select(records).where(among(connection, records.c.log_id, list(found)))
+    for row in connection.execute(query.order_by(records.c.created_at, records.c.id)):
+        if row.kind in FIELD_NAMES:
+            found[row.log_id].append(_note_of(row))
     return found
 
 

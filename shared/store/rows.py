@@ -12,6 +12,7 @@ from agentaudit.shared.runs.run import COLUMNS
 from agentaudit.shared.store.tables import INSTRUCTIONS, AgentAuditLog, JsonText, logs
 
 _BATCH_BYTES = 2 * 1024 * 1024
+_EACH_VALUE = sa.text("SELECT value FROM json_each(:listed)")  # as text, it is quick to build
 
 
 def as_text(column: sa.Column[Any]) -> sa.ColumnElement[Any]:
@@ -42,7 +43,7 @@ def among(
     """Return an `IN` test with a single parameter. Binding each value would be slower."""
     listed = json.dumps(values, ensure_ascii=False)
     if connection.dialect.name == "sqlite":
-        return column.in_(sa.select(sa.func.json_each(listed).table_valued("value").c.value))
+        return column.in_(_EACH_VALUE.bindparams(sa.bindparam("listed", listed, unique=True)))
     array: sa.ColumnElement[Any]
     if isinstance(column.type, sa.Text):
         array = sa.literal(values, sa.ARRAY(sa.Text))

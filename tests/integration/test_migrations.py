@@ -9,8 +9,10 @@ import agentaudit.shared.store.open_runs
 from agentaudit import SetupError
 from agentaudit.cli.queue import status
 from agentaudit.shared.store.database import REVISION
+from agentaudit.shared.store.search import index
 from agentaudit.shared.store.tables import schema
 from agentaudit.worker.migrations import migrate
+from tests.events import event
 from tests.servers import AGENTAUDIT, agentaudit
 
 
@@ -42,6 +44,14 @@ def test_a_worker_starts_without_alembic_on_a_current_database(engine, redis_ser
     done = agentaudit("worker", "--burst")
     assert done.returncode == 0 and "sqlalchemy" in done.stderr
     assert "alembic" not in done.stderr
+
+
+def test_a_new_database_indexes_its_first_logs_once(both_databases, store, analyse, monkeypatch):
+    store(event("first"))
+    indexed_again = []
+    monkeypatch.setattr(index, "add", lambda _, entries: indexed_again.extend(entries))
+    analyse()
+    assert indexed_again == []
 
 
 def test_status_says_that_a_database_needs_migrating(engine, redis_server):

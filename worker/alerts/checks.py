@@ -12,7 +12,6 @@ from urllib.parse import urlencode
 import sqlalchemy as sa
 
 from agentaudit.shared.access.scope import EVERYTHING
-from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.policy.expressions import expression
 from agentaudit.shared.store.backlog import backlog
 from agentaudit.shared.store.facts import KIND
@@ -176,8 +175,7 @@ class Checks:
             return None
         day = now.date().isoformat()
         title = self._words["checkpoint"].format(day=day)
-        keys = TrustedKeys.read_or_empty(self._context.settings.public_key_path)
-        if not keys.have_signed(latest):
+        if not self._context.signer.trusted_keys().have_signed(latest):
             return Reading(
                 "checkpoint", f"{day} unsigned", title, self._words["unsigned"], "failure"
             )

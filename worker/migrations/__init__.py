@@ -5,6 +5,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from agentaudit.shared.errors import SetupError
+from agentaudit.shared.store.backlog import progress
 from agentaudit.shared.store.database import (
     REVISION,
     check_server,
@@ -12,6 +13,7 @@ from agentaudit.shared.store.database import (
     revision_of,
     write_transaction,
 )
+from agentaudit.shared.store.search import documents
 
 
 def migrate(engine: sa.Engine) -> None:
@@ -32,6 +34,7 @@ def _upgrade(engine: sa.Engine) -> None:
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
     with write_transaction(engine) as connection:
         config.attributes["connection"] = connection
+        is_new = not revision_of(connection)
         try:
             command.upgrade(config, "head")
         except CommandError:
@@ -39,3 +42,6 @@ def _upgrade(engine: sa.Engine) -> None:
                 f"The database at {describe(engine)} was made by a newer agentaudit."
                 " Upgrade this one."
             ) from None
+        if is_new:  # or its first logs would be indexed twice
+            search = progress.update().where(progress.c.kind == "search")
+            connection.execute(search.values(version=documents.VERSION))

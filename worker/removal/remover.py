@@ -108,10 +108,10 @@ class Remover:
 
     def _remove_batches(self, selection: Selection) -> Iterator[int]:
         while True:
-            with self._transaction() as connection:
-                count = remove_some(connection, self._context, selection)
-            if not count:
-                return
+            with write_transaction(self._context.engine) as connection:
+                if not (count := remove_some(connection, self._context, selection)):
+                    require_intact_holds(connection, self._context.signer.trusted_keys())
+                    return
             yield count
             time.sleep(PAUSE_SECONDS if self._context.engine.name == "sqlite" else 0)
 

@@ -7,7 +7,6 @@ from itertools import islice
 
 import sqlalchemy as sa
 
-from agentaudit.shared.ledger.checkpoint import TrustedKeys
 from agentaudit.shared.ledger.leaf import Removal, RemovalKind, entry_hash
 from agentaudit.shared.store.conversations import conversations_of
 from agentaudit.shared.store.holds import why_removal_stops
@@ -45,8 +44,7 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
         return 0
     entry = Removal(removed_at=datetime.now(UTC), kind=selection.kind, logs={})
     keys, event_ids, intact, size = [], [], [], 0
-    checker = _checker(connection, context)
-    for row, state in _checked_logs(connection, checker, logs.c.id.in_(log_ids)):
+    for row, state in _checked_logs(connection, context, logs.c.id.in_(log_ids)):
         keys.append(derived.LogKey(row["id"], row["position"]))
         event_ids.append(row["event_id"])
         if row["leaf_index"] is not None:
@@ -68,7 +66,7 @@ def remove_some(connection: sa.Connection, context: WorkerContext, selection: Se
     with any_text(connection):
         derived.remove(connection, keys)
     notes = connection.scalars(sa.select(records.c.id).where(records.c.log_id.in_(taken))).all()
-    index = _seal_removal(connection, context.signer, checker, entry, notes)
+    index = _seal_removal(connection, context.signer, entry, notes)
     connection.execute(leaves.update().where(leaves.c.log_id.in_(taken)).values(erased_by=index))
     _mark_gaps(connection, taken, intact)
     forget_owners(connection, taken, by_age=selection.before is not None)
@@ -82,7 +80,7 @@ def altered_logs(
 ) -> list[int]:
     """Return the ids of the logs to be removed that are not what the ledger sealed."""
     where = selection.with_parts(connection) & ~held_logs(connection)
-    checked = _checked_logs(connection, _checker(connection, context), where)
+    checked = _checked_logs(connection, context, where)
     return [row["id"] for row, state in checked if state == "changed"]
 
 
@@ -90,7 +88,7 @@ def remove_records(
     connection: sa.Connection, context: WorkerContext, kind: RemovalKind, ids: Sequence[int]
 ) -> None:
     entry = Removal(removed_at=datetime.now(UTC), kind=kind, logs={})
-    _seal_removal(connection, context.signer, _checker(connection, context), entry, ids)
+    _seal_removal(connection, context.signer, entry, ids)
 
 
 def old_access_records(connection: sa.Connection, before: datetime) -> list[int]:
@@ -117,9 +115,10 @@ def _mark_gaps(connection: sa.Connection, log_ids: list[int], intact: list[int])
 
 
 def _checked_logs(
-    connection: sa.Connection, checker: IntegrityChecker, where: sa.ColumnElement[bool]
+    connection: sa.Connection, context: WorkerContext, where: sa.ColumnElement[bool]
 ) -> Iterator[tuple[sa.RowMapping, str]]:
     """Yield each log with the state of its integrity."""
+    checker = IntegrityChecker(connection, context.signer.trusted_keys())
     query = logs_with_leaves(connection.dialect.name).where(where).order_by(logs.c.id)
     with any_text(connection), connection.execute(query.execution_options(yield_per=8)) as rows:
         for row in rows.mappings():
@@ -127,13 +126,10 @@ def _checked_logs(
 
 
 def _seal_removal(
-    connection: sa.Connection,
-    signer: Signer,
-    checker: IntegrityChecker,
-    entry: Removal,
-    record_ids: Sequence[int],
+    connection: sa.Connection, signer: Signer, entry: Removal, record_ids: Sequence[int]
 ) -> int:
     """Delete the records, seal the entry with their ids in it, and return its index."""
+    checker = IntegrityChecker(connection, signer.trusted_keys())
     with any_text(connection):
         states = {each: checker.check_record(each) for each in record_ids}
         for each, found in states.items():
@@ -151,7 +147,3 @@ def _seal_removal(
         connection.execute(leaves.update().where(sealed).values(erased_by=index))
         connection.execute(records.delete().where(among(connection, records.c.id, record_ids)))
     return index
-
-
-def _checker(connection: sa.Connection, context: WorkerContext) -> IntegrityChecker:
-    return IntegrityChecker(connection, TrustedKeys.read_or_empty(context.settings.public_key_path))

@@ -19,9 +19,9 @@ from agentaudit.shared.values.parsing import parse_json
 from agentaudit.shared.values.times import parse_utc_time
 from agentaudit.worker.traces.staging import key_suffix
 
-Run = dict[str, Any]
+RunIds = dict[str, Any]
 """What tombstones go by: `event_id`, `user_id`, `conversation_id` and `created_at`."""
-AreErased = Callable[[Sequence[Run]], list[bool]]
+AreErased = Callable[[Sequence[RunIds]], list[bool]]
 
 _IDS = ("event_id", "user_id", "conversation_id")
 _ID_IN_TEXT = re.compile(rf'"({"|".join(_IDS)})"\s*:\s*("(?:[^"\\]|\\.)*"|\d+)'.encode())
@@ -99,7 +99,7 @@ def drop_notices(redis: Redis, are_erased: AreErased) -> None:
         erasure.remove_notices(redis, conversation_key, list(compress(notices, are_erased(runs))))
 
 
-def _pieces(payload: Mapping[str, Any]) -> Iterator[Run]:
+def _pieces(payload: Mapping[str, Any]) -> Iterator[RunIds]:
     suffix = key_suffix(payload.get("scenarios"))
     for piece in payload.get("spans") or payload.get("pieces", ()):
         if "event_id" in piece:  # a live call
@@ -116,7 +116,7 @@ def _ids_in_text(call: bytes) -> Iterator[tuple[str, Any]]:
             yield name.decode(), parse_json(value)
 
 
-def _run(fields: Mapping[str, Any], job: Job) -> Run:
+def _run(fields: Mapping[str, Any], job: Job) -> RunIds:
     """Return a run's ids and time, taking from its job what its fields lack."""
     known = {"event_id": job.sender.event_id, "conversation_id": job.sender.conversation_key}
     run = {

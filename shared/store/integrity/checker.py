@@ -23,7 +23,6 @@ from agentaudit.shared.ledger.leaf import (
     leaf_format,
     parse_entry,
 )
-from agentaudit.shared.ledger.merkle import root_from_path
 from agentaudit.shared.ledger.proof import EntryProof, Proof
 from agentaudit.shared.store.integrity.stored import (
     CHECKPOINTS,
@@ -98,7 +97,7 @@ class IntegrityChecker:
                 if (
                     checkpoint
                     and checkpoint.start <= leaf.index
-                    and _leads_to_root(hashes[log_id], leaf.index, paths[leaf.index], checkpoint)
+                    and checkpoint.includes(leaf.index, hashes[log_id], paths[leaf.index])
                 ):
                     states[log_id] = "intact"
                 else:
@@ -141,7 +140,7 @@ class IntegrityChecker:
 
     def is_included(self, index: int, leaf_hash: bytes, checkpoint: Checkpoint) -> bool:
         path = inclusion_path(self._connection, index, checkpoint.size)
-        return _leads_to_root(leaf_hash, index, path, checkpoint)
+        return checkpoint.includes(index, leaf_hash, path)
 
     def _signed_checkpoints(self, sizes: Sequence[int]) -> dict[int, Checkpoint]:
         query = CHECKPOINTS.where(among(self._connection, checkpoints.c.size, sizes))
@@ -185,11 +184,6 @@ class IntegrityChecker:
         if isinstance(entry, Removal) and self._check(index, entry_hash(text)).state == "intact":
             return entry
         return None
-
-
-def _leads_to_root(leaf_hash: bytes, index: int, path: list[bytes], checkpoint: Checkpoint) -> bool:
-    root = root_from_path(leaf_hash, index, checkpoint.size, path)
-    return root is not None and root.hex() == checkpoint.root
 
 
 @cache

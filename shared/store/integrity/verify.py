@@ -23,6 +23,7 @@ from agentaudit.shared.store.integrity.stored import (
     stored_log,
     stored_record,
 )
+from agentaudit.shared.store.rows import among
 from agentaudit.shared.store.tables import checkpoints, leaves, logs, records
 
 _RECORD_NAMES = {
@@ -262,9 +263,8 @@ class BatchVerifier:
             (logs, list(removal.logs), Fault.RETURNED),
             (records, removal.records, Fault.RECORD_RETURNED),
         ):
-            for start in range(0, len(ids), 1000):
-                back = sa.select(table.c.id).where(table.c.id.in_(ids[start : start + 1000]))
-                yield from (violation(fault, each) for each in self._connection.scalars(back))
+            back = sa.select(table.c.id).where(among(self._connection, table.c.id, ids))
+            yield from (violation(fault, each) for each in self._connection.scalars(back))
 
 
 class Verification:

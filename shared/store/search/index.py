@@ -44,16 +44,13 @@ def add(connection: sa.Connection, entries: Mapping[int, IndexEntry]) -> None:
 
 
 def remove(connection: sa.Connection, positions: Sequence[int]) -> None:
-    """Remove these logs from the index. Their terms stay in its files until `scrub`."""
-    ordered = sorted(positions)
-    for start in range(0, len(ordered), _LOGS_AT_ONCE):
-        some = ordered[start : start + _LOGS_AT_ONCE]
-        if connection.dialect.name == "sqlite":
-            _remove_from_fts(connection, some)
-        else:
-            connection.execute(log_terms.delete().where(log_terms.c.position.in_(some)))
-        for table in (log_words, log_tools):
-            connection.execute(table.delete().where(table.c.position.in_(some)))
+    """Remove a batch of logs from the index. Their terms stay in its files until `scrub`."""
+    if connection.dialect.name == "sqlite":
+        _remove_from_fts(connection, positions)
+    else:
+        connection.execute(log_terms.delete().where(log_terms.c.position.in_(positions)))
+    for table in (log_words, log_tools):
+        connection.execute(table.delete().where(table.c.position.in_(positions)))
 
 
 def _remove_from_fts(connection: sa.Connection, positions: Sequence[int]) -> None:
