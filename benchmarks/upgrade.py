@@ -1,15 +1,16 @@
-"""Upgrade a database that release 1.0 wrote, as docs/upgrade.md says, while runs keep arriving.
+"""Upgrade a database that release 1.1 wrote, as docs/upgrade.md says, while runs keep arriving.
 
     python -m benchmarks.upgrade FOLDER [--database sqlite] [--logs 100000] [--fill-only]
 
 The release is installed into FOLDER and fills a database once; each run works on a copy. The
 migration is killed halfway, and so is the worker that analyses the old logs. Exits with 1 if a
-log was lost, doubled or changed, if a total or a search is wrong, or if `verify` fails.
+log, note, hold or proof was lost or changed, if a total or a search is wrong, or if `verify` fails.
 """
 
 import argparse
 import itertools
 import json
+import math
 import os
 import random
 import shutil
@@ -28,6 +29,9 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from agentaudit.shared.intake.notes import FIELD_NAMES
+from agentaudit.shared.ledger.checkpoint import TrustedKeys
+from agentaudit.shared.ledger.proof import Proof
 from agentaudit.shared.store.backlog import progress
 from agentaudit.shared.store.database import open_database
 from agentaudit.shared.store.tables import logs
@@ -51,15 +55,24 @@ FIGURES = ("runs", "failed", "flagged", "tokens")
 # The release's own write path. Its queue would only make the filling slower.
 WRITER = """
 import itertools, json, sys
-from agentaudit.shared.database import open_database, writing
-from agentaudit.shared.settings import Settings
-from agentaudit.worker.writer import Draft, LogWriter
-writer = LogWriter(Settings.load(), open_database(Settings.load()))
-while lines := list(itertools.islice(sys.stdin, 200)):
-    drafts = [Draft.of(writer.intake.from_outside(json.loads(line))) for line in lines]
-    with writing(writer.engine) as connection:
-        writer.write(connection, drafts)
+from agentaudit.shared.notes import make_note
+from agentaudit.shared.queue.payloads import NotePayload
+from agentaudit.shared.store.database import write_transaction
+from agentaudit.worker.context import open_context
+from agentaudit.worker.notes import write_notes
+from agentaudit.worker.writer import Draft, write_logs
+with open_context() as context:
+    while pairs := list(map(json.loads, itertools.islice(sys.stdin, 200))):
+        drafts = [Draft.of(context.intake.from_outside(run)) for run, _ in pairs]
+        notes = [make_note(context.redactor, *note) for _, notes in pairs for note in notes]
+        with write_transaction(context.engine) as connection:
+            write_logs(connection, context, drafts)
+            write_notes(connection, context, list(map(NotePayload, notes)))
 """
+
+INSTRUCTIONS = "You help the customers of a shop. Answer briefly, and only from the policy. " * 4
+HOLDS = (("--user", "u-0"), ("--conversation", "c-7"))
+PROOFS = 20
 
 TEXTS = (
     {
@@ -87,6 +100,7 @@ def make_run(number):
     has_wrong_figure = number % 10 == 0
     result = {
         "answer": text["answer"].format(order=order, days=45 if has_wrong_figure else days),
+        "instructions": INSTRUCTIONS,
         "references": [
             {"source": "kb/returns.md", "content": text["policy"].format(days=days)},
             {"source": f"kb/{chance.randrange(200)}.md", "content": text["other"]},
@@ -116,6 +130,12 @@ def make_run(number):
     }
 
 
+def make_notes(number):
+    """Return the kind, event id, value and text of each note on an old run."""
+    notes = {0: [("feedback", "down", f"不对 {number}")], 1: [("review", "wrong", "Check it.")]}
+    return [(kind, f"run-{number}", *said) for kind, *said in notes.get(number % 40, [])]
+
+
 def run(*command, **options):
     """Run a command to its end, and return what it printed."""
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
@@ -141,15 +161,23 @@ def servers(database):
 
 
 def fill_sqlite(backup, old, count):
-    """Have the release store the logs, and keep a backup as docs/backup.md says."""
+    """Have the release store and analyse the logs, and keep a backup as docs/backup.md says."""
     first_time = datetime.now(UTC) - timedelta(minutes=count + 1)
-    lines = (
-        json.dumps(make_run(n) | {"created_at": str(first_time + timedelta(minutes=n))})
+    runs = [
+        [make_run(n) | {"created_at": str(first_time + timedelta(minutes=n))}, make_notes(n)]
         for n in range(count)
-    )
+    ]
+    runs.append([make_run(0) | {"event_id": "erased", "user_id": "gone"}, []])
+    backup.mkdir(parents=True, exist_ok=True)
     with servers("sqlite") as settings:
         run(*old, "migrate")
-        run(old[0], "-c", WRITER, input="\n".join(lines))
+        run(*old[:2], "-c", WRITER, input="\n".join(map(json.dumps, runs)))
+        run(*old, "erase", "--user", "gone", "--yes")
+        for subject in HOLDS:
+            run(*old, "hold", "add", *subject, "--reason", "A complaint")
+        run(*old, "evidence", *HOLDS[0], "--output", backup / "evidence.zip")
+        run(*old, "worker", "--burst")
+        (backup / "holds.txt").write_text(run(*old, "hold", "list"))
         checkpoint = run(*old, "checkpoint")
         shutil.copytree(settings.data_dir / "keys", backup / "keys", dirs_exist_ok=True)
         (backup / "checkpoint.json").write_text(checkpoint)
@@ -187,7 +215,7 @@ class Agent:
     def __init__(self, python, first_number, rate):
         self.receipts = Counter()
         self._process = subprocess.Popen(
-            [python, "-c", AGENT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            [*python, "-c", AGENT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._send, args=(first_number, rate))
@@ -213,18 +241,18 @@ def schema_of(engine):
 
 
 def wait_for(check, process):
-    """Wait until `check` holds. Asking twice a second takes little from the work that is timed."""
+    """Wait until `check` holds. Ten looks a second take little from the work that is timed."""
     while not check():
         if process.poll() is not None:
             raise SystemExit(f"{process.args} ended with {process.returncode}.")
-        time.sleep(0.5)
+        time.sleep(0.1)
 
 
 def upgrade(settings, old, count, rate, cleanup):
-    """Follow the steps, with the two kills. Return the agent's receipts, and the timings."""
+    """Follow the steps, with two kills. Return the agent's receipts, old proofs and timings."""
 
     def start(*command):
-        process = subprocess.Popen(command, stdout=sys.stderr)
+        process = subprocess.Popen(command, stdout=sys.stderr, start_new_session=True)
         cleanup.callback(stop, process)
         return process
 
@@ -245,11 +273,13 @@ def upgrade(settings, old, count, rate, cleanup):
     cleanup.callback(engine.dispose)
     builder = Builder(settings, engine)
     worker, web = start(*old, "worker"), start(*old, "serve")
-    agent = Agent(old[0], count, rate)
+    agent = Agent(old[:2], count, rate)
     cleanup.callback(agent.stop)
     wait_for(is_serving, web)
     wait_for(lambda: newest_id() > count, worker)
+    proofs = served_proofs(settings, count)
 
+    stop(web)
     mark("stopped")
     stop(worker)
     old_schema = schema_of(engine)
@@ -259,15 +289,15 @@ def upgrade(settings, old, count, rate, cleanup):
     mark("migrating")
     run(*AGENTAUDIT, "migrate")
     mark("migrated")
-    worker = start(*AGENTAUDIT, "worker")
     last_old_id = newest_id()
+    worker = start(*AGENTAUDIT, "worker")
     wait_for(lambda: newest_id() > last_old_id, worker)
     mark("resumed")
-    stop(web)
     web = start(*AGENTAUDIT, "serve")
+    wait_for(unanalysed, worker)
 
     wait_for(lambda: unanalysed() < count / 2, worker)
-    worker.kill()
+    os.killpg(worker.pid, signal.SIGKILL)  # with the processes that analyse
     mark("killed")
     if not builder.is_pending(last_old_id):
         raise SystemExit("The worker had finished before it was killed. Use more logs.")
@@ -278,7 +308,7 @@ def upgrade(settings, old, count, rate, cleanup):
     agent.stop()
     wait_for(is_serving, web)
     eventually(lambda: is_drained() and not builder.is_pending())
-    return agent.receipts, timings(engine, count, times)
+    return agent.receipts, proofs, timings(engine, count, times)
 
 
 def is_drained():
@@ -297,7 +327,34 @@ def is_as_sent(log):
     sent["final_answer"] = result["answer"]
     sent["retrieved_chunks"] = result["references"]
     sent["tool_calls"] = result["tool_calls"]
+    sent["instructions"] = result["instructions"]
     return sent.items() <= log.items()
+
+
+def has_its_notes(log, count):
+    number = int(log["event_id"].removeprefix("run-"))
+    found = [
+        (note["kind"], log["event_id"], *(note[name] for name in FIELD_NAMES[note["kind"]]))
+        for note in log["notes"]
+        if not note.get("changed")
+    ]
+    return found == (make_notes(number) if number < count else [])
+
+
+def served_proofs(settings, count):
+    url = f"http://127.0.0.1:{settings.port}/api/v1/logs"
+    return [get(f"{url}/{log_id}/proof") for log_id in range(1, count, max(count // PROOFS, 1))]
+
+
+def count_broken_proofs(settings, count, old_proofs):
+    """Each that the release gave must still hold, and be the one that is given now."""
+    keys = TrustedKeys.read(settings.public_key_path)
+    pairs = zip(old_proofs, served_proofs(settings, count), strict=True)
+    return sum(old != new or bool(Proof(**old).flaw(keys)) for old, new in pairs)
+
+
+def exit_code(*arguments):
+    return subprocess.run([*AGENTAUDIT, *arguments], stdout=sys.stderr).returncode
 
 
 def plain_count(exported):
@@ -322,24 +379,30 @@ def served_totals(settings):
     return {key: {name: group[name] for name in FIGURES} for key, group in groups.items()}
 
 
-def check(settings, backup, sent):
+def check(settings, backup, count, sent, old_proofs):
     """Return the faults of the upgraded database, each as a count."""
     export = settings.data_dir / "logs.jsonl"
-    verify = [*AGENTAUDIT, "verify", "--checkpoint", backup / "checkpoint.json"]
+    erased_held = sum(exit_code("erase", *subject, "--yes") == 0 for subject in HOLDS)
+    holds = run(*AGENTAUDIT, "hold", "list")
     with ThreadPoolExecutor() as pool:
-        verifying = pool.submit(subprocess.run, verify, stdout=sys.stderr)
+        verifying = pool.submit(exit_code, "verify", "--checkpoint", backup / "checkpoint.json")
         run(*AGENTAUDIT, "export", "--output", export)
     stored = Counter(log["event_id"] for log in read_logs(export))
     counted, served = plain_count(read_logs(export)), served_totals(settings)
     if served != counted:
         print(f"Counted: {dict(counted)}\nServed: {served}", file=sys.stderr)
     return {
-        "lost": sum(f"run-{number}" not in stored for number in range(sent)),
+        "lost": sum(f"run-{number}" not in stored for number in range(count + sent)),
         "doubled": stored.total() - len(stored),
         "changed": sum(not is_as_sent(log) for log in read_logs(export)),
+        "wrong_notes": sum(not has_its_notes(log, count) for log in read_logs(export)),
+        "changed_holds": int(holds != (backup / "holds.txt").read_text()),
+        "erased_under_a_hold": erased_held,
+        "broken_proofs": count_broken_proofs(settings, count, old_proofs),
+        "evidence_exit_code": exit_code("check-proof", backup / "evidence.zip"),
         "wrong_totals": sum(served.get(key) != counted.get(key) for key in served | counted),
         "dead_letters": json.loads(run(*AGENTAUDIT, "status", "--json"))["dead_letters"],
-        "verify_exit_code": verifying.result().returncode,
+        "verify_exit_code": verifying.result(),
     }
 
 
@@ -351,7 +414,7 @@ def timings(engine, count, times):
 
     def waits(start, end):
         sent_between = (each for each in runs if times[start] <= each[0] < times[end])
-        return [(stored - sent).total_seconds() for sent, stored in sent_between]
+        return [(stored - sent).total_seconds() for sent, stored in sent_between] or [math.nan]
 
     catching_up = waits("resumed", "killed")
     seconds = {
@@ -374,10 +437,10 @@ def main():
     parser.add_argument("--fill-only", action="store_true", help="only make the old database")
     options = parser.parse_args()
 
-    release = options.folder.absolute() / "release"
+    release = options.folder.absolute() / "release-1.1"
     if not (release / "bin/agentaudit").exists():
-        install_release("1.0", release)
-    old = [release / "bin/python", "-m", "agentaudit"]
+        install_release("1.1", release)
+    old = [release / "bin/python", "-I", "-m", "agentaudit"]  # -I: no PYTHONPATH can replace it
     backup = options.folder / f"logs-{options.logs}"
     if not (backup / "audit.db").exists():
         fill_sqlite(backup, old, options.logs)
@@ -388,10 +451,10 @@ def main():
 
     with servers(options.database) as settings, ExitStack() as cleanup:
         restore(backup, settings)
-        receipts, seconds = upgrade(settings, old, options.logs, options.rate, cleanup)
+        receipts, proofs, seconds = upgrade(settings, old, options.logs, options.rate, cleanup)
         report = {"database": options.database, "old_logs": options.logs, "sent": receipts}
         print(json.dumps(report | {"seconds": seconds}, indent=2), flush=True)
-        faults = check(settings, backup, options.logs + receipts.total())
+        faults = check(settings, backup, options.logs, receipts.total(), proofs)
     print(json.dumps({"faults": faults}, indent=2))
     raise SystemExit(1 if any(faults.values()) else 0)
 
