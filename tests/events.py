@@ -4,6 +4,8 @@ import random
 import string
 from datetime import UTC, datetime, timedelta
 
+LONG_INSTRUCTIONS = "Answer from the policy. " * 10  # long enough to be stored once for all logs
+
 
 def event(event_id="e-1", **fields):
     """An event in the interface's shape. Keywords may name fields of the result too."""

@@ -69,7 +69,7 @@ class Purge:
         require_agreement(self._engine, {**traits, "signer": self._context.signer.public_key})
 
     def remove_logs(self) -> Iterator[int]:
-        coming: list[waiting.Run] = []
+        coming: list[waiting.RunIds] = []
         unreadable = 0
         for job in self._jobs() if self._selection.owner else ():
             contents = waiting.Contents(job)

@@ -2,7 +2,7 @@ import pytest
 from click.testing import CliRunner
 
 from agentaudit.cli import main
-from tests.events import event
+from tests.events import LONG_INSTRUCTIONS, event
 
 
 @pytest.fixture
@@ -39,5 +39,8 @@ def trail(store):
     """Logs 1-8, 9-12, 13 and 14-20, in four transactions. Log N is leaf N-1."""
     for first, last in [(1, 8), (9, 12), (13, 13), (14, 20)]:
         store(
-            *(event(f"e-{n}", user_id=f"u-{n % 5}", latency_ms=n) for n in range(first, last + 1))
+            *(
+                event(f"e-{n}", user_id=f"u-{n % 5}", latency_ms=n, instructions=LONG_INSTRUCTIONS)
+                for n in range(first, last + 1)
+            )
         )

@@ -25,7 +25,7 @@ from agentaudit.worker.records import write_accesses, write_notes
 from agentaudit.worker.removal.rows import remove_some
 from agentaudit.worker.removal.selection import Selection
 from agentaudit.worker.writer import Draft, store_logs
-from tests.events import event
+from tests.events import LONG_INSTRUCTIONS, event
 from tests.trails import findings, findings_on
 
 pytestmark = pytest.mark.usefixtures("both_databases")
@@ -50,7 +50,8 @@ def history(trail, store, context, engine):
     """Four batches, an erasure, a batch after it, and records. Gives the last checkpoint."""
     with write_transaction(engine) as connection:
         remove_some(connection, context, Selection.of_owner(connection, "user", "u-2"))
-    store(event("e-21"), event("e-22", latency_ms=0))
+    shared = {"instructions": LONG_INSTRUCTIONS}
+    store(event("e-21", **shared), event("e-22", latency_ms=0, **shared))
     notes = [("feedback", "e-10", "down", "不对"), ("review", "e-10", "wrong", "No.", "mei")]
     with write_transaction(engine) as connection:  # leaves 23 to 25
         write_notes(

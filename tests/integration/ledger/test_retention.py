@@ -47,7 +47,8 @@ def retain(engine, redis_server, monkeypatch):
 def test_the_worker_prunes_a_few_at_a_time_and_leaves_no_text(
     both_databases, work, kept, engine, context, redis_server, data_dir, set_clock, monkeypatch
 ):
-    runs = [event(f"old-{n}", created_at=days_ago(31), answer="quokka") for n in range(5)]
+    said = {"answer": "quokka", "instructions": "Mind the quokka. " * 20}
+    runs = [event(f"old-{n}", created_at=days_ago(31), **said) for n in range(5)]
     runs.append(event("new", created_at=days_ago(27), answer="wombat"))
     enqueue(
         redis_server.client, [job_for(EventPayload(context.intake.from_outside(e))) for e in runs]

@@ -102,7 +102,7 @@ def test_an_edit_shows_on_every_log_that_uses_it(three, sql, engine, web, run, t
     sql(edit)
     assert blamed(engine) == {(1, "CHANGED"), (2, "CHANGED")}
     assert states(web) == ["changed", "changed", "intact"]
-    assert "changed" in web.get("/audit/2/").text.lower()
+    assert ["Record intact" in web.get(f"/audit/{n}/").text for n in (2, 3)] == [False, True]
     result = run("evidence", "--conversation", "c", "--output", tmp_path / "e.zip")
     assert result.exit_code == 1 and "verify" in result.stderr
 
