@@ -281,3 +281,21 @@ def test_refused_bodies_do_not_add_up_in_memory(engine, spawn):
     with ThreadPoolExecutor(10) as pool:
         assert set(pool.map(post, range(10))) == {413}
     assert psutil.Process(process.pid).memory_info().rss - before < 256 * MIB
+
+
+def test_a_refused_sender_and_a_stalled_reader_are_cut_off_in_the_end(store, spawn):
+    store(*(event(f"e-{number}", raw_output="word " * 200_000) for number in range(12)))
+    program = """
+from agentaudit.api import server
+from agentaudit.cli import main
+
+server.LINGER_SECONDS = server.STALL_SECONDS = 1
+main(["serve"])
+"""
+    process = spawn("-c", program, command=[sys.executable])
+    eventually(lambda: "Serving" in process.output())
+    server = psutil.Process(process.pid)
+    with begin_post(1024 * MIB) as refused, begin_get("/api/v1/export") as stalled:
+        assert (refused.recv(12), stalled.recv(12)) == (b"HTTP/1.1 413", b"HTTP/1.1 200")
+        ports = {one.getsockname()[1] for one in (refused, stalled)}
+        eventually(lambda: not ports & {c.raddr.port for c in server.net_connections() if c.raddr})
