@@ -69,6 +69,9 @@ def test_samples_are_made_once_and_the_chat_is_supervised(spawn, monkeypatch, op
     reply = get(f"{demo.chat_url}/ask", body={"question": "Is shipping free?"})
     assert "Is shipping free?" in get(f"{demo.chat_url}/log/{reply['event_id']}")
     assert runs() == len(samples) + 1
+    with socket.create_connection(("127.0.0.1", int(os.environ["AUDIT_DEMO_PORT"])), 60) as sender:
+        sender.sendall(b"POST /ask HTTP/1.1\r\nHost: localhost\r\nContent-Length: 600000\r\n\r\n")
+        assert sender.recv(12) == b"HTTP/1.1 413"  # before any of it could reach a temporary file
 
     parts = psutil.Process(demo.pid).children()
     assert stop(demo) == 0
