@@ -32,9 +32,12 @@ class Intake:
         self._settings = settings
         self._redactor = redactor
 
-    def from_agent(self, fields: Mapping[str, Any]) -> Event:
-        """Take whatever an agent hands over. Only a failure of redaction itself is raised."""
-        event = Normalizer(self._settings, strict=False).event(fields)
+    def from_agent(self, fields: Mapping[str, Any], copies: bool = True) -> Event:
+        """Take whatever an agent hands over. Only a failure of redaction itself is raised.
+
+        It `copies` the values, which an agent may change after they are redacted.
+        """
+        event = Normalizer(self._settings, strict=False, copies=copies).event(fields)
         return self._finish(cast(dict[str, Any], event), None)
 
     def with_call(self, event: Event, call: Mapping[str, Any]) -> Event:

@@ -22,9 +22,10 @@ from agentaudit.shared.values.times import parse_utc_time, read_latency
 class Normalizer:
     """Normalizes one event. If `strict`, it refuses what it would cut or move to `metadata`."""
 
-    def __init__(self, settings: Settings, *, strict: bool) -> None:
+    def __init__(self, settings: Settings, *, strict: bool, copies: bool = False) -> None:
         self._settings = settings
         self._strict = strict
+        self._copies = copies
         self._serializer = Serializer(settings.max_depth, settings.max_event_bytes)
         self._extras: list[tuple[Any, Any]] = []  # for metadata
 
@@ -118,8 +119,7 @@ class Normalizer:
         return text
 
     def _value(self, value: Any, place: str) -> Json:
-        # An agent's values are always copied, since it may change them after they are redacted.
-        if value is None or (self._strict and is_clean(value, self._settings.max_depth)):
+        if value is None or (not self._copies and is_clean(value, self._settings.max_depth)):
             return value
         cleaned = self._serializer.value(value)
         if self._serializer.too_deep:

@@ -200,9 +200,10 @@ def enqueue(redis: Redis, jobs: Sequence[Job], replicas: int = 0) -> None:
                 raise error
 
 
-def enqueue_from_worker(redis: Redis, jobs: Iterable[Job]) -> None:
+def enqueue_from_worker(redis: Redis, jobs: Sequence[Job]) -> None:
     """Put a few small jobs on the queue, even if Redis is full: senders must not starve them."""
-    _ENQUEUE_WHEN_FULL(redis, *_arguments(jobs))
+    if jobs:
+        _ENQUEUE_WHEN_FULL(redis, *_arguments(jobs))
 
 
 def _arguments(jobs: Iterable[Job]) -> list[str | bytes]:

@@ -447,6 +447,8 @@ def is_clean(value: Any, max_depth: int) -> bool:
                 return False
         layer, levels = below, levels - 1
     try:
+        if sum(map(len, texts)) > _MIN_BUDGET:  # one long text may stand in many places
+            return False
         text = "".join(texts)
     except TypeError:  # a key that is not text
         return False

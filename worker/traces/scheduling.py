@@ -91,7 +91,7 @@ class TraceScheduler:
         with write_transaction(self._engine) as connection:
             due = within_bounds(self._due(connection, now, phases))
             queued = self._advance(connection, due, now)
-        self._enqueue(queued)
+        enqueue_from_worker(self._redis, list(map(_job, queued)))
         return True
 
     def _oldest(self) -> dict[Phase, datetime]:
@@ -137,10 +137,6 @@ class TraceScheduler:
         save(connection, kept, replacing=[trace.key for trace in due])
         return [trace for trace in kept if trace.phase == Phase.QUEUED]
 
-    def _enqueue(self, queued: list[StagedTrace]) -> None:
-        if queued:
-            enqueue_from_worker(self._redis, map(_job, queued))
-
     def _check_jobs(self) -> bool:
         """Enqueue again the jobs that a crash or Redis lost, and note those that have failed."""
         with self._engine.connect() as connection:
@@ -149,7 +145,7 @@ class TraceScheduler:
         statuses = job_statuses(self._redis, [trace.job_id for trace in queued])
         missing = [trace for trace in queued if not statuses[trace.job_id]]
         failed = [trace for trace in queued if statuses[trace.job_id] == "failed"]
-        self._enqueue(missing)
+        enqueue_from_worker(self._redis, list(map(_job, missing)))
         if failed:
             self._mark_failed(failed)
         return bool(missing or failed)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -65,6 +66,7 @@ def prepare_settlements(
     Raises AuditError for a trace outside its sender's scope.
     """
     settlements: dict[str, Settlement] = {}
+    redact = partial(context.intake.from_agent, copies=False)
     keys = [payload.trace for payload in payloads]
     while keys:
         with snapshot(context.engine) as connection:
@@ -78,7 +80,7 @@ def prepare_settlements(
 
         # One step for all traces, then the next, keeps each step's code in the CPU's cache.
         some = [_assemble(trace, rows[trace.key], earlier[trace.key]) for trace in traces]
-        redacted = [list(map(context.intake.from_agent, events)) for _, events in some]
+        redacted = [list(map(redact, events)) for _, events in some]
         for (settlement, _), events in zip(some, redacted, strict=True):
             settlement.drafts = list(map(Draft.of, events))
             settlements[settlement.trace.key] = settlement

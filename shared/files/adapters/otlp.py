@@ -3,7 +3,8 @@
 from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns
 from agentaudit.shared.files.records import FileOptions, Record, Refusal
-from agentaudit.shared.formats.otlp.documents import events_of, is_otlp, read_spans
+from agentaudit.shared.formats.otlp.documents import events_of, read_spans
+from agentaudit.shared.formats.otlp.json_encoding import signal_of
 from agentaudit.shared.formats.otlp.spans import Span
 
 
@@ -17,7 +18,7 @@ class Otlp(Adapter):
         self._first_line = 0
 
     def fit(self, record: Record) -> Fit:
-        return Fit.EXACT if is_otlp(record.value) else Fit.NONE
+        return Fit.EXACT if signal_of(record.value) else Fit.NONE
 
     def add(self, record: Record) -> list[RawRuns]:
         self._spans += read_spans(record.value)

@@ -12,7 +12,7 @@ from agentaudit.shared.errors import InvalidEventError
 from agentaudit.shared.files.adapters import Adapter, Fit, RawRuns, is_answered
 from agentaudit.shared.files.names import Fields, rename
 from agentaudit.shared.files.records import FileOptions, Record
-from agentaudit.shared.formats.otlp.documents import read_otlp
+from agentaudit.shared.formats.otlp.documents import events_of, read_spans
 from agentaudit.shared.runs.event import Event, is_unread
 from agentaudit.shared.runs.usage import fullest_usage
 from agentaudit.shared.values import jsontext
@@ -113,7 +113,7 @@ class RunTrees(Adapter):
         own = _read_root(self._parts[root])
         spans = [_span(self._parts[key], key, root) for key in keys]
         try:
-            runs = read_otlp([{"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}])
+            runs = events_of(read_spans({"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}))
         except InvalidEventError:  # it has no model, tool or retriever
             return [own]
         if len(runs) > 1:

@@ -11,11 +11,6 @@ from agentaudit.shared.formats.otlp.spans import Span, latest_forms
 from agentaudit.shared.values.jsontext import Json
 
 
-def is_otlp(document: Json) -> bool:
-    """Return whether a parsed JSON document has the shape of an OTLP export."""
-    return signal_of(document) is not None
-
-
 def read_spans(document: Json) -> list[Span]:
     """Return the spans of one document. Raises InvalidEventError."""
     signal = signal_of(document) or "traces"
@@ -25,16 +20,8 @@ def read_spans(document: Json) -> list[Span]:
     return export.spans
 
 
-def read_otlp(documents: Iterable[Json]) -> list[dict[str, Any]]:
-    """Return the events, not yet redacted, of the agent runs in these documents.
-
-    A trace may be spread over several documents. Raises InvalidEventError.
-    """
-    return events_of(span for document in documents for span in read_spans(document))
-
-
 def events_of(all_spans: Iterable[Span]) -> list[dict[str, Any]]:
-    """Return the events of the agent runs among these spans. Raises InvalidEventError if none."""
+    """Return the spans' agent runs, not yet redacted. Raises InvalidEventError if none."""
     traces: defaultdict[str, dict[str, Span]] = defaultdict(dict)
     for span in latest_forms(all_spans):
         traces[span["trace_id"]].setdefault(span["span_id"], span)

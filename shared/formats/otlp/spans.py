@@ -75,8 +75,6 @@ def redact_spans(spans: Sequence[Json], redactor: Redactor) -> list[Span]:
 
 def check_spans(spans: Sequence[Json]) -> list[Span]:
     """Return copies of the spans, without any field that a span does not have."""
-    if not isinstance(spans, list | tuple):
-        raise InvalidEventError("must be an array", "spans")
     return [cast(Span, _checked(span, index)) for index, span in enumerate(spans)]
 
 

@@ -125,7 +125,8 @@ def _wait(outbox: Outbox, taken: IO[bytes], tally: Counter[str], timeout: float)
         for batch in map(jsontext.load, taken):
             last_move, depth = time.monotonic(), sys.maxsize
             while batch := _still_waiting(outbox, batch, tally):
-                now_depth = _depth(outbox, len(batch))
+                health = outbox.health()  # over HTTP, the queue cannot be seen
+                now_depth = health.depth if health else len(batch)
                 if now_depth < depth:  # others' events may be ahead of ours
                     last_move = time.monotonic()
                 elif time.monotonic() - last_move > timeout:
@@ -153,10 +154,3 @@ def _still_waiting(
         else:
             waiting.append((place, event_id))
     return waiting
-
-
-def _depth(outbox: Outbox, ours: int) -> int:
-    """Return the queue's depth or, where that cannot be seen, how many of our events wait."""
-    if health := outbox.health():
-        return health.depth
-    return ours

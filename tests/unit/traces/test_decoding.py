@@ -12,7 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 from agentaudit.api import otlp as routes
 from agentaudit.shared.errors import EventTooLargeError, InvalidEventError
 from agentaudit.shared.formats.otlp import decoding, json_encoding, protobuf_encoding
-from agentaudit.shared.formats.otlp.documents import read_otlp
+from agentaudit.shared.formats.otlp.documents import events_of, read_spans
 from agentaudit.shared.formats.otlp.spans import redact_spans
 from agentaudit.shared.redaction import Redactor, pseudonym
 from agentaudit.shared.system.settings import Settings
@@ -139,7 +139,7 @@ def test_ids_as_frameworks_send_them(attributes):
 def test_a_file_may_spread_a_trace_over_documents_and_have_ids_in_base64():
     *children, root = agent_run()
     stock = MessageToDict(ExportTraceServiceRequest.FromString(as_protobuf(request(root))))
-    [event] = read_otlp([request(*children), stock])
+    [event] = events_of(read_spans(request(*children)) + read_spans(stock))
     assert (event["event_id"], event["user_id"]) == (TRACE, "u-7")
 
 

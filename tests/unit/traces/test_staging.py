@@ -391,6 +391,14 @@ def test_forgetting_a_person_drops_the_rest_of_their_trace_too(both_databases, s
     assert not stage.rows(tables.spans)
 
 
+def test_a_long_name_that_every_step_repeats_is_kept_within_bounds(stage):
+    agent = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": "name " * 100_000}
+    stage.send(span(1, 0, agent), *(span(n, 1, tool(call_id=str(n))) for n in range(2, 50)))
+    [event] = stage.wait(QUIET).events
+    assert len(event["agent_result"]["tool_calls"]) == 48
+    assert "characters, repeated]" in event["steps"]
+
+
 def test_a_trace_without_times_is_dated_by_its_arrival(stage):
     arrival = stage.now
     stage.send(span(1, 0, tool(), startTimeUnixNano="0", endTimeUnixNano="0"))
