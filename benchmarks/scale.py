@@ -1,6 +1,8 @@
 """Is reading as quick at a million logs as at ten thousand?
 
     python -m benchmarks.scale FOLDER [--database sqlite] [--large 1000000]
+    python -m benchmarks.scale FOLDER --fill-only --no-search
+    python -m benchmarks.scale FOLDER --only 'actions|overview' --rate 0 --reindex 0
 
 The databases are filled once and kept in FOLDER; the small ones are copied anew for each run. Each
 request goes through the whole app, without a socket, and to the two sizes in turn, so that both
@@ -55,7 +57,9 @@ from tests.servers import AGENTAUDIT, RedisServer
 SMALL = 10_000
 TARGET = 3
 ZONES = ("Asia/Shanghai", "Asia/Kolkata", "America/New_York")
-HAS_RUNS = re.compile(r'<td class="id">|data-figure="runs"|event-d\d{4}n\d{4}|"key"')
+HAS_RUNS = re.compile(r'<td class="(id|time)">|data-figure="runs"|event-d\d{4}n\d{4}|"key"')
+AFTER_PAGE = "after the page"  # such a case is counted log by log, and has no target
+NO_SEARCH = "no-search"  # a file in the folder, if its copies have no search words
 
 # Each case gives its filters, from the number of a log.
 CASES = {
@@ -103,20 +107,44 @@ CASES = {
 }
 # The JSON route does a part of the page's work, so only the hardest cases are repeated for it.
 JSON_CASES = ("list", "tool and model", "two findings", "search: 0.1%", "search: 1%, and status")
+ACTION_CASES = {
+    "all": CASES["list"],
+    "deep page": CASES["deep page"],
+    "tool": lambda n: {"tool": TOOLS[3 + n % 2]},
+    "failed": lambda n: {"outcome": "failed"},
+    "user": lambda n: {"user_id": f"user-{label_of(n, 50)}"},
+    "history of an order": lambda n: {"about": f"order-{label_of(n, 50)}", "effect": "all"},
+    "history of a common id": lambda n: {"about": f"store-{n % 7}", "effect": "all"},
+}
+CONVERSATION_CASES = {
+    **{name: CASES[name] for name in ("list", "deep page", "flagged", "user")},
+    "about an order": lambda n: {"about": f"order-{label_of(n, 50)}"},
+}
+OVERVIEW_CASES = {name: CASES[name] for name in ("tool", "model", "finding")}
 
 
 def urls():
     """Return for each case what gives its URL, from the number of a log."""
 
-    def listing(path, case):
-        return lambda n: f"{path}?{urlencode(case(n), doseq=True)}"
+    def of_cases(title, path, cases, **more):
+        def url_of(case):
+            return lambda n: f"{path}?{urlencode(case(n) | more, doseq=True)}"
+
+        return {f"{title} {name}": url_of(case) for name, case in cases.items()}
 
     return {
-        **{f"page: {name}": listing("/audit/", case) for name, case in CASES.items()},
+        **of_cases("page:", "/audit/", CASES),
         "page: detail": lambda n: f"/audit/{n + 1}/",
         "page: overview": lambda n: "/audit/overview",
         "page: overview, other zones": lambda n: f"/audit/overview?tz={ZONES[n % 3]}",
-        **{f"json: {name}": listing("/api/v1/logs", CASES[name]) for name in JSON_CASES},
+        **of_cases("page: overview by", "/audit/overview", OVERVIEW_CASES),
+        **of_cases(
+            f"{AFTER_PAGE}: overview's tables by", "/audit/overview", OVERVIEW_CASES, wait=1
+        ),
+        **of_cases("page: actions,", "/audit/actions", ACTION_CASES),
+        **of_cases("page: conversations,", "/audit/conversations", CONVERSATION_CASES),
+        **of_cases("json:", "/api/v1/logs", {name: CASES[name] for name in JSON_CASES}),
+        **of_cases("json: actions,", "/api/v1/actions", ACTION_CASES),
         "json: totals": lambda n: "/api/v1/stats?group_by=model",
     }
 
@@ -175,15 +203,17 @@ def report(title, clients, options):
     print(f"\n| {title}: p95, ms | {SMALL:,} | {options.large:,} | Ratio |\n|---|---|---|---|")
     rows = []
     for name, url_of in urls().items():
-        if not re.search(options.only, name):
+        if not re.search(options.only, name) or (options.no_search and "search" in name):
             continue
-        (small, large), replies = p95s(clients, url_of, options.repeats)
+        has_target = AFTER_PAGE not in name
+        (small, large), replies = p95s(clients, url_of, options.repeats if has_target else 4)
         for texts in replies:
             has_runs = any(HAS_RUNS.search(text) for text in texts)
             assert has_runs == ("in no log" not in name), f"{name} does not show what it should"
-        rows.append((large / small, large, name))
-        note = " (counts only the newest)" * any("Newest runs" in text for text in replies[-1])
-        ratio = f"{large / small:.1f}{' (missed)' * (large > TARGET * small)}"
+        if has_target:
+            rows.append((large / small, large, name))
+        note = " (a count follows)" * any("data-count=" in text for text in replies[-1])
+        ratio = f"{large / small:.1f}{' (missed)' * (has_target and large > TARGET * small)}"
         print(f"| {name}{note} | {small:.1f} | {large:.1f} | {ratio} |", flush=True)
     if not rows:
         return 0
@@ -250,7 +280,10 @@ def measure(database, options):
             for size in (SMALL, options.large)
         }
         with multiprocessing.get_context("spawn").Pool(2) as pool:
-            pool.starmap(fill, [(one, size, not options.no_copies) for size, one in sized.items()])
+            how = (not options.no_copies, not options.no_search)
+            pool.starmap(fill, [(one, size, *how) for size, one in sized.items()])
+        if options.fill_only:
+            return 0
         # Storing would soon make it more than small.
         sized[SMALL] = settings_of_copy(options.folder, SMALL, postgres, redis.url)
         clients = {size: create_app(settings).test_client() for size, settings in sized.items()}
@@ -276,14 +309,22 @@ def main():
     parser.add_argument("--reindex", type=int, default=2000, help="logs to rebuild; 0 skips that")
     parser.add_argument("--only", default="", help="a regular expression for the cases to run")
     parser.add_argument("--no-copies", action="store_true", help="fill by the write path alone")
+    parser.add_argument("--no-search", action="store_true", help="fill sooner, and time no search")
+    parser.add_argument(
+        "--fill-only", action="store_true", help="fill now, and time in a later run"
+    )
     options = parser.parse_args()
     if options.large <= SMALL:
         parser.error(f"--large must be over {SMALL}")
     options.folder = options.folder.absolute()
     options.folder.mkdir(parents=True, exist_ok=True)
+    if options.no_search:
+        (options.folder / NO_SEARCH).touch()
+    options.no_search = (options.folder / NO_SEARCH).exists()
     logging.getLogger("agentaudit.access").disabled = True
     missed = sum(measure(name, options) for name in options.database or ("sqlite", "postgresql"))
-    print(f"\n{missed} of the ratios are over {TARGET}.")
+    if not options.fill_only:
+        print(f"\n{missed} of the ratios are over {TARGET}.")
 
 
 if __name__ == "__main__":

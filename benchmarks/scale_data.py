@@ -15,9 +15,10 @@ import sqlalchemy as sa
 
 from agentaudit.shared.intake.notes import VALUES, make_note
 from agentaudit.shared.queue.payloads import NotePayload
+from agentaudit.shared.store.actions import ActionRow, action_keys, key_rows, log_actions
 from agentaudit.shared.store.backlog import progress
 from agentaudit.shared.store.database import open_database, write_transaction
-from agentaudit.shared.store.facts import log_facts, log_labels
+from agentaudit.shared.store.facts import COMMON, log_facts, log_labels, rare_dimensions
 from agentaudit.shared.store.rollups import WIDTHS, rollups
 from agentaudit.shared.store.search import index
 from agentaudit.shared.store.search.documents import IndexEntry
@@ -44,9 +45,10 @@ TOOLS = ("get_order", "search_policy", "get_user", "book_flight", "cancel_order"
 DOCUMENTS = [f"handbook/page-{number}.md" for number in range(200)]
 PROMPTS = ("Answer from the handbook.", "Answer briefly, from the handbook.")
 MODELS = ("gpt-4o", "gpt-4o-mini", "deepseek-chat", "in-house")  # the last has no known price
-
+RARE = "meta.request_id"
 
 DAY = 10_000  # logs
+_EVENLY = (COMMON + 8) * len(DOCUMENTS)  # logs, of which a few rely on no document
 
 
 def time_of(number):
@@ -71,10 +73,13 @@ def made_up_event(number):
     scenario = "legacy" if number < 300 else f"scenario-{chance.randrange(8)}"
     failed = chance.random() < 0.05
     planted = " ".join(word for every, word in PLANTED.items() if number % every == 0)
-    call = {"name": chance.choice(TOOLS), "arguments": {"id": label_of(number)}, "result": text(8)}
+    ids = {"order_id": f"order-{label_of(number, 50)}", "store_id": f"store-{number % 7}"}
+    call = {"name": chance.choice(TOOLS), "arguments": ids, "result": text(8)}
     if chance.random() < 0.1:
         call["result"] = "Error: the service is unavailable."
     [source] = chance.choices(DOCUMENTS, cum_weights=_ZIPF[: len(DOCUMENTS)])
+    if number < _EVENLY:  # so that none is rare in the day that is copied
+        source = DOCUMENTS[number // 2 % len(DOCUMENTS)]
     quoted, other = text(10), text(10)
     answer = f"{quoted}. {other}."
     if chance.random() < 0.1:
@@ -141,8 +146,11 @@ class Filler:
             with write_transaction(self.engine) as connection:
                 write_notes(connection, self._context, notes)
 
-    def fill(self, size, copying):
-        """With `copying`, all days but the first and the last are copies of the first."""
+    def fill(self, size, copying, searchable):
+        """With `copying`, all days but the first and the last are copies of the first.
+
+        Unless `searchable`, the copies have no search words, which take most of the time.
+        """
         self._builder.start_rebuilds()
         with self.engine.connect() as connection:
             if self.count and connection.scalar(sa.select(sa.func.max(progress.c.rebuild_id))):
@@ -151,7 +159,7 @@ class Filler:
         was_short = self.count < size
         while self.count < size:
             if copying and self.count % DAY == 0 and DAY <= self.count <= size - 2 * DAY:
-                self._copy_first_day()
+                self._copy_first_day(searchable)
             else:
                 self.add(min(DAY // 4, size - self.count))
             print(f"\r{self.engine.name}: {self.count:,} of {size:,}", end="", file=sys.stderr)
@@ -160,7 +168,7 @@ class Filler:
             with self.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
                 db.exec_driver_sql("VACUUM ANALYZE" if was_short else "VACUUM")
 
-    def _copy_first_day(self):
+    def _copy_first_day(self, searchable):
         """Add a day with its own ids, times and labels, and all derived data, but in no ledger."""
         day = self.count // DAY
         old, new = label_of(0)[:6], label_of(self.count)[:6]
@@ -185,7 +193,9 @@ class Filler:
         copies = sa.select(*columns.values()).where(logs.c.id <= DAY).order_by(logs.c.id)
         documents = {
             position + shift: IndexEntry(words.replace(old, new), terms.replace(old, new), tools)
-            for position, (words, terms, tools) in _first_documents().items()
+            for position, (words, terms, tools) in (
+                _first_documents() if searchable else {}
+            ).items()
         }
         with write_transaction(self.engine) as connection:
             if self.engine.name == "postgresql":
@@ -193,10 +203,10 @@ class Filler:
                 connection.exec_driver_sql("SET LOCAL work_mem = '256MB'")
             connection.execute(logs.insert().from_select(list(columns), copies))
             index.add(connection, documents)
-            self._copy_analysis(connection, shift, old, new)
+            self._copy_derived(connection, shift, old, new, searchable)
         self.count += DAY
 
-    def _copy_analysis(self, connection, shift, old, new):
+    def _copy_derived(self, connection, shift, old, new, searchable):
         first = int(time_of(0).timestamp())
         end = position_of(time_of(DAY), 0)
         changes = {
@@ -204,6 +214,7 @@ class Filler:
             "log_id": lambda column: column + self.count,
             "start": lambda column: column + (shift >> ID_BITS),
             "value": lambda column: sa.func.replace(column, old, new),
+            "ids": lambda column: sa.func.replace(column, old, new),
             "scenario_id": lambda column: sa.func.replace(column, "legacy", "retired"),
         }
         cells = sa.and_(
@@ -211,21 +222,32 @@ class Filler:
             rollups.c.width.in_(WIDTHS),
             rollups.c.start.between(first, first + 86_399),
         )
+        of_logs = [log_facts, log_labels, log_actions] + [index.log_tools] * (not searchable)
         for table, chosen in (
-            (log_facts, log_facts.c.position < end),
-            (log_labels, log_labels.c.position < end),
+            *((table, table.c.position < end) for table in of_logs),
+            (
+                rare_dimensions,
+                (rare_dimensions.c.dimension == RARE) & (rare_dimensions.c.position < end),
+            ),
             (rollups, cells),
         ):
             columns = [changes.get(column.name, lambda same: same)(column) for column in table.c]
             connection.execute(
                 table.insert().from_select(table.c, sa.select(*columns).where(chosen))
             )
+        copied = log_actions.select().where(
+            log_actions.c.position >= position_of(time_of(self.count), 0)
+        )
+        keys = sorted(key_rows(map(ActionRow._make, connection.execute(copied))))
+        connection.execute(action_keys.insert(), [{"key": k, "position": at} for k, at in keys])
         connection.execute(progress.update().values(newest_id=self.count + DAY))
 
 
 @functools.cache
 def _first_dimensions(engine):
     with engine.connect() as connection:
+        rare = connection.scalars(sa.select(rare_dimensions.c.dimension).distinct()).all()
+        assert rare == [RARE], "the copies of a rare label would have to be common"
         return connection.scalars(sa.select(rollups.c.dimension).distinct()).all()
 
 
@@ -237,8 +259,8 @@ def _first_documents():
     }
 
 
-def fill(settings, size, copying):
-    Filler(settings).fill(size, copying)
+def fill(settings, size, copying, searchable):
+    Filler(settings).fill(size, copying, searchable)
 
 
 def keep_ingesting(settings, rate, analyses, ready, stop):
