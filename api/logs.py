@@ -87,7 +87,7 @@ def get_log(log_id: int) -> JsonReply[AgentAuditLog]:
     log = find_log(log_id)
     log.integrity = check_log(database(), services().settings, log_id).state
     log.notes = notes_as_json(database(), services().keys(), [log_id])[log_id]
-    log.findings, log.cost_usd = log_reader().assessment(log)
+    log.findings, log.cost_usd = log_reader().appraisal(log)
     return JsonReply(log_json(log))
 
 

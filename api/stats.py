@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from agentaudit.shared.store.queries import Group, TotalsReader
+from agentaudit.shared.store.queries import Group, Groups, TotalsReader
 from agentaudit.shared.totals.sums import Totals
 
 
@@ -36,19 +36,14 @@ class StatsReply(BaseModel):
 
 
 def stats_reply(totals: TotalsReader, group_by: str) -> StatsReply:
-    reply = StatsReply(
+    groups = totals.groups(group_by) if group_by else Groups([], more=False, complete=True)
+    return StatsReply(
         total=_figures(totals.total),
-        groups=[],
+        groups=[_group_figures(group, group_by) for group in groups.items],
         pending=totals.pending,
-        complete=totals.complete,
-        more_groups=False,
+        complete=totals.complete and groups.complete,
+        more_groups=groups.more,
     )
-    if group_by:
-        groups = totals.groups(group_by)
-        reply.groups = [_group_figures(group, group_by) for group in groups.items]
-        reply.complete &= groups.complete
-        reply.more_groups = groups.more
-    return reply
 
 
 def _figures(totals: Totals) -> Figures:

@@ -81,13 +81,13 @@ def action_key(*parts: str) -> int:
     return int.from_bytes(blake2b(json.dumps(parts).encode(), digest_size=8).digest(), signed=True)
 
 
-def key_rows(rows: Iterable[ActionRow]) -> list[tuple[int, int]]:
+def key_rows(rows: Iterable[ActionRow]) -> set[tuple[int, int]]:
     """Return the rows of `action_keys` that go with these."""
     keyed: set[tuple[int, tuple[str, ...]]] = set()
     for row in rows:
         keyed.update((row.position, (one,)) for one in row.about)
         keyed.update((row.position, (one, row.effect, row.outcome)) for one in (ANY_TOOL, row.tool))
-    return [(action_key(*parts), position) for position, parts in keyed]
+    return {(action_key(*parts), position) for position, parts in keyed}
 
 
 def read_action_rows(connection: sa.Connection, positions: Iterable[int]) -> list[ActionRow]:

@@ -5,7 +5,6 @@ their labels, and rollups keep the totals of each label, unless it is rare. A ra
 a request's id, is counted from its few logs.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -110,7 +109,7 @@ class Facts:
     findings: FindingsByCheck | None = None
     """None if they were not read, or were stored without their places."""
     actions: list[ActionRow] = field(default_factory=list)
-    rare: frozenset[Label] = frozenset()
+    rare: set[Label] = field(default_factory=set)
     """Those of the labels that are rare. Storing the facts decides it."""
 
     def rolled_up(self) -> dict[Label, Calls]:
@@ -188,13 +187,12 @@ def read_whole_facts(connection: sa.Connection, log_ids: Sequence[int]) -> dict[
     if by_position:
         for action in read_action_rows(connection, by_position):
             by_position[action.position].actions.append(action)
-        labels, rare = connection.execute(of_labels, listed(by_position)).all(), defaultdict(set)
+        labels = connection.execute(of_labels, listed(by_position)).all()
         for position, dimension, value, calls, errors, is_rare in labels:
-            by_position[position].labels[label := Label(dimension, value)] = Calls(calls, errors)
+            facts, label = by_position[position], Label(dimension, value)
+            facts.labels[label] = Calls(calls, errors)
             if is_rare:
-                rare[position].add(label)
-        for position, found in rare.items():
-            by_position[position].rare = frozenset(found)
+                facts.rare.add(label)
     return by_log_id
 
 

@@ -5,7 +5,7 @@ number of quarters from UTC, so a day in any zone is made of a few cells.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -19,7 +19,6 @@ WIDE = ("tokens", "cost_nano_usd", "latency_us", "amount_units")
 """The sums that could outgrow 64 bits. SQL keeps and adds their low bits apart from the rest."""
 LOW_BITS = 32
 LOW_MASK = 2**LOW_BITS - 1
-HIGH_NAMES = tuple(f"{name}_high" for name in WIDE)
 
 rollups = sa.Table(
     "rollup",
@@ -31,7 +30,7 @@ rollups = sa.Table(
     sa.Column("scenario_id", sa.Text, primary_key=True),
     *(sa.Column(name, sa.BigInteger, nullable=False) for name in Totals._fields),
     sa.Column("histogram", sa.LargeBinary, nullable=False),
-    *(sa.Column(name, sa.BigInteger, nullable=False, server_default="0") for name in HIGH_NAMES),
+    *(sa.Column(f"{name}_high", sa.BigInteger, nullable=False) for name in WIDE),
     sqlite_with_rowid=False,
 )
 
@@ -64,16 +63,8 @@ def joined(parts: Sequence[Any], names: Sequence[str] = Totals._fields) -> Total
 TOTALS_COLUMNS = summands(rollups.c)
 
 
-class Cells(NamedTuple):
-    """The adjoining cells of one width from `start` up to `end`, which is not included."""
-
-    width: int
-    start: int
-    end: int
-
-
-def cover(start: int, end: int, widths: tuple[int, ...] = WIDTHS) -> Iterator[Cells]:
-    """Yield the fewest cells that make up a period, which starts and ends on a quarter."""
+def cover(start: int, end: int, widths: tuple[int, ...] = WIDTHS) -> Iterator[range]:
+    """Yield the fewest cells that make up a period of whole quarters, as ranges of their starts."""
     if start >= end:
         return
     width, narrower = widths[0], widths[1:]
@@ -82,7 +73,7 @@ def cover(start: int, end: int, widths: tuple[int, ...] = WIDTHS) -> Iterator[Ce
         yield from cover(start, end, narrower)
         return
     yield from cover(start, first, narrower)
-    yield Cells(width, first, last)
+    yield range(first, last, width)
     yield from cover(last, end, narrower)
 
 

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Iterable
-from operator import add, neg
+from operator import add
 from typing import NamedTuple
 
 NANO = 10**9
@@ -58,9 +58,6 @@ class Totals(NamedTuple):
 
     def plus(self, other: "Totals") -> "Totals":
         return Totals(*map(add, self, other))
-
-    def negated(self) -> "Totals":
-        return Totals(*map(neg, self))
 
     @property
     def cost_usd(self) -> float | None:

@@ -27,5 +27,5 @@ def test_cells_cover_a_period_without_gap_or_overlap():
     for _ in range(500):
         start, end = sorted(QUARTER * n for n in chance.sample(range(400), 2))
         cells = list(cover(start, end))
-        assert [start, *(run.end for run in cells)] == [*(run.start for run in cells), end]
-        assert all(run.start % run.width == run.end % run.width == 0 for run in cells)
+        assert [start, *(run.stop for run in cells)] == [*(run.start for run in cells), end]
+        assert all(run.start % run.step == run.stop % run.step == 0 for run in cells)

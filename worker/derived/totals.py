@@ -7,24 +7,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import groupby
-from operator import add, attrgetter, neg
+from itertools import starmap
+from operator import add, neg
 from typing import Any
 
 import sqlalchemy as sa
 
 from agentaudit.shared.intake.notes import VALUES as NOTE_VALUES
 from agentaudit.shared.store.actions import (
-    ActionRow,
     action_keys,
     key_rows,
     log_actions,
     totals_by_tool,
 )
 from agentaudit.shared.store.facts import (
-    ANY_RUN,
     COMMON,
-    UNREVIEWED,
     Calls,
     Facts,
     Label,
@@ -42,10 +39,8 @@ from agentaudit.shared.store.rollups import (
     QUARTER,
     WIDE,
     WIDTHS,
-    joined,
     rollups,
     round_down,
-    summands,
 )
 from agentaudit.shared.store.rows import among_listed, listed, listed_rows
 from agentaudit.shared.store.tables import ID_BITS, logs
@@ -62,11 +57,9 @@ _Row = tuple[Any, ...]  # in the order of its table's columns, of which the key'
 _Rollup = tuple[int, ...]  # the fields of `Totals`, and then the histogram
 
 _WIDE_PLACES = [Totals._fields.index(name) for name in WIDE]
-_IS_IMPLIED = rollups.c.dimension.in_([ANY_RUN.dimension, "model_name", "status", "failed"]) | (
-    (rollups.c.dimension == UNREVIEWED.dimension) & (rollups.c.value == UNREVIEWED.value)
-)
-"""The rollups of the labels that `Facts.rolled_up` adds, which have no row of their own."""
-_OF_FACTS = (log_labels, rare_dimensions, log_actions, action_keys)
+_WEIGHTS = [hash((place,)) for place in range(len(Totals._fields) + 1)]
+_CHECKED_AT_ONCE = 500
+_TABLES = (log_facts, log_labels, rare_dimensions, log_actions, action_keys)
 _WITH_LABEL = sa.select(log_facts.c.log_id).where(
     log_facts.c.position == log_labels.c.position,
     *(log_labels.c[name] == sa.bindparam(name) for name in Label._fields),
@@ -90,10 +83,12 @@ def replace_facts(connection: sa.Connection, by_log_id: Mapping[int, Facts]) -> 
     # The other logs of a label that stops being rare enter its rollups too.
     others = read_whole_facts(connection, list(_logs_with(connection, promoted) - by_log_id.keys()))
     after = {log_id: replace(one, rare=one.rare - promoted) for log_id, one in others.items()}
-    after |= {log_id: one for log_id, one in by_log_id.items() if one != before.get(log_id)}
-    _change(
-        connection, {log_id: before[log_id] for log_id in after if log_id in before} | others, after
-    )
+    for log_id, facts in by_log_id.items():
+        if facts == before.get(log_id):
+            del before[log_id]
+        else:
+            after[log_id] = facts
+    _change(connection, before | others, after)
 
 
 def remove_facts(connection: sa.Connection, log_ids: Sequence[int]) -> None:
@@ -102,44 +97,36 @@ def remove_facts(connection: sa.Connection, log_ids: Sequence[int]) -> None:
 
 
 def is_damaged(connection: sa.Connection) -> bool:
-    """Return whether facts have outlived their log, or the other tables do not follow from them."""
-    strays = [sa.select(log_facts).where(~sa.exists().where(logs.c.id == log_facts.c.log_id))]
-    for table in _OF_FACTS:
-        has_facts = sa.exists().where(log_facts.c.position == table.c.position)
-        strays.append(sa.select(table).where(~has_facts))
-    same = [column == log_labels.c[column.name] for column in rare_dimensions.c]
-    is_rare = log_labels.c.is_rare
-    strays.append(sa.select(log_labels).where(is_rare, ~sa.exists().where(*same)))
-    strays.append(sa.select(rare_dimensions).where(~sa.exists().where(is_rare, *same)))
-    if any(connection.scalar(sa.select(query.exists())) for query in strays):
+    """Return whether the tables hold other keys or rollups than the facts of the logs give.
+
+    It compares sums of hashes, so that little is held in memory.
+    """
+
+    def read(*columns: Any) -> sa.CursorResult[Any]:
+        return connection.execute(sa.select(*columns).execution_options(yield_per=_CHECKED_AT_ONCE))
+
+    expected, size = 0, len(rollups.primary_key)
+    try:
+        for log_ids in read(logs.c.id).scalars().partitions():
+            facts = read_whole_facts(connection, log_ids)
+            for table, rows in _rows(facts).items():
+                expected += sum(hash(row[: len(table.primary_key)]) for row in rows)
+            expected += sum(starmap(_weight, _net_change([], facts.values()).items()))
+        found = sum(hash(tuple(key)) for table in _TABLES for key in read(*table.primary_key))
+        found += sum(_weight(row[:size], _unpacked(row[size:])) for row in read(rollups))
+    except (TypeError, ArithmeticError):  # SQLite lets an edit leave text in place of a number
         return True
-    of_runs = sa.select(*map(sa.func.sum, summands(log_facts.c, SUMS)))
-    of_labels = of_runs.where(log_facts.c.position == log_labels.c.position, ~is_rare)
-    for dimensions, expected in (
-        (rollups.c.dimension == ANY_RUN.dimension, connection.execute(of_runs).one()),
-        (~_IS_IMPLIED, connection.execute(of_labels).one()),
-    ):
-        query = sa.select(*map(sa.func.sum, summands(rollups.c, SUMS))).where(dimensions)
-        for width in WIDTHS:
-            found = connection.execute(query.where(rollups.c.width == width)).one()
-            if joined(found, SUMS) != joined(expected, SUMS):
-                return True
-    return _keys_differ(connection)
+    return found != expected
 
 
 def clear(connection: sa.Connection) -> None:
-    for table in (log_facts, *_OF_FACTS, rollups):
+    for table in (*_TABLES, rollups):
         connection.execute(table.delete())
 
 
-def _keys_differ(connection: sa.Connection) -> bool:
-    def read(query: sa.Select[Any]) -> Iterable[Any]:
-        return connection.execute(query.execution_options(yield_per=10_000))
-
-    actions = map(ActionRow._make, read(log_actions.select().order_by(log_actions.c.position)))
-    by_log = groupby(actions, attrgetter("position"))
-    expected = sum(hash(key) for _, rows in by_log for key in key_rows(rows))
-    return expected != sum(hash(tuple(key)) for key in read(action_keys.select()))
+def _weight(key: _Row, rollup: Sequence[int]) -> int:
+    """Return a hash of a rollup that is the sum of the hashes of its parts."""
+    return hash(key) * sum(map(int.__mul__, rollup, _WEIGHTS))
 
 
 @cache
@@ -171,7 +158,7 @@ def _mark_rare(
     common = {label for label, count in stored.items() if count + added[label] >= COMMON}
     rare = set(stored).union(*(facts.rare for facts in before.values())) - common
     for facts in after.values():
-        facts.rare = frozenset(rare.intersection(facts.labels))
+        facts.rare = rare.intersection(facts.labels)
     return {label for label in common if stored[label]}
 
 
@@ -182,15 +169,16 @@ def _logs_with(connection: sa.Connection, labels: Iterable[Label]) -> set[int]:
 def _change(
     connection: sa.Connection, before: Mapping[int, Facts], after: Mapping[int, Facts]
 ) -> None:
-    for table, old, new in zip((log_facts, *_OF_FACTS), _rows(before), _rows(after), strict=True):
+    old_rows = _rows(before)
+    for table, new in _rows(after).items():
+        old = old_rows[table]
         size, added = len(table.primary_key), new - old
         gone = {row[:size] for row in old - new} - {row[:size] for row in added}
         _write(connection, table, list(gone), sorted(added))
     _update_rollups(connection, _net_change(before.values(), after.values()))
 
 
-def _rows(by_log_id: Mapping[int, Facts]) -> list[set[_Row]]:
-    """Return the rows of `log_facts`, and of each of `_OF_FACTS`."""
+def _rows(by_log_id: Mapping[int, Facts]) -> dict[sa.Table, set[_Row]]:
     rows, labels, rare, actions = (set[Any]() for _ in range(4))
     for log_id, facts in by_log_id.items():
         position, names = facts.position, (facts.scenario_id, facts.model_name, facts.status)
@@ -199,7 +187,7 @@ def _rows(by_log_id: Mapping[int, Facts]) -> list[set[_Row]]:
             labels.add((position, *label, *calls, label in facts.rare))
         rare.update((label.dimension, position) for label in facts.rare)
         actions.update(facts.actions)
-    return [rows, labels, rare, actions, set(key_rows(actions))]
+    return dict(zip(_TABLES, (rows, labels, rare, actions, key_rows(actions)), strict=True))
 
 
 def _write(connection: sa.Connection, table: sa.Table, gone: list[_Row], rows: list[_Row]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Any
 
 import sqlalchemy as sa
@@ -143,13 +143,12 @@ class RollupReader:
     def _cells(self, periods: Iterable[Period]) -> list[Condition]:
         """Return the test for each width's cells. They are listed, so that the index can seek."""
         starts: dict[int, list[int]] = {width: [] for width in WIDTHS}
-        for period in periods:
-            for width, start, end in cover(*period):
-                if width == DAY:  # a period may have no end
-                    days = self.days
-                    starts[DAY] += days[bisect_left(days, start) : bisect_left(days, end)]
-                else:
-                    starts[width] += range(start, end, width)
+        for cells in chain.from_iterable(starmap(cover, periods)):
+            if cells.step == DAY:  # a period may have no end
+                days = self.days
+                starts[DAY] += days[bisect_left(days, cells.start) : bisect_left(days, cells.stop)]
+            else:
+                starts[cells.step] += cells
         return [
             (rollups.c.width == width) & among(self.connection, rollups.c.start, listed)
             for width, listed in starts.items()

@@ -29,10 +29,10 @@ from agentaudit.shared.store.queries.paging import Page, read_page
 from agentaudit.shared.store.queries.searching import Found, Matches
 from agentaudit.shared.store.queries.series import TimeSeries
 from agentaudit.shared.store.queries.summaries import (
-    Assessment,
+    Appraisal,
     Summary,
     add_snippets,
-    read_assessments,
+    read_appraisals,
     read_summaries,
 )
 from agentaudit.shared.store.queries.totals_reader import TotalsReader
@@ -100,8 +100,8 @@ class LogReader:
         row = self._connection.execute(query).first()
         return None if row is None else log_of(row)
 
-    def assessment(self, log: AgentAuditLog) -> Assessment:
-        return read_assessments(self._connection, [_position(log)])[_position(log)]
+    def appraisal(self, log: AgentAuditLog) -> Appraisal:
+        return read_appraisals(self._connection, [_position(log)])[_position(log)]
 
     def has_log(self, log_id: int) -> bool:
         query = sa.select(logs.c.id).where(logs.c.id == log_id, *self._finder().conditions())
@@ -191,7 +191,7 @@ class LogReader:
             for batch in read_batches(self._connection, LOG_COLUMNS, found):
                 positions = [row[-1] for row in batch]
                 states = self._check(positions)
-                assessments = read_assessments(self._connection, positions)
+                appraisals = read_appraisals(self._connection, positions)
                 notes = notes_as_json(self._connection, self._keys, states)
                 # One that has no state was just erased.
                 kept = [log for log in map(log_of, batch) if log.id <= last_id and log.id in states]
@@ -200,7 +200,7 @@ class LogReader:
                 self._before_export([log.id for log in kept])
                 for log in kept:
                     log.integrity, log.notes = states[log.id], notes[log.id]
-                    log.findings, log.cost_usd = assessments[_position(log)]
+                    log.findings, log.cost_usd = appraisals[_position(log)]
                     yield log
             if stopped_at is None and len(found) < _EXPORT_STEP:
                 return

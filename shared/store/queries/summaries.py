@@ -86,26 +86,26 @@ _SEARCHED = [sa.func.substr(logs.c[name], 1, _SNIPPET_REACH) for name in FIELDS]
 
 def read_summaries(connection: sa.Connection, positions: Sequence[int]) -> dict[int, Summary]:
     """Return the summaries by position, in the order given."""
-    summaries, assessments = {}, read_assessments(connection, positions)
+    summaries, appraisals = {}, read_appraisals(connection, positions)
     for *values, error, review, feedback, position in read_rows(connection, _COLUMNS, positions):
         named = {name: from_column(name, value) for name, value in zip(_NAMES, values, strict=True)}
         named["error_cause"] = error_causes(from_column("error_message", error))[-1]
         named.update((name, abridged(named[name], _LENGTH)) for name in (*_CUT, "error_cause"))
-        named |= assessments[position]._asdict()
+        named |= appraisals[position]._asdict()
         summaries[position] = Summary(**named, review=review, feedback=feedback)
     return summaries
 
 
-class Assessment(NamedTuple):
+class Appraisal(NamedTuple):
     """What the analysis made of a log. Both are None while it waits for that."""
 
     findings: list[str] | None = None
     cost_usd: float | None = None
 
 
-def read_assessments(
+def read_appraisals(
     connection: sa.Connection, positions: Sequence[int]
-) -> defaultdict[int, Assessment]:
+) -> defaultdict[int, Appraisal]:
     """Return them by position. A cost that is known only in part is not given."""
     joined = log_facts.outerjoin(log_labels, has_label("finding"))
     is_priced = (log_facts.c.priced > 0) & (log_facts.c.unpriced == 0)
@@ -115,11 +115,11 @@ def read_assessments(
     names = defaultdict(set)
     for position, nano_usd, name in connection.execute(query):
         names[position, None if nano_usd is None else nano_usd / NANO].add(name)
-    assessments = {
-        position: Assessment(sorted(found - {None}, key=gravity), cost_usd)
+    appraisals = {
+        position: Appraisal(sorted(found - {None}, key=gravity), cost_usd)
         for (position, cost_usd), found in names.items()
     }
-    return defaultdict(Assessment, assessments)
+    return defaultdict(Appraisal, appraisals)
 
 
 def add_snippets(

@@ -115,7 +115,7 @@ def test_every_route_records_each_log_whose_text_it_shows(
 
 def test_each_way_to_read_logs_notes_them_or_gives_no_text():
     no_text = {"first_position", "has_log", "neighbours", "first_time", "latest_id", "count_newer"}
-    no_text |= {"pending", "assessment"}
+    no_text |= {"pending", "appraisal"}
     noted_otherwise = {"page", "page_with_series", "conversation", "stream", "stream_actions"}
     inherited = {name for name in vars(LogReader).keys() - vars(NotingReader) if name[0] != "_"}
     assert inherited <= no_text | noted_otherwise

@@ -208,15 +208,25 @@ def test_each_model_call_has_its_own_price(store, analyse, reader, monkeypatch, 
     assert (totals.cost_usd, totals.unpriced) == (0.005, 0)
 
 
-@pytest.mark.parametrize("table", ["rollup", "log_facts", "log_label", "log_rare_dimension", None])
-def test_reindex_fixes_damaged_totals(store, analyse, engine, reader, table, caplog):
+@pytest.mark.parametrize(
+    "edit",
+    [
+        *(
+            f"DELETE FROM {one}"
+            for one in ("rollup", "log_facts", "log_label", "log_rare_dimension")
+        ),
+        "UPDATE rollup SET scenario_id = 'another'",
+        None,
+    ],
+)
+def test_reindex_fixes_damaged_totals(store, analyse, engine, reader, edit, caplog):
     store(event("1", references=[POLICY]), event("2", references=[POLICY], error="Broke."))
     analyse()
-    if table:
+    if edit:
         with engine.begin() as connection:
-            connection.exec_driver_sql(f"DELETE FROM {table}")
+            connection.exec_driver_sql(edit)
     assert CliRunner().invoke(main, ["reindex"]).exit_code == 0
-    assert ("does not add up" in caplog.text) == bool(table)
+    assert ("does not add up" in caplog.text) == bool(edit)
     with reader.totals(Filters()) as tally:
         [document] = tally.groups("document").items
         assert (tally.total.runs, document.totals.runs, document.totals.failed) == (2, 2, 1)
