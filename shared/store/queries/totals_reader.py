@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from agentaudit.shared.store.actions import CURRENCY, totals_by_tool
 from agentaudit.shared.store.facts import (
+    COMMON,
     MAX_META_KEY_LENGTH,
     META,
     Facts,
@@ -44,7 +45,6 @@ MAX_GROUPS = 10_000
 EXACT_PERCENTILES = 1000  # up to so many runs, a chart is drawn from the logs themselves
 
 _COLUMN_OF = {"scenario": "scenario_id", "model": "model_name", "status": "status"}
-_KNOWN_BEFORE_ANALYSIS = (*_COLUMN_OF, "tool")
 
 
 class Group(NamedTuple):
@@ -102,13 +102,10 @@ class TotalsReader(CountPlanner):
             days = self._days()
             return Groups(days[-limit:], len(days) > limit, self.complete)
         plan, wanted = self.plan(by), _KeyTest(keys, containing)
-        is_few_of_many = by not in _KNOWN_BEFORE_ANALYSIS and not keys and limit < MAX_GROUPS
-        if plan.rollups and is_few_of_many:
-            # Ranking the groups takes only one of the sums.
-            ranked = self._sum_groups(plan, by, wanted, limit + 1, names=("runs",))
-            if not ranked:
+        if plan.rollups and may_be_rare(by) and not keys and limit < MAX_GROUPS:
+            if not (ranked := self._largest(plan, by, wanted, limit + 1)):
                 return Groups([], more=False, complete=plan.complete)
-            wanted = _KeyTest(list(ranked))
+            wanted = _KeyTest(ranked)
         found: dict[str, Totals] = defaultdict(Totals)
         for facts in plan.unanalysed.values():
             for key in filter(wanted.allows, _keys_of(facts, by)):
@@ -149,6 +146,13 @@ class TotalsReader(CountPlanner):
         latencies, is_estimate = percentiles(all_parts), plan.rollups is not None
         return TimeSeries(self.total, True, self.pending, *latencies, buckets, width, is_estimate)
 
+    def _largest(self, plan: CountPlan, by: str, wanted: _KeyTest, count: int) -> list[str]:
+        """Rank the groups, which takes only one of the sums. Rare labels are read if need be."""
+        ranked = self._sum_groups(plan, by, wanted, count, ("runs",), with_rare=False)
+        if sum(totals.runs >= COMMON for totals in ranked.values()) < count:
+            ranked = self._sum_groups(plan, by, wanted, count, ("runs",))
+        return list(ranked)
+
     def _with_actions(self, plan: CountPlan, tools: list[Group]) -> Iterator[Group]:
         of_single_logs = totals_by_tool(rows_meant(self._finder, plan.positions))
         named = self._sum_groups(plan, CURRENCY, _KeyTest(), None, ("runs", "calls"))
@@ -168,12 +172,13 @@ class TotalsReader(CountPlanner):
         wanted: _KeyTest,
         limit: int | None,
         names: Sequence[str] = Totals._fields,
+        with_rare: bool = True,
     ) -> defaultdict[str, Totals]:
         """Return the named sums of the largest groups, from rollups and analysed logs."""
         queries, found = [], defaultdict[str, Totals](Totals)
         if plan.positions:
             queries.append(self._select_logs(by, wanted, names).where(plan.in_facts))
-        if plan.rollups and may_be_rare(by):
+        if plan.rollups and with_rare and may_be_rare(by):
             is_rare = plan.rollups.lacking(by, wanted.keys)
             queries.append(self._select_logs(by, wanted, names).where(is_rare))
         if plan.rollups:
@@ -212,10 +217,9 @@ class TotalsReader(CountPlanner):
         if plan.rollups:
             utc_days.update(plan.rollups.days)
         days: set[Period] = set()
+        zone = self._finder.filters.zone
         for start in utc_days:
-            days.update(
-                pairwise(bucket_edges(start, start + DAY - 1, DAY, self._finder.filters.zone))
-            )
+            days.update(pairwise(bucket_edges(start, start + DAY - 1, DAY, zone)))
         periods = sorted(days)
         return [
             Group(self._time(start).date().isoformat(), Totals.sum(part.totals for part in parts))

@@ -203,7 +203,8 @@ def check(reader, runs, query, scenarios, analysed):
 def test_totals_equal_a_plain_count(
     context, store, erase, add_note, analyse, reader_for, monkeypatch, seed, common
 ):
-    monkeypatch.setattr(totals, "COMMON", common)
+    for module in (totals, totals_reader):
+        monkeypatch.setattr(module, "COMMON", common)
     monkeypatch.setattr(backlog, "BATCH_SIZE", 7)
     monkeypatch.setattr(totals_reader, "EXACT_PERCENTILES", 0)  # so that charts read the rollups
     monkeypatch.setattr("agentaudit.worker.removal.remover.PAUSE_SECONDS", 0)
