@@ -1,5 +1,6 @@
 """Gives an expression what it reads: a call, its run, and what came before in the conversation."""
 
+import json
 import time
 import weakref
 from bisect import bisect_left
@@ -285,6 +286,9 @@ def _safe(value: Json) -> Json:
 
 def _dump(value: Json) -> str:
     try:
-        return jsontext.dump(value).strip('"') or '""'
+        plain = json.loads(jsontext.dump(value))
     except ValueError:  # such as a type
         return str(value)
+    # The library gives a map's keys in another order each time.
+    text = json.dumps(plain, sort_keys=True, ensure_ascii=False, separators=(",", ":"))
+    return text.strip('"') or '""'

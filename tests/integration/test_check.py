@@ -322,3 +322,10 @@ def test_the_docs_notebook_loads_an_export(docs, store, analyse, redis_server, c
     exec(docs("python")[1], names)
     assert list(names["logs"].event_id) == ["007", "8"]
     assert re.search(r"unsourced_figure +1 +0.0025", capsys.readouterr().out)
+
+
+def test_a_record_that_a_rule_read_is_always_shown_alike():
+    policy = '[[rule]]\nname = "r"\ntools = ["pay"]\nwhen = "call.arguments.to != null"'
+    call = {"name": "pay", "arguments": {"to": dict.fromkeys("fcadbe", 1)}, "result": "ok"}
+    [run] = agentaudit.check([event(tool_calls=[call])], policy)
+    assert 'to = {"a":1,"b":1,"c":1,"d":1,"e":1,"f":1}' in run["findings"][0]["text"]
