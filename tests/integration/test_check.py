@@ -262,7 +262,8 @@ def test_mistakes_are_named():
 
 def test_a_run_that_breaks_the_checks_does_not_pass(monkeypatch):
     monkeypatch.setattr(tracing, "explain_run", None)
-    assert outline(agentaudit.check([event()])) == {"e-1": ([("unread", None, None)], [])}
+    report = agentaudit.check([event(references=["A source."])])
+    assert outline(report) == {"e-1": ([("unread", None, None)], [])}
 
 
 def test_input_past_the_limit_is_refused(monkeypatch, tmp_path):
