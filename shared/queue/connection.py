@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from redis import Redis, RedisError, ResponseError, Sentinel
 from redis.backoff import NoBackoff
-from redis.connection import Encoder, parse_url  # type: ignore[attr-defined]
+from redis.connection import parse_url
 from redis.exceptions import NoPermissionError, NoScriptError
 from redis.retry import Retry
 
@@ -40,17 +40,6 @@ class _Redis(Redis):
             raise
 
 
-class _Packer:
-    """Makes one write of a command. redis-py makes three of a large one, and each wakes Redis."""
-
-    _encode = Encoder("utf-8", "strict", False).encode  # type: ignore[no-untyped-call]
-
-    def pack(self, name: str, *arguments: object) -> list[bytes]:
-        parts = list(map(self._encode, (*name.split(), *arguments)))
-        fields = (b"$%d\r\n%b\r\n" % (len(part), part) for part in parts)
-        return [b"*%d\r\n%b" % (len(parts), b"".join(fields))]
-
-
 def open_redis(settings: Settings, timeout: float = 5) -> Redis:
     """Return a client that has not connected yet, and that tries each command once."""
     url = settings.effective_redis_url
@@ -65,7 +54,7 @@ def open_redis(settings: Settings, timeout: float = 5) -> Redis:
         if is_sentinel(url):
             redis = _through_sentinel(url, options)
         else:
-            redis = _Redis.from_url(url, command_packer=_Packer(), **options)
+            redis = _Redis.from_url(url, **options)
         pool = redis.connection_pool
         pool.connection_class(**pool.connection_kwargs)  # refuses an option that does not suit it
     except (ValueError, TypeError):
