@@ -1,12 +1,13 @@
 """Finds the passage that contradicts a claim: by its structure first, and then by its wording.
 
-A conflict is stated as fact, so each rule asks that both sides plainly speak of the same thing.
+A conflict is stated as fact only where both sides plainly speak of the same thing. A lesser doubt
+is "may_differ".
 """
 
 import re
 from collections.abc import Iterator, Set
 from functools import lru_cache
-from itertools import combinations, islice, pairwise, takewhile
+from itertools import combinations, islice, takewhile
 from math import inf
 from typing import NamedTuple
 
@@ -14,9 +15,9 @@ from agentaudit.shared.explain import lexicon
 from agentaudit.shared.explain.claims import Claim, unit_of
 from agentaudit.shared.explain.figures import Figure
 from agentaudit.shared.explain.matching import MAX_HOLDERS, Corpus, Match
-from agentaudit.shared.explain.passages import Name, Passage
+from agentaudit.shared.explain.passages import Name, Passage, read_name
 from agentaudit.shared.explain.results import Why
-from agentaudit.shared.explain.terms import NEGATION, WORD, Term, read_terms
+from agentaudit.shared.explain.terms import NEGATION, WEIGHTS, WORD, Term, read_terms
 
 _SAME_WORDING = 0.8  # of a clause
 _SAME_TOPIC = 0.6  # of a question
@@ -24,10 +25,10 @@ _MAX_FIGURES = 24  # of one passage
 _NO_GUESS = re.compile(
     r"\b(?:why|how|what|which|please|(?:can|.ould) you|than|under|below)\b|什么|怎|哪|帮我"
 )
-_UNSETTLED = re.compile(r"(?i:\b(?:update|change|modify|exchange|switch) .* to\b|starting at\W*$)")
 _BEFORE_STATE = re.compile(
     r"(?:\b(?:is|are|was|were|been|has|not|now|still|\w+ly)|n't|[:\d])[ *]+$"
 )
+_QUALIFIER = re.compile(r"\b(?:than|most|least|over|under|only|all|one|some|many|may|if)\b")
 _LIMIT = re.compile("within|up to|at most|内|最多")
 _HEDGE = re.compile(  # with one of these, a negation need not turn the sense around
     r"\b(?:if|unless|when|whether|either|little|few|yet|hardly|barely|rarely|despite|contrary)\b"
@@ -51,7 +52,7 @@ def find_conflicts(match: Match, corpus: Corpus) -> Iterator[Conflict]:
     claim = match.claim
     for term, holders in match.holders.items():
         if holders and term.sort != "year" and not term.denied:
-            yield from _other_unit(claim, term, holders)
+            yield from _other_unit(match, term, holders)
             if is_asked(term, holders):
                 yield from _other_answer(match, term, corpus)
             elif not all(one.document.is_users for one in holders):
@@ -67,7 +68,30 @@ def find_conflicts(match: Match, corpus: Corpus) -> Iterator[Conflict]:
     for field in filter(_is_fact, match.hits):
         is_near = field.flag and field.record in records
         if is_near and flag_differs(match, field) and not claim.is_tentative:
-            yield Conflict("opposite" if _names_flag(match, field) else "may_differ", field)
+            yield Conflict(_if_plain("opposite", match, field, _naming(match, field)[-1]), field)
+
+
+def _if_plain(why: Why, match: Match, passage: Passage, disputed: Term) -> Why:
+    """Keep a cause only if the two sides differ in nothing but the term in dispute.
+
+    Any other word may change the sense: "won by 71 votes" is not about the field "votes".
+    """
+    claim, record = match.claim, passage.record
+    known = {*passage.values, *passage.label, *read_name(passage.document.topic).keys}
+    if record:  # a field speaks for one clause, which must have its whole name
+        known |= record.identity
+        terms = claim.among(claim.clauses[disputed.clause])
+        is_named = passage.label & claim.keys and len(passage.name.keys - claim.keys) <= 1
+        is_whole = is_named or disputed.is_money or passage.is_bare
+    else:
+        terms, source = claim.terms, _terms_of(passage.text)
+        unsaid = (t for t in source if not t.figure and claim.keys.isdisjoint(t.needs))
+        is_whole = sum(WEIGHTS[one.kind] for one in unsaid if one.kind != "light") < 3 * WORD
+    left = (t for t in terms if t is not disputed and known.isdisjoint(t.needs))
+    spare = 2 * WORD if claim.is_chinese else 0  # a unit or a sign has characters of its own
+    is_known = sum(one.bits for one in left if one.kind != "light").bit_count() <= spare
+    ours, theirs = ({*_QUALIFIER.findall(text.lower())} for text in (claim.text, passage.text))
+    return why if is_whole and is_known and ours == theirs else "may_differ"
 
 
 def _is_fact(passage: Passage) -> bool:
@@ -81,9 +105,9 @@ def _may_contradict(passage: Passage, claim: Claim) -> bool:
     return len(claim.clauses) == 1 and not (claim.label or claim.is_tentative)
 
 
-def _other_unit(claim: Claim, term: Term, holders: list[Passage]) -> Iterator[Conflict]:
+def _other_unit(match: Match, term: Term, holders: list[Passage]) -> Iterator[Conflict]:
     """Find a source that has the number, but with the other sign or in another currency."""
-    said = term.figure
+    claim, said = match.claim, term.figure
     if not said or said.sort != "number":
         return
     facts = [passage for passage in holders if not passage.document.is_users] or holders
@@ -92,8 +116,8 @@ def _other_unit(claim: Claim, term: Term, holders: list[Passage]) -> Iterator[Co
     if given and all(figure.value * said.value < 0 for _, figure in given):
         # Words may carry the sign: "refunded" does for -490, and explains the minus of "-$490".
         unsigned = claim.text if said.value > 0 else facts[0].text + claim.text * term.is_money
-        if not lexicon.NEGATIVE.search(unsigned.lower()):
-            yield Conflict("other_sign", facts[0])
+        if not (lexicon.NEGATIVE.search(unsigned.lower()) or "- " in unsigned):
+            yield Conflict(_if_plain("other_sign", match, facts[0], term), facts[0])
     if given and term.is_money and all(_is_other_currency(said.unit, *one) for one in given):
         yield Conflict("other_currency", facts[0])
 
@@ -169,16 +193,22 @@ def _other_figure(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict
     if corpus.keys.isdisjoint(unmet) and facts[0].document.place.turn is None:
         return  # nothing could fit better
     rivals = _rival_fields(match, term, facts[0], words, corpus) + _rival_prose(match, term)
-    if not rivals or _UNSETTLED.search(claim.text, 0, term.start):  # "Change the date to May 5"
-        return
-    fits = {_fit(one, words, anchors) for one in facts}
-    for rival in rivals:
-        if _outranks(rival, _fit(rival, words, anchors), facts, fits):
-            figures = [one for one in rival.figures if one.sort == term.sort and one.strict]
-            stated = {*words, *term.needs} if rival.name == facts[0].name else claim.keys
-            if figures and not any(figure.is_among(stated) for figure in figures):
-                is_sure = claim.is_short or not rival.record or _is_about(rival, claim.ids)
-                yield Conflict("other_value" if is_sure else "may_differ", rival, term)
+    fits = {one: _fit(one, words, anchors) for one in (*facts, *rivals)}
+    rivals = [one for one in rivals if _outranks(one, facts, fits)]
+    for rival in sorted(rivals, key=lambda one: len(fits[one]), reverse=True):
+        figures = [one for one in rival.figures if one.sort == term.sort and one.strict]
+        stated = {*words, *term.needs} if rival.name == facts[0].name else claim.keys
+        if figures and not any(figure.is_among(stated) for figure in figures):
+            is_alone = all(one.text == rival.text for one in rivals if fits[one] >= fits[rival])
+            is_sure = is_alone and (not rival.record or _is_figure_for(claim, rival))
+            why = _if_plain("other_value", match, rival, term) if is_sure else "may_differ"
+            yield Conflict(why, rival, term)
+
+
+def _is_figure_for(claim: Claim, field: Passage) -> bool:
+    """Say whether a field is one figure in a claim's units, as "2 - 1" and "Ohio 12" are not."""
+    count, units = field.shape
+    return count == 1 and units <= claim.keys and (claim.is_short or _is_about(field, claim.ids))
 
 
 def _rival_fields(
@@ -190,11 +220,10 @@ def _rival_fields(
         fields = [p for some in groups for p in some[:MAX_HOLDERS] if _is_about(p, match.claim.ids)]
     else:  # the same field of another record, and others beside it
         ids = {key for key in match.anchors if not key[0].isalpha()} - best.record.identity
-        is_of_one = len(match.claim.ids) == 1 and match.claim.is_short
         named = (one for one in corpus.fields[best.name][:MAX_HOLDERS] if one.values != best.values)
         like = (one for one in named if one.label == best.label or _are_cousins(one, best))
         # Another tool's record is another kind of thing: what was ordered, and what is on offer.
-        like = (one for one in like if one.document.topic == best.document.topic or is_of_one)
+        like = (one for one in like if one.document.topic == best.document.topic)
         fields = [p for p in like if p.document.call == best.document.call or _is_about(p, ids)]
         if words & best.label and term.sort != "id":
             fields += best.record.fields[:MAX_HOLDERS]
@@ -243,7 +272,7 @@ def _swapped_figures(match: Match, passage: Passage) -> Iterator[Conflict]:
         right, wrong = _beside(source, own), _beside(source, crossed)
         of_own, of_other = right - wrong, wrong - right
         if first & of_other and second & of_own and not (first & of_own or second & of_other):
-            yield Conflict("other_value", passage)
+            yield Conflict(_if_plain("other_value", match, passage, one), passage)
 
 
 def _beside(terms: list[Term], figure: Term) -> set[tuple[str, bool]]:
@@ -269,16 +298,12 @@ def _fit(passage: Passage, words: frozenset[str], anchors: frozenset[str]) -> fr
     return words & passage.values
 
 
-def _outranks(
-    rival: Passage, fit: frozenset[str], holders: list[Passage], fits: set[frozenset[str]]
-) -> bool:
+def _outranks(rival: Passage, holders: list[Passage], fits: dict[Passage, frozenset[str]]) -> bool:
     """Say whether a passage fits better than all the holders, or is from a repeat of their call."""
-    if fit and all(one < fit for one in fits):
+    fit, theirs, new = fits[rival], [fits[one] for one in holders], rival.document
+    if fit and all(one < fit for one in theirs):
         return True
-    new = rival.document
-    if holders and holders[0].document.place.turn is None:
-        return False
-    if new.place.turn is not None or not new.arguments or fit not in fits:
+    if new.place.turn is not None or not new.arguments or fit not in theirs:
         return False
     is_earlier = all(p.document.place.turn is not None and p.label == rival.label for p in holders)
     return is_earlier and {passage.document.call for passage in holders} == {new.call}
@@ -319,25 +344,6 @@ def _naming(match: Match, field: Passage) -> list[Term]:
     return [t for t in terms if not (name.head or name.keys or field.label).isdisjoint(t.needs)]
 
 
-def _names_flag(match: Match, field: Passage) -> bool:
-    """Say whether a claim means the field, as "SIM card slot" and "street food" do not."""
-    claim, named = match.claim, _naming(match, field)
-    if claim.is_chinese or field.is_bare:
-        return True
-    bits = match.hits[field]
-    for one, after in pairwise(claim.terms):
-        is_joined = after.start - one.end < 3 and one.clause == after.clause
-        if is_joined and one is named[-1] and after.kind != "light" and not after.bits & bits:
-            return False
-        if is_joined and one.kind == "name" and not one.bits & bits and after.bits & bits:
-            return False
-    # In a long claim, "casual" means the field of "ambience" only beside that word.
-    fields = field.record.fields if field.record else []
-    group = field.label - field.name.keys if all(one.flag for one in fields) else None
-    is_apart = group and claim.keys.isdisjoint(group) and not claim.is_short
-    return not (is_apart or field.text.endswith(("]", '"none"')))
-
-
 def flag_differs(match: Match, field: Passage) -> bool:
     """Say whether a claim asserts what a field says no to, or denies what it says yes to."""
     named, ids = _naming(match, field), match.claim.ids if match.claim.is_short else set()
@@ -355,29 +361,20 @@ def flag_differs(match: Match, field: Passage) -> bool:
 
 
 def _other_words(match: Match, passage: Passage) -> Iterator[Conflict]:
-    """Find prose in the claim's own words, but for a negation, an opposite or a name."""
+    """Find prose in the claim's own words, but for a negation, or "rose" for "fell"."""
     claim, hits = match.claim, match.hits[passage]
-    if (claim.bits & ~hits).bit_count() <= 2 * WORD <= hits.bit_count():
-        yield from _other_word(match, passage)
+    if (claim.bits & ~hits).bit_count() <= 2 * WORD <= hits.bit_count() and not passage.denies:
+        for term in claim.among(~match.covered):
+            others = lexicon.OPPOSITES.get(term.needs[0], frozenset()) - claim.keys
+            if others & passage.values and not term.denied:
+                yield Conflict(_if_plain("opposite", match, passage, term), passage)
     for clause in claim.clauses.values() if claim.denies or passage.denies else ():
         shared = hits & clause
         if shared.bit_count() >= max(_SAME_WORDING * clause.bit_count(), 2 * WORD):
             peers = (p for p, bits in match.hits.items() if not shared & ~bits and not p.record)
             if all(_flips(claim, clause, one) for one in islice(filter(_is_fact, peers), 5)):
-                yield Conflict("opposite", passage)
-
-
-def _other_word(match: Match, passage: Passage) -> Iterator[Conflict]:
-    """Find "rose" where the claim says "fell", or one name in the place of another."""
-    claim, left = match.claim, match.claim.among(~match.covered)
-    for term in left:
-        others = lexicon.OPPOSITES.get(term.needs[0], frozenset()) - claim.keys
-        if others & passage.values and not term.denied and not passage.denies:
-            yield Conflict("opposite", passage)
-    if [term.kind for term in left] == ["name"] and match.covered == match.hits[passage]:
-        unsaid = (term for term in _terms_of(passage.text) if claim.keys.isdisjoint(term.needs))
-        if [term.kind for term in unsaid if term.kind != "light"] == ["name"]:
-            yield Conflict("other_value", passage)
+                why = _if_plain("opposite", match, passage, claim.among(shared)[0])
+                yield Conflict(why, passage)
 
 
 def _flips(claim: Claim, clause: int, passage: Passage) -> bool:

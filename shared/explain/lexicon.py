@@ -33,7 +33,7 @@ _MEANINGS = {_stem(w): _stem(line.split()[0]) for line in _DATA["synonyms"] for 
 def key_of(word: str) -> str:
     """Return the key that a lower-case word shares with its inflections and synonyms."""
     if not word.isascii():
-        word = "".join(c for c in unicodedata.normalize("NFKD", word) if c.isalpha())
+        word = "".join(c for c in unicodedata.normalize("NFKD", word) if c.isalpha()) or word
     stem = _stem(word)
     return _MEANINGS.get(stem, stem)
 

@@ -125,6 +125,12 @@ def test_a_quote_is_close_among_unsourced_sentences():
         ("小银行几乎没有投行部，即使有，也只买理财。", "小银行的投行部，即使有，也只买理财。"),
         ("炒股要有分析做基础，没有分析就会亏。", "分析是炒股的基础，没有掌握分析就会亏。"),
         ("They have not reached a verdict yet.", "They have yet to reach a verdict."),
+        ("Salem is a city in Essex, United States.", "Salem is a city in Essex, USA."),
+        ("Many patients are never feverish.", "Patients may become feverish."),
+        (
+            "Lee gave reasons for these false sightings of ships, from rum to hoaxes by rivals.",
+            "Lee gave reasons for these sightings of ships.",
+        ),
         ("Give the reason: 'no longer needed' or 'ordered twice'.", "Ordered twice"),
         (
             "If a gold member flies business and complains, each passenger is offered $100.",
@@ -197,6 +203,46 @@ LAMPS = call(
 )
 def test_a_list_is_about_the_id_that_it_begins_with(answer, is_wrong):
     assert any(one.reason == "conflict" for one in explain(answer, (), [LAMPS])) is is_wrong
+
+
+RESULTS = call(
+    "results",
+    [
+        {"name": "Ann", "votes": 4207, "seats": 3, "score": "2 - 1", "district": "Ohio 12"},
+        {"name": "Bo", "votes": 153, "seats": 5, "score": "0 - 5", "district": "Ohio 9"},
+        {"name": "Cy", "swing": "- 11", "familyFriendly": "no"},
+    ],
+)
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_conflict"),
+    [
+        ("Ann has 153 votes.", True),
+        ("Ann won by 153 votes.", False),
+        ("Ann has more than 153 votes.", False),
+        ("Ann has 9 districts.", False),
+        ("Ann scored 5.", False),
+        ("Cy has a swing of -11.", False),
+        ("Cy is family-friendly.", True),
+        ("Cy is friendly.", False),
+        ("Cy is hardly family-friendly.", False),
+    ],
+)
+def test_a_field_contradicts_only_a_clause_that_says_nothing_else(answer, is_conflict):
+    assert (explain(answer, tool_calls=[RESULTS])[0].reason == "conflict") is is_conflict
+
+
+def test_a_figure_that_fits_several_records_is_no_conflict():
+    crowds = [("Rome", 500), ("Rome", 600), ("Oslo", 700)]
+    games = call("games", [{"city": city, "crowd": crowd} for city, crowd in crowds])
+    assert outcome("The crowd in Rome was 700.", calls=[games]) == "may_differ"
+    assert outcome("The crowd in Oslo was 500.", calls=[games]) == "other_value"
+
+
+def test_a_fraction_sign_is_read_like_any_word():
+    sizes = call("sizes", {"½": {"price": 12}, "whole": {"price": 20}})
+    assert explain("The ½ size costs $12.", tool_calls=[sizes])[0].verdict == "supported"
 
 
 def test_a_field_that_may_mean_something_else_is_only_a_doubt():

@@ -241,10 +241,10 @@ def test_an_answer_may_name_values_in_its_own_way(answer):
     assert outcome(answer, (), tool(result)) == "supported"
 
 
-def test_a_swapped_name_is_a_conflict():
+def test_a_swapped_name_is_flagged():
     source = ["Paris is the capital of France."]
     assert outcome("The capital of France is Paris.", source) == "supported"
-    assert outcome("Paris is the capital of Germany.", source) == "conflict"
+    assert outcome("Paris is the capital of Germany.", source) == "wording"
 
 
 @pytest.mark.parametrize("answer", ["It is 25°C and sunny in 北京.", "北京今天晴，气温 25 度。"])
