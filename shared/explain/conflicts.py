@@ -29,6 +29,8 @@ _BEFORE_STATE = re.compile(
     r"(?:\b(?:is|are|was|were|been|has|not|now|still|\w+ly)|n't|[:\d])[ *]+$"
 )
 _QUALIFIER = re.compile(r"\b(?:than|most|least|over|under|only|all|one|some|many|may|if)\b")
+# "is not free", and not "No, it is free", "I have not." or "the reports were false"
+_PLAIN_NEGATION = re.compile(r"\w(?: not| never| no| without|not|n['’]t) \w|[不没未无非]\w")
 _LIMIT = re.compile("within|up to|at most|内|最多")
 _HEDGE = re.compile(  # with one of these, a negation need not turn the sense around
     r"\b(?:if|unless|when|whether|either|little|few|yet|hardly|barely|rarely|despite|contrary)\b"
@@ -85,8 +87,11 @@ def _if_plain(why: Why, match: Match, passage: Passage, disputed: Term) -> Why:
         is_whole = is_named or disputed.is_money or passage.is_bare
     else:
         terms, source = claim.terms, _terms_of(passage.text)
-        unsaid = (t for t in source if not t.figure and claim.keys.isdisjoint(t.needs))
-        is_whole = sum(WEIGHTS[one.kind] for one in unsaid if one.kind != "light") < 3 * WORD
+        solid = [t for t in source if not t.figure and t.kind != "light"]
+        unsaid = [t for t in solid if claim.keys.isdisjoint(t.needs)]
+        is_whole = sum(WEIGHTS[one.kind] for one in unsaid) < 3 * WORD
+        # What leads up to a statement may suspend it: "Verify that it is free".
+        is_whole &= claim.is_chinese or not (unsaid and unsaid[0] is solid[0])
     left = (t for t in terms if t is not disputed and known.isdisjoint(t.needs))
     spare = 2 * WORD if claim.is_chinese else 0  # a unit or a sign has characters of its own
     is_known = sum(one.bits for one in left if one.kind != "light").bit_count() <= spare
@@ -117,7 +122,10 @@ def _other_unit(match: Match, term: Term, holders: list[Passage]) -> Iterator[Co
         # Words may carry the sign: "refunded" does for -490, and explains the minus of "-$490".
         unsigned = claim.text if said.value > 0 else facts[0].text + claim.text * term.is_money
         if not (lexicon.NEGATIVE.search(unsigned.lower()) or "- " in unsigned):
-            yield Conflict(_if_plain("other_sign", match, facts[0], term), facts[0])
+            # In prose it may be a hyphen, and under a label the heading may carry the sign.
+            is_sure = facts[0].record and not claim.label
+            why = _if_plain("other_sign", match, facts[0], term) if is_sure else "may_differ"
+            yield Conflict(why, facts[0])
     if given and term.is_money and all(_is_other_currency(said.unit, *one) for one in given):
         yield Conflict("other_currency", facts[0])
 
@@ -200,9 +208,30 @@ def _other_figure(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict
         stated = {*words, *term.needs} if rival.name == facts[0].name else claim.keys
         if figures and not any(figure.is_among(stated) for figure in figures):
             is_alone = all(one.text == rival.text for one in rivals if fits[one] >= fits[rival])
-            is_sure = is_alone and (not rival.record or _is_figure_for(claim, rival))
-            why = _if_plain("other_value", match, rival, term) if is_sure else "may_differ"
-            yield Conflict(why, rival, term)
+            if rival.record:
+                is_sure = _is_figure_for(claim, rival)
+                is_sure &= _is_singled_out(claim, term, fits[rival] - fits[facts[0]])
+            else:
+                is_sure = _is_undisputed(rival, facts, fits)
+            why = _if_plain("other_value", match, rival, term)
+            yield Conflict(why if is_alone and is_sure else "may_differ", rival, term)
+
+
+def _is_undisputed(
+    prose: Passage, holders: list[Passage], fits: dict[Passage, frozenset[str]]
+) -> bool:
+    """Say whether a sentence is whole, and no other document speaks of the same thing."""
+    elsewhere = (one for one in holders if one.document is not prose.document)
+    is_disputed = any(2 * len(fits[one]) > len(fits[prose]) for one in elsewhere)
+    return not (is_disputed or prose.text[0].islower())
+
+
+def _is_singled_out(claim: Claim, term: Term, keys: Set[str]) -> bool:
+    """Say whether the keys that speak for a rival are no mere numbers, nor another clause's."""
+    doubtful = (one for one in claim.terms if one.sort == "number" or one.clause != term.clause)
+    own = {key for one in claim.among(claim.clauses[term.clause]) for key in one.needs}
+    weak = {key for one in doubtful for key in one.needs if one.figure or key not in own}
+    return not keys or not keys <= weak
 
 
 def _is_figure_for(claim: Claim, field: Passage) -> bool:
@@ -272,7 +301,9 @@ def _swapped_figures(match: Match, passage: Passage) -> Iterator[Conflict]:
         right, wrong = _beside(source, own), _beside(source, crossed)
         of_own, of_other = right - wrong, wrong - right
         if first & of_other and second & of_own and not (first & of_own or second & of_other):
-            yield Conflict(_if_plain("other_value", match, passage, one), passage)
+            is_sure = "(" not in claim.text  # "95°F (35°C)" is as true as "35°C (95°F)"
+            why = _if_plain("other_value", match, passage, one) if is_sure else "may_differ"
+            yield Conflict(why, passage)
 
 
 def _beside(terms: list[Term], figure: Term) -> set[tuple[str, bool]]:
@@ -374,7 +405,8 @@ def _other_words(match: Match, passage: Passage) -> Iterator[Conflict]:
             peers = (p for p, bits in match.hits.items() if not shared & ~bits and not p.record)
             if all(_flips(claim, clause, one) for one in islice(filter(_is_fact, peers), 5)):
                 why = _if_plain("opposite", match, passage, claim.among(shared)[0])
-                yield Conflict(why, passage)
+                is_sure = _PLAIN_NEGATION.search(f"{claim.text}.{passage.text}")
+                yield Conflict(why if is_sure else "may_differ", passage)
 
 
 def _flips(claim: Claim, clause: int, passage: Passage) -> bool:

@@ -375,3 +375,50 @@ def test_only_values_that_matter_are_traced():
 def test_a_length_of_time_in_words_is_a_figure(answer, source, other):
     assert outcome(answer, source) == "close"
     assert outcome(answer, other) in ("other_value", "figure_not_found")
+
+
+@pytest.mark.parametrize(
+    ("answer", "sources"),
+    [
+        (
+            "No Breakfast is served on the roof terrace.",
+            ["Breakfast is served on the roof terrace."],
+        ),
+        (
+            "The billing address does not match the delivery address.",
+            ["Check that the billing address matches the delivery address."],
+        ),
+        ("The oven reaches 392°F (200°C).", ["The oven reaches 200°C (392°F)."]),
+        ("The model is XK 40–2.", ["The model is XK 40 -2."]),
+        (
+            "The daily limit for transfers is $900 per account.",
+            [
+                "The daily limit for transfers is $500 per account.",
+                "Since May, each account has a daily limit of $900.",
+            ],
+        ),
+        (
+            "A 12% rise in parcel shipping costs, mainly due to higher prices of diesel fuel.",
+            [
+                "The rise in net costs was driven by a 12%\nrise in parcel shipping costs mainly"
+                " due to higher prices of diesel fuel, a 4% rise in letter shipping costs"
+            ],
+        ),
+    ],
+)
+def test_prose_that_may_mean_the_same_is_no_conflict(answer, sources):
+    assert explain(answer, sources)[0].reason != "conflict"
+
+
+@pytest.mark.parametrize(
+    ("answer", "result"),
+    [
+        ("Refund:\n- Amount: 490", {"payments": [{"amount": -490}]}),
+        (
+            "Two shops have 7 staff and 12 desks each.",
+            [{"staff": 7, "floors": 1, "desks": 12}, {"staff": 7, "floors": 2, "desks": 10}],
+        ),
+    ],
+)
+def test_a_field_that_only_a_label_or_a_number_points_to_is_no_conflict(answer, result):
+    assert explain(answer, tool_calls=[call("look_up", result)])[-1].reason != "conflict"
