@@ -125,7 +125,7 @@ class LiveRun:
         return self._client.take(event) if live or error is not None else event
 
 
-class _Block:
+class _ContextBlock:
     """Works under `with`, and under `async with`, where it sends off the event loop."""
 
     result: Any = None
@@ -146,7 +146,7 @@ class _Block:
         await off_the_loop(self._finish, error)
 
 
-class RunBlock(_Block):
+class RunBlock(_ContextBlock):
     """Times a `with audit.run(...)` block, and records it whether it ends well or not.
 
     Set `result` inside the block. After it, `receipt` holds what `record` returned.
@@ -193,7 +193,7 @@ class RunBlock(_Block):
             log.error("%s", failure)  # the agent's own exception is the one that its caller expects
 
 
-class CallBlock(_Block):
+class CallBlock(_ContextBlock):
     """One call of a tool. It is on a disk before the block runs, and its `result` after."""
 
     def __init__(self, run: LiveRun, name: str, arguments: Any, effect: Effect | None) -> None:

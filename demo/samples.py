@@ -43,7 +43,7 @@ def record_samples(audit: AuditClient, end: datetime) -> Receipt:
 
     The same `end` gives the same runs under the same ids, so a second call adds nothing.
     """
-    history = _History(audit, end)
+    history = _SampleMaker(audit, end)
     for number, start in enumerate(history.start_times(), start=1):
         receipt = history.record_conversation(number, start)
     return receipt
@@ -51,7 +51,7 @@ def record_samples(audit: AuditClient, end: datetime) -> Receipt:
 
 def record_refunds(audit: AuditClient, end: datetime) -> Receipt:
     """Record the refunds of the last days, in the same way. Their faults are staged."""
-    history = _History(audit, end)
+    history = _SampleMaker(audit, end)
     for number, fault in enumerate(REFUND_FAULTS):
         at = end - timedelta(hours=2 * (len(REFUND_FAULTS) - number) ** 2)
         for language in WORDING:
@@ -59,7 +59,7 @@ def record_refunds(audit: AuditClient, end: datetime) -> Receipt:
     return receipt
 
 
-class _History:
+class _SampleMaker:
     def __init__(self, audit: AuditClient, end: datetime) -> None:
         self._audit = audit
         self._end = end

@@ -79,7 +79,7 @@ class Link(NamedTuple):
     highlight: Highlight
 
 
-class Token(NamedTuple):
+class SumPart(NamedTuple):
     """A piece of a calculation. A figure has a link, and an operator has none."""
 
     text: str
@@ -95,7 +95,7 @@ class Statement:
     degree: Literal["close", "loose", "flag", "plain"]
     links: list[Link]
     """The best passage on each card that it points to."""
-    calculations: list[tuple[Calculation, list[Token]]]
+    calculations: list[tuple[Calculation, list[SumPart]]]
 
     @property
     def rests_on_changed(self) -> bool:
@@ -214,14 +214,14 @@ class Sources:
             return "plain"
         return "loose" if sentence.verdict == "supported" else "flag"
 
-    def _terms(self, calculation: Calculation, key: str) -> list[Token]:
+    def _terms(self, calculation: Calculation, key: str) -> list[SumPart]:
         expression, terms, done = calculation.expression, [], 0
         for operand in calculation.operands:
             link = self._link(operand.source, key, "supports")
-            terms.append(Token(expression[done : operand.start]))
-            terms.append(Token(expression[operand.start : operand.end], link))
+            terms.append(SumPart(expression[done : operand.start]))
+            terms.append(SumPart(expression[operand.start : operand.end], link))
             done = operand.end
-        return [*terms, Token(expression[done:])]
+        return [*terms, SumPart(expression[done:])]
 
     def _link_quotes(self) -> None:
         shown = (*self.rules, *(one for one in self._findings if one.checked))

@@ -16,11 +16,11 @@ MAX_RULES = 200
 RULE_NAME = r"^\w[\w.-]{0,63}$"
 
 
-class _Section(BaseModel):
+class _PolicyTable(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
 
-class ToolPolicy(_Section):
+class ToolPolicy(_PolicyTable):
     effect: Effect | None = None
     confirm: bool = False
     amount: str = ""
@@ -32,7 +32,7 @@ class ToolPolicy(_Section):
 _NOTHING_SAID = ToolPolicy()
 
 
-class PolicyRule(_Section):
+class PolicyRule(_PolicyTable):
     name: Annotated[str, Field(pattern=RULE_NAME)]
     title: str | dict[Literal["en", "zh"], str] = ""
     tools: tuple[str, ...] = ()
@@ -56,7 +56,7 @@ class PolicyRule(_Section):
         return [at for at in sorted(counted) if fits(run.calls[at].name, self.tools)]
 
 
-class Policy(_Section):
+class Policy(_PolicyTable):
     tools: dict[str, ToolPolicy] = {}
     rules: tuple[PolicyRule, ...] = Field((), alias="rule", max_length=MAX_RULES)
 

@@ -79,7 +79,7 @@ _RUNS = sa.select(logs.c.id, logs.c.created_at, *columns_named(_RECALLED)).where
 )
 
 
-class _Extent(NamedTuple):
+class _TurnCount(NamedTuple):
     """What changes whenever a turn arrives or is removed."""
 
     turns: int
@@ -98,7 +98,7 @@ def _new_indexes() -> tuple[TurnIndex, CallMemory]:
 
 class _Known(NamedTuple):
     conversation: Conversation
-    extent: _Extent
+    extent: _TurnCount
     indexes: defaultdict[int, tuple[TurnIndex, CallMemory]]
     """By the first turn of a history."""
     is_crowded: bool = False
@@ -318,12 +318,12 @@ def _read(
 
 def _read_extent(
     connection: sa.Connection, whose: str, given: dict[str, Any], limit: int
-) -> _Extent:
-    return _Extent._make(connection.execute(_extent(whose, limit), given).one())
+) -> _TurnCount:
+    return _TurnCount._make(connection.execute(_extent(whose, limit), given).one())
 
 
 def _read_listed(
-    connection: sa.Connection, whose: str, given: dict[str, Any], extent: _Extent
+    connection: sa.Connection, whose: str, given: dict[str, Any], extent: _TurnCount
 ) -> _Known:
     """Return the chosen turns, of which only those that this process has not seen are read."""
     remembered = _KNOWN.setdefault(connection.engine, SizedCache(MAX_BYTES))
@@ -336,11 +336,13 @@ def _read_listed(
     if known:
         new = _read_turns(connection, query, given | {"since": known.extent.last_id})
         turns, indexes = known.conversation.turns + new, known.indexes
-    if not known or _Extent.of(turns) != extent:  # a turn has gone
+    if not known or _TurnCount.of(turns) != extent:  # a turn has gone
         turns = _read_turns(connection, query, given | {"since": 0})
         indexes = defaultdict(_new_indexes)
     known = _Known(
-        _conversation(connection, turns, known and known.conversation), _Extent.of(turns), indexes
+        _conversation(connection, turns, known and known.conversation),
+        _TurnCount.of(turns),
+        indexes,
     )
     remembered.put(key, known, _TURN_BYTES + sum(turn.size + _TURN_BYTES for turn in turns))
     return known
@@ -401,7 +403,7 @@ def _turns(dialect: str) -> sa.Select[Any]:
 
 @cache
 def _extent(whose: str, limit: int) -> sa.Select[Any, Any, Any]:
-    """Select the fields of an `_Extent`."""
+    """Select the fields of an `_TurnCount`."""
     ids = sa.select(logs.c.id).where(_WHOSE[whose]).limit(limit).cte("ids")
     marks = sa.select(sa.func.count()).join_from(
         ids, history_gaps, history_gaps.c.log_id == ids.c.id

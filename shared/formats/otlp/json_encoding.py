@@ -39,7 +39,7 @@ _TYPE_NAMES = {dict: "an object", list: "an array", str: "a string", bool: "true
 _ENUMS = {"SPAN_KIND_SERVER": 2, "SPAN_KIND_CONSUMER": 5, "STATUS_CODE_ERROR": STATUS_ERROR}
 
 
-class _Message:
+class _JsonMessage:
     """A JSON object that knows its place in the request, so that an error can name it."""
 
     def __init__(self, fields: Json, place: str, takes_base64: bool) -> None:
@@ -82,16 +82,16 @@ class _Message:
             return _ENUMS.get(value, 0)
         return self.integer(name)
 
-    def child(self, name: str) -> "_Message":
-        return _Message(self.typed(name, dict), self._inside(name), self.takes_base64)
+    def child(self, name: str) -> "_JsonMessage":
+        return _JsonMessage(self.typed(name, dict), self._inside(name), self.takes_base64)
 
-    def children(self, *names: str) -> Iterator["_Message"]:
+    def children(self, *names: str) -> Iterator["_JsonMessage"]:
         for name in names:
             items = self.typed(name, list)
             if name != "values" and len(items) > MAX_SPANS:
                 raise EventTooLargeError(f"has over {MAX_SPANS} items", self._inside(name))
             for index, item in enumerate(items):
-                yield _Message(item, f"{self._inside(name)}[{index}]", self.takes_base64)
+                yield _JsonMessage(item, f"{self._inside(name)}[{index}]", self.takes_base64)
 
     def error(self, name: str, cause: str) -> InvalidEventError:
         return InvalidEventError(cause, self._inside(name))
@@ -116,7 +116,7 @@ def read_document(document: Json, signal: Signal, takes_base64: bool = False) ->
     The protocol forbids ids in base64, but files that protobuf's own writer made have them.
     """
     resource_names, scope_names = _LISTS[signal]
-    request = _Message(document, "", takes_base64)
+    request = _JsonMessage(document, "", takes_base64)
     if document and signal_of(document) != signal:
         raise InvalidEventError(f"no {resource_names[0]} was found: this is not OTLP for {signal}")
     export = Export()
@@ -146,7 +146,7 @@ def signal_of(document: Json) -> Signal | None:
     return None
 
 
-def _record_fields(record: _Message) -> RecordFields:
+def _record_fields(record: _JsonMessage) -> RecordFields:
     return RecordFields(
         trace_id=record.hex("traceId"),
         span_id=record.hex("spanId"),
@@ -157,7 +157,7 @@ def _record_fields(record: _Message) -> RecordFields:
     )
 
 
-def _fields(span: _Message) -> SpanFields:
+def _fields(span: _JsonMessage) -> SpanFields:
     status = span.child("status")
     return SpanFields(
         trace_id=span.hex("traceId"),
@@ -178,11 +178,11 @@ def _fields(span: _Message) -> SpanFields:
     )
 
 
-def _attributes(holder: _Message, name: str = "attributes", level: int = 0) -> dict[str, Json]:
+def _attributes(holder: _JsonMessage, name: str = "attributes", level: int = 0) -> dict[str, Json]:
     return {pair.text("key"): _value(pair.child("value"), level) for pair in holder.children(name)}
 
 
-def _value(value: _Message, level: int) -> Json:
+def _value(value: _JsonMessage, level: int) -> Json:
     if level > MAX_LEVELS:
         raise EventTooLargeError(f"an attribute is nested deeper than {MAX_LEVELS} levels")
     if value.raw("stringValue") is not None:

@@ -20,7 +20,7 @@ class TracedTurn:
 
 
 @dataclass(eq=False)
-class _Exchange:
+class _ModelExchange:
     """An outermost span that was asked something: a model call, or an agent with its calls."""
 
     node: Node
@@ -48,7 +48,7 @@ def find_turns(nodes: list[Node], side_calls: set[Node]) -> list[TracedTurn]:
     return _divide(nodes, groups)
 
 
-def _divide(nodes: list[Node], groups: list[list[_Exchange]]) -> list[TracedTurn]:
+def _divide(nodes: list[Node], groups: list[list[_ModelExchange]]) -> list[TracedTurn]:
     """Give each node to the turn whose exchanges it holds, lies in, or comes before."""
     below: defaultdict[Node, set[int]] = defaultdict(set)
     for number, group in enumerate(groups):
@@ -77,8 +77,8 @@ def _divide(nodes: list[Node], groups: list[list[_Exchange]]) -> list[TracedTurn
     return turns
 
 
-def _exchanges(nodes: list[Node], side_calls: set[Node]) -> list[_Exchange]:
-    exchanges: dict[Node, _Exchange] = {}
+def _exchanges(nodes: list[Node], side_calls: set[Node]) -> list[_ModelExchange]:
+    exchanges: dict[Node, _ModelExchange] = {}
     asked: dict[Node, bool] = {}
     latest = None
     for node in nodes:
@@ -92,7 +92,9 @@ def _exchanges(nodes: list[Node], side_calls: set[Node]) -> list[_Exchange]:
             if asked[top]:
                 break
         if top not in exchanges:
-            exchanges[top] = _Exchange(top, stated_question(top) if top.kind != "model" else "")
+            exchanges[top] = _ModelExchange(
+                top, stated_question(top) if top.kind != "model" else ""
+            )
         latest = exchanges[top]
         latest.question = latest.question or node.question
         latest.last_reply = node.reply
@@ -107,7 +109,7 @@ def _is_asked(node: Node) -> bool:
     return bool(stated_question(node) or (node.kind != "unknown" and node.first("input")))
 
 
-def _group(exchanges: list[_Exchange]) -> list[list[_Exchange]]:
+def _group(exchanges: list[_ModelExchange]) -> list[list[_ModelExchange]]:
     """Return the exchanges of each turn."""
     starts = [0]
     previous = None  # the latest that is no side call
@@ -130,7 +132,7 @@ def _group(exchanges: list[_Exchange]) -> list[list[_Exchange]]:
     return [exchanges[start:end] for start, end in pairwise([*starts, len(exchanges)])]
 
 
-def _resumes(exchange: _Exchange, earlier: _Exchange) -> bool:
+def _resumes(exchange: _ModelExchange, earlier: _ModelExchange) -> bool:
     """Return whether a prompt goes on from an earlier reply with a result, and no new question."""
     if not earlier.calls or exchange.question != earlier.question:
         return False
@@ -138,7 +140,9 @@ def _resumes(exchange: _Exchange, earlier: _Exchange) -> bool:
     return any(quotes(said, text) for said in _history(call)) and not continues_chat(call, text)
 
 
-def _starts_turn(exchange: _Exchange, previous: _Exchange, recent: list[_Exchange]) -> bool:
+def _starts_turn(
+    exchange: _ModelExchange, previous: _ModelExchange, recent: list[_ModelExchange]
+) -> bool:
     question, call, last_call = exchange.question, exchange.calls[0], previous.calls[-1]
     if not question or not previous.question:
         return False
@@ -161,7 +165,9 @@ def _starts_turn(exchange: _Exchange, previous: _Exchange, recent: list[_Exchang
     return True
 
 
-def _is_self_made(exchange: _Exchange, previous: _Exchange, recent: list[_Exchange]) -> bool:
+def _is_self_made(
+    exchange: _ModelExchange, previous: _ModelExchange, recent: list[_ModelExchange]
+) -> bool:
     """Return whether an agent made its question of an output, as in a chain or after a critic."""
     history = _history(exchange.calls[0])
     for earlier in recent:
@@ -176,7 +182,7 @@ def _is_self_made(exchange: _Exchange, previous: _Exchange, recent: list[_Exchan
     return any(quotes(said, reply) and not said.startswith(reply) for said in history)
 
 
-def _are_related(one: _Exchange, other: _Exchange) -> bool:
+def _are_related(one: _ModelExchange, other: _ModelExchange) -> bool:
     return quotes(one.question, other.question) or quotes(other.question, one.question)
 
 
