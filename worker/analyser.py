@@ -4,15 +4,14 @@ It needs only the database, so any number may run, on any machine. While many lo
 more of itself. On Linux it computes at a low priority, so that storing gets the cores first.
 """
 
-import gc
 import logging
 import multiprocessing
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -20,17 +19,18 @@ import sqlalchemy as sa
 
 from agentaudit.shared.errors import SetupError
 from agentaudit.shared.store.database import open_database, outage_of
+from agentaudit.shared.store.tables import logs
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker.derived.builder import Builder
+from agentaudit.worker.processes import SPARE_SECONDS, StopRequest, stop, tune_garbage_collector
 
 log = logging.getLogger("agentaudit.worker")
 
 PROCESSES = min(os.cpu_count() or 1, 2)
 GATHER_SECONDS = 0.5  # between two small batches, so that lone runs share a transaction
-SPARE_SECONDS = 10  # that a forked process waits for more work before it ends
-STOP_SECONDS = 10
 LOCK_WAIT_SECONDS = 60  # nobody waits for us, so we outwait a busy worker
 NICENESS = 10
+POURING = 50  # runs that arrive from one batch to the next
 
 # Elsewhere, a fork is unsafe, and a priority cannot be set for one thread.
 _IS_LINUX = sys.platform == "linux"
@@ -42,7 +42,8 @@ class Analyser:
         self._builder = Builder(settings, self._engine)
         self._most_forks = processes - 1 if _IS_LINUX else 0
         self._forks: list[BaseProcess] = []
-        self._stopping = False
+        self._last_id = 0
+        self._stopping = StopRequest()
         self._trouble = ""
 
     def work(self, burst: bool = False) -> None:
@@ -50,11 +51,10 @@ class Analyser:
 
         A burst ends once no log waits, and raises SetupError if some cannot be analysed.
         """
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._request_stop)
+        self._stopping.listen()
         tune_garbage_collector()
         try:
-            while not self._should_stop():
+            while not self._stopping:
                 if self._turn(burst):
                     self._fork()
                 elif burst and not self._builder.is_pending():
@@ -94,54 +94,25 @@ class Analyser:
 
     def _help(self) -> None:
         needed_at = time.monotonic()
-        while not self._should_stop() and time.monotonic() < needed_at + SPARE_SECONDS:
-            if self._turn(burst=False):
+        while not self._stopping and time.monotonic() < needed_at + SPARE_SECONDS:
+            if not self._leaves_core() and self._turn(burst=False):
                 needed_at = time.monotonic()
             else:
                 time.sleep(GATHER_SECONDS)
         self._engine.dispose()
 
-    def _request_stop(self, *_: object) -> None:
-        self._stopping = True
+    def _leaves_core(self) -> bool:
+        """Say whether runs pour in, while analysers could take every core.
 
-    def _should_stop(self) -> bool:
-        parent = multiprocessing.parent_process()
-        return self._stopping or bool(parent and not parent.is_alive())
+        A low priority does not help a sender or a Redis in another session or container.
+        """
+        before, self._last_id = self._last_id, self._read_last_id()
+        return self._most_forks + 1 >= (os.cpu_count() or 1) and self._last_id - before > POURING
 
-
-class OwnAnalyser:
-    """The analyser that a worker starts, and starts again if it dies."""
-
-    def __init__(self, main: Callable[[], None]) -> None:
-        self._main = main
-        self._process: BaseProcess | None = None
-
-    def keep_running(self) -> bool:
-        if self._process and not self._process.is_alive():
-            log.warning("The analyser ended (%s). Starting it again.", self._process.exitcode)
-            self._process = None
-        if not self._process:
-            # A fork would inherit the locks of the worker's threads.
-            process = multiprocessing.get_context("spawn").Process(target=self._main)
-            process.start()
-            self._process = process
-        return False
-
-    def stop(self) -> None:
-        if self._process:
-            stop(self._process)
-
-
-def stop(process: BaseProcess) -> None:
-    process.terminate()
-    process.join(STOP_SECONDS)
-    process.kill()
-    process.join()
-
-
-def tune_garbage_collector() -> None:
-    gc.freeze()  # a batch sets off collections, which need not walk what the imports made
-    gc.set_threshold(50_000)
+    def _read_last_id(self) -> int:
+        with suppress(sa.exc.SQLAlchemyError), self._engine.connect() as connection:
+            return connection.scalar(sa.select(sa.func.max(logs.c.id))) or 0
+        return self._last_id
 
 
 def _at_low_priority(compute: Callable[[], Any]) -> Any:

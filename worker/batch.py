@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -83,39 +84,17 @@ HANDLERS: dict[type[Payload], Handler] = {
 }
 
 
-class Prepared(NamedTuple):
-    kind: type[Payload]
-    sender: Sender
-    result: Any
-    """What the kind's handler made of the payload."""
-
-
 class ReadyJob(NamedTuple):
     job: ClaimedJob
-    prepared: Prepared
+    kind: type[Payload]
+    sender: Sender
+    prepared: Any
+    """What the kind's handler made of the payload."""
 
 
 def read_job(context: WorkerContext, job: ClaimedJob) -> Payload:
     call = unpack(job.data, context.settings)
     return read_payload(call, job.id, context.intake, context.redactor, context.vouching_key)
-
-
-def prepare_jobs(context: WorkerContext, jobs: Sequence[ClaimedJob]) -> list[Prepared | str]:
-    """Return each job prepared, or why it cannot be stored. Only an outage raises."""
-    results: list[Prepared | str] = []
-
-    def attempt(some: Sequence[ClaimedJob]) -> None:
-        # One step for all jobs, then the next, keeps each step's code in the CPU's cache.
-        payloads = [read_job(context, job) for job in some]
-        by_kind: defaultdict[type[Payload], list[Payload]] = defaultdict(list)
-        for payload in payloads:
-            by_kind[type(payload)].append(payload)
-        made = {kind: iter(HANDLERS[kind].prepare(context, by_kind[kind])) for kind in by_kind}
-        results.extend([Prepared(type(one), one.sender, next(made[type(one)])) for one in payloads])
-
-    for _, error in isolate_failures(jobs, attempt, Exception, raise_outage):
-        results.append(_describe_failure(context, error))
-    return results
 
 
 def raise_outage(error: Exception) -> None:
@@ -147,26 +126,35 @@ class BatchHandler:
             if job.crashes >= MAX_CRASHES:
                 self.dead_letter(job, f"A worker died {job.crashes} times while it held this job.")
         jobs = [job for job in jobs if job.crashes < MAX_CRASHES]
-        batch = []
-        for job, result in zip(jobs, prepare_jobs(self._context, jobs), strict=True):
-            if isinstance(result, str):
-                self.dead_letter(job, result)
-            else:
-                batch.append(ReadyJob(job, result))
+        batch: list[ReadyJob] = []
+        attempt = partial(self._prepare, batch)
+        for job, error in isolate_failures(jobs, attempt, Exception, raise_outage):
+            self.dead_letter(job, _describe_failure(self._context, error))
         return batch
+
+    def _prepare(self, batch: list[ReadyJob], jobs: Sequence[ClaimedJob]) -> None:
+        # One step for all jobs, then the next, keeps each step's code in the CPU's cache.
+        payloads = [read_job(self._context, job) for job in jobs]
+        by_kind: defaultdict[type[Payload], list[Payload]] = defaultdict(list)
+        for payload in payloads:
+            by_kind[type(payload)].append(payload)
+        made = {one: iter(HANDLERS[one].prepare(self._context, by_kind[one])) for one in by_kind}
+        for job, one in zip(jobs, payloads, strict=True):
+            batch.append(ReadyJob(job, type(one), one.sender, next(made[type(one)])))
 
     def store(self, batch: Sequence[ReadyJob]) -> None:
         """Commit the batch, then acknowledge it."""
-        for (job, _), error in isolate_failures(batch, self._store, Exception, raise_outage):
-            self._refuse(job, Outcome("failed", error=_describe_failure(self._context, error)))
+        for ready, error in isolate_failures(batch, self._store, Exception, raise_outage):
+            cause = _describe_failure(self._context, error)
+            self._refuse(ready.job, Outcome("failed", error=cause))
 
     def _store(self, batch: Sequence[ReadyJob]) -> None:
         results = self._commit(batch) if batch else []
         done = [(ready, outcome) for ready, outcome in results if outcome.kind != "failed"]
-        self._leases.acknowledge([(job.id, one.sender, outcome) for (job, one), outcome in done])
-        for (job, _), outcome in results:
+        self._leases.acknowledge([(one.job.id, one.sender, outcome) for one, outcome in done])
+        for ready, outcome in results:
             if outcome.kind == "failed":
-                self._refuse(job, outcome)
+                self._refuse(ready.job, outcome)
 
     def _refuse(self, job: ClaimedJob, outcome: Outcome) -> None:
         payload = None
@@ -178,9 +166,9 @@ class BatchHandler:
         results: list[tuple[ReadyJob, Outcome]] = []
         with write_transaction(self._context.engine) as connection:
             for kind, handler in HANDLERS.items():
-                of_kind = [ready for ready in batch if ready.prepared.kind is kind]
+                of_kind = [ready for ready in batch if ready.kind is kind]
                 if of_kind:
-                    prepared = [ready.prepared.result for ready in of_kind]
+                    prepared = [ready.prepared for ready in of_kind]
                     outcomes = handler.write(connection, self._context, prepared)
                     results += zip(of_kind, outcomes, strict=True)
         return results

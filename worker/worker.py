@@ -33,6 +33,7 @@ from agentaudit.worker.context import WorkerContext
 from agentaudit.worker.derived.builder import Builder
 from agentaudit.worker.migrations import migrate
 from agentaudit.worker.policies import require_library
+from agentaudit.worker.processes import ChildProcess, StopRequest
 from agentaudit.worker.removal.retention import Retention
 from agentaudit.worker.restores import check_for_restore
 from agentaudit.worker.traces.scheduling import TraceScheduler
@@ -47,8 +48,15 @@ MAX_PAUSE_SECONDS = 2
 
 
 class BatchWorker(SimpleWorker):
-    def __init__(self, context: WorkerContext, redis: Redis, *chores: Callable[[], bool]) -> None:
-        """`chores` are done every few seconds, once the database is ready."""
+    def __init__(
+        self,
+        context: WorkerContext,
+        redis: Redis,
+        children: Sequence[ChildProcess] = (),
+        *,
+        is_spare: bool = False,
+    ) -> None:
+        """A spare worker only stores. It leaves all else to the one that started it."""
         super().__init__(
             [QUEUE_NAME], connection=redis, serializer=JSONSerializer, prepare_for_work=False
         )
@@ -58,18 +66,18 @@ class BatchWorker(SimpleWorker):
         self._handler = BatchHandler(context, self._leases)
         self._traces = TraceScheduler(context, redis)
         self._builder = Builder(context.settings, context.engine)
-        self._periodic = PeriodicTasks(
-            {
-                self._traces.schedule_traces: 0.4,
-                Announcer(context, redis).announce: 5,
-                Retention(context, redis).apply: 5,
-                **dict.fromkeys(chores, 2),
-            }
-        )
+        upkeep = {
+            Announcer(context, redis).announce: 5,
+            Retention(context, redis).apply: 5,
+            **{child.look_after: 1 for child in children},
+        }
+        tasks = {self._traces.schedule_traces: 0.4}
+        self._periodic = PeriodicTasks(tasks if is_spare else {**tasks, **upkeep})
+        self._children = children
         self._held: Sequence[ClaimedJob] = ()
         self._claim_at = 0.0
-        self._migrated = False
-        self._stopping = False
+        self._migrated = is_spare
+        self.stop_request = StopRequest()
         self._is_finished = False
         self._outage = ""
         self._pause = FIRST_PAUSE_SECONDS
@@ -86,18 +94,20 @@ class BatchWorker(SimpleWorker):
         heart = threading.Thread(target=self._keep_beating, args=(ended,), daemon=True)
         heart.start()
         try:
-            while not (self._stopping or self._is_finished):
+            while not (self.stop_request or self._is_finished):
                 self._turn(burst)
         finally:
             ended.set()
+            for child in self._children:
+                child.stop()
             heart.join(HEARTBEAT_SECONDS)
             with suppress(RedisError, sa.exc.SQLAlchemyError):
                 self._heartbeat.unregister()
                 check_for_restore(self._context.engine, self.connection)  # bookmarks the last batch
-        return not self._stopping
+        return not self.stop_request
 
     def request_stop(self, signum: object = None, frame: object = None) -> None:
-        self._stopping = True
+        self.stop_request.ask()
 
     def _turn(self, burst: bool) -> None:
         try:

@@ -56,7 +56,7 @@ def ingest(options: argparse.Namespace) -> Figures:
             yield f"agentaudit: send and analysis, {kind}", summary(both for _, both in sent)
             by_record = median(throughput.by_record, us, count // 4, 1, source)
             yield f"agentaudit: record(), {kind}", by_record
-        yield "agentaudit: OTLP, 5 spans", median(throughput.by_otlp, us, count // 3, 5, 2)
+        yield "agentaudit: OTLP, 5 spans", median(throughput.by_otlp, us, count, 5, 2)
 
     peers = {}
     if options.mlflow:

@@ -11,9 +11,9 @@ from agentaudit.shared.queue.connection import open_redis
 from agentaudit.shared.queue.leases import Leases
 from agentaudit.shared.store.database import open_database
 from agentaudit.worker import batch
-from agentaudit.worker.analyser import tune_garbage_collector
 from agentaudit.worker.batch import BatchHandler
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.processes import tune_garbage_collector
 from agentaudit.worker.worker import BatchWorker
 from agentaudit.worker.writer import Draft
 from benchmarks.speed.runs import Source

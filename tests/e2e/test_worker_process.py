@@ -3,17 +3,23 @@
 import os
 import signal
 import sys
+from datetime import UTC, datetime
 
 import pytest
 import sqlalchemy as sa
 
 from agentaudit import AuditClient
 from agentaudit.shared.queue.health import read_health
+from agentaudit.shared.store.database import write_transaction
+from agentaudit.shared.store.open_runs import traces
 from agentaudit.shared.store.tables import logs
 from agentaudit.worker.policies import apply_policy
+from agentaudit.worker.traces.scheduling import FLOOD
+from agentaudit.worker.traces.staging import stage
 from tests.events import event
 from tests.policies import ABOVE_PRICE
 from tests.servers import PostgresServer, agentaudit, eventually
+from tests.trails import span
 
 # A worker that sends itself a signal on entering a function, when its arguments hold some text.
 SABOTAGED = """
@@ -136,3 +142,21 @@ def test_with_a_policy_and_no_library_the_stack_refuses_to_start(context, spawn,
     process = spawn("up", env=os.environ | {"PYTHONPATH": path})
     assert process.wait(60) == 1
     assert "agentaudit[policy]" in process.output() and "Ready." not in process.output()
+
+
+@pytest.mark.skipif(os.cpu_count() == 1, reason="one core gains nothing from it")
+def test_a_flood_of_traces_gets_a_spare_worker_that_ends_with_the_first(
+    redis_server, engine, spawn, monkeypatch
+):
+    monkeypatch.setenv("AUDIT_TRACE_QUIET_SECONDS", "3600")
+    spans = [span(number, 1, f"question {number}") for number in range(1, FLOOD + 2)]
+    with write_transaction(engine) as connection:
+        stage(connection, spans, None, datetime.now(UTC))
+    worker = spawn("worker", "--analysers", "0")
+    eventually(lambda: read_health(redis_server.client).workers == 2)
+
+    with write_transaction(engine) as connection:
+        connection.execute(traces.update().values(touched_at=datetime(2026, 1, 1, tzinfo=UTC)))
+    eventually(lambda: stored(engine) == sorted(one["trace_id"] for one in spans), seconds=240)
+    worker.kill()
+    eventually(lambda: read_health(redis_server.client).workers == 0)

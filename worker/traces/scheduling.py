@@ -23,6 +23,7 @@ from agentaudit.worker.traces.staging import (
 )
 
 MAX_TRACES = BATCH_JOBS  # in one round, so that a backlog does not pile up ahead of new runs
+FLOOD = 1000  # traces that wait
 CONTENT_WAITS = 4  # quiet periods; exporters send every 5 seconds, unless told otherwise
 MAX_GRACE_SECONDS = 30  # after an outage, for senders to be heard again
 REMEMBERED_FOR = timedelta(days=7)
@@ -34,6 +35,8 @@ _IN_PHASE = (
     .limit(sa.bindparam("limit", type_=sa.Integer))
 )
 _DUE = _IN_PHASE.where(traces.c.touched_at <= sa.bindparam("before"))
+_BEYOND_FLOOD = sa.select(traces.c.phase).where(traces.c.phase == Phase.READY.value)
+_BEYOND_FLOOD = _BEYOND_FLOOD.offset(FLOOD).limit(1)
 # One look into the index for each phase, where GROUP BY would read a week of finished traces.
 _OLDEST = sa.select(
     *(
@@ -68,6 +71,11 @@ class TraceScheduler:
         oldest = self._oldest()
         due_soon = self._due_phases(oldest, soon, but=[Phase.ALIVE, Phase.RELAYED])
         return bool(due_soon or self._due_phases(oldest, now, but=[Phase.RELAYED]))
+
+    def is_flooded(self) -> bool:
+        """Return whether so many traces wait that a second worker would help."""
+        with self._engine.connect() as connection:
+            return connection.scalar(_BEYOND_FLOOD) is not None
 
     def schedule_traces(self) -> bool:
         """Queue the traces that are due. Return whether there is more to do at once."""

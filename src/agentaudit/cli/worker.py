@@ -1,10 +1,12 @@
 """`worker` and `analyse`."""
 
-import signal
+import os
 import sys
+from collections.abc import Callable
 from functools import partial
 
 import click
+from redis import Redis
 
 from agentaudit.cli import log_to_stderr
 from agentaudit.cli.common import open_engine, own_settings_option
@@ -17,8 +19,10 @@ from agentaudit.stack.ports import pages_url_of
 from agentaudit.worker.agreement import price_traits, require_agreement
 from agentaudit.worker.alerts.config import load_config
 from agentaudit.worker.alerts.watcher import Watcher
-from agentaudit.worker.analyser import PROCESSES, Analyser, OwnAnalyser, tune_garbage_collector
+from agentaudit.worker.analyser import PROCESSES, Analyser
 from agentaudit.worker.context import WorkerContext
+from agentaudit.worker.processes import ChildProcess, tune_garbage_collector
+from agentaudit.worker.traces.scheduling import TraceScheduler
 from agentaudit.worker.worker import BatchWorker
 
 
@@ -33,28 +37,23 @@ from agentaudit.worker.worker import BatchWorker
 def worker(burst: bool, analysers: int) -> None:
     """Store and analyse what is queued, and drain this data folder's spool."""
     settings = Settings.load()
-    analyser = OwnAnalyser(partial(_run_analyser, settings, analysers))
-    chores = [analyser.keep_running] if analysers and not burst else []
     with translate_redis_errors(settings):
         redis = open_redis(settings)
         check_server(redis)
         context = WorkerContext(settings, open_database(settings, create=True))
-        batch_worker = BatchWorker(context, redis, *chores)
+        children = [] if burst else _children(context, redis, analysers)
+        batch_worker = BatchWorker(context, redis, children)
     alerts = None
     if settings.alerts:
         alerts = Watcher(context, redis, load_config(settings.alerts), pages_url_of(settings))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, batch_worker.request_stop)
+    batch_worker.stop_request.listen()
     outbox = Outbox(settings)  # its thread drains the spool for as long as it lives
     if burst:
         outbox.drain()
     tune_garbage_collector()
     if alerts and not burst:
         alerts.start()
-    try:
-        is_all_stored = batch_worker.work(burst=burst)
-    finally:
-        analyser.stop()
+    is_all_stored = batch_worker.work(burst=burst)
     if is_all_stored and analysers:
         context.engine.dispose()  # the analyser may fork
         Analyser(settings, analysers).work(burst=True)
@@ -83,9 +82,33 @@ def analyse(burst: bool, processes: int, own_settings: bool) -> None:
     Analyser(settings, processes).work(burst=burst)
 
 
-def _run_analyser(settings: Settings, processes: int) -> None:
+def _children(context: WorkerContext, redis: Redis, analysers: int) -> list[ChildProcess]:
+    settings, children = context.settings, []
+    if analysers:
+        children.append(ChildProcess("analyser", partial(_as_child, _analyse, settings, analysers)))
+    if (os.cpu_count() or 1) > 1:  # a trace takes twice the work of a run, and needs no order
+        is_needed = TraceScheduler(context, redis).is_flooded
+        children.append(
+            ChildProcess("spare worker", partial(_as_child, _store, settings), is_needed)
+        )
+    return children
+
+
+def _as_child(main: Callable[..., None], *arguments: object) -> None:
     log_to_stderr()
     try:
-        Analyser(settings, processes).work()
+        main(*arguments)
     except SetupError as error:
         sys.exit(str(error))
+
+
+def _analyse(settings: Settings, processes: int) -> None:
+    Analyser(settings, processes).work()
+
+
+def _store(settings: Settings) -> None:
+    context = WorkerContext(settings, open_database(settings))
+    spare = BatchWorker(context, open_redis(settings), is_spare=True)
+    spare.stop_request.listen()
+    tune_garbage_collector()
+    spare.work()

@@ -103,12 +103,13 @@ class Supervisor:
 
 
 def _spawn(program: Program) -> subprocess.Popen[bytes]:
-    # In a session of its own, so that Ctrl-C reaches only us and the order of stopping holds.
+    # In a group of its own, so that Ctrl-C reaches only us and the order of stopping holds. Not in
+    # a session of its own: Linux may share the cores among sessions, whatever their priorities.
     # On Linux the kernel ends it even if we are killed.
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
     return subprocess.Popen(
         program.command,
         stdin=subprocess.DEVNULL,
-        start_new_session=True,
+        process_group=0,
         preexec_fn=prctl and (lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM)),
     )
