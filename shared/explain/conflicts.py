@@ -30,7 +30,9 @@ _BEFORE_STATE = re.compile(
 )
 _QUALIFIER = re.compile(r"\b(?:than|most|least|over|under|only|all|one|some|many|may|if)\b")
 # "is not free", and not "No, it is free", "I have not." or "the reports were false"
-_PLAIN_NEGATION = re.compile(r"\w(?: not| never| no| without|not|n['’]t) \w|[不没未无非]\w")
+_PLAIN_NEGATION = re.compile(r"(?<=\w)(?: not| never| no|(?<=can)not|n['’]t)(?= \w)|[不没未]")
+_TOKEN = re.compile(r"[a-z\d]+|[^\W\d_]")
+_NO_CONTENT = {"do", "does", "did", "a", "an", "the", *"可以能予"}
 _LIMIT = re.compile("within|up to|at most|内|最多")
 _HEDGE = re.compile(  # with one of these, a negation need not turn the sense around
     r"\b(?:if|unless|when|whether|either|little|few|yet|hardly|barely|rarely|despite|contrary)\b"
@@ -405,8 +407,23 @@ def _other_words(match: Match, passage: Passage) -> Iterator[Conflict]:
             peers = (p for p, bits in match.hits.items() if not shared & ~bits and not p.record)
             if all(_flips(claim, clause, one) for one in islice(filter(_is_fact, peers), 5)):
                 why = _if_plain("opposite", match, passage, claim.among(shared)[0])
-                is_sure = _PLAIN_NEGATION.search(f"{claim.text}.{passage.text}")
+                is_sure = _only_negation_differs(claim.text, passage.text)
                 yield Conflict(why if is_sure else "may_differ", passage)
+
+
+def _only_negation_differs(claim: str, source: str) -> bool:
+    """Say whether a claim is a stretch of a source's words, once one "not" is taken out.
+
+    A reworded negation often keeps the sense: "indispensable" is "cannot do without".
+    """
+
+    def wording(text: str) -> str:
+        words = _TOKEN.findall(_PLAIN_NEGATION.sub("", text.replace("can't", "cannot")))
+        return "".join(f" {lexicon.key_of(word)} " for word in words if word not in _NO_CONTENT)
+
+    claim, source = claim.lower(), source.lower()
+    negations = sum(len(_PLAIN_NEGATION.findall(text)) for text in (claim, source))
+    return negations % 2 == 1 and wording(claim) in wording(source)
 
 
 def _flips(claim: Claim, clause: int, passage: Passage) -> bool:

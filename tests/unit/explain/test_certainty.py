@@ -388,6 +388,8 @@ def test_a_length_of_time_in_words_is_a_figure(answer, source, other):
             "The billing address does not match the delivery address.",
             ["Check that the billing address matches the delivery address."],
         ),
+        ("Mia has a bad cold.", ["Mia: I have never had such a bad cold."]),
+        ("这项功能目前尚在上线之前。", ["这项功能目前尚未上线。"]),
         ("The oven reaches 392°F (200°C).", ["The oven reaches 200°C (392°F)."]),
         ("The model is XK 40–2.", ["The model is XK 40 -2."]),
         (
