@@ -31,13 +31,21 @@ class ChildProcess:
         if self._is_needed():
             self._needed_at = time.monotonic()
             if not self._process:
-                # A fork would inherit the locks of the worker's threads.
-                process = multiprocessing.get_context("spawn").Process(target=self._main)
-                process.start()
-                self._process = process
+                self._start()
         elif time.monotonic() > self._needed_at + SPARE_SECONDS:
             self.stop()
         return False
+
+    def _start(self) -> None:
+        # A fork would inherit the locks of the worker's threads.
+        process = multiprocessing.get_context("spawn").Process(target=self._main)
+        # It inherits this, so that a Ctrl-C during its imports prints no traceback.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            process.start()
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        self._process = process
 
     def stop(self) -> None:
         if self._process:

@@ -292,7 +292,7 @@ def environment() -> Any:
         from cel_expr_python import cel
         from cel_expr_python.ext import ext_bindings, ext_math, ext_optional, ext_strings
     except ImportError:
-        raise SetupError("A policy needs its extra: pip install 'agentaudit[policy]'") from None
+        raise SetupError("A policy needs an extra. Install as agentaudit[policy].") from None
     overloads: dict[str, list[cel.Overload]] = {}
     for name, parameters, result, function in (*_functions(), *_arithmetic()):
         gives, *takes = (getattr(cel.Type, one) for one in (result, *parameters))

@@ -69,6 +69,21 @@ def waiting_logs(connection: sa.Connection, kind: str) -> list[Waiting]:
     return waiting
 
 
+def count_pending(connection: sa.Connection, kind: str) -> int:
+    counts = (
+        sa.select(sa.func.count(logs.c.id)).where(one.condition)
+        for one in waiting_logs(connection, kind)
+    )
+    return sum(connection.scalar(query) or 0 for query in counts)
+
+
+def oldest_new(connection: sa.Connection, kind: str) -> datetime | None:
+    """Return when the first log was stored that no process has taken up yet."""
+    reached = sa.select(progress.c.newest_id).where(progress.c.kind == kind).scalar_subquery()
+    query = sa.select(logs.c.stored_at).where(logs.c.id > reached).order_by(logs.c.id)
+    return connection.scalar(query.limit(1))
+
+
 def live_logs(connection: sa.Connection, kind: str, after: int) -> list[int]:
     """Return the newest runs that should not wait until the logs `after` an id are reached.
 

@@ -1,6 +1,9 @@
 """Real processes that analyse: the worker's own, and those of `agentaudit analyse`."""
 
+import json
+import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -63,6 +66,17 @@ def test_storing_outlasts_an_analyser_that_hangs_or_dies(redis_server, engine, s
     assert has_ended(successor)
 
 
+def test_ctrl_c_while_the_analyser_starts_is_quiet(redis_server, engine, spawn):
+    worker = spawn("worker")
+    [analyser] = eventually(lambda: analysers_of(worker))
+    eventually(lambda: sum(analyser.cpu_times()[:2]) > 0.1)  # Python has begun its imports
+    analyser.send_signal(signal.SIGINT)
+    time.sleep(0.5)  # for a traceback to appear
+    worker.send_signal(signal.SIGINT)
+    assert worker.wait(60) == 0
+    assert "Traceback" not in worker.output()
+
+
 @pytest.mark.usefixtures("both_databases")
 def test_analysers_elsewhere_need_only_the_database(
     redis_server, engine, spawn, monkeypatch, tmp_path
@@ -71,6 +85,9 @@ def test_analysers_elsewhere_need_only_the_database(
     enqueue(redis_server.client, [Job.carrying({"event": each}, NOBODY) for each in events])
     assert agentaudit("worker", "--burst", "--analysers", "0").returncode == 0
     assert (count(engine, logs), count(engine, log_facts)) == (400, 0)
+    monkeypatch.setenv("AUDIT_OVERDUE_SECONDS", "0.01")
+    status = json.loads(agentaudit("status", "--json").stdout)
+    assert status["pending_analysis"] == 400 and "Analysis is behind" in str(status["warnings"])
 
     monkeypatch.setenv("AUDIT_REDIS_URL", f"unix://{tmp_path}/nothing")
     monkeypatch.setenv("AUDIT_PRIVATE_KEY_DIR", str(tmp_path / "nothing"))

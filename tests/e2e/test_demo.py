@@ -121,7 +121,7 @@ def test_the_base_install_runs_where_a_demo_was_killed(spawn, monkeypatch, no_sa
 
     demo = start_demo(spawn, monkeypatch)
     [line] = [line for line in demo.output().splitlines() if "without its policy" in line]
-    assert "pip install 'agentaudit[policy]'" in line
+    assert "agentaudit[policy]" in line
     eventually(lambda: get(f"{demo.url}/api/v1/actions?finding=untrusted_destination")["items"])
 
 

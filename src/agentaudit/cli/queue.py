@@ -1,6 +1,7 @@
 """`status` and `failures`: the state of the queue, and its dead letters."""
 
 import dataclasses
+from datetime import UTC, datetime, timedelta
 
 import click
 from redis import Redis
@@ -15,12 +16,14 @@ from agentaudit.shared.queue.spool import redis_spool, waiting_elsewhere
 from agentaudit.shared.redaction import Redactor
 from agentaudit.shared.runs.ids import id_key
 from agentaudit.shared.runs.outcomes import QueueHealth
+from agentaudit.shared.store.backlog import count_pending, oldest_new
 from agentaudit.shared.store.database import (
     check_ready,
     describe,
     open_database,
     translate_db_errors,
 )
+from agentaudit.shared.store.facts import KIND
 from agentaudit.shared.store.open_runs import count_open_runs
 from agentaudit.shared.system.settings import Settings
 from agentaudit.shared.values import jsontext
@@ -40,7 +43,7 @@ def status(as_json: bool) -> None:
     own_spool = redis_spool(settings)
     spooled, spool_bytes = own_spool.usage()
     health: QueueHealth | None = None
-    early_feedback = open_runs = 0
+    early_feedback = open_runs = pending = 0
     errors: list[str] = []
     warnings: list[str] = []
     try:
@@ -59,6 +62,8 @@ def status(as_json: bool) -> None:
         check_ready(engine)
         with translate_db_errors(engine), engine.connect() as connection:
             early_feedback, open_runs = count_waiting(connection), count_open_runs(connection)
+            pending = count_pending(connection, KIND)
+            warnings += _analysis_advice(oldest_new(connection, KIND), settings)
             if health and differing_variable(engine, redis_traits(settings, redis)):
                 errors.append(
                     "This Redis is not the one that the workers last used. Check AUDIT_REDIS_URL."
@@ -69,12 +74,12 @@ def status(as_json: bool) -> None:
     if as_json:
         queue = dataclasses.asdict(health) if health else {}
         spool = {"spooled": spooled, "spool_bytes": spool_bytes, "waiting_feedback": early_feedback}
-        spool["open_runs"] = open_runs
+        spool |= {"open_runs": open_runs, "pending_analysis": pending}
         click.echo(jsontext.dump({**queue, **spool, "warnings": warnings, "errors": errors}))
     else:
         lines = _queue_lines(health) if health else {}
         lines |= {"Spool": f"{spooled} events, {spool_bytes} bytes", "Database": describe(engine)}
-        lines["Open runs"] = str(open_runs)
+        lines |= {"Open runs": str(open_runs), "To analyse": str(pending)}
         if early_feedback:
             lines["Feedback"] = f"{early_feedback} waiting for a run that has not come"
         for label, value in lines.items():
@@ -107,6 +112,13 @@ def _advice(health: QueueHealth, settings: Settings) -> list[str]:
     if health.dead_letters:
         advice.append("Some events were not stored. See `agentaudit failures list`.")
     return advice
+
+
+def _analysis_advice(waiting_since: datetime | None, settings: Settings) -> list[str]:
+    overdue = datetime.now(UTC) - timedelta(seconds=settings.overdue_seconds)
+    if waiting_since and waiting_since < overdue:
+        return ["Analysis is behind. See the worker's log, or add an `agentaudit analyse`."]
+    return []
 
 
 @click.group()
