@@ -60,19 +60,19 @@ def ingest(options: argparse.Namespace) -> Figures:
 
     peers = {}
     if options.mlflow:
-        peers["MLflow"] = subjects.mlflow(options.mlflow)
+        peers["MLflow"] = subjects.mlflow(options.mlflow), count // 5
     if options.phoenix:
-        peers["Phoenix"] = subjects.phoenix(options.phoenix)
-    for name, starting in peers.items():
+        peers["Phoenix"] = subjects.phoenix(options.phoenix), count // 40
+    for name, (starting, share) in peers.items():
         with starting as peer:
             yield from footprint(name, peer)
             send = partial(throughput.by_otlp, peer)
             send(40, 5, 2)  # warms it up
             for senders in (1, 2):
                 for kind, source in sources(options).items():
-                    rate = median(send, count // 10, 1, senders, source)
+                    rate = median(send, share, 1, senders, source)
                     yield f"{name}: 1 span, {senders} senders, {kind}", rate
-                yield f"{name}: 5 spans, {senders} senders", median(send, count // 20, 5, senders)
+                yield f"{name}: 5 spans, {senders} senders", median(send, share // 2, 5, senders)
 
 
 def lone(options: argparse.Namespace) -> Figures:
