@@ -58,7 +58,7 @@ SMALL = 10_000
 TARGET = 3
 ZONES = ("Asia/Shanghai", "Asia/Kolkata", "America/New_York")
 HAS_RUNS = re.compile(r'<td class="(id|time)">|data-figure="runs"|event-d\d{4}n\d{4}|"key"')
-AFTER_PAGE = "after the page"  # such a case is counted log by log, and has no target
+AFTER_PAGE = "after the page"  # such a case is counted log by log, and grows with its matches
 NO_SEARCH = "no-search"  # a file in the folder, if its copies have no search words
 
 # Each case gives its filters, from the number of a log.
@@ -324,7 +324,7 @@ def main():
     logging.getLogger("agentaudit.access").disabled = True
     missed = sum(measure(name, options) for name in options.database or ("sqlite", "postgresql"))
     if not options.fill_only:
-        print(f"\n{missed} of the ratios are over {TARGET}.")
+        print(f"\nRatios over {TARGET}, not counting what arrives {AFTER_PAGE}: {missed}.")
 
 
 if __name__ == "__main__":

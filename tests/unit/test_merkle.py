@@ -77,7 +77,8 @@ def test_a_path_leads_to_the_root_only_from_its_own_place(size):
 
 
 def test_every_column_is_sealed():
-    assert sorted(SEALED_FIELDS) == sorted(logs.c.keys())
+    # The hash only leads to a shared text, which is sealed as `instructions`.
+    assert sorted([*SEALED_FIELDS, "instructions_hash"]) == sorted(logs.c.keys())
 
 
 def test_the_canonical_form_is_the_documented_one():

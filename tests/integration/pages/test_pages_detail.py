@@ -135,7 +135,7 @@ def test_without_the_public_key_a_log_is_not_called_intact(store, visit):
     [
         pytest.param(name, marks=[] if name in ("tool_calls", "created_at") else pytest.mark.slow)
         for name in (column.name for column in logs.c)
-        if name not in ("id", "position")
+        if name not in ("id", "position", "instructions_hash")  # see test_shared_texts.py
     ],
 )
 def test_a_row_edited_behind_our_back_opens_and_says_so(store, engine, visit, column):
