@@ -81,7 +81,8 @@ def oldest_new(connection: sa.Connection, kind: str) -> datetime | None:
     """Return when the first log was stored that no process has taken up yet."""
     reached = sa.select(progress.c.newest_id).where(progress.c.kind == kind).scalar_subquery()
     query = sa.select(logs.c.stored_at).where(logs.c.id > reached).order_by(logs.c.id)
-    return connection.scalar(query.limit(1))
+    stored_at: datetime | None = connection.scalar(query.limit(1))
+    return stored_at
 
 
 def live_logs(connection: sa.Connection, kind: str, after: int) -> list[int]:
