@@ -75,11 +75,16 @@ def find_conflicts(match: Match, corpus: Corpus) -> Iterator[Conflict]:
             yield Conflict(_if_plain("opposite", match, field, _naming(match, field)[-1]), field)
 
 
-def _if_plain(why: Why, match: Match, passage: Passage, disputed: Term) -> Why:
+def _if_plain(
+    why: Why, match: Match, passage: Passage, disputed: Term, *, is_sure: bool = True
+) -> Why:
     """Keep a cause only if the two sides differ in nothing but the term in dispute.
 
     Any other word may change the sense: "won by 71 votes" is not about the field "votes".
+    `is_sure` is False where the rule that found it has a doubt of its own.
     """
+    if not is_sure:
+        return "may_differ"
     claim, record = match.claim, passage.record
     known = {*passage.values, *passage.label, *read_name(passage.document.topic).keys}
     if record:  # a field speaks for one clause, which must have its whole name
@@ -125,8 +130,8 @@ def _other_unit(match: Match, term: Term, holders: list[Passage]) -> Iterator[Co
         unsigned = claim.text if said.value > 0 else facts[0].text + claim.text * term.is_money
         if not (lexicon.NEGATIVE.search(unsigned.lower()) or "- " in unsigned):
             # In prose it may be a hyphen, and under a label the heading may carry the sign.
-            is_sure = facts[0].record and not claim.label
-            why = _if_plain("other_sign", match, facts[0], term) if is_sure else "may_differ"
+            is_sure = bool(facts[0].record) and not claim.label
+            why = _if_plain("other_sign", match, facts[0], term, is_sure=is_sure)
             yield Conflict(why, facts[0])
     if given and term.is_money and all(_is_other_currency(said.unit, *one) for one in given):
         yield Conflict("other_currency", facts[0])
@@ -215,8 +220,8 @@ def _other_figure(match: Match, term: Term, corpus: Corpus) -> Iterator[Conflict
                 is_sure &= _is_singled_out(claim, term, fits[rival] - fits[facts[0]])
             else:
                 is_sure = _is_undisputed(rival, facts, fits)
-            why = _if_plain("other_value", match, rival, term)
-            yield Conflict(why if is_alone and is_sure else "may_differ", rival, term)
+            why = _if_plain("other_value", match, rival, term, is_sure=is_alone and is_sure)
+            yield Conflict(why, rival, term)
 
 
 def _is_undisputed(
@@ -304,8 +309,7 @@ def _swapped_figures(match: Match, passage: Passage) -> Iterator[Conflict]:
         of_own, of_other = right - wrong, wrong - right
         if first & of_other and second & of_own and not (first & of_own or second & of_other):
             is_sure = "(" not in claim.text  # "95°F (35°C)" is as true as "35°C (95°F)"
-            why = _if_plain("other_value", match, passage, one) if is_sure else "may_differ"
-            yield Conflict(why, passage)
+            yield Conflict(_if_plain("other_value", match, passage, one, is_sure=is_sure), passage)
 
 
 def _beside(terms: list[Term], figure: Term) -> set[tuple[str, bool]]:
@@ -406,9 +410,9 @@ def _other_words(match: Match, passage: Passage) -> Iterator[Conflict]:
         if shared.bit_count() >= max(_SAME_WORDING * clause.bit_count(), 2 * WORD):
             peers = (p for p, bits in match.hits.items() if not shared & ~bits and not p.record)
             if all(_flips(claim, clause, one) for one in islice(filter(_is_fact, peers), 5)):
-                why = _if_plain("opposite", match, passage, claim.among(shared)[0])
                 is_sure = _only_negation_differs(claim.text, passage.text)
-                yield Conflict(why if is_sure else "may_differ", passage)
+                why = _if_plain("opposite", match, passage, claim.among(shared)[0], is_sure=is_sure)
+                yield Conflict(why, passage)
 
 
 def _only_negation_differs(claim: str, source: str) -> bool:

@@ -403,7 +403,7 @@ def _turns(dialect: str) -> sa.Select[Any]:
 
 @cache
 def _extent(whose: str, limit: int) -> sa.Select[Any, Any, Any]:
-    """Select the fields of an `_TurnCount`."""
+    """Select the fields of a `_TurnCount`."""
     ids = sa.select(logs.c.id).where(_WHOSE[whose]).limit(limit).cte("ids")
     marks = sa.select(sa.func.count()).join_from(
         ids, history_gaps, history_gaps.c.log_id == ids.c.id

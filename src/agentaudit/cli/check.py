@@ -1,6 +1,5 @@
 """`check`: the findings of the runs in some files, with nothing running."""
 
-import gc
 import json
 import sys
 from collections import Counter
@@ -20,6 +19,7 @@ from agentaudit.shared.files import FileOptions
 from agentaudit.shared.policy.model import NO_POLICY
 from agentaudit.shared.system.settings import Settings
 from agentaudit.worker.checking import MAX_BYTES, TOO_LARGE, Checker
+from agentaudit.worker.processes import tune_garbage_collector
 
 
 @click.command()
@@ -56,8 +56,7 @@ def check(
     settings, tally = Settings.load_for_client(), Counter[str]()
     with closing(Checker(settings, policy)) as checker:
         options = FileOptions(checker.context.redactor, scenario, fields, encoding)
-        gc.freeze()  # parsing sets off collections, which need not walk what the imports made
-        gc.set_threshold(50_000)  # they took a tenth of the time
+        tune_garbage_collector()  # collections took a tenth of the time
         checker.add(read_events(files, settings, options, tally))
         with progress_bar("Checking", len(checker.sources)) as bar:
             checker.check(bar.update)
